@@ -1,0 +1,25 @@
+"""The flags that name a model."""
+
+from dataclasses import dataclass
+
+from fa2_recipes.errors import InputError
+
+
+@dataclass(kw_only=True)
+class ModelConfig:
+    model: str | None = None
+    """The base model: a Hub name or a folder. Also --model_name_or_path. May be left out with --adapter."""
+    adapter: str | None = None
+    """A LoRA adapter to go on from, such as a finished run's folder. In DPO it is also the reference."""
+    revision: str | None = None
+    """The model's branch, tag or commit on the Hub."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model."""
+
+    def __post_init__(self) -> None:
+        require(bool(self.model or self.adapter), "No model is named.", "Add --model with a Hub name or a folder.")
+
+
+def require(holds: bool, cause: str, fix: str) -> None:
+    if not holds:
+        raise InputError(cause, fix)

@@ -1,0 +1,52 @@
+"""Everything a command tells the user. Messages go to standard error, from the first process only."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+# Control characters other than tab and newline, and the marks that reverse the direction of text.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: object) -> str:
+    """`text` with terminal escapes spelled out, so that users' text cannot steer a terminal."""
+    return _UNSAFE.sub(lambda found: found.group().encode("unicode_escape").decode(), str(text))
+
+
+def terminal(*, stderr: bool = True) -> Console:
+    """A console that reads no markup and is silent on every process but the first."""
+    quiet = os.environ.get("RANK", "0") != "0"
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, quiet=quiet)
+
+
+def say(topic: str, message: str, style: str = "bold cyan") -> None:
+    """One line: a topic, then what was chosen or found."""
+    terminal().print(Text.assemble((f"{topic:<10} ", style), plain(message)), soft_wrap=True)
+
+
+def warn(message: str) -> None:
+    say("warning", message, "bold yellow")
+
+
+def fail(message: str) -> None:
+    """An error, shown by whichever process met it."""
+    console = terminal()
+    console.quiet = False
+    console.print(Text.assemble(("Error: ", "bold red"), plain(message)), soft_wrap=True)
+
+
+def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]], *, stderr: bool = True) -> None:
+    grid = Table(title=Text(plain(title), "bold"), title_justify="left", box=box.SIMPLE_HEAD, show_edge=False)
+    for name in header:
+        grid.add_column(Text(plain(name)), overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(plain(cell)) for cell in row))
+    console = terminal(stderr=stderr)
+    if not console.is_terminal:
+        console.width = 120
+    console.print(grid)

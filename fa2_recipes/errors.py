@@ -1,0 +1,43 @@
+"""The errors that a command reports as a cause and a fix, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+__all__ = ["GuardError", "InputError", "RecipeError"]
+
+
+class RecipeError(Exception):
+    """A failure that the user can mend: `cause` says what is wrong, `fix` what to do."""
+
+    exit_code = 1
+
+    def __init__(self, cause: str, fix: str = "") -> None:
+        super().__init__(cause, fix)
+        self.cause = cause
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"{self.cause}\nFix: {self.fix}" if self.fix else self.cause
+
+
+class InputError(RecipeError):
+    """A flag, a file or a model cannot be used."""
+
+    exit_code = 2
+
+
+class GuardError(RecipeError):
+    """A check stopped a run that would have given a wrong model."""
+
+    exit_code = 3
+
+
+def did_you_mean(name: str, known: Iterable[str], prefix: str = "") -> str:
+    """A question that offers the closest known name, or "" if none is close."""
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f"Did you mean {prefix}{close[0]}?" if close else ""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote."""
+    return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
