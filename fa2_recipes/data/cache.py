@@ -1,0 +1,87 @@
+"""Keeps tokenized rows between runs. An entry is there whole or not at all."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import datasets
+import pyarrow as pa
+from filelock import FileLock
+
+from fa2_recipes.errors import InputError
+
+Facts = dict[str, Any]
+
+
+def home() -> Path:
+    """Beside the cache of `datasets`. The variables are read now, since that library reads them only at import."""
+    hub_home = os.environ.get("HF_HOME")
+    root = os.environ.get("HF_DATASETS_CACHE") or (hub_home and Path(hub_home) / "datasets")
+    return Path(root or datasets.config.HF_DATASETS_CACHE).expanduser() / "fa2_recipes"
+
+
+def key(tokenizer: Any, settings: object) -> str:
+    """A hash of the settings, the tokenizer with its template, and the code that does the work."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    vocabulary = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
+    about = [_code(), settings, type(tokenizer).__name__, tokenizer.chat_template, tokenizer.special_tokens_map]
+    return hashlib.sha256(f"{about!r}{vocabulary}".encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+@cache
+def _code() -> list[str]:
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    libraries = [version(name) for name in ("transformers", "tokenizers")]
+    return [hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest(), *libraries]
+
+
+def fetch(name: str, write: Callable[[Path], Facts]) -> tuple[pa.Table, Facts]:
+    """The entry `name`, memory-mapped. If it is absent or damaged, one process calls `write` and the others wait."""
+    entry = home() / name
+    if found := _load(entry):
+        return found
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(entry.with_suffix(".lock")):
+            return _load(entry) or _store(entry, write)
+    except OSError as error:
+        fix = "Make room there, or set HF_DATASETS_CACHE to a folder that you can write to."
+        raise InputError(f"Cannot write the tokenized rows to {home()}: {error.strerror or error}.", fix) from error
+
+
+def _load(entry: Path) -> tuple[pa.Table, Facts] | None:
+    try:
+        facts = json.loads((entry / "facts.json").read_bytes())
+        if (entry / "rows.arrow").stat().st_size == facts["bytes"]:
+            return _mapped(entry), facts
+    except (OSError, ValueError, KeyError, TypeError):
+        pass
+    return None
+
+
+def _mapped(entry: Path) -> pa.Table:
+    return pa.ipc.open_stream(pa.memory_map(str(entry / "rows.arrow"))).read_all()
+
+
+def _store(entry: Path, write: Callable[[Path], Facts]) -> tuple[pa.Table, Facts]:
+    partial = entry.with_suffix(".partial")
+    for stale in (partial, entry):  # What a killed process left, and a damaged entry.
+        shutil.rmtree(stale, ignore_errors=True)
+    partial.mkdir()
+    try:
+        facts = write(partial / "rows.arrow")
+        facts["bytes"] = (partial / "rows.arrow").stat().st_size
+        (partial / "facts.json").write_text(json.dumps(facts))
+        for path in partial.iterdir():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+        partial.rename(entry)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return _mapped(entry), facts

@@ -1,0 +1,150 @@
+"""Works out which column plays which role, and refuses where a guess could drop the question."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from fa2_recipes.data.rows import BadRow, Task
+from fa2_recipes.errors import InputError, did_you_mean
+
+ROLES = {
+    "messages": ("messages", "conversations", "conversation", "chat", "dialog", "dialogue"),
+    "system": ("system", "system_prompt", "system_message"),
+    "history": ("history",),
+    "prompt": ("prompt", "question", "instruction", "query", "problem", "user", "human"),
+    "input": ("input", "inputs"),
+    "context": ("context", "passage"),
+    "reasoning": ("reasoning_content",),
+    "answer": ("answer", "completion", "response", "output", "outputs", "solution", "reply", "assistant", "target"),
+    "chosen": ("chosen", "chosen_response", "response_chosen", "preferred_output", "preferred"),
+    "rejected": ("rejected", "rejected_response", "response_rejected", "non_preferred_output", "dispreferred"),
+    "tools": ("tools", "functions"),
+    "text": ("text",),
+}
+_ROLE_OF = {name.replace("_", ""): role for role, names in ROLES.items() for name in (role, *names)}
+del _ROLE_OF["reasoning"]  # Such a column often holds a grader's notes, so it is read only when --columns says so.
+_QUESTION = ("system", "history", "prompt", "input", "context")
+# Columns that cannot hold a question, and so may stand beside raw text.
+_BOOKKEEPING = re.compile(
+    r"(\w*_)?(id|idx|index|uuid|url|source|meta|metadata|date|timestamp|lang|language|score|count|length|path|split)"
+    r"|title|license|dump|unnamed:_0|__index_level_0__"
+)
+
+
+@lru_cache(maxsize=4096)
+def fold(name: str) -> str:
+    """A name without its case, spaces and underscores."""
+    return re.sub(r"[\s_\-\ufeff\u200b]", "", name).casefold()
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    columns: dict[str, str]
+    """The column of each role."""
+    unused: tuple[str, ...]
+
+    @cached_property
+    def title(self) -> str:
+        roles = (role if role == column else f"{role}={column}" for role, column in self.columns.items())
+        return f"{self.name} ({', '.join(roles)})"
+
+
+class Columns:
+    """Recognises layouts for one task, with the columns that --columns names."""
+
+    def __init__(self, task: Task, pairs: Sequence[str]) -> None:
+        self.task = task
+        self.named: dict[str, str] = {}
+        for key, column in (pair.split("=", 1) for pair in pairs):
+            role = key if key in ROLES else _ROLE_OF.get(fold(key))
+            if role is None:
+                fix = f"{did_you_mean(key, ROLES)} The roles are: {', '.join(ROLES)}. Write ROLE=COLUMN."
+                raise InputError(f"--columns names the unknown role {key!r}.", fix.strip())
+            if role in self.named or fold(column) in map(fold, self.named.values()):
+                raise InputError(f"--columns names {role} or {column} twice.", "Give each role one column of its own.")
+            self.named[role] = column
+        self._named_role = {fold(column): role for role, column in self.named.items()}
+        self._met: set[str] = set()
+        self.layout = lru_cache(maxsize=1024)(self._layout)
+
+    def known(self, name: str) -> bool:
+        return fold(name) in _ROLE_OF or fold(name) in self._named_role
+
+    def require_named(self) -> None:
+        """After the last row: a column that no row has used is a mistake in the flag."""
+        for role, column in self.named.items():
+            if role not in self._met:
+                raise InputError(f"No row uses --columns {role}={column}.", "Check the column's name and its role.")
+
+    def _layout(self, names: tuple[str, ...]) -> Layout:
+        found: dict[str, list[str]] = {}
+        for name in names:
+            if fold(name) in _ROLE_OF and fold(name) not in self._named_role:
+                found.setdefault(_ROLE_OF[fold(name)], []).append(name)
+        named = {self._named_role[fold(name)]: [name] for name in names if fold(name) in self._named_role}
+        found |= named
+        title, roles = (self._sft if self.task == "sft" else self._dpo)(names, found, set(named))
+        for role in roles:
+            if len(candidates := found.get(role, [])) > 1:
+                cause = f"both {candidates[0]!r} and {candidates[1]!r} could be the {role}"
+                both = f" To join them, add input={candidates[1]}." if role == "prompt" else ""
+                raise BadRow(cause, f"Say which, as in: --columns {role}={candidates[0]}.{both}")
+        columns = {role: found[role][0] for role in roles if role in found}
+        self._met |= named.keys() & columns.keys()
+        return Layout(title, columns, tuple(name for name in names if name not in columns.values()))
+
+    def _sft(self, names: Sequence[str], found: dict[str, list[str]], named: set[str]) -> tuple[str, Sequence[str]]:
+        if "text" in named:
+            return "raw text", ["text"]
+        asked = found.keys() & {"prompt", "input"}
+        if "messages" in found and not ("prompt" in named and "messages" not in named):
+            return "chats", ["system", "messages", "answer", "tools"]
+        if "answer" in found and (asked or "answer" in named):
+            return "questions and answers", [*_QUESTION, "reasoning", "answer", "tools"]
+        others = [name for name in names if not _BOOKKEEPING.fullmatch(name.strip().lower().replace(" ", "_"))]
+        if "text" in found and others == found["text"]:
+            return "raw text", ["text"]
+        if "chosen" in found:
+            fix = f"Train them with dpo, or on the better answers alone with --columns answer={found['chosen'][0]}."
+            raise BadRow(f"the columns {_listed(names)} hold preference pairs", fix)
+        missing = ["prompt"] * (not asked) + ["answer"] * ("answer" not in found)
+        raw = f" For raw text: --columns text={found['text'][0]}." if "text" in found else ""
+        raise self._unknown(names, missing, "SFT needs messages, or a prompt and an answer, or text alone", raw)
+
+    def _dpo(self, names: Sequence[str], found: dict[str, list[str]], named: set[str]) -> tuple[str, Sequence[str]]:
+        if missing := [role for role in ("chosen", "rejected") if role not in found]:
+            raise self._unknown(names, missing, "pairs need a chosen and a rejected answer")
+        # UltraFeedback repeats the chosen chat under `messages`, beside the prompt.
+        if "messages" in found and ("messages" in named or not found.keys() & {"prompt", "input"}):
+            return "pairs", ["system", "messages", "chosen", "rejected", "tools"]
+        return "pairs", [*_QUESTION, "chosen", "rejected", "tools"]
+
+    def _unknown(self, names: Sequence[str], missing: Sequence[str], need: str, more: str = "") -> BadRow:
+        strangers = [name for name in names if not self.known(name)]
+        usual = [name for aliases in ROLES.values() for name in aliases]
+        hints = [f"{name!r}: {hint} " for name in strangers[:20] if (hint := _mistyped(name, usual))]
+        hints += [
+            f"There is no column {column!r}. "
+            for role, column in self.named.items()
+            if fold(column) not in map(fold, names)
+        ]
+        fix = f"{''.join(hints)}Name the columns, as in: {example(missing, strangers)}.{more}"
+        return BadRow(f"{need}, but the columns are {_listed(names)}", fix)
+
+
+def example(roles: Sequence[str], strangers: Sequence[str]) -> str:
+    """The --columns flag that gives `roles` to the likeliest of the columns that have none."""
+    spare = iter(name for name in strangers if not _BOOKKEEPING.fullmatch(name.lower()) and len(name) < 40)
+    pairs = (f"{role}={next(spare, 'COLUMN')}" for role in roles)
+    return "--columns " + " ".join(f'"{pair}"' if " " in pair else pair for pair in pairs)
+
+
+def _mistyped(name: str, usual: Sequence[str]) -> str:
+    name = name.lower()
+    return did_you_mean(name, (other for other in usual if other[0] == name[:1] and abs(len(other) - len(name)) < 2))
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in names[:20]) + ", ..." * (len(names) > 20) or "none"

@@ -1,0 +1,98 @@
+"""Reads rows from CSV and TSV. The header gives the separator, and cells stay the text that was typed."""
+
+import csv
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from fa2_recipes.data.decode import TextFile
+from fa2_recipes.data.rows import MAX_CHARACTERS, BadRow, Row, too_large
+
+_SEPARATORS = ",\t;|"
+_TITLE_LINES = 30
+_QUOTE_FIX = 'Put double quotes around a cell that holds a separator, a quote or a line break, and write a quote as "".'
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    separator: str
+    names: list[str]
+    known: int
+    """How many of the names are those of columns that we read."""
+    spaced: bool
+    """A space follows each separator, so it is no part of the cells."""
+
+
+def find_header(head: str, known: Callable[[str], bool]) -> Header:
+    """The first line that names two known columns, or else the likeliest one."""
+    candidates = []
+    for number, line in enumerate(head.split("\n", _TITLE_LINES)[:_TITLE_LINES], 1):
+        for separator in _SEPARATORS:
+            cells = next(csv.reader([line[:50_000].replace("\0", "")], delimiter=separator, skipinitialspace=True), [])
+            names = [cell.strip() for cell in cells]
+            spaced = 0 < line.count(separator) == line.count(separator + " ")
+            candidates.append(Header(number, separator, names, sum(map(known, names)), spaced))
+    return max(candidates, key=lambda header: (min(header.known, 2), min(sum(map(bool, header.names)), 2)))
+
+
+def read(file: TextFile, header: Header, known: Callable[[str], bool]) -> Iterator[Row]:
+    names = header.names
+    for name in filter(known, names):
+        if names.count(name) > 1:
+            raise BadRow(f"the header on line {header.line} names the column {name!r} twice", "Rename one of them.")
+    width = max((index for index, name in enumerate(names, 1) if name), default=0)
+    for row in _records(file, header, quoted=not _is_unquoted_tsv(file, header)):
+        if isinstance(cells := row.value, BadRow):
+            yield row
+        elif not any(cell.strip() for cell in cells) or [cell.strip() for cell in cells] == names:
+            continue
+        elif len(cells) < width or any(cell.strip() for cell in cells[width:]):
+            cause = f"the row has {len(cells)} cell{'s' * (len(cells) > 1)}, and the header names {width} columns"
+            yield Row(row.number, BadRow(cause, _QUOTE_FIX))
+        else:
+            yield Row(row.number, {name: cell for name, cell in zip(names, cells, strict=False) if name}, flat=True)
+
+
+def _is_unquoted_tsv(file: TextFile, header: Header) -> bool:
+    """Many tools write TSV without quoting, so that a quote is a character like any other."""
+    return (
+        header.separator == "\t"
+        and any(isinstance(row.value, BadRow) for row in _records(file, header, quoted=True))
+        and all(
+            isinstance(row.value, list) and len(row.value) in (0, len(header.names))
+            for row in _records(file, header, quoted=False)
+        )
+    )
+
+
+def _records(file: TextFile, header: Header, quoted: bool) -> Iterator[Row]:
+    def lines() -> Iterator[str]:
+        for number, line in enumerate(islice(file.lines(), header.line, None), header.line + 1):
+            if isinstance(line, BadRow):
+                raise BadRow(f"on line {number}, {line.cause}", line.fix)
+            yield line
+
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
+    reader = csv.reader(
+        lines(),
+        delimiter=header.separator,
+        skipinitialspace=header.spaced,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        strict=True,
+    )
+    while True:
+        number = header.line + reader.line_num + 1
+        try:
+            yield Row(number, next(reader))
+        except StopIteration:
+            return
+        except csv.Error as error:
+            last = header.line + reader.line_num
+            if "field limit" in str(error):
+                yield Row(number, too_large())
+            elif last > number:
+                # Skipping this as one row would lose all the rows that the open quote has swallowed.
+                raise BadRow(f"a quote in the row on line {number} is not closed properly", _QUOTE_FIX) from error
+            else:
+                yield Row(number, BadRow("a quoted cell does not end at its closing quote", _QUOTE_FIX))

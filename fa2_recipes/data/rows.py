@@ -1,0 +1,60 @@
+"""What the steps of the data layer hand to each other, and the limits on a row."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+Task = Literal["sft", "dpo"]
+Message = dict[str, Any]
+
+MAX_CHARACTERS = 16_000_000
+MAX_DEPTH = 64
+MAX_MESSAGES = 10_000
+
+
+class BadRow(Exception):
+    """A row that cannot be read. It stops the run, unless --skip_bad_rows is given."""
+
+    def __init__(self, cause: str, fix: str = "Mend the row.") -> None:
+        super().__init__(cause, fix)
+        self.cause = cause
+        self.fix = fix
+
+
+class Dropped(Exception):
+    """A row that was read but cannot teach. Its argument is the reason under which it is counted."""
+
+
+def too_large() -> BadRow:
+    return BadRow(f"the row is longer than the limit of {MAX_CHARACTERS:,} characters", "Split it into several rows.")
+
+
+def too_deep() -> BadRow:
+    return BadRow(f"the row is nested deeper than the limit of {MAX_DEPTH} levels", "Flatten it.")
+
+
+class Row(NamedTuple):
+    """One record of a source. A reader that can go on after a broken record gives the BadRow as its value."""
+
+    number: int
+    value: Any
+    unit: Literal["line", "row"] = "line"
+    """Records are counted where lines would not tell them apart."""
+    flat: bool = False
+    """The cells can hold only text, so a list of messages comes spelled out."""
+
+
+@dataclass
+class Chat:
+    messages: list[Message]
+    tools: list[Any] | None = None
+
+
+@dataclass
+class Pair:
+    prompt: list[Message]
+    chosen: Message
+    rejected: Message
+    tools: list[Any] | None = None
+
+
+Example = Chat | Pair | str

@@ -1,0 +1,165 @@
+"""Finds the files and data sets that --data names."""
+
+import glob
+import hashlib
+import os
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import datasets
+
+from fa2_recipes.errors import InputError, did_you_mean, first_line
+
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".txt")
+PACKED = (".gz", ".bz2", ".xz")
+_NOT_DATA = re.compile(r"[._~].*|(readme|licen[cs]e|notice|requirements|dataset_infos?)(\..*)?", re.IGNORECASE)
+_SPLIT_WORD = re.compile(r"(?<![a-z])(train|training|test|validation|valid|val|dev|eval)(?![a-z])")
+_HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test")
+
+
+@dataclass(frozen=True)
+class Split:
+    """The split that is wanted from sources that have several."""
+
+    name: str | None = None
+    held_out: bool = False
+
+    @property
+    def flag(self) -> str:
+        return "--eval_split" if self.held_out else "--dataset_split"
+
+    def choose(self, source: str, names: Collection[str]) -> str:
+        usual = _HELD_OUT if self.held_out else ("train", "training")
+        for name in [self.name] if self.name else usual:
+            if name in names:
+                return name
+        if len(names) == 1 and not self.name:
+            return next(iter(names))
+        cause = f"{source} has no split named {self.name or usual[0]}. It has: {', '.join(names)}."
+        raise InputError(cause, f"Name one with {self.flag}.")
+
+    def refuse(self, source: str) -> None:
+        """For a source without splits: an explicit one cannot be met."""
+        if self.name:
+            raise InputError(f"{source} has no splits, so none named {self.name}.", f"Leave {self.flag} out.")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    content: Path | datasets.Dataset
+    split: Split = Split()
+
+    @property
+    def suffix(self) -> str:
+        return _suffix(self.content) if isinstance(self.content, Path) else ""
+
+    def digest(self) -> str:
+        """A hash of everything that decides which rows come out."""
+        content = self.content
+        paths = [content] if isinstance(content, Path) else [Path(file["filename"]) for file in content.cache_files]
+        total = hashlib.sha256(f"{self.suffix} {self.split}".encode())
+        try:
+            for path in paths:
+                with path.open("rb") as file:
+                    total.update(hashlib.file_digest(file, "sha256").digest())
+        except OSError as error:
+            raise InputError(f"Cannot read {self.name}: {error.strerror}.", "Check its permissions.") from error
+        return total.hexdigest()
+
+
+def find(names: Sequence[str], configuration: str | None, split: Split) -> list[Source]:
+    """The sources behind `names`, in order. A file that is named twice is read once."""
+    found: dict[object, Source] = {}
+    for name in names:
+        try:
+            for source in _expand(name, configuration, split):
+                found.setdefault(source.content.resolve() if isinstance(source.content, Path) else source.name, source)
+        except OSError as error:
+            raise InputError(f"Cannot read {name}: {error.strerror}.", "Check the path and its permissions.") from error
+    return list(found.values())
+
+
+def _expand(name: str, configuration: str | None, split: Split) -> list[Source]:
+    if not name.strip():
+        raise InputError("The name of a data source is empty.", "Name a file, a folder, a glob or a Hub data set.")
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    if path.is_file():
+        return [Source(name, path, split)]
+    if path.is_dir():
+        if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
+            return [_saved(name, path, split)]
+        return [_hub(str(path), configuration, split)] if configuration else _folder(name, path, split)
+    if path.exists():
+        raise InputError(f"{name} is a pipe or a device, and data is read more than once.", "Save it to a file.")
+    if set(name) & set("*?["):
+        matches = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207 (Path.glob takes no absolute pattern)
+        if files := [Source(match, Path(match), split) for match in matches if Path(match).is_file()]:
+            return files
+        if not matches:
+            raise InputError(f"No file matches {name}.", f"Check the pattern. It is matched from {Path.cwd()}.")
+        return [source for match in matches for source in _expand(match, configuration, split)]
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and _suffix(path) not in SUFFIXES:
+        return [_hub(name, configuration, split)]
+    beside = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
+    fix = did_you_mean(str(path), beside) or f"Check the path from {Path.cwd()}. A Hub data set is written OWNER/NAME."
+    raise InputError(f"{name} does not exist.", fix)
+
+
+def _suffix(path: Path) -> str:
+    return (path.with_suffix("") if path.suffix.lower() in PACKED else path).suffix.lower()
+
+
+def _folder(name: str, folder: Path, split: Split) -> list[Source]:
+    """A folder's data files. Where their names tell training from test rows, only the wanted ones."""
+    files = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if _suffix(path) in SUFFIXES
+        and path.is_file()
+        and not any(_NOT_DATA.fullmatch(part) for part in path.relative_to(folder).parts)
+    ]
+    if not files:
+        raise InputError(f"The folder {name} holds no data files.", f"These are read: {' '.join(SUFFIXES)}.")
+    labels = {path: str(path.relative_to(folder)).lower() for path in files}
+    if split.name:
+        word = re.compile(rf"(?<![a-z]){re.escape(split.name.lower())}(?![a-z])")
+        if not (files := [path for path in files if word.search(labels[path])]):
+            raise InputError(f"No file in {name} has {split.name} in its name.", f"Check {split.flag}.")
+    else:
+        splits = {path: found[1] if (found := _SPLIT_WORD.search(labels[path])) else "" for path in files}
+        if len(names := sorted(set(splits.values()))) > 1 and set(names) & set(_HELD_OUT):
+            if "" in names:
+                test = next(path for path in files if splits[path] in _HELD_OUT)
+                cause = f"{test} looks held out, and other files in {name} do not say which split they are."
+                raise InputError(cause, "Name the files themselves, or give a glob.")
+            wanted = split.choose(name, names)
+            files = [path for path in files if splits[path] == wanted]
+    return [Source(str(path), path) for path in files]
+
+
+def _saved(name: str, folder: Path, split: Split) -> Source:
+    try:
+        saved = datasets.load_from_disk(str(folder), keep_in_memory=False)
+    except (OSError, ValueError, KeyError) as error:
+        raise InputError(f"Cannot load {name}: {first_line(error)}", "Save it again with save_to_disk.") from error
+    if isinstance(saved, datasets.Dataset):
+        split.refuse(name)
+        return Source(name, saved)
+    wanted = split.choose(name, list(saved))
+    return Source(f"{name} ({wanted})", saved[wanted])
+
+
+def _hub(name: str, configuration: str | None, split: Split) -> Source:
+    try:
+        splits = datasets.load_dataset(name, configuration, keep_in_memory=False)
+    except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
+        detail = " ".join(str(error.__cause__ or error).split("\n")[:2])
+        if "config" in str(error).lower():
+            raise InputError(f"Cannot load the data set {name}: {detail}", "Check --dataset_config.") from error
+        fix = "Check the spelling, the network and HF_HUB_OFFLINE. For a private or gated one, run `hf auth login`."
+        raise InputError(f"{name} is no file or folder, and the Hub did not give it: {detail}", fix) from error
+    wanted = split.choose(name, list(splits))
+    return Source(f"{name} ({', '.join(filter(None, [configuration, wanted]))})", splits[wanted])

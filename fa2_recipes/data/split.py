@@ -1,0 +1,39 @@
+"""Chooses the held-out rows, keeping rows that ask the same on one side."""
+
+import numpy as np
+import pyarrow as pa
+
+DEFAULT_FRACTION = 0.05
+DEFAULT_MOST = 500
+
+
+def held_out(questions: np.ndarray, fraction: float | None, seed: int) -> np.ndarray:
+    """A mask over the rows. It depends on their questions and the seed, not on their order."""
+    total = len(questions)
+    if fraction is None:
+        room = min(int(total * DEFAULT_FRACTION), DEFAULT_MOST)
+    else:
+        room = min(max(round(total * fraction), 1), total - 1) if fraction else 0
+    keys, groups, sizes = np.unique(questions, return_inverse=True, return_counts=True)
+    taken = np.zeros(len(keys), bool)
+    for group in np.argsort(_scramble(keys, seed)):
+        if room == 0:
+            break
+        if sizes[group] <= room:
+            taken[group] = True
+            room -= sizes[group]
+    return taken[groups]
+
+
+def _scramble(keys: np.ndarray, seed: int) -> np.ndarray:
+    """SplitMix64. NumPy's generators may change between versions, and a resumed run must hold out the same rows."""
+    mixed = keys + np.uint64(seed * 0x9E3779B97F4A7C15 % 2**64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
+    return mixed ^ (mixed >> np.uint64(31))
+
+
+def select(table: pa.Table, mask: np.ndarray) -> pa.Table:
+    """The rows under `mask`, as slices that stay on disk."""
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
+    return pa.concat_tables([table.slice(start, stop - start) for start, stop in edges] or [table.slice(0, 0)])

@@ -1,0 +1,105 @@
+"""What happened to the rows: as a record for run.json, and in words."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fa2_recipes.data.sources import Source
+
+Summary = dict[str, Any]
+_BINS = 8
+_SHOWN_SOURCES = 5
+
+
+def counts(sources: Sequence[Source], facts: dict[str, Any], kept: int) -> Summary:
+    """The facts of one reading, with the sources' names filled in."""
+    named = [{"name": source.name} | about for source, about in zip(sources, facts["sources"], strict=True)]
+
+    def placed(entry: dict[str, Any]) -> dict[str, Any]:
+        return entry | {"first": [place(named[source], line) for source, line in entry["first"]]}
+
+    return {
+        "sources": named,
+        "layout": "; ".join(dict.fromkeys(title for about in named for title in about["layouts"])),
+        "read": sum(about["rows"] for about in named),
+        "kept": kept,
+        "cut": facts["cut"].get("cut", {}).get("count", 0),
+        "first_cut": placed(facts["cut"]["cut"])["first"] if facts["cut"] else [],
+        "dropped": {reason: placed(entry) for reason, entry in facts["dropped"].items()},
+        "notes": {note: placed(entry) for note, entry in facts["notes"].items()},
+    }
+
+
+def place(source: dict[str, Any], line: int) -> str:
+    return f"{source['name']} {source['unit']} {line}"
+
+
+def lengths(table: pa.Table) -> Summary:
+    """Statistics of the longest sequence of each row, after cutting."""
+    sizes = table["longest"].to_numpy()
+    low, high = int(sizes.min()), int(sizes.max())
+    width = (high - low) // _BINS + 1
+    bins = np.bincount((sizes - low) // width)
+    return {
+        "min": low,
+        "median": int(np.median(sizes)),
+        "mean": round(float(sizes.mean()), 1),
+        "p95": int(np.percentile(sizes, 95)),
+        "max": high,
+        "histogram": [
+            {"from": low + at * width, "to": min(low + (at + 1) * width - 1, high), "rows": int(count)}
+            for at, count in enumerate(bins)
+        ],
+    }
+
+
+def rows(count: int) -> str:
+    return f"{count:,} row{'s' * (count != 1)}"
+
+
+def dropped_lines(part: Summary) -> list[str]:
+    return [
+        f"{rows(entry['count'])} dropped, {reason}: {_first(entry['first'], entry['count'])}"
+        + (f" (the first: {entry['cause']})" if "cause" in entry else "")
+        for reason, entry in part["dropped"].items()
+    ]
+
+
+def warnings(part: Summary, max_length: int) -> list[str]:
+    """Everything about one reading that the user may not have meant."""
+    lines = []
+    for source in part["sources"]:
+        if not source["rows"]:
+            lines.append(f"{source['name']} has no rows")
+        if encoding := source["guessed_encoding"]:
+            lines.append(f"{source['name']} is not UTF-8 and was read as {encoding}. Check its accents with preview")
+    lines += dropped_lines(part)
+    if part["cut"]:
+        where = _first(part["first_cut"], part["cut"])
+        lines.append(f"{rows(part['cut'])} cut to {max_length:,} tokens, losing the end of an answer: {where}")
+    lines += [f"In {rows(e['count'])}, {note}: {_first(e['first'], e['count'])}" for note, e in part["notes"].items()]
+    return lines
+
+
+def source_lines(part: Summary) -> list[str]:
+    lines = []
+    for source in part["sources"][:_SHOWN_SOURCES]:
+        if source["rows"]:
+            unused = f"; not used: {', '.join(source['unused_columns'])}" if source["unused_columns"] else ""
+            layouts = " and ".join(source["layouts"])
+            lines.append(f"{source['name']}: {rows(source['rows'])} of {source['format']}, read as {layouts}{unused}")
+    if rest := part["sources"][_SHOWN_SOURCES:]:
+        lines.append(f"and {len(rest):,} more with {rows(sum(source['rows'] for source in rest))}: {part['layout']}")
+    return lines
+
+
+def _first(places: list[str], count: int) -> str:
+    """As in "a.csv line 4, 9; b.csv line 2, ..."."""
+    by_source: dict[str, list[str]] = {}
+    for one in places:
+        source, _, line = one.rpartition(" ")
+        by_source.setdefault(source, []).append(line)
+    listed = "; ".join(f"{source} {', '.join(lines)}" for source, lines in by_source.items())
+    return listed + ", ..." * (count > len(places))

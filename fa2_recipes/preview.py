@@ -1,0 +1,109 @@
+"""Shows rows as the model will see them, with the trained tokens marked. Loads no weights.
+
+python -m fa2_recipes.preview --task sft --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, Literal
+
+from rich.text import Text
+
+from fa2_recipes import cli, console
+from fa2_recipes.config import DataConfig
+from fa2_recipes.config.model import require
+
+_STYLES = {"trained": "bold green", "chosen": "bold green", "rejected": "bold red"}
+_LONGEST_SPAN = 2000
+_BAR = 40
+
+
+@dataclass(kw_only=True)
+class Config(DataConfig):
+    task: Literal["sft", "dpo"] = "sft"
+    """The recipe that the rows are for. A reward model reads those of dpo."""
+    rows: int = 3
+    """How many rows to show."""
+    json: bool = False
+    """Print every kept row as one JSON object a line instead."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.rows >= 0, f"--rows is {self.rows}.", "Give 0 or more.")
+
+
+def main(config: Config) -> None:
+    from fa2_recipes import data
+
+    prepared = data.prepare(config, config.task)
+    if config.json:
+        for row in prepared.kept:
+            print(json.dumps(_as_json(prepared.tokenizer, row)))
+        return
+    for index in range(min(config.rows, len(prepared.kept))):
+        row = prepared.kept[index]
+        _show_row(f"{prepared.where(row)}, {row['length']:,} tokens", list(_spans(prepared.tokenizer, row)))
+    _show_totals(prepared.summary)
+
+
+def _decode(tokenizer: Any, ids: list[int]) -> str:
+    return tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+
+def _spans(tokenizer: Any, row: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """The decoded parts of a row, each with its kind."""
+    if "labels" not in row:
+        for kind in ("prompt", "chosen", "rejected"):
+            yield kind, _decode(tokenizer, row[f"{kind}_ids"])
+        return
+    for trained, group in groupby(zip(row["input_ids"], row["labels"], strict=True), lambda both: both[1] >= 0):
+        yield "trained" if trained else "prompt", _decode(tokenizer, [token for token, _ in group])
+
+
+def _as_json(tokenizer: Any, row: dict[str, Any]) -> dict[str, Any]:
+    if "labels" not in row:
+        return {"line": row["line"], **dict(_spans(tokenizer, row))}
+    trained = [text for kind, text in _spans(tokenizer, row) if kind == "trained"]
+    ids = row["input_ids"]
+    return {"line": row["line"], "ids": ids, "text": _decode(tokenizer, ids), "trained": trained}
+
+
+def _show_row(title: str, spans: list[tuple[str, str]]) -> None:
+    terminal = console.terminal(stderr=False)
+    coloured = terminal.color_system is not None and not terminal.no_color
+    body = Text()
+    for kind, text in spans:
+        if (extra := len(text) - _LONGEST_SPAN) > 100:
+            text = f"{text[: _LONGEST_SPAN // 2]} ... ({extra:,} more characters) ... {text[-_LONGEST_SPAN // 2 :]}"
+        if kind in ("chosen", "rejected"):
+            body.append(f"\n{kind + ':':<10}", "bold")
+        marked = text if coloured or kind == "prompt" else f"[[{text}]]"
+        body.append(console.plain(marked), _STYLES.get(kind, "dim"))
+    legend = "in colour" if coloured else "in [[ ]]"
+    terminal.print(Text(f"\n{console.plain(title)}; the loss covers what is {legend}", "bold cyan"), soft_wrap=True)
+    terminal.print(body, soft_wrap=True)
+
+
+def _show_totals(summary: dict[str, Any]) -> None:
+    terminal = console.terminal(stderr=False)
+    bins = summary["lengths"]["histogram"]
+    most = max(one["rows"] for one in bins)
+    bars = [(f"{b['from']:,}-{b['to']:,}", f"{b['rows']:,}", "#" * -(-b["rows"] * _BAR // most)) for b in bins]
+    terminal.print()
+    console.table("Lengths", ["tokens", "rows", ""], bars, stderr=False)
+    totals = [("read", summary["read"])]
+    totals += [(f"dropped: {reason}", entry["count"]) for reason, entry in summary["dropped"].items()]
+    totals += [("kept", summary["kept"]), ("cut", summary["cut"])]
+    totals += [("to train on", summary["train"]), ("to evaluate on", summary["eval"])]
+    terminal.print()
+    console.table("Rows", ["", "rows"], [(name, f"{count:,}") for name, count in totals], stderr=False)
+    share = summary["trained_tokens"] / summary["tokens"]
+    terminal.print(f"\nThe loss covers {summary['trained_tokens']:,} of {summary['tokens']:,} tokens ({share:.0%}).")
+    if (longer := summary["chosen_longer"]) is not None:
+        terminal.print(f"The chosen answer is the longer one in {longer:.0%} of the pairs.")
+
+
+if __name__ == "__main__":
+    cli.run(main, Config)
