@@ -2,11 +2,13 @@
 
 import dataclasses
 import json
+import logging
 import os
 import re
 import sys
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +16,7 @@ import tyro
 import yaml
 
 from fa2_recipes import console
-from fa2_recipes.errors import InputError, RecipeError, did_you_mean, first_line
+from fa2_recipes.errors import InputError, RecipeError, Stopped, did_you_mean, first_line
 
 __all__ = ["parse", "run"]
 
@@ -27,8 +29,20 @@ _FLAG = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
 
 def run(main: Callable[[C], object], config_class: type[C], argv: Sequence[str] | None = None) -> None:
     """Calls `main` with the parsed flags. Our own errors become a message and an exit code."""
+    with reporting():
+        main(parse(config_class, argv, description=main.__globals__.get("__doc__")))
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """Wraps a whole command."""
+    # On a CPU, importing bitsandbytes asks for an inference kernel from the Hub that training must not use anyway.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     try:
-        main(parse(config_class, argv, description=sys.modules[main.__module__].__doc__))
+        yield
+    except Stopped as stop:
+        console.say("run", stop.cause)
+        sys.exit(stop.exit_code)
     except RecipeError as error:
         console.fail(str(error))
         sys.exit(error.exit_code)

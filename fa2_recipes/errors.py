@@ -32,6 +32,15 @@ class GuardError(RecipeError):
     exit_code = 3
 
 
+class Stopped(RecipeError):
+    """The command ends early without a fault: a signal asked it to, or its work was done already."""
+
+    def __init__(self, message: str, exit_code: int) -> None:
+        super().__init__(message)
+        self.args = (message, exit_code)
+        self.exit_code = exit_code
+
+
 def did_you_mean(name: str, known: Iterable[str], prefix: str = "") -> str:
     """A question that offers the closest known name, or "" if none is close."""
     close = difflib.get_close_matches(name, list(known), n=1)

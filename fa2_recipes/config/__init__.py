@@ -1,5 +1,6 @@
 """The flags that the commands share."""
 
 from fa2_recipes.config.data import DataConfig
+from fa2_recipes.config.train import TrainConfig
 
-__all__ = ["DataConfig"]
+__all__ = ["DataConfig", "TrainConfig"]

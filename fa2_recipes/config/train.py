@@ -1,0 +1,84 @@
+"""The flags that every training recipe has."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from fa2_recipes.config.data import DataConfig
+from fa2_recipes.config.model import require
+from fa2_recipes.errors import InputError
+
+_UNITS = {"kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12, "kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
+
+
+@dataclass(kw_only=True)
+class TrainConfig(DataConfig):
+    output_dir: str | None = None
+    """The run folder. Default: runs/RECIPE-MODEL. The same command resumes the run in it."""
+    overwrite: bool = False
+    """Start again, removing what an earlier run wrote in the folder."""
+
+    method: Literal["qlora", "lora", "full"] = "qlora"
+    """qlora trains an adapter on a 4-bit base, lora on a 16-bit base, and full trains every weight."""
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    """The dtype of the arithmetic and of the frozen weights. What trains is always fp32."""
+    attention: Literal["auto", "flash_attn", "torch_flash", "sdpa", "eager"] = "auto"
+    """The attention kernel. torch_flash is the FlashAttention-2 kernel inside PyTorch."""
+    fast: bool = True
+    """Pack rows and fuse layers. false is stock, padded TRL under the same precision rule."""
+    max_memory: str | None = None
+    """The memory budget per GPU, such as 24GiB. Default: what is free."""
+    strategy: Literal["ddp", "fsdp", "zero2", "zero3"] = "ddp"
+    """How several processes share the work: a whole model each, FSDP2 shards, or DeepSpeed ZeRO."""
+
+    batch_size: int = 16
+    """Rows per optimizer step, over all processes."""
+    learning_rate: float | None = None
+    """The peak learning rate. Default: one that suits the recipe and the method."""
+    num_train_epochs: float = 1.0
+    """Passes over the data."""
+    max_steps: int = -1
+    """If positive, the number of optimizer steps, in place of --num_train_epochs."""
+    save_steps: int | None = None
+    """Steps between checkpoints. One is also written whenever 10 minutes would pass without one."""
+    report_to: tuple[str, ...] = ()
+    """Trackers that also get the metrics, such as tensorboard or wandb."""
+
+    lora_r: int = 16
+    """The adapter's rank."""
+    lora_alpha: int = 32
+    """The adapter's output is scaled by lora_alpha / lora_r."""
+    lora_dropout: float = 0.0
+    """Dropout on the adapter's input."""
+    lora_target_modules: tuple[str, ...] = ("all-linear",)
+    """The layers that get an adapter, such as: q_proj v_proj."""
+    lora_modules_to_save: tuple[str, ...] = ()
+    """Modules that train whole beside the adapter, such as: embed_tokens lm_head."""
+
+    trainer_args: tuple[str, ...] = ()
+    """Any other field of TRL's config, as KEY=VALUE. One that would break the precision rule is refused."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("batch_size", "learning_rate", "num_train_epochs", "save_steps", "lora_r", "lora_alpha"):
+            value = getattr(self, name)
+            require(value is None or 0 < value < math.inf, f"--{name} is {value}.", "Give a number above 0.")
+        require(self.max_steps != 0, "--max_steps is 0.", "Give a number above 0, or leave it out.")
+        require(0 <= self.lora_dropout < 1, f"--lora_dropout is {self.lora_dropout}.", "Give 0 or more, below 1.")
+        require(bool(self.lora_target_modules), "--lora_target_modules is empty.", "Name layers, or leave it out.")
+        require(
+            not (self.adapter and self.method == "full"),
+            "--method full cannot go on from an adapter.",
+            f"Run `fa2-recipes merge --run {self.adapter} --output_dir merged`, then give --model merged.",
+        )
+        if self.max_memory is not None:
+            parse_size(self.max_memory)
+
+
+def parse_size(text: str) -> int:
+    """The bytes in a size such as `24GiB`."""
+    found = re.fullmatch(r"\s*(\d+\.?\d*)\s*([a-z]+)\s*", text.lower())
+    if not found or found[2] not in _UNITS or float(found[1]) == 0:
+        raise InputError(f"--max_memory is {text!r}.", "Give a number and a unit, such as 24GiB or 8000MB.")
+    return int(float(found[1]) * _UNITS[found[2]])

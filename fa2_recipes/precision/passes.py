@@ -1,0 +1,75 @@
+"""Sees which dtypes the first forward pass of each kind really computes in."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+
+@dataclass
+class Pass:
+    autocast: torch.dtype | None = None
+    kernels: set[torch.dtype] = field(default_factory=set)
+    """The dtypes of q, k and v at the attention kernels."""
+    products: set[torch.dtype] = field(default_factory=set)
+    """The dtypes of the batched products that eager attention is made of."""
+
+
+class _Calls(TorchFunctionMode):
+    """Looks at the arguments of PyTorch's functions, so it needs to know neither the model nor its attention code."""
+
+    def __init__(self, seen: Pass) -> None:
+        super().__init__()
+        self.seen = seen
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        is_kernel = "attention" in name or "attn" in name
+        if is_kernel or name in ("embedding", "matmul"):
+            tensors = [value for value in (*args, *(kwargs or {}).values()) if isinstance(value, torch.Tensor)][:3]
+            device = tensors[0].device.type if tensors else "cpu"
+            autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+            # Autocast casts for PyTorch's own functions after this point. Other kernels get what they are given.
+            cast = autocast if name in ("scaled_dot_product_attention", "matmul") else None
+            dtypes = {cast or tensor.dtype for tensor in tensors}
+            if name == "embedding":
+                self.seen.autocast = autocast
+            elif is_kernel:
+                self.seen.kernels |= dtypes
+            elif tensors[0].dim() == 4:
+                self.seen.products |= dtypes
+        return func(*args, **(kwargs or {}))
+
+
+class PassWatcher:
+    """Records the first policy, reference and evaluation pass, until it is closed."""
+
+    def __init__(self, model: nn.Module, reference: nn.Module | None) -> None:
+        self.passes: dict[str, Pass] = {}
+        self._reference = reference
+        self._calls: _Calls | None = None
+        self._hooks = []
+        for module in filter(None, (model, reference)):
+            self._hooks.append(module.register_forward_pre_hook(self._enter))
+            self._hooks.append(module.register_forward_hook(self._leave, always_call=True))
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _enter(self, module: nn.Module, _args: Any) -> None:
+        if module is self._reference or (module.training and not torch.is_grad_enabled()):
+            kind = "reference"
+        else:
+            kind = "policy" if module.training else "evaluation"
+        if kind not in self.passes:
+            self.passes[kind] = Pass()
+            self._calls = _Calls(self.passes[kind]).__enter__()
+
+    def _leave(self, *_: Any) -> None:
+        if self._calls is not None:
+            self._calls.__exit__(None, None, None)
+            self._calls = None
