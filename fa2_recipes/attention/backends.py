@@ -1,0 +1,120 @@
+"""One causal attention over a `Layout`, from each kernel. The only module that imports flash-attn."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import dropout, scaled_dot_product_attention
+
+from fa2_recipes.attention.layout import Layout
+
+
+@dataclass(frozen=True)
+class Options:
+    scale: float | None = None
+    window: int | None = None
+    """A token sees this many tokens, itself included."""
+    softcap: float | None = None
+    dropout: float = 0.0
+
+
+def attend(backend: str, query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options) -> Tensor:
+    """Takes and returns `[tokens, heads, head size]`. Keys and values may have fewer heads."""
+    if missing := unsupported(backend, options):
+        raise NotImplementedError(f"{backend} has no {missing}")
+    if torch.is_autocast_enabled(device := query.device.type):
+        # Trainable fp32 embeddings or norms make q and k fp32, and autocast does not cast for outside kernels.
+        query, key, value = (states.to(torch.get_autocast_dtype(device)) for states in (query, key, value))
+    return BACKENDS[backend](query, layout.gather(key), layout.gather(value), layout, options)
+
+
+def unsupported(backend: str, options: Options) -> str | None:
+    if options.softcap and backend in ("torch_flash", "sdpa"):
+        return "soft-capping"
+    return "attention dropout" if options.dropout and backend == "torch_flash" else None
+
+
+def _flash_attn(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options) -> Tensor:
+    from flash_attn import flash_attn_varlen_func
+
+    return flash_attn_varlen_func(
+        *(query, key, value, layout.query_offsets, layout.key_offsets, layout.longest_query, layout.longest_key),
+        dropout_p=options.dropout,
+        softmax_scale=options.scale,
+        causal=True,
+        window_size=_window(layout, options),
+        softcap=options.softcap or 0.0,
+    )
+
+
+def _torch_flash(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options) -> Tensor:
+    return _varlen_attn()(
+        *(query, key, value, layout.query_offsets, layout.key_offsets, layout.longest_query, layout.longest_key),
+        scale=options.scale,
+        window_size=_window(layout, options),
+    )
+
+
+@functools.cache
+def _varlen_attn() -> Callable[..., Any]:
+    from torch.nn.attention.varlen import varlen_attn
+
+    # PyTorch 2.11 takes fewer key heads as they come; later versions want to be told.
+    if "enable_gqa" in inspect.signature(varlen_attn).parameters:
+        return functools.partial(varlen_attn, enable_gqa=True)
+    return varlen_attn
+
+
+def _window(layout: Layout, options: Options) -> tuple[int, int]:
+    return (options.window - 1 if options.window and options.window < layout.longest_key else -1), 0
+
+
+def _by_segment(
+    kernel: Callable[[Tensor, Tensor, Tensor, Options], Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: Layout,
+    options: Options,
+) -> Tensor:
+    """One call a segment, so that memory grows with the longest row and not with the square of the micro-batch."""
+    groups = query.size(1) // key.size(1)
+    keys, values = (states.repeat_interleave(groups, dim=1).split(layout.key_lengths) for states in (key, value))
+    outputs = [
+        kernel(q.transpose(0, 1)[None], k.transpose(0, 1)[None], v.transpose(0, 1)[None], options)[0].transpose(0, 1)
+        for q, k, v in zip(query.split(layout.query_lengths), keys, values, strict=True)
+    ]
+    return torch.cat(outputs)
+
+
+def _visible(query: Tensor, key: Tensor, window: int | None) -> Tensor:
+    queries, keys = query.size(2), key.size(2)
+    mask = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries)
+    return mask.triu(keys - queries - window + 1) if window else mask
+
+
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+    square = query.size(2) == key.size(2) and (options.window or key.size(2)) >= key.size(2)
+    mask = None if square else _visible(query, key, options.window)
+    return scaled_dot_product_attention(query, key, value, mask, options.dropout, square, scale=options.scale)
+
+
+def _eager(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+    scores = query @ key.mT * (options.scale or query.size(-1) ** -0.5)
+    if options.softcap:
+        scores = options.softcap * torch.tanh(scores / options.softcap)
+    scores = scores.masked_fill(~_visible(query, key, options.window), -torch.inf)
+    weights = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32)).to(value.dtype)
+    return dropout(weights, options.dropout) @ value
+
+
+BACKENDS: dict[str, Callable[[Tensor, Tensor, Tensor, Layout, Options], Tensor]] = {
+    "flash_attn": _flash_attn,
+    "torch_flash": _torch_flash,
+    "sdpa": functools.partial(_by_segment, _sdpa),
+    "eager": functools.partial(_by_segment, _eager),
+}

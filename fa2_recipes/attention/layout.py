@@ -1,0 +1,53 @@
+"""Which tokens of a packed micro-batch attend to which."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.functional import embedding_bag
+
+
+class Layout:
+    """The queries are cut into segments. Each sees its keys: the tokens of its whole sequence, in order.
+
+    A sequence that begins like an earlier one borrows that one's keys, so its segment has more keys than queries.
+    The causal mask aligns at the end: the last query sees every key.
+    """
+
+    def __init__(self, query_lengths: list[int], keys: list[np.ndarray], device: torch.device) -> None:
+        self.query_lengths = query_lengths
+        self.key_lengths = [len(sequence) for sequence in keys]
+        self.query_offsets = upload(np.cumsum([0, *self.query_lengths], dtype=np.int32), device)
+        self.key_offsets = upload(np.cumsum([0, *self.key_lengths], dtype=np.int32), device)
+        self.longest_query, self.longest_key = max(self.query_lengths), max(self.key_lengths)
+        self.shares_keys = self.key_lengths != self.query_lengths
+        if self.shares_keys:
+            index = np.concatenate(keys)
+            uses = np.bincount(index)
+            self.index = upload(index, device)
+            self.uses = upload(np.argsort(index, kind="stable"), device)
+            self.first_use = upload(np.cumsum(uses) - uses, device)
+
+    def gather(self, states: torch.Tensor) -> torch.Tensor:
+        """Keys or values by token, laid out by segment."""
+        return _Gather.apply(states, self) if self.shares_keys else states
+
+
+class _Gather(torch.autograd.Function):
+    """Indexing would add a shared token's gradients in half precision and in any order. A bag adds them in fp32."""
+
+    @staticmethod
+    def forward(ctx: Any, states: torch.Tensor, layout: Layout) -> torch.Tensor:
+        ctx.layout = layout
+        return states.index_select(0, layout.index)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        summed = embedding_bag(ctx.layout.uses, gradient.flatten(1), ctx.layout.first_use, mode="sum")
+        return summed.view(-1, *gradient.shape[1:]), None
+
+
+def upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Copies to the device without waiting for the work that is queued there."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

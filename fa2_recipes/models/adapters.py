@@ -1,0 +1,155 @@
+"""Checks LoRA settings against a model's modules, and puts a new or a stored adapter on it."""
+
+import copy
+import re
+from pathlib import Path
+
+import torch
+from peft import (
+    LoraConfig,
+    PeftModel,
+    get_peft_model,
+    get_peft_model_state_dict,
+    load_peft_weights,
+    set_peft_model_state_dict,
+)
+from safetensors import SafetensorError
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from fa2_recipes import console, hub
+from fa2_recipes.config import TrainConfig
+from fa2_recipes.errors import InputError, did_you_mean, first_line
+
+
+def settings(config: TrainConfig, skeleton: PreTrainedModel, *, reward: bool = False) -> LoraConfig | None:
+    """The adapter to train, or None for full fine-tuning. Raises if it does not fit the model."""
+    if config.method == "full":
+        return None
+    lora = _stored(config, reward) if config.adapter else _new(config, skeleton)
+    lora.task_type = "SEQ_CLS" if reward else "CAUSAL_LM"
+    lora.revision = hub.base_revision(config)
+    if config.adapter:
+        _check_shapes(config, lora, skeleton)
+    return lora
+
+
+def attach(model: PreTrainedModel, lora: LoraConfig, adapter: str | None = None) -> PeftModel:
+    """`model` with a trainable adapter, holding the values stored in `adapter` if one is named."""
+    lora = copy.deepcopy(lora)
+    lora.base_model_name_or_path = None
+    lora.fan_in_fan_out = any(isinstance(module, Conv1D) for module in model.modules())
+    model = get_peft_model(model, lora)
+    if adapter:
+        restore(model, adapter)
+    return model
+
+
+def restore(model: PeftModel, adapter: str) -> None:
+    """Copies a stored adapter into `model`, bit for bit."""
+    # PEFT keeps `modules_to_save` in the base's dtype, which would round the stored values.
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data = weight.data.float()
+    set_peft_model_state_dict(model, _state(model) | _read(adapter))
+
+
+def _new(config: TrainConfig, skeleton: PreTrainedModel) -> LoraConfig:
+    targets = [name for word in config.lora_target_modules for name in word.split(",") if name]
+    whole = list(config.lora_modules_to_save)
+    head = skeleton.get_output_embeddings()
+    modules = dict(skeleton.named_modules())
+    if targets != ["all-linear"]:
+        kinds = (nn.Linear, Conv1D, nn.Embedding)
+        layers = [name for name, module in modules.items() if isinstance(module, kinds) and module is not head]
+        if any(modules.get(name) is head for name in targets if name in modules):
+            raise InputError("TRL cannot train LoRA on the output head.", "Use --lora_modules_to_save lm_head.")
+        _check_names("lora_target_modules", targets, layers)
+    owners = [name for name, module in modules.items() if next(module.parameters(), None) is not None]
+    _check_names("lora_modules_to_save", whole, owners)
+    tied = [name for name, module in modules.items() if module in (head, skeleton.get_input_embeddings())]
+    is_tied = head is not None and head.weight is skeleton.get_input_embeddings().weight
+    return LoraConfig(
+        r=config.lora_r,
+        lora_alpha=config.lora_alpha,
+        lora_dropout=config.lora_dropout,
+        target_modules="all-linear" if targets == ["all-linear"] else targets,
+        modules_to_save=whole or None,
+        ensure_weight_tying=is_tied and any(_matches(name, tied) for name in whole),
+    )
+
+
+def _matches(target: str, names: list[str]) -> bool:
+    return any(name == target or name.endswith(f".{target}") for name in names)
+
+
+def _check_names(flag: str, targets: list[str], names: list[str]) -> None:
+    """PEFT complains only when no target at all matches."""
+    known = sorted({last for name in names if not (last := name.rpartition(".")[2]).isdigit()} - {""})
+    for target in targets:
+        if not _matches(target, names):
+            fix = f"{did_you_mean(target, known)} This model has: {', '.join(known)}."
+            raise InputError(f"--{flag} names {target!r}, which matches no such module.", fix.strip())
+
+
+def _stored(config: TrainConfig, reward: bool) -> LoraConfig:
+    adapter = str(config.adapter)
+    stored = hub.adapter_settings(adapter)
+    if stored.get("peft_type") != "LORA":
+        raise InputError(f"{adapter} is a {stored.get('peft_type')} adapter.", "Name a LoRA adapter.")
+    if stored.get("task_type") == "SEQ_CLS" and not reward:
+        raise InputError(f"{adapter} is a reward model's adapter.", "Name one that was trained by sft or dpo.")
+    _check_base(adapter, stored.get("base_model_name_or_path"), hub.base_name(config))
+    lora = LoraConfig.from_pretrained(adapter)
+    lora.inference_mode = False
+    console.say("adapter", f"going on from {adapter}; its own settings (rank {lora.r}) replace the --lora flags")
+    return lora
+
+
+def _check_base(adapter: str, trained_on: str | None, given: str) -> None:
+    def family(name: str) -> str:
+        path = Path(name)
+        # A snapshot in the Hub's cache lies in models--OWNER--NAME/snapshots/COMMIT.
+        last = path.parents[1].name.rpartition("--")[2] if path.parent.name == "snapshots" else path.resolve().name
+        return re.sub(r"(-unsloth)?-(bnb-)?4bit$", "", last.lower())
+
+    if not trained_on or family(trained_on) == family(given):
+        return
+    if Path(trained_on).is_absolute() and not Path(trained_on).exists():
+        console.warn(f"{adapter} was trained on {trained_on}, which is gone. Taking {given} for the same model.")
+        return
+    raise InputError(
+        f"{adapter} was made for {trained_on}, not for {given}.",
+        "Leave --model out. If the two are one model, change base_model_name_or_path in its adapter_config.json.",
+    )
+
+
+def _check_shapes(config: TrainConfig, lora: LoraConfig, skeleton: PreTrainedModel) -> None:
+    cause = f"{config.adapter} was made for another base than {hub.base_name(config)}"
+    fix = "Give the model that it was trained on as --model."
+    try:
+        with torch.device("meta"):
+            wanted = _state(attach(copy.deepcopy(skeleton), lora))
+    except ValueError as error:
+        raise InputError(f"{cause}: {first_line(error)}", fix) from error
+    stored = _read(str(config.adapter))
+    for name in wanted.keys() | stored.keys():
+        if name in wanted and name in stored:
+            if (have := tuple(stored[name].shape)) != (need := tuple(wanted[name].shape)):
+                raise InputError(f"{cause}: {name} is {have}, not {need}.", fix)
+        elif "lora_" in name:
+            raise InputError(f"{cause}: only one of the two has {name}.", fix)
+
+
+def _state(model: PeftModel) -> dict[str, torch.Tensor]:
+    return get_peft_model_state_dict(model, save_embedding_layers=False)
+
+
+def _read(adapter: str) -> dict[str, torch.Tensor]:
+    if not any(hub.find_file(adapter, f"adapter_model.{kind}") for kind in ("safetensors", "bin")):
+        raise InputError(f"{adapter} holds no adapter_model.safetensors.", "Restore it from a copy.")
+    try:
+        return load_peft_weights(adapter, device="cpu")
+    except SafetensorError as error:
+        raise InputError(f"The weights in {adapter} are damaged: {first_line(error)}", "Restore them.") from error
