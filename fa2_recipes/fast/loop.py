@@ -1,0 +1,185 @@
+"""The Trainer's loop with one whole optimizer step for a batch, which is split here and adds up to the same update."""
+
+import dataclasses
+from collections import defaultdict
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from datasets import Dataset
+from torch import Tensor, nn
+from transformers import Trainer
+from transformers.trainer_utils import EvalLoopOutput
+
+from fa2_recipes import console, processes
+from fa2_recipes.config import TrainConfig
+from fa2_recipes.errors import GuardError
+from fa2_recipes.fast import sharding
+from fa2_recipes.fast.engine import Engine, Scores
+from fa2_recipes.fast.rows import Row, Steps
+from fa2_recipes.fast.splitting import MicroBatch
+
+
+@dataclasses.dataclass
+class Step:
+    rows: list[Row]
+    batches: list[MicroBatch]
+    """This process's part of the rows."""
+
+    def row_share(self, batch: MicroBatch) -> float:
+        return 0.0 if batch.filler else len(batch.rows) / len(self.rows)
+
+    def token_share(self, batch: MicroBatch) -> float:
+        return 0.0 if batch.filler else trained_tokens(batch.rows) / trained_tokens(self.rows)
+
+
+def trained_tokens(rows: list[Row]) -> int:
+    """The tokens under the loss; for pairs, those of the chosen answers."""
+    return sum(len(row.sequences[0].scored) for row in rows)
+
+
+@dataclasses.dataclass
+class Outcome:
+    """What the last optimizer step saw, for the guards."""
+
+    rows: list[Row]
+    loss: float
+    grad_norm: Tensor | float = 0.0
+
+
+class StepLoop(Trainer):
+    """A subclass gives `task`, `padded_scores` and `share_of_loss`."""
+
+    task: str
+    recipe: TrainConfig
+    engine: Engine
+    outcome: Outcome
+    accelerator: Any
+    control: Any
+    _is_started = False
+    _is_training: bool | None = None
+
+    def padded_scores(self, model: nn.Module, rows: list[Row]) -> Scores:
+        raise NotImplementedError
+
+    def share_of_loss(self, model: nn.Module, step: Step, batch: MicroBatch) -> tuple[Tensor, dict[str, float]]:
+        """What `batch` adds to the step's loss, and to each metric."""
+        raise NotImplementedError
+
+    def prepare_step(self, model: nn.Module, step: Step) -> None:
+        """Runs before the micro-batches of each training or evaluation step."""
+
+    def start(self) -> None:
+        """Shards, checks and plans. Not in the constructor, because the weights are final only after it."""
+        if self._is_started:
+            return
+        self._is_started = True
+        dtype = torch.bfloat16 if self.args.bf16 else torch.float16 if self.args.fp16 else torch.float32
+        router_logits = getattr(self, "aux_loss_enabled", False)
+        self.engine = Engine(self.model, self.recipe, self.task, dtype, self.padded_scores, router_logits)
+        if self.recipe.strategy == "fsdp":
+            sharding.shard(self.model, self.accelerator, dtype)
+        self.engine.start([rows for rows in (self.train_dataset, self.eval_dataset) if rows is not None])
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self.start()
+        self._is_training = None
+        return super().train(*args, **kwargs)
+
+    def get_train_dataloader(self) -> Steps:
+        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+        shuffled = self.args.train_sampling_strategy != "sequential"
+        return Steps(self.train_dataset, self.recipe.batch_size, seed if shuffled else None)
+
+    def get_resumed_dataloader(self, dataloader: Steps, num_batches: int) -> Steps:
+        return dataclasses.replace(dataloader, skip=num_batches)
+
+    def get_eval_dataloader(self, eval_dataset: Dataset | None = None) -> Steps:
+        return Steps(self.eval_dataset if eval_dataset is None else eval_dataset, self.recipe.batch_size)
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return self.recipe.batch_size
+
+    def training_step(self, model: nn.Module, inputs: dict[str, list[Row]], num_items_in_batch: Any = None) -> Tensor:
+        self.set_mode(model, training=True)
+        rows = inputs["rows"]
+        metrics = self._fitted(model, rows)
+        self.outcome = Outcome(rows, metrics.pop("loss"))
+        self.state.num_input_tokens_seen += sum(row.length for row in rows)
+        self.report(metrics | {"num_tokens": self.state.num_input_tokens_seen})
+        return torch.full((), self.outcome.loss, device=self.args.device)
+
+    def evaluation_loop(self, dataloader: Steps, *_: Any, metric_key_prefix: str = "eval", **__: Any) -> Any:
+        self.start()
+        model = self.model_wrapped
+        self.set_mode(model, training=False)
+        self.callback_handler.eval_dataloader = dataloader
+        sums: dict[str, float] = defaultdict(float)
+        total = 0
+        for inputs in dataloader:
+            rows = inputs["rows"]
+            # SFT's loss is a mean over tokens; the others' over rows.
+            weight = trained_tokens(rows) if self.task == "sft" else len(rows)
+            with torch.no_grad():
+                for name, value in self._fitted(model, rows).items():
+                    sums[name] += weight * value
+            total += weight
+            self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
+        metrics = {f"{metric_key_prefix}_{name}": value / total for name, value in sums.items()}
+        return EvalLoopOutput(None, None, metrics, len(dataloader.dataset))
+
+    def report(self, metrics: dict[str, float]) -> None:
+        """Hands a training step's metrics to the next log."""
+        raise NotImplementedError
+
+    def set_mode(self, model: nn.Module, training: bool) -> None:
+        # Walking the modules takes milliseconds, during which the GPU would stand idle.
+        if training != self._is_training or training != self.model.training:
+            model.train(training)
+            self._is_training = training
+            if switch := getattr(self.optimizer, "train" if training else "eval", None):
+                switch()
+
+    def _fitted(self, model: nn.Module, rows: list[Row]) -> dict[str, float]:
+        """One step, begun again in smaller pieces whenever the memory runs out."""
+        while True:
+            try:
+                return self._run(model, Step(rows, self.engine.split(rows)))
+            except torch.OutOfMemoryError as error:
+                if processes.count() > 1 or self.recipe.strategy != "ddp":
+                    fix = "Run the same command with a lower --max_memory: it goes on from the last checkpoint."
+                    raise GuardError(f"Step {self.state.global_step + 1} ran out of memory.", fix) from error
+            model.zero_grad()
+            self.engine.shrink(rows)
+            console.say(
+                "memory", f"ran out; doing the step again with {self.engine.plan.describe(self.engine.workload)}"
+            )
+
+    def _run(self, model: nn.Module, step: Step) -> dict[str, float]:
+        shares = []
+        with self.engine.running():
+            self.prepare_step(model, step)
+            for index, batch in enumerate(step.batches, start=1):
+                is_last = index == len(step.batches)
+                self.engine.arrange(batch)
+                self.accelerator.gradient_state._set_sync_gradients(is_last)
+                with nullcontext() if is_last or self.recipe.strategy != "ddp" else self.accelerator.no_sync(model):
+                    loss, metrics = self.share_of_loss(model, step, batch)
+                    shares.append({"loss": loss.item()} | metrics)
+                    if torch.is_grad_enabled():
+                        # The processes' gradients are averaged, and these shares must add up.
+                        self.accelerator.backward(loss * processes.count())
+        totals: dict[str, float] = {}
+        for share in (share for some in processes.gather(shares) for share in some):
+            for name, value in share.items():
+                combine = min if name.startswith("min_") else max if name.startswith("max_") else sum
+                totals[name] = combine((totals[name], value)) if name in totals else value
+        return totals
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
+        self.outcome.grad_norm = sharding.whole(super()._get_grad_norm(model, grad_norm))
+        return self.outcome.grad_norm
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        if self.recipe.strategy != "fsdp":
+            super()._move_model_to_device(model, device)

@@ -1,0 +1,120 @@
+"""Spends a memory budget on speed: how large a micro-batch is, and what is kept, recomputed or offloaded."""
+
+import itertools
+from dataclasses import dataclass
+
+from datasets import Dataset
+
+from fa2_recipes.errors import InputError
+from fa2_recipes.fast.footprint import Footprint
+from fa2_recipes.fast.rows import Row, Steps, longest
+from fa2_recipes.fast.splitting import size
+
+# Past 16,384 tokens the products get no faster.
+_CAPACITIES = (16384, 12288, 8192, 6144, 4096, 3072, 2048, 1536, 1024, 512, 256, 64)
+# The rest of the budget is for the allocator's gaps and the count's error.
+_USABLE = 0.96
+# What each choice costs in time, against a forward and backward pass of 1.
+_RECOMPUTING, _OFFLOADING = 0.4, 0.3
+# What each micro-batch costs beyond its tokens, in tokens: small products and launches; dequantizing twice.
+_LAUNCHING, _DEQUANTIZING = 400, 260
+
+
+def gib(count: float) -> str:
+    return f"{count / 2**30:.2f} GiB" if count < 10 * 2**30 else f"{count / 2**30:.1f} GiB"
+
+
+class Workload:
+    """The micro-batches that one process will meet."""
+
+    def __init__(self, datasets: list[Dataset], batch_size: int, processes: int, packed: bool) -> None:
+        self.packed = packed
+        sample = [step["rows"] for step in itertools.islice(Steps(datasets[0], batch_size, seed=0), 8)]
+        self.step_tokens = max(sum(size(rows, packed) for rows in sample) // (len(sample) * processes), 1)
+        useful = sum(row.length for rows in sample for row in rows)
+        self.keys_per_token = useful / (self.step_tokens * len(sample) * processes) if packed else 1.0
+        count = -(-batch_size // processes)
+        rows = [row for dataset in datasets for row in longest(dataset, count)]
+        self._longest = sorted(rows, key=lambda row: size([row], packed), reverse=True)[:count]
+
+    def worst(self, capacity: int) -> list[Row]:
+        """The largest micro-batch: the longest rows, as many as fit."""
+        rows = self._longest[:1]
+        for row in self._longest[1:]:
+            if size([*rows, row], self.packed) <= capacity:
+                rows.append(row)
+        return rows
+
+
+@dataclass(frozen=True)
+class Plan:
+    footprint: Footprint
+    budget: int
+    capacity: int
+    """The most tokens in a micro-batch. A longer row goes alone."""
+    cached: int
+    """The layers whose weights stay dequantized."""
+
+    def recompute(self, tokens: int) -> tuple[int, bool]:
+        """For one micro-batch: the fewest layers to recompute, and whether their inputs wait in the host's memory."""
+        for layers in range(self.footprint.layers + 1):
+            if self.footprint.need(tokens, layers, self.cached) <= _USABLE * self.budget:
+                return layers, False
+        return self.footprint.layers, True
+
+    def peak(self, tokens: int) -> int:
+        layers, offload = self.recompute(tokens)
+        return self.footprint.need(tokens, layers, self.cached, offload)
+
+    def highest(self, workload: Workload) -> int:
+        """The peak of the whole run."""
+        return self.peak(size(workload.worst(self.capacity), workload.packed))
+
+    def describe(self, workload: Workload) -> str:
+        layers, offload = self.recompute(self.typical(workload))
+        total = self.footprint.layers
+        choices = [f"micro-batches of up to {self.capacity:,} tokens", f"{layers} of {total} layers recomputed"]
+        choices += ["their inputs offloaded"] if offload else []
+        choices += [f"{self.cached} kept ready in full width"] if self.cached else []
+        return ", ".join(choices)
+
+    def typical(self, workload: Workload) -> int:
+        return workload.step_tokens // -(-workload.step_tokens // self.capacity) or 1
+
+    def cost(self, workload: Workload) -> float:
+        tokens = self.typical(workload)
+        layers, offload = self.recompute(tokens)
+        total = self.footprint.layers
+        fixed = _LAUNCHING + _DEQUANTIZING * (1 - self.cached / total)
+        return 1 + _RECOMPUTING * layers / total + _OFFLOADING * offload + fixed / tokens
+
+
+def least(footprint: Footprint, workload: Workload) -> int:
+    """The smallest budget that works."""
+    tokens = size(workload.worst(_CAPACITIES[-1]), workload.packed)
+    return int(footprint.need(tokens, footprint.layers, offload=True) / _USABLE) + 1
+
+
+def choose(footprint: Footprint, workload: Workload, budget: int, most_tokens: int = _CAPACITIES[0]) -> Plan:
+    """The fastest plan whose worst micro-batch fits `budget`."""
+    plans = []
+    for capacity in (capacity for capacity in _CAPACITIES if capacity <= max(most_tokens, _CAPACITIES[-1])):
+        worst = size(workload.worst(capacity), workload.packed)
+        for cached in range(footprint.layers + 1 if footprint.cacheable else 1):
+            plan = Plan(footprint, budget, capacity, cached)
+            if plan.peak(worst) <= _USABLE * budget:
+                plans.append(plan)
+    if not plans:
+        raise too_little(footprint, workload, budget)
+    return min(plans, key=lambda plan: plan.cost(workload))
+
+
+def too_little(footprint: Footprint, workload: Workload, budget: int, *, measured: bool = False) -> InputError:
+    tokens = size(workload.worst(1), workload.packed)
+    needed = "more, though the count gave" if measured else "about"
+    return InputError(
+        f"Training does not fit in {gib(budget)}. It needs {needed} {gib(least(footprint, workload))}: "
+        f"{gib(footprint.weights)} of weights, {gib(footprint.state)} of gradients and optimizer state, "
+        f"and the rest for the longest row ({tokens:,} tokens).",
+        "Raise --max_memory, lower --max_length, take --method qlora, or share the model with --strategy fsdp.",
+    )

@@ -1,0 +1,72 @@
+"""Lays rows end to end, with each shared beginning there only once."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fa2_recipes.attention.layout import Layout, upload
+from fa2_recipes.fast.rows import IGNORED, Row, Tokens
+
+# Borrowing keys costs a copy of all keys, which a BOS and a role header do not pay for.
+_LEAST_SHARED = 4
+
+
+def shared_length(earlier: Tokens, later: Tokens) -> int:
+    """How many of its first tokens `later` can borrow from `earlier`: a pair's prompt, or a system turn.
+
+    A position has one label, so the borrowing stops before the first position that predicts a token under the loss.
+    """
+    limit = min(earlier.scored[-1] + 1, later.scored[0])
+    differences = np.flatnonzero(earlier.ids[:limit] != later.ids[:limit])
+    length = int(differences[0] if len(differences) else limit)
+    return length if length >= _LEAST_SHARED else 0
+
+
+def packed_length(rows: Sequence[Row]) -> int:
+    """The tokens that are computed for `rows` in one micro-batch."""
+    return sum(int(tokens.scored[-1]) + 1 - shared for _, tokens, shared in _arranged(rows))
+
+
+def _arranged(rows: Sequence[Row]) -> list[tuple[int, Tokens, int]]:
+    """Each sequence, after its place in TRL's order (all chosen, then all rejected) and before its shared length."""
+    arranged: list[tuple[int, Tokens, int]] = []
+    # Sorted, a row lies next to the one that begins most like it.
+    for index in sorted(range(len(rows)), key=lambda i: rows[i].sequences[0].ids.tobytes()):
+        for side, tokens in enumerate(rows[index].sequences):
+            shared = shared_length(arranged[-1][1], tokens) if arranged else 0
+            arranged.append((side * len(rows) + index, tokens, shared))
+    return arranged
+
+
+class Packed:
+    """One micro-batch on the device. What follows a sequence's last scored position affects nothing and is left out."""
+
+    def __init__(self, rows: Sequence[Row], device: torch.device) -> None:
+        arranged = _arranged(rows)
+        width = max(len(tokens.scored) for _, tokens, _ in arranged)
+        ids, positions, labels, slots = [], [], [], []
+        keys: list[np.ndarray] = []
+        total = 0
+        for place, tokens, shared in arranged:
+            end = int(tokens.scored[-1]) + 1
+            ids.append(tokens.ids[shared:end])
+            labels.append(tokens.labels[shared + 1 : end + 1])
+            positions.append(np.arange(shared, end))
+            own = np.arange(total, total + end - shared)
+            keys.append(np.concatenate([keys[-1][:shared], own]) if shared else own)
+            slots.append(place * width + np.arange(len(tokens.scored)))
+            total += end - shared
+        next_ids = np.concatenate(labels)
+        self.input_ids = upload(np.concatenate(ids), device)[None]
+        self.position_ids = upload(np.concatenate(positions), device)[None]
+        self.shift_labels = upload(next_ids, device)[None]
+        self.scored = upload(np.flatnonzero(next_ids != IGNORED), device)
+        self.layout = Layout([len(part) for part in ids], keys, device)
+        self._slots = upload(np.concatenate(slots), device)
+        self._shape = (len(arranged), width)
+
+    def spread(self, values: Tensor) -> Tensor:
+        """One value per scored position, as `[sequences, tokens]` in TRL's order, with zeros after a sequence's end."""
+        return values.new_zeros(self._shape).flatten().index_copy(0, self._slots, values).view(self._shape)

@@ -1,0 +1,74 @@
+"""DPO's reference is the model as it was at the start. Its log-probabilities are computed once for each pair."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from fa2_recipes import processes
+from fa2_recipes.fast.engine import Engine, Scores
+from fa2_recipes.fast.rows import Row
+from fa2_recipes.fast.splitting import MicroBatch
+
+_FILE = "reference.json"
+
+
+class Reference:
+    """With `keeps_start`, a pair can be computed at any step. Without, all must be before the first update."""
+
+    def __init__(self, engine: Engine, keeps_start: bool, ld_alpha: float | None) -> None:
+        self._engine = engine
+        self._ld_alpha = ld_alpha
+        self._known: dict[str, list[float]] = {}
+        trainable = (weight for weight in engine.model.parameters() if weight.requires_grad and keeps_start)
+        self._start = {weight: weight.detach().clone() for weight in trainable}
+
+    def knows(self, rows: list[Row]) -> bool:
+        return all(row.key in self._known for row in rows)
+
+    def compute(self, model: nn.Module, batches: list[MicroBatch]) -> None:
+        """Runs the very micro-batches that the policy will, so that the two are equal to the bit at the start."""
+        with torch.no_grad(), self._start_weights(), self._engine.autocast():
+            sums = [self._sums(self._engine.scores(model, batch)) for batch in batches]
+        found = {
+            row.key: pair
+            for batch, values in zip(batches, sums, strict=True)
+            for row, pair in zip(batch.rows, values.view(2, -1).T.tolist(), strict=True)
+            if not batch.filler
+        }
+        for some in processes.gather(found):
+            for key, pair in some.items():
+                self._known.setdefault(key, pair)
+
+    def inputs(self, rows: list[Row], device: torch.device) -> dict[str, Tensor]:
+        """The two fields in which TRL's loss takes a precomputed reference."""
+        chosen, rejected = torch.tensor([self._known[row.key] for row in rows], device=device).T
+        return {"ref_chosen_logps": chosen, "ref_rejected_logps": rejected}
+
+    def save(self, folder: Path) -> None:
+        (folder / _FILE).write_text(json.dumps(self._known))
+
+    def load(self, folder: Path) -> None:
+        self._known = json.loads((folder / _FILE).read_text())
+
+    def _sums(self, scores: Scores) -> Tensor:
+        log_probs, mask = scores["log_probs"], scores["label_mask"]
+        if self._ld_alpha is None:
+            return log_probs.sum(1)
+        # LD-DPO weighs down what one answer has beyond the length of the other.
+        beyond = mask.cumsum(1) > mask.sum(1).view(2, -1).amin(0).repeat(2)[:, None]
+        return (log_probs * ~beyond).sum(1) + self._ld_alpha * (log_probs * beyond).sum(1)
+
+    @contextmanager
+    def _start_weights(self) -> Iterator[None]:
+        now = {weight: weight.data for weight in self._start}
+        try:
+            for weight, values in self._start.items():
+                weight.data = values
+            yield
+        finally:
+            for weight, values in now.items():
+                weight.data = values

@@ -1,0 +1,69 @@
+"""Which path a model takes, and how much memory it needs there. `plan` and the trainers both ask here."""
+
+from dataclasses import dataclass
+
+import torch
+from datasets import Dataset
+from torch import nn
+from transformers import PreTrainedModel
+
+from fa2_recipes.attention.interface import packing_obstacle
+from fa2_recipes.config import TrainConfig
+from fa2_recipes.fast import footprint, memory
+from fa2_recipes.fast.coverage import fusing_obstacle
+
+
+@dataclass(frozen=True)
+class Route:
+    path: footprint.Path
+    reason: str
+
+    def __str__(self) -> str:
+        name = {"fused": "packed rows, fused layers", "packed": "packed rows", "padded": "stock TRL, padded rows"}
+        return f"{name[self.path]}: {self.reason}"
+
+
+def base_of(model: nn.Module) -> PreTrainedModel:
+    """The transformers model inside PEFT's and other wrappers."""
+    return next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+
+
+def choose(model: nn.Module, config: TrainConfig, task: str) -> Route:
+    if not config.fast:
+        return Route("padded", "--fast is false")
+    if task == "reward":
+        return Route("padded", "the score head pools whole rows")
+    if obstacle := packing_obstacle(base_of(model)):
+        return Route("padded", f"the model cannot be packed safely, as {obstacle}")
+    if obstacle := fusing_obstacle(model, base_of(model), config.strategy):
+        return Route("packed", obstacle)
+    return Route("fused", "they cover this model and its adapter")
+
+
+def needs(
+    model: nn.Module,
+    config: TrainConfig,
+    task: str,
+    path: footprint.Path,
+    dtype: torch.dtype,
+    datasets: list[Dataset],
+    processes: int,
+) -> tuple[footprint.Footprint, memory.Workload]:
+    workload = memory.Workload(datasets, config.batch_size, processes, packed=path != "padded")
+    # DPO keeps the adapter's first values, and DDP keeps buckets of gradients.
+    copies = (task == "dpo" and keeps_start(config)) + (processes > 1 and config.strategy == "ddp")
+    return footprint.measure(
+        model,
+        path=path,
+        dtype=dtype,
+        quantized=config.method == "qlora",
+        keys_per_token=workload.keys_per_token,
+        copies=copies,
+        weight_shards=processes if config.strategy in ("fsdp", "zero3") else 1,
+        state_shards=processes if config.strategy != "ddp" else 1,
+    ), workload
+
+
+def keeps_start(config: TrainConfig) -> bool:
+    """Whether DPO can keep the first values of what trains, and so compute its reference a step at a time."""
+    return config.method != "full" and config.strategy == "ddp"

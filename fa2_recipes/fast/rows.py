@@ -1,0 +1,85 @@
+"""Rows of tokens, and the order in which the optimizer steps take them."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+
+IGNORED = -100
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """One sequence. `labels` are the ids under the loss and `IGNORED` elsewhere, unshifted."""
+
+    ids: np.ndarray
+    labels: np.ndarray
+
+    @cached_property
+    def scored(self) -> np.ndarray:
+        """The positions whose next token is under the loss."""
+        return np.flatnonzero(self.labels[1:] != IGNORED)
+
+
+class Row:
+    """A prepared row: one sequence for SFT; the chosen and the rejected one for a pair."""
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        self.fields = fields
+        if "input_ids" in fields:
+            self.sequences = [Tokens(np.array(fields["input_ids"]), np.array(fields["labels"]))]
+        else:
+            prompt = fields["prompt_ids"]
+            self.sequences = [
+                Tokens(np.array(prompt + fields[side]), np.array([IGNORED] * len(prompt) + fields[side]))
+                for side in ("chosen_ids", "rejected_ids")
+            ]
+
+    @property
+    def length(self) -> int:
+        """Its useful tokens. A pair's prompt counts twice, as it does in a padded batch."""
+        return sum(len(sequence.ids) for sequence in self.sequences)
+
+    @cached_property
+    def key(self) -> str:
+        parts = (np.stack([sequence.ids, sequence.labels]).tobytes() for sequence in self.sequences)
+        return hashlib.blake2b(b"|".join(parts), digest_size=12).hexdigest()
+
+
+def fetch(dataset: Dataset, indices: Sequence[int] | np.ndarray) -> list[Row]:
+    columns = dataset[[int(index) for index in indices]]
+    return [Row(dict(zip(columns, values, strict=True))) for values in zip(*columns.values(), strict=True)]
+
+
+def longest(dataset: Dataset, count: int) -> list[Row]:
+    lengths = np.asarray(dataset.with_format("arrow")["length"])
+    return fetch(dataset, np.argsort(-lengths, kind="stable")[:count])
+
+
+@dataclass
+class Steps:
+    """Stands in for a data loader. Each item is one whole optimizer step, and the same on every process."""
+
+    dataset: Dataset
+    batch_size: int
+    seed: int | None = None
+    """None keeps the rows in order."""
+    epoch: int = 0
+    skip: int = 0
+
+    def __len__(self) -> int:
+        return -(-len(self.dataset) // self.batch_size) - self.skip
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __iter__(self) -> Iterator[dict[str, list[Row]]]:
+        order = np.arange(len(self.dataset))
+        if self.seed is not None:
+            np.random.default_rng([self.seed, self.epoch]).shuffle(order)
+        for start in range(self.skip * self.batch_size, len(order), self.batch_size):
+            yield {"rows": fetch(self.dataset, order[start : start + self.batch_size])}

@@ -1,0 +1,110 @@
+"""Saves and restores a trainer's state in one format, whatever the strategy and the number of processes."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file, save_file
+from torch import nn
+from transformers import Trainer
+
+from fa2_recipes import processes
+from fa2_recipes.errors import GuardError
+from fa2_recipes.fast import sharding
+
+WEIGHTS, OPTIMIZER, SCHEDULER = "trainable.safetensors", "optimizer.pt", "scheduler.pt"
+
+
+class Saving(Trainer):
+    staged_checkpoint: Callable[[int], AbstractContextManager[Path]] | None = None
+    """Given a step, yields a folder to write `checkpoint-STEP` in, and publishes it once that is whole."""
+    _staging: Path | None = None
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Writes plain PEFT or transformers files, in fp32. Every process must call it."""
+        folder = Path(output_dir or self.args.output_dir)
+        weights = self._trainable_weights()
+        if processes.rank() != 0:
+            return
+        for name, weight in weights.items():
+            if not weight.isfinite().all():
+                fix = "Start again with a lower --learning_rate. Earlier checkpoints are kept."
+                raise GuardError(f"{name} is not finite after step {self.state.global_step}; it was not saved.", fix)
+        folder.mkdir(parents=True, exist_ok=True)
+        if self._staging is not None:
+            # By the modules' own names, since the saved formats rename and merge weights.
+            save_file(weights, folder / WEIGHTS)
+            if not isinstance(self.model, PeftModel):
+                return
+        first_names = self._first_names()
+        state = {name: weights[first] for name, first in first_names.items() if first in weights}
+        if isinstance(self.model, PeftModel):
+            self.model.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
+            (folder / "README.md").unlink(missing_ok=True)
+        else:
+            buffers = {name: value for name, value in self.model.state_dict().items() if name not in state}
+            self.model.save_pretrained(folder, state_dict=buffers | state)
+        self.processing_class.save_pretrained(folder)
+
+    def _first_names(self) -> dict[str, str]:
+        """For each name of a weight, the first name of the same weight. They differ for tied weights."""
+        first = {weight: name for name, weight in self.model.named_parameters()}
+        return {name: first[weight] for name, weight in self.model.named_parameters(remove_duplicate=False)}
+
+    def _trainable_weights(self) -> dict[str, torch.Tensor]:
+        trainable = ((name, weight) for name, weight in self.model.named_parameters() if weight.requires_grad)
+        return {name: sharding.collected(weight) for name, weight in trainable}
+
+    def save_extras(self, folder: Path) -> None:
+        """For a subclass's own state. Runs on the first process."""
+
+    def load_extras(self, folder: Path) -> None:
+        """Reads what `save_extras` wrote."""
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        if self.staged_checkpoint is None:
+            self._write_checkpoint(Path(self.args.output_dir), model, trial)
+            return
+        with self.staged_checkpoint(self.state.global_step) as staging:
+            self._write_checkpoint(staging, model, trial)
+
+    def _write_checkpoint(self, parent: Path, model: nn.Module, trial: Any) -> None:
+        self._staging = parent
+        try:
+            # Past TRL's override, which would put its own model card in the run folder.
+            Trainer._save_checkpoint(self, model, trial)
+        finally:
+            self._staging = None
+
+    def _get_output_dir(self, trial: Any) -> str:
+        return str(self._staging or self.args.output_dir)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        stored = self.optimizer.state_dict()
+        stored["state"] = {
+            index: {name: sharding.collected(value) for name, value in state.items()}
+            for index, state in stored["state"].items()
+        }
+        if processes.rank() == 0:
+            torch.save(stored, Path(output_dir, OPTIMIZER))
+            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER))
+            self.save_extras(Path(output_dir))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        stored = load_file(Path(resume_from_checkpoint, WEIGHTS))
+        with torch.no_grad():
+            for name, weight in self.model.named_parameters():
+                if weight.requires_grad:
+                    weight.copy_(sharding.like(weight, stored[name]))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        stored = torch.load(Path(checkpoint, OPTIMIZER), map_location="cpu")
+        weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        for index, state in stored["state"].items():
+            state |= {name: sharding.like(weights[index], v) for name, v in state.items() if torch.is_tensor(v)}
+        self.optimizer.load_state_dict(stored)
+        self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER)))
+        self.load_extras(Path(checkpoint))

@@ -1,0 +1,68 @@
+"""Show the memory that a run needs and the settings that it would choose. Loads no weights and needs no GPU.
+
+python -m fa2_recipes.plan --model Qwen/Qwen2.5-14B-Instruct --data chats.jsonl --max_memory 24GiB
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from fa2_recipes import cli, console, dpo
+from fa2_recipes.config.model import require
+from fa2_recipes.config.train import parse_size
+
+_CARDS = ("16GiB", "24GiB", "48GiB", "80GiB")
+
+
+@dataclass(kw_only=True)
+class Config(dpo.Config):
+    """It takes every recipe's flags, so a training command or its YAML file can be planned as it stands."""
+
+    task: Literal["sft", "dpo", "reward"] = "sft"
+    """The recipe to plan."""
+    processes: int = 1
+    """The number of GPUs."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.processes > 0, f"--processes is {self.processes}.", "Give a number above 0.")
+
+
+def main(config: Config) -> None:
+    import torch
+
+    from fa2_recipes import data, hardware
+    from fa2_recipes.fast import memory, route
+    from fa2_recipes.models.loading import trainable_skeleton
+    from fa2_recipes.precision.policy import DTYPES
+
+    rows = data.prepare(config, "sft" if config.task == "sft" else "dpo")
+    model = trainable_skeleton(config, reward=config.task == "reward")
+    way = route.choose(model, config, config.task)
+    console.say("path", str(way))
+    datasets = [dataset for dataset in (rows.train, rows.eval) if dataset is not None]
+    dtype = DTYPES.get(config.precision, torch.bfloat16)
+    footprint, workload = route.needs(model, config, config.task, way.path, dtype, datasets, config.processes)
+    least = memory.least(footprint, workload)
+    parts = {
+        "weights": footprint.weights,
+        "gradients and optimizer state": footprint.state,
+        "buffers and the longest row, at the least": least - footprint.weights - footprint.state,
+        "the smallest --max_memory that works": least,
+    }
+    console.table("Memory per GPU", ("what", "size"), [(n, memory.gib(b)) for n, b in parts.items()], stderr=False)
+
+    budgets = [parse_size(size) for size in ([config.max_memory] if config.max_memory else _CARDS)]
+    if not config.max_memory and hardware.device().type == "cuda":
+        budgets = [hardware.available_memory()]
+    choices = []
+    for budget in budgets:
+        if budget < least and len(budgets) > 1:
+            choices.append((memory.gib(budget), "", "does not fit"))
+        else:
+            plan = memory.choose(footprint, workload, budget)
+            choices.append((memory.gib(budget), memory.gib(plan.highest(workload)), plan.describe(workload)))
+    console.table("What a run would choose", ("budget", "peak", "settings"), choices, stderr=False)
+
+
+if __name__ == "__main__":
+    cli.run(main, Config)
