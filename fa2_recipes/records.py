@@ -1,0 +1,89 @@
+"""Reads and writes a run folder's run.json and metrics.jsonl. Needs no torch."""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from fa2_recipes.errors import InputError, first_line
+
+FORMAT_VERSION = 1
+RUN, METRICS = "run.json", "metrics.jsonl"
+_SECTIONS = {"status": str, "task": str, "config": dict, "data": dict, "audit": list, "results": dict, "files": list}
+
+
+def read_run(folder: Path) -> dict[str, Any]:
+    path = folder / RUN
+    try:
+        record = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError) as error:
+        cause = f"{folder} holds no {RUN}." if folder.is_dir() else f"There is no folder {folder}."
+        raise InputError(cause, "Name the --output_dir of a training run.") from error
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} is damaged: {first_line(error)}.", "Restore it from a copy.") from error
+    version = record.get("format_version") if isinstance(record, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(f"{folder} has format {version}, from a later release.", "Upgrade fa2_recipes.")
+    if not isinstance(version, int) or not all(isinstance(record.get(key), kind) for key, kind in _SECTIONS.items()):
+        raise InputError(f"{path} is not the record of a run.", "Name the --output_dir of a training run.")
+    return record
+
+
+def write_run(folder: Path, record: dict[str, Any]) -> None:
+    write_whole(folder / RUN, json.dumps(_strict(record), indent=2, default=str) + "\n")
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """The lines that are whole. A killed run may have left half of its last one."""
+    if not (folder / METRICS).is_file():
+        return []
+    entries = []
+    for line in (folder / METRICS).read_bytes().splitlines():
+        try:
+            entry = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(entry, dict) and isinstance(entry.get("step"), int):
+            entries.append(entry)
+    return entries
+
+
+def append_metrics(folder: Path, entry: dict[str, Any]) -> None:
+    with (folder / METRICS).open("a") as file:
+        file.write(json.dumps(_strict(entry)) + "\n")
+
+
+def rewind_metrics(folder: Path, step: int) -> None:
+    """Drops what came after `step`, because those steps will be run again."""
+    kept = (entry for entry in read_metrics(folder) if entry["step"] <= step)
+    write_whole(folder / METRICS, "".join(json.dumps(entry) + "\n" for entry in kept))
+
+
+def write_whole(path: Path, text: str) -> None:
+    """After a crash or on a full disk, `path` has its old content or all of the new one."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        flush(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def flush(path: Path) -> None:
+    """Waits until a file, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN, so what is not finite becomes null."""
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,77 @@
+"""Writes each step to metrics.jsonl, and shows it: as a bar on a terminal, as a line now and then elsewhere."""
+
+import time
+from collections import deque
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from transformers import TrainerCallback, TrainerState, TrainingArguments
+
+from fa2_recipes import console, processes, records
+from fa2_recipes.runs import storage
+
+_SECONDS_BETWEEN_LINES = 15
+
+
+class Reporter(TrainerCallback):
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        terminal = console.terminal()
+        columns = (TextColumn("step"), MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}"))
+        self._bar = Progress(*columns, console=terminal, disable=not terminal.is_terminal, refresh_per_second=2)
+        self._recent: deque[tuple[float, int]] = deque(maxlen=20)
+        self._printed_at = 0.0
+
+    def close(self) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        self._tokens = state.num_input_tokens_seen
+        self._task = self._bar.add_task("", total=state.max_steps, completed=state.global_step)
+        self._bar.start()
+        self._restart_clock()
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, *_: Any, logs: dict[str, Any], **__: Any) -> None:
+        entry = {"step": state.global_step} | logs
+        if "loss" in logs:
+            # From the end of the last step, so that fetching rows and logging count too.
+            seconds, tokens = time.perf_counter() - self._since, state.num_input_tokens_seen - self._tokens
+            self._restart_clock()
+            self._tokens += tokens
+            entry |= {"seconds": seconds, "tokens_per_second": tokens / seconds}
+            self._recent.append((seconds, tokens))
+            self._show(state, logs["loss"])
+        elif "eval_loss" in logs:
+            console.say("held out", f"step {state.global_step}: {held_out(logs)}")
+        else:
+            return
+        if processes.rank() == 0:
+            with storage.writing(self._folder):
+                records.append_metrics(self._folder, entry)
+
+    def on_evaluate(self, *_: Any, **__: Any) -> None:
+        self._restart_clock()
+
+    on_save = on_evaluate
+
+    def _restart_clock(self) -> None:
+        self._since = time.perf_counter()
+
+    def _show(self, state: TrainerState, loss: float) -> None:
+        seconds, tokens = map(sum, zip(*self._recent, strict=True))
+        left = timedelta(seconds=round(seconds / len(self._recent) * (state.max_steps - state.global_step)))
+        text = f"loss {loss:.4f}, {tokens / seconds:,.0f} tokens/s, {left} left"
+        self._bar.update(self._task, completed=state.global_step, description=text)
+        is_last = state.global_step == state.max_steps
+        if self._bar.disable and (self._since - self._printed_at > _SECONDS_BETWEEN_LINES or is_last):
+            self._printed_at = self._since
+            console.say("step", f"{state.global_step}/{state.max_steps}: {text}")
+
+
+def held_out(entry: dict[str, Any]) -> str:
+    accuracy = entry.get("eval_rewards/accuracies", entry.get("eval_accuracy"))
+    text = "loss not finite" if entry["eval_loss"] is None else f"loss {entry['eval_loss']:.4f}"
+    return text if accuracy is None else f"{text}, chosen preferred in {accuracy:.0%}"
