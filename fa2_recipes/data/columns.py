@@ -92,6 +92,10 @@ class Columns:
                 both = f" To join them, add input={candidates[1]}." if role == "prompt" else ""
                 raise BadRow(cause, f"Say which, as in: --columns {role}={candidates[0]}.{both}")
         columns = {role: found[role][0] for role in roles if role in found}
+        strangers = [name for name in names if not self.known(name) and not _is_bookkeeping(name)]
+        if strangers and "prompt" not in named and fold(asker := columns.get("prompt", "")) in ("user", "human"):
+            cause = f"{asker!r} may hold the question or only who asked it, beside {_listed(strangers)}"
+            raise BadRow(cause, f"Say which is the question, as in: --columns prompt={asker}.")
         self._met |= named.keys() & columns.keys()
         return Layout(title, columns, tuple(name for name in names if name not in columns.values()))
 
@@ -103,7 +107,7 @@ class Columns:
             return "chats", ["system", "messages", "answer", "tools"]
         if "answer" in found and (asked or "answer" in named):
             return "questions and answers", [*_QUESTION, "reasoning", "answer", "tools"]
-        others = [name for name in names if not _BOOKKEEPING.fullmatch(name.strip().lower().replace(" ", "_"))]
+        others = [name for name in names if not _is_bookkeeping(name)]
         if "text" in found and others == found["text"]:
             return "raw text", ["text"]
         if "chosen" in found:
@@ -136,9 +140,13 @@ class Columns:
 
 def example(roles: Sequence[str], strangers: Sequence[str]) -> str:
     """The --columns flag that gives `roles` to the likeliest of the columns that have none."""
-    spare = iter(name for name in strangers if not _BOOKKEEPING.fullmatch(name.lower()) and len(name) < 40)
+    spare = iter(name for name in strangers if not _is_bookkeeping(name) and len(name) < 40)
     pairs = (f"{role}={next(spare, 'COLUMN')}" for role in roles)
     return "--columns " + " ".join(f'"{pair}"' if " " in pair else pair for pair in pairs)
+
+
+def _is_bookkeeping(name: str) -> bool:
+    return bool(_BOOKKEEPING.fullmatch(name.strip().lower().replace(" ", "_")))
 
 
 def _mistyped(name: str, usual: Sequence[str]) -> str:

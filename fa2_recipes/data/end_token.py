@@ -6,6 +6,7 @@ from typing import IO, Any
 
 import numpy as np
 from huggingface_hub import HfFileSystem, constants, try_to_load_from_cache
+from huggingface_hub.utils import httpx
 
 from fa2_recipes import hub
 from fa2_recipes.config.data import DataConfig
@@ -58,7 +59,7 @@ def _is_unlearnt(config: DataConfig, token: int, remote: bool) -> bool:
             return False
         with file:
             row, others, ordinary = _rows(file, token)
-    except (OSError, ValueError, LookupError):
+    except (OSError, ValueError, LookupError, httpx.HTTPError):
         return False
     centre = ordinary.mean(0)
     usual = np.median(np.linalg.norm(ordinary - centre, axis=1))

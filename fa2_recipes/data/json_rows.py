@@ -206,8 +206,8 @@ class _Scanner:
 def _document(source: Source, file: TextFile, known: Callable[[str], bool]) -> Iterator[Row]:
     with file.open() as text:
         sketch = _Scanner(source.name, text).sketch()
-    paths = list(_row_lists(sketch, known)) or list(_row_lists(sketch, lambda _: True, strict=known))
-    if len(paths) > 1 or (paths and paths[0] and source.split.name):
+    paths = _row_lists(sketch, known, known) or _row_lists(sketch, known, lambda _: True)
+    if len(paths) > 1 or (paths and paths[0] and source.split.required):
         names = {".".join(path): path for path in paths}
         paths = [names[source.split.choose(source.name, names)]]
     else:
@@ -223,24 +223,26 @@ def _document(source: Source, file: TextFile, known: Callable[[str], bool]) -> I
 
 
 def _row_lists(
-    value: Any, known: Callable[[str], bool], strict: Callable[[str], bool] | None = None, path: tuple[str, ...] = ()
-) -> Iterator[tuple[str, ...]]:
-    """The keys that lead to each collection of rows. An object with a key that `strict` knows is a row itself."""
+    value: Any, known: Callable[[str], bool], wanted: Callable[[str], bool], path: tuple[str, ...] = ()
+) -> list[tuple[str, ...]]:
+    """The keys that lead to each collection of rows with a `wanted` column."""
 
     def is_row(item: Any) -> bool:
         if isinstance(item, list):
             return bool(item) and is_message(item[0])
-        return isinstance(item, dict) and not is_message(item) and any(map(known, item))
+        return isinstance(item, dict) and not is_message(item) and any(map(wanted, item))
 
     if isinstance(value, list):
-        if (value and is_row(value[0])) or not (path or (value and is_message(value[0]))):
-            yield path
-    elif isinstance(value, dict) and not (strict and any(map(strict, value))):
-        inner = [found for key, item in value.items() for found in _row_lists(item, known, strict, (*path, key))]
-        if inner:
-            yield from inner
-        elif not path and value and not any(map(known, value)) and all(map(is_row, value.values())):
-            yield path
+        first = value[0] if value else None
+        return [path] if is_row(first) or not (path or is_message(first)) else []
+    if not isinstance(value, dict):
+        return []
+    inner = {key: _row_lists(item, known, wanted, (*path, key)) for key, item in value.items()}
+    if any(known(key) and not found for key, found in inner.items()):
+        return []  # It has a cell of its own, so it is a row and no wrapper.
+    if paths := [one for found in inner.values() for one in found]:
+        return paths
+    return [path] if value and not path and all(map(is_row, value.values())) else []
 
 
 def _by_column(row: Row) -> Iterator[Row]:

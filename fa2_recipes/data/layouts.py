@@ -5,6 +5,7 @@ from typing import Any
 
 from fa2_recipes.data import messages
 from fa2_recipes.data.columns import Columns, Layout, example
+from fa2_recipes.data.json_rows import is_message
 from fa2_recipes.data.rows import BadRow, Chat, Dropped, Example, Message, Pair, Row
 
 _SPELLED_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value|messages)["']\s*:""")
@@ -16,7 +17,7 @@ def recognise(row: Row, columns: Columns) -> tuple[Layout, dict[str, Any]]:
     value = row.value
     if isinstance(value, BadRow):
         raise value
-    if isinstance(value, list) and value and isinstance(value[0], dict) and not any(map(columns.known, value[0])):
+    if isinstance(value, list) and value and is_message(value[0]):
         value = {"messages": value}
     if not isinstance(value, dict):
         raise BadRow("the row is not an object with named columns", 'Write it as {"prompt": "...", "answer": "..."}.')

@@ -115,12 +115,13 @@ def prepare(config: DataConfig, task: Task) -> Prepared:
 def _sources(config: DataConfig, task: Task) -> tuple[list[Source], list[Source]]:
     """The sources to train on, and those to evaluate on."""
     names = config.data or (str(_SAMPLES / f"{task}.jsonl"),)
-    train = sources.find(names, config.dataset_config, Split(config.dataset_split))
+    train = sources.find(names, config.dataset_config, Split(config.dataset_split, mixed=len(names) > 1))
     if not config.data:
         train = [Source(f"the bundled {task}.jsonl", train[0].content, train[0].split)]
     held: list[Source] = []
     if config.eval_fraction != 0 and (config.eval_data or config.eval_split):
-        held = sources.find(config.eval_data or names, config.dataset_config, Split(config.eval_split, held_out=True))
+        wanted = Split(config.eval_split, held_out=True, mixed=len(config.eval_data) > 1)
+        held = sources.find(config.eval_data or names, config.dataset_config, wanted)
     if config.dataset_config and all(isinstance(source.content, Path) for source in train + held):
         raise InputError("--dataset_config is for a Hub data set, and none is named.", "Leave it out.")
     return train, held

@@ -47,7 +47,7 @@ class Reader:
         unused = dict.fromkeys(dataset.column_names, "")
         rows = dataset.with_format(None).select_columns(used) if used else [{}] * min(1, len(dataset))
         for number, row in enumerate(rows, 1):
-            yield Row(number, unused | row, "row")
+            yield Row(number, unused | _without_padding(row), "row")
 
     def _file(self, path: Path) -> Iterator[Row]:
         with open_bytes(path) as binary:
@@ -102,7 +102,14 @@ def _batches(binary: Any, magic: bytes) -> Iterable[pa.RecordBatch]:
 def _table_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[Row]:
     parts = (batch.slice(start, _BATCH) for batch in batches for start in range(0, len(batch), _BATCH))
     for number, row in enumerate((row for part in parts for row in _spell_floats(part).to_pylist()), 1):
-        yield Row(number, row, "row")
+        yield Row(number, _without_padding(row), "row")
+
+
+def _without_padding(value: Any, nested: bool = False) -> Any:
+    """Arrow gives every object in a column the keys of all the others, as nulls: one tool would get another's."""
+    if isinstance(value, dict):
+        return {key: _without_padding(item, True) for key, item in value.items() if item is not None or not nested}
+    return [_without_padding(item, True) for item in value] if isinstance(value, list) else value
 
 
 def _spell_floats(batch: pa.RecordBatch) -> pa.RecordBatch:

@@ -17,7 +17,7 @@ _UNSHOWN = "the chat template cannot show the answer"
 
 def chat_pieces(template: Template, chat: Chat, notes: set[str]) -> list[str]:
     """The text in pieces, of which every second one is an answer to train on. Adds to `notes` what is left out."""
-    messages, tools = template.protect(chat.messages), template.protect(chat.tools)
+    messages, tools = template.adapt(chat.messages), template.protect(chat.tools)
     trained = [at for at, turn in enumerate(messages) if turn["role"] == "assistant" and "weight" not in turn]
     last = trained[-1]
     if trained[0] == 0:
@@ -31,6 +31,8 @@ def chat_pieces(template: Template, chat: Chat, notes: set[str]) -> list[str]:
         for start, end in _earlier_answers(template, history, tools, prompt):
             pieces += [prompt[done:start], prompt[start:end]]
             done = end
+        if len(pieces) // 2 < len(trained) - 1 - (trained[0] == 0):
+            notes.add("the chat template shows no whole turn for an earlier answer, so that one is not trained")
     answer = _answer(template, history, messages[last], tools, prompt)
     notes.update(_losses(messages[: last + 1], tools, prompt + answer))
     return [*pieces, prompt[done:], answer]
@@ -38,11 +40,11 @@ def chat_pieces(template: Template, chat: Chat, notes: set[str]) -> list[str]:
 
 def pair_pieces(template: Template, pair: Pair, notes: set[str]) -> tuple[str, str, str]:
     """The text of the prompt, of the chosen answer and of the rejected one."""
-    history, tools = template.protect(pair.prompt), template.protect(pair.tools)
+    history, tools = template.adapt(pair.prompt), template.protect(pair.tools)
     prompt = template.render(history, tools, prompt=True)
     notes.update(_losses(history, tools, prompt))
     texts = []
-    for answer in template.protect([pair.chosen, pair.rejected]):
+    for answer in template.adapt([pair.chosen, pair.rejected]):
         texts.append(_answer(template, history, answer, tools, prompt))
         notes.update(_losses([answer], None, texts[-1]))
     return prompt, texts[0], texts[1]
@@ -59,7 +61,7 @@ def _answer(template: Template, history: list[Message], answer: Message, tools: 
         if not found:
             raise Dropped(_UNSHOWN)
         text = turn[len(shared_start(_opening(template, history, tools), turn)) :]
-    if prompt.rstrip().endswith("<think>"):
+    if template.opens_thought and prompt.rstrip().endswith("<think>"):
         text = _close_thought(text, answer)
     text = text[: _last_end(template, text, 0, len(text)) or len(text)]
     if not _shows(answer, text):
@@ -78,7 +80,9 @@ def _close_thought(text: str, answer: Message) -> str:
 
 def _shows(answer: Message, text: str) -> bool:
     """False for a bare tool call that the template leaves out: the turn would teach an empty reply."""
-    return bool(answer["content"].strip()) or all(name in text for name in _names(answer.get("tool_calls")))
+    if answer["content"].strip() or "tool_calls" not in answer:
+        return bool(text)
+    return all(name in text for name in _names(answer["tool_calls"]))
 
 
 def _marked(message: Message) -> Message:
@@ -100,7 +104,7 @@ def _last_end(template: Template, text: str, start: int, stop: int) -> int:
 def _earlier_answers(template: Template, history: list[Message], tools: Tools, text: str) -> Iterator[tuple[int, int]]:
     """The span in `text` of each answer in `history` that is trained."""
     places = _places(template, history, tools, text)
-    openings: dict[str, str] = {}
+    openings: dict[tuple[str, str], str] = {}
     cursor = 0
     for at, turn in enumerate(history):
         if turn["role"] != "assistant":
@@ -112,11 +116,13 @@ def _earlier_answers(template: Template, history: list[Message], tools: Tools, t
             before = history[at - 1]["role"]
             if before != "assistant" and at - 1 not in places:
                 raise Dropped("the chat template leaves out a turn before an answer")
-            if before not in openings:
+            content = history[at - 1]["content"]
+            kind = before, content[len(content.rstrip()) :]
+            if kind not in openings:
                 opening = _opening(template, history[:at], tools)
                 skip = _last_end(template, opening, 0, len(opening)) if before == "assistant" else 0
-                openings[before] = opening[skip:]
-            start += len(shared_start(openings[before], text, cursor))
+                openings[kind] = opening[skip:]
+            start += len(shared_start(openings[kind], text, cursor))
         said = turn["content"].rpartition("</think>")[2].strip()
         said_end = found + len(said) if (found := text.find(said, start, stop)) >= 0 else start
         if at + 1 in places:

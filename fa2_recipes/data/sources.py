@@ -25,6 +25,12 @@ class Split:
 
     name: str | None = None
     held_out: bool = False
+    mixed: bool = False
+    """Several sources are named, and some may have no splits."""
+
+    @property
+    def required(self) -> bool:
+        return self.name not in (None, "train") and not self.mixed
 
     @property
     def flag(self) -> str:
@@ -42,7 +48,7 @@ class Split:
 
     def refuse(self, source: str) -> None:
         """For a source without splits: an explicit one cannot be met."""
-        if self.name:
+        if self.required:
             raise InputError(f"{source} has no splits, so none named {self.name}.", f"Leave {self.flag} out.")
 
 
@@ -124,10 +130,11 @@ def _folder(name: str, folder: Path, split: Split) -> list[Source]:
     if not files:
         raise InputError(f"The folder {name} holds no data files.", f"These are read: {' '.join(SUFFIXES)}.")
     labels = {path: str(path.relative_to(folder)).lower() for path in files}
-    if split.name:
-        word = re.compile(rf"(?<![a-z]){re.escape(split.name.lower())}(?![a-z])")
-        if not (files := [path for path in files if word.search(labels[path])]):
-            raise InputError(f"No file in {name} has {split.name} in its name.", f"Check {split.flag}.")
+    word = re.compile(rf"(?<![a-z]){re.escape(str(split.name).lower())}(?![a-z])")
+    if split.name and (named := [path for path in files if word.search(labels[path])]):
+        files = named
+    elif split.required:
+        raise InputError(f"No file in {name} has {split.name} in its name.", f"Check {split.flag}.")
     else:
         splits = {path: found[1] if (found := _SPLIT_WORD.search(labels[path])) else "" for path in files}
         if len(names := sorted(set(splits.values()))) > 1 and set(names) & set(_HELD_OUT):
