@@ -1,5 +1,6 @@
 """Works out which column plays which role, and refuses where a guess could drop the question."""
 
+import difflib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -78,7 +79,8 @@ class Columns:
             if role not in self._met:
                 raise InputError(f"No row uses --columns {role}={column}.", "Check the column's name and its role.")
 
-    def _layout(self, names: tuple[str, ...]) -> Layout:
+    def _layout(self, names: tuple[str, ...], unanswered: bool = False) -> Layout:
+        """`unanswered` says that the row's messages end before the answer, which must then be in a column."""
         found: dict[str, list[str]] = {}
         for name in names:
             if fold(name) in _ROLE_OF and fold(name) not in self._named_role:
@@ -86,6 +88,7 @@ class Columns:
         named = {self._named_role[fold(name)]: [name] for name in names if fold(name) in self._named_role}
         found |= named
         title, roles = (self._sft if self.task == "sft" else self._dpo)(names, found, set(named))
+        roles = [*roles, "answer"] if unanswered else roles
         for role in roles:
             if len(candidates := found.get(role, [])) > 1:
                 cause = f"both {candidates[0]!r} and {candidates[1]!r} could be the {role}"
@@ -103,8 +106,8 @@ class Columns:
         if "text" in named:
             return "raw text", ["text"]
         asked = found.keys() & {"prompt", "input"}
-        if "messages" in found and not ("prompt" in named and "messages" not in named):
-            return "chats", ["system", "messages", "answer", "tools"]
+        if "messages" in found and ("messages" in named or "prompt" not in named):
+            return "chats", ["system", "messages", "tools", *(named & {"answer"})]
         if "answer" in found and (asked or "answer" in named):
             return "questions and answers", [*_QUESTION, "reasoning", "answer", "tools"]
         others = [name for name in names if not _is_bookkeeping(name)]
@@ -143,6 +146,16 @@ def example(roles: Sequence[str], strangers: Sequence[str]) -> str:
     spare = iter(name for name in strangers if not _is_bookkeeping(name) and len(name) < 40)
     pairs = (f"{role}={next(spare, 'COLUMN')}" for role in roles)
     return "--columns " + " ".join(f'"{pair}"' if " " in pair else pair for pair in pairs)
+
+
+def may_be_asked(name: str) -> bool:
+    """Whether an unused column looks like a part of the question."""
+    parts = ("input", "context", "system", "instruction", "choices", "options")
+    return fold(name) not in _ROLE_OF and bool(difflib.get_close_matches(name.lower(), parts, cutoff=0.8))
+
+
+def is_answer(name: str) -> bool:
+    return _ROLE_OF.get(fold(name)) == "answer"
 
 
 def _is_bookkeeping(name: str) -> bool:

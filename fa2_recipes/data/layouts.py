@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from fa2_recipes.data import messages
-from fa2_recipes.data.columns import Columns, Layout, example
+from fa2_recipes.data.columns import Columns, Layout, example, is_answer
 from fa2_recipes.data.json_rows import is_message
 from fa2_recipes.data.rows import BadRow, Chat, Dropped, Example, Message, Pair, Row
 
@@ -26,6 +26,10 @@ def recognise(row: Row, columns: Columns) -> tuple[Layout, dict[str, Any]]:
         layout = columns.layout(tuple(name for name, cell in value.items() if cell is not None))
     except BadRow:
         layout = columns.layout(tuple(value))
+    if columns.task == "sft" and "messages" in layout.columns and any(map(is_answer, layout.unused)):
+        name = layout.columns["messages"]
+        if [turn["role"] for turn in messages.conversation(value[name], repr(name))[-1:]] != ["assistant"]:
+            layout = columns.layout(tuple(value), True)
     cells = {role: value[name] for role, name in layout.columns.items()}
     if row.flat:
         for role in cells.keys() & {"prompt", "input", "answer", "chosen", "rejected"}:
@@ -46,10 +50,12 @@ def build(layout: Layout, cells: dict[str, Any]) -> Example:
             cells = {"tools": request.get("tools")} | cells | {role: request["messages"]}
     prompt = _prompt(cells, names)
     tools = _tools(cells.get("tools"))
+    if "messages" in cells and cells.keys() & {"answer", "chosen"} and prompt and prompt[-1]["role"] == "assistant":
+        prompt.pop()  # The answer's own column takes the place of the one in the chat.
     if "chosen" in cells:
         return _pair(prompt, cells, names, layout, tools)
     chat = prompt
-    if "answer" in cells and not ("messages" in cells and prompt and prompt[-1]["role"] == "assistant"):
+    if "answer" in cells:
         chat = _continued(prompt, cells, names, "answer", layout)
         if reasoning := messages.text(cells.get("reasoning"), "the reasoning"):
             chat[-1]["reasoning_content"] = reasoning
@@ -151,8 +157,6 @@ def _require_substance(chat: list[Message]) -> None:
 def _pair(
     prompt: list[Message], cells: dict[str, Any], names: dict[str, str], layout: Layout, tools: list[Any] | None
 ) -> Pair:
-    if "messages" in cells and prompt and prompt[-1]["role"] == "assistant":
-        prompt = prompt[:-1]  # The chat holds one of the two answers already.
     chosen, rejected = (
         _with_system(_continued(prompt, cells, names, role, layout), cells, names) for role in ("chosen", "rejected")
     )

@@ -13,6 +13,8 @@ from fa2_recipes.data.template import MARK, Template, shared_start
 
 Tools = list[Any] | None
 _UNSHOWN = "the chat template cannot show the answer"
+# Stands for the white space that ends a message, which a template may keep, trim or escape.
+_SPACE = "\t\r\t"
 
 
 def chat_pieces(template: Template, chat: Chat, notes: set[str]) -> list[str]:
@@ -104,7 +106,7 @@ def _last_end(template: Template, text: str, start: int, stop: int) -> int:
 def _earlier_answers(template: Template, history: list[Message], tools: Tools, text: str) -> Iterator[tuple[int, int]]:
     """The span in `text` of each answer in `history` that is trained."""
     places = _places(template, history, tools, text)
-    openings: dict[tuple[str, str], str] = {}
+    openings: dict[str, str] = {}
     cursor = 0
     for at, turn in enumerate(history):
         if turn["role"] != "assistant":
@@ -116,13 +118,14 @@ def _earlier_answers(template: Template, history: list[Message], tools: Tools, t
             before = history[at - 1]["role"]
             if before != "assistant" and at - 1 not in places:
                 raise Dropped("the chat template leaves out a turn before an answer")
-            content = history[at - 1]["content"]
-            kind = before, content[len(content.rstrip()) :]
-            if kind not in openings:
-                opening = _opening(template, history[:at], tools)
+            said = history[at - 1]["content"].rstrip()
+            if before not in openings:
+                opening = _opening(template, [*history[: at - 1], history[at - 1] | {"content": said + _SPACE}], tools)
                 skip = _last_end(template, opening, 0, len(opening)) if before == "assistant" else 0
-                openings[kind] = opening[skip:]
-            start += len(shared_start(openings[kind], text, cursor))
+                openings[before] = opening[skip:]
+            space = history[at - 1]["content"][len(said) :]
+            opening = openings[before].replace(_SPACE, space).replace(_escaped(_SPACE), _escaped(space))
+            start += len(shared_start(opening, text, cursor))
         said = turn["content"].rpartition("</think>")[2].strip()
         said_end = found + len(said) if (found := text.find(said, start, stop)) >= 0 else start
         if at + 1 in places:
@@ -157,6 +160,10 @@ def _numbered(message: Message, number: int) -> str:
     return _marked(message)["content"].replace(MARK, f"{MARK}{number}{MARK}")
 
 
+def _escaped(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)[1:-1]
+
+
 def _names(functions: Tools) -> list[str]:
     return [str(item["function"].get("name", "")) for item in functions or () if isinstance(item["function"], dict)]
 
@@ -166,7 +173,7 @@ def _losses(messages: list[Message], tools: Tools, text: str) -> Iterator[str]:
 
     def lost(part: str) -> bool:
         part = part.strip()[-200:]
-        return part not in text and json.dumps(part, ensure_ascii=False)[1:-1] not in text
+        return part not in text and _escaped(part) not in text
 
     for turn in messages:
         thought, _, said = turn["content"].rpartition("</think>")

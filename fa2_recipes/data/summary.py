@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from fa2_recipes.data.columns import may_be_asked
 from fa2_recipes.data.sources import Source
 
 Summary = dict[str, Any]
@@ -75,6 +76,9 @@ def warnings(part: Summary, max_length: int) -> list[str]:
             lines.append(f"{source['name']} has no rows")
         if encoding := source["guessed_encoding"]:
             lines.append(f"{source['name']} is not UTF-8 and was read as {encoding}. Check its accents with preview")
+    for name in dict.fromkeys(name for source in part["sources"] for name in source["unused_columns"]):
+        if may_be_asked(name):
+            lines.append(f"The column {name!r} is not used. If it is a part of the question, name it with --columns")
     lines += dropped_lines(part)
     if part["cut"]:
         where = _first(part["first_cut"], part["cut"])

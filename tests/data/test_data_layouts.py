@@ -24,6 +24,7 @@ CHATS = {
     "completion as messages": {"prompt": CHAT[:1], "completion": CHAT[1:]},
     "messages and an answer": {"messages": CHAT[:1], "answer": "A"},
     "messages beside their prompt": {"prompt": "Q", "messages": CHAT},
+    "messages beside other answers": {"messages": CHAT, "answer": "1", "solution": "2"},
     "nulls of another layout": {"messages": None, "question": "Q", "answer": "A"},
     "speakers": {"user": "Q", "assistant": "A"},
 }
@@ -54,6 +55,15 @@ def test_an_answer_that_is_json_stays_text(prepare):
 def test_the_layout_and_unused_columns_are_announced(prepare, capsys):
     prepare([{"Question": "Q", "answer": "A", "notes": "N"}])
     assert "read as questions and answers (prompt=Question, answer); not used: notes" in capsys.readouterr().err
+
+
+def test_an_unused_column_that_looks_like_a_part_of_the_question_gets_a_warning(prepare):
+    (warning,) = prepare([{"instruction": "Q", "inptu": "X", "output": "A", "id": 1}]).summary["warnings"]
+    assert "'inptu' is not used" in warning
+
+
+def test_a_named_answer_takes_the_place_of_the_one_in_the_chat(prepare):
+    assert answers(prepare([{"messages": CHAT, "mended": "B"}], columns=("answer=mended",))) == [["B"]]
 
 
 def test_columns_names_the_rest(prepare, refusal):

@@ -146,10 +146,16 @@ def test_a_template_that_rewrites_history_keeps_the_answers_and_is_reported():
     [("qwen3", END), ("llama3_2", "<|eot_id|>"), ("gptoss", "<|call|>"), ("deepseekv3", STYLES["deepseekv3"][2])],
 )
 def test_a_tool_call_is_trained_and_its_result_is_not(style, end):
-    result = {"role": "tool", "content": "freezing"}
+    result = {"role": "tool", "content": "freezing\n"}
     call, answer = spans(style, [user("Q"), assistant("", tool_calls=CALL), result, assistant("Cold")])
     assert '{"city": "Oslo"}' in call and call.endswith(end)
     assert "Cold" in answer and "freezing" not in call + answer
+
+
+@pytest.mark.parametrize("style", ["qwen2_5_training", "llama3_2"])
+def test_an_earlier_answer_after_a_tool_result_is_found(style):
+    called = [user("Q"), assistant("", tool_calls=CALL), {"role": "tool", "content": 'a "b" \n'}]
+    assert spans(style, [*called, assistant("One"), user("Q"), assistant("Two")])[1] == "One" + STYLES[style][2]
 
 
 def test_a_tool_call_that_the_template_leaves_out_does_not_teach_silence():
