@@ -5,12 +5,15 @@ import random
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from fa2_recipes import cli, records
+from fa2_recipes.fast.rows import fetch
+from fa2_recipes.runs import Run
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -119,3 +122,38 @@ def distance(ours, theirs):
         assert ours.keys() == theirs.keys()
         ours, theirs = (torch.cat([side[name].flatten() for name in theirs]) for side in (ours, theirs))
     return float((ours.detach().double() - theirs.detach().double()).norm() / theirs.detach().double().norm())
+
+
+def trainer_of(recipe, **flags):
+    """The started trainer that `recipe.main` builds, taken at the moment that it would train."""
+
+    class Taken(Exception):
+        pass
+
+    def take(self, trainer):
+        trainer.start()
+        raise Taken(trainer)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Taken) as taken:
+        patch.setattr(Run, "train", take)
+        run(recipe, **flags)
+    return taken.value.args[0]
+
+
+def wake(model):
+    """Gives LoRA's B values, as after some training. With B at zero, A has no gradient to compare."""
+    generator = torch.Generator().manual_seed(1)
+    for name, weight in model.named_parameters():
+        if "lora_B.default" in name:
+            weight.data.copy_(0.02 * torch.randn(weight.shape, generator=generator))
+
+
+def step_of(trainer, count=6):
+    """The loss and the gradients of one step on the first rows."""
+    trainer.model.zero_grad()
+    loss = trainer.training_step(trainer.model, {"rows": fetch(trainer.train_dataset, range(count))})
+    return float(loss), gradients_of(trainer.model)
+
+
+def gradients_of(model):
+    return {name: weight.grad.clone() for name, weight in model.named_parameters() if weight.requires_grad}

@@ -1,0 +1,170 @@
+"""Speed and memory of our recipes beside TRL and Unsloth, on the same rows and model shapes.
+
+    python -m benchmarks.speed --output speed.json --data sft=gsm8k.jsonl --unsloth_path /path/to/its/site-packages
+
+Each cell is SHAPE:WORKLOAD:CONTENDER and runs in a process of its own. docs/speed.md has the method.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from transformers import AutoTokenizer
+
+from benchmarks.speed import shapes, workloads
+from benchmarks.speed.workloads import WORKLOADS
+
+# `ours-small` gets the peak memory of `unsloth-default` for its budget, so it comes after that.
+CONTENDERS = ("ours", "unsloth-tuned", "unsloth-default", "ours-small", "trl-tuned", "trl-default")
+FLAGS = {"ours-padded": "--fast false", "ours-24gib": "--max_memory 24GiB", "ours-torch": "--attention torch_flash"}
+# The rows in a micro-batch without checkpointing. With it, a peer takes the whole step at once.
+TUNED_ROWS = {"sft": 32, "dpo-long": 4, "dpo-short": 16}
+TUNED_ROWS_FOR = {("qwen2.5-3b", "sft", "unsloth-tuned"): 64, ("qwen2.5-3b", "dpo-long", "unsloth-tuned"): 8}
+TUNED_ROWS_FOR |= {(shape, "dpo-short", "trl-tuned"): 8 for shape in shapes.SHAPES}
+# Later cells import their libraries while an earlier one has the GPU.
+WAITING = 3
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    cells = itertools.product(("llama-3-8b", "qwen2.5-3b"), TUNED_ROWS, CONTENDERS)
+    parser.add_argument(
+        "--cells", nargs="+", default=list(map(":".join, cells)), help="a fourth part sets a peer's rows"
+    )
+    parser.add_argument("--data", nargs="*", default=[], metavar="WORKLOAD=FILE", help="default: synthetic rows")
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--unsloth_path", help="the PYTHONPATH for Unsloth, which pins older libraries")
+    parser.add_argument("--work", type=Path, help="keeps the models and each cell's log; default: a temporary folder")
+    parser.add_argument("--tflops", type=float, default=670, help="the card's sustained bf16 rate; default: an H100's")
+    parser.add_argument("--output", type=Path, required=True, help="cells that it holds already are kept")
+    return parser.parse_args()
+
+
+class Cell:
+    def __init__(self, name: str, options: argparse.Namespace, rows: list[dict], work: Path) -> None:
+        self.name, self.rows, self.tflops = name, rows, options.tflops
+        self.shape, self.kind, self.contender, *micro_batch = name.split(":")
+        self.workload = WORKLOADS[self.kind]
+        self.folder = Path(tempfile.mkdtemp(prefix=name.replace(":", "_"), dir=work))
+        tuned = self.contender.endswith("tuned")
+        ordered = workloads.grouped(self.workload, rows) if tuned and self.workload.task == "dpo" else rows
+        (self.folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ordered))
+        usual = TUNED_ROWS_FOR.get((self.shape, self.kind, self.contender), TUNED_ROWS.get(self.kind, 1))
+        self.micro_batch = int(micro_batch[0]) if micro_batch else usual if tuned else self.workload.rows_per_step
+        cell = {"contender": self.contender, "tuned": tuned, "micro_batch": self.micro_batch, **vars(self.workload)}
+        cell |= {"model": str(work / self.shape), "rows": str(self.folder / "rows.jsonl"), "folder": str(self.folder)}
+        (self.folder / "cell.json").write_text(json.dumps(cell))
+        # Each library and shape has its own compiler caches, so its first cell starts cold.
+        cache = work / f"cache-{self.contender.split('-')[0]}-{self.shape}"
+        self.is_cold = not cache.exists()
+        cache.mkdir(exist_ok=True)
+        environment = os.environ | {"TRITON_CACHE_DIR": str(cache), "TORCHINDUCTOR_CACHE_DIR": str(cache)}
+        if self.contender.startswith("unsloth") and options.unsloth_path:
+            environment["PYTHONPATH"] = options.unsloth_path
+        self.process = subprocess.Popen(
+            [sys.executable, str(Path(__file__).resolve().with_name("contender.py")), str(self.folder / "cell.json")],
+            stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
+            text=True, env=environment, cwd=self.folder,
+        )  # fmt: skip
+        self.lines: list[tuple[float, str]] = []
+        self.reader = threading.Thread(target=self._read, daemon=True)
+        self.reader.start()
+
+    def _read(self) -> None:
+        for line in self.process.stdout:
+            self.lines.append((time.perf_counter(), line))
+
+    def run(self, results: dict[str, dict]) -> dict:
+        flags = FLAGS.get(self.contender, "")
+        if self.contender == "ours-small":
+            peak = results.get(f"{self.shape}:{self.kind}:unsloth-default", {}).get("peak_memory")
+            if peak is None:
+                self.process.kill()
+                return {"error": "unsloth-default gave no peak memory to stay within"}
+            flags = f"--max_memory {peak // 2**20}MiB"
+        if self.process.poll() is None:
+            print(flags, file=self.process.stdin, flush=True)
+        self.process.wait()
+        self.reader.join()
+        log = "".join(line for _, line in self.lines)
+        (self.folder / "log.txt").write_text(log)
+        if not (self.folder / "result.json").exists():
+            return {"error": "out of memory" if "OutOfMemoryError" in log else log[-2000:]}
+        return self._summary(json.loads((self.folder / "result.json").read_text())) | {"flags": flags}
+
+    def _summary(self, result: dict) -> dict:
+        steps, rates, shares = result.pop("steps"), [], []
+        for window in self.workload.windows[1:]:
+            rows = workloads.rows_in(self.workload, self.rows, window)
+            seconds = sum(steps[step]["seconds"] for step in window)
+            rates.append(workloads.useful_tokens(rows) / seconds)
+            flops = workloads.least_flops(self.workload, rows, *shapes.frozen_weights(self.shape))
+            shares.append(flops / seconds / (self.tflops * 1e12))
+        loaded, stepped = (
+            next(at for at, line in self.lines if line.startswith(word)) for word in ("model  ", "step  ")
+        )
+        return result | {
+            "tokens_per_second": statistics.median(rates),
+            "windows": rates,
+            "share_of_limit": statistics.median(shares),
+            "seconds_to_first_step": stepped - loaded,
+            "cold_cache": self.is_cold,
+            "micro_batch": None if self.contender.startswith("ours") else self.micro_batch,
+            "loss": [step["loss"] for step in steps],
+            "grad_norm": [step["grad_norm"] for step in steps],
+        }
+
+
+def measure(options: argparse.Namespace, work: Path) -> None:
+    results = json.loads(options.output.read_text()) if options.output.exists() else {}
+    names = [name for name in options.cells if "tokens_per_second" not in results.get(name, {})]
+    missing = {shape for name in names if not (work / (shape := name.split(":")[0]) / "config.json").exists()}
+    builders = [
+        subprocess.Popen([sys.executable, shapes.__file__, shape, options.tokenizer, work / shape]) for shape in missing
+    ]
+    tokenizer = AutoTokenizer.from_pretrained(options.tokenizer, model_max_length=10**6)
+    sources = {kind: Path(path) for kind, path in (pair.split("=", 1) for pair in options.data)}
+    rows = {
+        kind: workloads.make(WORKLOADS[kind], sources.get(kind), tokenizer) for kind in {n.split(":")[1] for n in names}
+    }
+    cells = (Cell(name, options, rows[name.split(":")[1]], work) for name in names)
+    queue = list(itertools.islice(cells, WAITING))
+    try:
+        if any(builder.wait() for builder in builders):
+            raise SystemExit("A model could not be built.")
+        while queue:
+            queue += itertools.islice(cells, 1)
+            cell, began = queue[0], time.perf_counter()
+            result = results[cell.name] = cell.run(results) | {"data": sources.get(cell.kind, Path("synthetic")).name}
+            queue.pop(0)
+            options.output.write_text(json.dumps(results, indent=1) + "\n")
+            print(f"{cell.name:<42}{line_of(result)} [{time.perf_counter() - began:.0f} s]", flush=True)
+    finally:
+        for cell in queue:
+            cell.process.kill()
+
+
+def line_of(result: dict) -> str:
+    if "error" in result:
+        return result["error"]
+    return (
+        f"{result['tokens_per_second']:7,.0f} tokens/s, {result['share_of_limit']:.0%} of the limit, "
+        f"{result.get('peak_memory', 0) / 2**30:.2f} GiB, first step after {result['seconds_to_first_step']:.0f} s, "
+        f"loss {result['loss'][0]:.4f} to {result['loss'][-1]:.4f}, gradient norm {result['grad_norm'][0]:.3g}"
+    )
+
+
+if __name__ == "__main__":
+    options = arguments()
+    with tempfile.TemporaryDirectory() as scratch:
+        work = (options.work or Path(scratch)).resolve()
+        work.mkdir(parents=True, exist_ok=True)
+        measure(options, work)

@@ -1,0 +1,143 @@
+"""Trains one contender on one cell, in a process of its own. The driver starts it with the cell's JSON file.
+
+It imports its libraries, waits for a line on standard input, and only then takes the GPU.
+"""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+LORA = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.0}
+TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+RATES = {"sft": 2e-4, "dpo": 1e-6}
+
+
+def ours(cell: dict) -> dict:
+    from fa2_recipes import cli, data, dpo, models, records, runs, sft  # noqa: F401
+
+    flags = sys.stdin.readline().split()
+    recipe, folder = {"sft": sft, "dpo": dpo}[cell["task"]], Path(cell["folder"], "run")
+    rows = [json.loads(line) for line in Path(cell["rows"]).read_text().split("\n") if line]
+    source = Path(cell["folder"], "data.jsonl")
+    source.write_text("".join(json.dumps({k: v for k, v in row.items() if k != "ids"}) + "\n" for row in rows))
+    options = {"model": cell["model"], "data": source, "output_dir": folder, "eval_fraction": 0}
+    options |= {
+        "batch_size": cell["rows_per_step"],
+        "max_length": cell["max_length"],
+        "learning_rate": RATES[cell["task"]],
+    }
+    flags += [word for name, value in options.items() for word in (f"--{name}", str(value))]
+    flags += ["--trainer_args", "train_sampling_strategy=sequential", "lr_scheduler_type=constant", "warmup_steps=0"]
+    cli.run(recipe.main, recipe.Config, flags)
+    return {"steps": records.read_metrics(folder), "execution": records.read_run(folder)["results"]["execution"]}
+
+
+def peer(cell: dict) -> dict:
+    is_unsloth = cell["contender"].startswith("unsloth")
+    os.environ |= {"USE_HUB_KERNELS": "NO", "UNSLOTH_FUSED_PREFERENCE_LOSS": "1"}
+    if is_unsloth:
+        import unsloth  # noqa: F401
+    import torch
+    import trl
+    from datasets import Dataset
+    from transformers import TrainerCallback
+
+    trainer_class, config_class = (getattr(trl, cell["task"].upper() + kind) for kind in ("Trainer", "Config"))
+    sys.stdin.readline()
+    model, tokenizer, extra = (_unsloth_model if is_unsloth else _trl_model)(cell)
+    print("model      loaded", file=sys.stderr, flush=True)
+    rows = [json.loads(line) for line in Path(cell["rows"]).read_text().split("\n") if line]
+    if cell["task"] == "sft":
+        rows = [{"input_ids": p + a, "labels": [-100] * len(p) + a} for p, a in (row["ids"] for row in rows)]
+    steps = []
+
+    class Clock(TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            self.since = time.perf_counter()
+
+        def on_log(self, args, state, control, logs, **_):
+            if "loss" in logs:
+                now = time.perf_counter()
+                steps.append(
+                    {name: float(logs[name]) for name in ("loss", "grad_norm")} | {"seconds": now - self.since}
+                )
+                self.since = now
+                print(f"step       {state.global_step}/{state.max_steps}", file=sys.stderr, flush=True)
+
+    args = config_class(
+        output_dir=cell["folder"],
+        per_device_train_batch_size=cell["micro_batch"],
+        gradient_accumulation_steps=cell["rows_per_step"] // cell["micro_batch"],
+        gradient_checkpointing=not cell["tuned"],
+        train_sampling_strategy="sequential",
+        learning_rate=RATES[cell["task"]],
+        lr_scheduler_type="constant",
+        warmup_steps=0,
+        num_train_epochs=1,
+        optim="adamw_torch_fused",
+        bf16=True,
+        use_cpu=not torch.cuda.is_available(),
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        **{"max_length": cell["max_length"]} | extra.pop("config", {}),
+    )
+    dataset = Dataset.from_list([{name: value for name, value in row.items() if name != "ids"} for row in rows])
+    trainer = trainer_class(model=model, args=args, train_dataset=dataset, processing_class=tokenizer, **extra)
+    trainer.add_callback(Clock())
+    trainer.train()
+    return {"steps": steps, "execution": {"padding_free": bool(getattr(trainer.args, "padding_free", False))}}
+
+
+def _unsloth_model(cell: dict) -> tuple:
+    from unsloth import FastLanguageModel
+
+    checkpointing = False if cell["tuned"] else "unsloth"
+    model, tokenizer = FastLanguageModel.from_pretrained(
+        cell["model"], max_seq_length=cell["max_length"], load_in_4bit=True, use_gradient_checkpointing=checkpointing
+    )
+    model = FastLanguageModel.get_peft_model(
+        model, **LORA, target_modules=TARGETS, use_gradient_checkpointing=checkpointing
+    )
+    return model, tokenizer, {}
+
+
+def _trl_model(cell: dict) -> tuple:
+    import torch
+    from peft import LoraConfig
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(
+        cell["model"],
+        dtype=torch.bfloat16,
+        device_map={"": "cuda" if torch.cuda.is_available() else "cpu"},
+        attn_implementation="flash_attention_2" if cell["tuned"] else "sdpa",
+    )
+    extra = {"peft_config": LoraConfig(**LORA, target_modules=TARGETS, task_type="CAUSAL_LM")}
+    if cell["tuned"]:
+        from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+        _apply_liger_kernel_to_instance(model=model, fused_linear_cross_entropy=False)
+        if cell["task"] == "sft":
+            extra["config"] = {"padding_free": True, "max_length": None}
+    return model, AutoTokenizer.from_pretrained(cell["model"]), extra
+
+
+def main() -> None:
+    cell = json.loads(Path(sys.argv[1]).read_text())
+    result = (ours if cell["contender"].startswith("ours") else peer)(cell)
+    import torch
+
+    if torch.cuda.is_available():
+        result |= {"peak_memory": torch.cuda.max_memory_allocated(), "peak_reserved": torch.cuda.max_memory_reserved()}
+        result["device"] = torch.cuda.get_device_name()
+    names = ("torch", "triton", "transformers", "trl", "peft", "bitsandbytes", "flash_attn", "unsloth", "fa2_recipes")
+    result["versions"] = {name: str(sys.modules[name].__version__) for name in names if name in sys.modules}
+    Path(cell["folder"], "result.json").write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""The rows that every contender trains on, and the work that they hold."""
+
+import json
+import random
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+
+from transformers import PreTrainedTokenizerBase
+
+WARM_UP_STEPS, WINDOWS = 3, 3
+
+
+@dataclass(frozen=True)
+class Workload:
+    task: str
+    rows_per_step: int
+    prompt_tokens: int
+    answer_tokens: int
+    """The mean lengths of synthetic rows."""
+    max_length: int = 4096
+    steps_per_window: int = 3
+    warm_up_steps: int = WARM_UP_STEPS
+
+    @property
+    def windows(self) -> list[range]:
+        """The steps of the warm-up, and then of each timed window."""
+        ends = [self.warm_up_steps + index * self.steps_per_window for index in range(WINDOWS + 1)]
+        return [range(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+
+
+WORKLOADS = {
+    "sft": Workload("sft", 64, 60, 126),
+    "dpo-long": Workload("dpo", 8, 690, 102),
+    "dpo-short": Workload("dpo", 32, 60, 130),
+    # Every row of these two is cut to the full length.
+    "sft-32k": Workload("sft", 1, 1, 100_000, max_length=32768, steps_per_window=1, warm_up_steps=0),
+    "dpo-2k": Workload("dpo", 2, 600, 5000, max_length=2048, steps_per_window=1, warm_up_steps=0),
+}
+
+
+def make(workload: Workload, source: Path | None, tokenizer: PreTrainedTokenizerBase) -> list[dict]:
+    """Rows with their text as messages, and with `ids`: the prompt's, then each answer's."""
+    count = workload.windows[-1].stop * workload.rows_per_step
+    texts = _read(source) if source else _synthetic(workload, tokenizer, count + count // 8)
+    rows = [_row(workload, tokenizer, *parts) for parts in texts[: 2 * count]]
+    # One freak row would run the padded peers out of memory at their fastest settings.
+    limit = 3 * statistics.median(map(width, rows))
+    rows = [row for row in rows if width(row) <= limit][:count]
+    if len(rows) < count:
+        raise SystemExit(f"{source} has {len(rows)} usable rows, and {count} are needed.")
+    return rows
+
+
+def grouped(workload: Workload, rows: list[dict]) -> list[dict]:
+    """Each window's rows by length, so that padded batches hold little padding and the windows the same rows."""
+    return [row for steps in workload.windows for row in sorted(rows_in(workload, rows, steps), key=width)[::-1]]
+
+
+def rows_in(workload: Workload, rows: list[dict], steps: range) -> list[dict]:
+    return rows[steps.start * workload.rows_per_step : steps.stop * workload.rows_per_step]
+
+
+def width(row: dict) -> int:
+    prompt, *answers = map(len, row["ids"])
+    return prompt + max(answers)
+
+
+def useful_tokens(rows: list[dict]) -> int:
+    """A pair's prompt counts twice, for everyone."""
+    return sum(len(row["ids"][0]) + len(answer) for row in rows for answer in row["ids"][1:])
+
+
+def least_flops(workload: Workload, rows: list[dict], layer_weights: int, head_weights: int) -> int:
+    """The frozen products alone: each row's prompt once, the head on answers only, and DPO's reference pass."""
+    answers = sum(len(answer) for row in rows for answer in row["ids"][1:])
+    prompts = sum(len(row["ids"][0]) for row in rows)
+    return (4 if workload.task == "sft" else 6) * (layer_weights * (prompts + answers) + head_weights * answers)
+
+
+def _row(workload: Workload, tokenizer: PreTrainedTokenizerBase, question: str, *answers: str) -> dict:
+    prompt = [{"role": "user", "content": question}]
+    prompt_ids = tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]
+    room = workload.max_length - len(prompt_ids)
+    answer_ids = [tokenizer.encode(text + tokenizer.eos_token, add_special_tokens=False)[:room] for text in answers]
+    names = ("completion",) if workload.task == "sft" else ("chosen", "rejected")
+    turns = {name: [{"role": "assistant", "content": text}] for name, text in zip(names, answers, strict=True)}
+    return {"prompt": prompt, **turns, "ids": [prompt_ids, *answer_ids]}
+
+
+def _read(source: Path) -> list[list[str]]:
+    """JSON Lines of question and answer, or of prompt, chosen and rejected, each a string or one message."""
+    rows = [json.loads(line) for line in source.read_text(encoding="utf-8").split("\n") if line]
+    names = ("question", "answer") if "question" in rows[0] else ("prompt", "chosen", "rejected")
+    return [[row[name] if isinstance(row[name], str) else row[name][-1]["content"] for name in names] for row in rows]
+
+
+def _synthetic(workload: Workload, tokenizer: PreTrainedTokenizerBase, count: int) -> list[list[str]]:
+    rng = random.Random(0)
+    words = [word for word in map(tokenizer.decode, range(1000, 9000)) if word[0] == " " and word[1:].isalpha()]
+
+    def text(mean: int) -> str:
+        return "".join(rng.choices(words, k=max(round(mean * rng.lognormvariate(-0.06, 0.35)), 1))).strip()
+
+    answers = 1 if workload.task == "sft" else 2
+    return [
+        [text(workload.prompt_tokens), *(text(workload.answer_tokens) for _ in range(answers))] for _ in range(count)
+    ]

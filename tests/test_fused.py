@@ -1,0 +1,143 @@
+"""The fused layers compute what the plain modules do, under every memory plan."""
+
+import dataclasses
+import math
+
+import pytest
+import tiny
+import torch
+
+from fa2_recipes import dpo, sft
+from fa2_recipes.fast.rows import fetch
+from fa2_recipes.fast.splitting import MicroBatch
+
+swiglu = pytest.importorskip("fa2_recipes.ops.swiglu")
+BOTH = [pytest.param("here"), pytest.param("gpu", marks=pytest.mark.gpu)]
+
+
+def woken(flags, recipe=sft):
+    trainer = tiny.trainer_of(recipe, **flags)
+    tiny.wake(trainer.model)
+    return trainer
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        dict(method="lora"),
+        dict(lora_target_modules=["v_proj", "up_proj"], lora_r=5, lora_alpha=7),
+        dict(lora_r=40),
+        dict(attention="eager"),
+    ],
+    ids=str,
+)
+def test_loss_and_gradients_match_the_plain_modules(flags_for, model_of, changes):
+    model = model_of("llama", attention_bias=True, mlp_bias=True, num_hidden_layers=3)
+    fused, plain = (woken(flags_for(sft, model=model, fast=fast, **changes)) for fast in (True, False))
+    (loss, gradients), (plain_loss, plain_gradients) = tiny.step_of(fused), tiny.step_of(plain)
+
+    assert fused.engine.route.path == "fused"
+    assert loss == pytest.approx(plain_loss, rel=1e-5)
+    assert max(tiny.distance(gradients[name], plain_gradients[name]) for name in gradients) < 1e-4
+
+
+@pytest.mark.parametrize("where", BOTH)
+@pytest.mark.parametrize("family", ["qwen3", "phi3"])
+def test_every_memory_plan_gives_the_same_gradients(flags_for, model_of, family, where):
+    trainer = woken(flags_for(sft, model=model_of(family, num_hidden_layers=3)))
+    roomy = trainer.engine.plan
+    wanted = tiny.step_of(trainer)
+    tokens = MicroBatch(fetch(trainer.train_dataset, range(6))).packed.input_ids.size(1)
+    seen = set()
+    for recomputed, cached in ((0, 0), (1, 1), (2, 0), (None, 0)):
+        budget = 1 if recomputed is None else roomy.footprint.need(tokens, recomputed, cached) / 0.96 + 1
+        plan = dataclasses.replace(roomy, budget=budget, cached=cached)
+        trainer.engine.use(plan)
+        seen.add(plan.recompute(tokens))
+        loss, gradients = tiny.step_of(trainer)
+        assert loss == pytest.approx(wanted[0], rel=1e-6)
+        assert tiny.distance(gradients, wanted[1]) < 1e-5
+    assert seen == {(0, False), (1, False), (2, False), (3, True)}
+
+
+@pytest.mark.parametrize("broken", ["forward", "backward"])
+def test_the_self_check_leaves_a_wrong_kernel_for_the_plain_modules(train, monkeypatch, capsys, broken):
+    sound = getattr(swiglu, broken)
+
+    def wrong(gate_up, y):
+        sound(gate_up, y)
+        (y if broken == "forward" else gate_up).mul_(1.5)
+
+    monkeypatch.setattr(swiglu, broken, wrong)
+    run = train(sft)
+
+    assert run.record["results"]["execution"]["path"] == "packed"
+    assert "the fused path failed its self-check" in capsys.readouterr().err
+    assert run.series("loss") == pytest.approx(train(sft, "plain", fast=False).series("loss"), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        (dict(lora_dropout=0.1), "LoRA dropout"),
+        (dict(lora_modules_to_save=["lm_head"]), "training lm_head"),
+        (dict(method="full"), "full fine-tuning"),
+    ],
+)
+def test_what_is_not_covered_takes_the_packed_path_and_says_why(train, capsys, changes, reason):
+    assert train(sft, max_steps=1, **changes).record["results"]["execution"]["path"] == "packed"
+    assert f"packed rows: the fused layers do not cover {reason}" in capsys.readouterr().err
+
+
+def log_probs_of(trainer, count):
+    """Each answer's log-probabilities, token by token, in a table padded with zeros."""
+    with trainer.engine.running(), trainer.engine.autocast(), torch.no_grad():
+        scores = trainer.engine.scores(trainer.model, MicroBatch(fetch(trainer.train_dataset, range(count))))
+    return scores["log_probs"][scores["label_mask"]], scores["log_probs"].sum(1)
+
+
+@pytest.fixture(params=BOTH)
+def three_ways(request, flags_for, rows_of, tmp_path):
+    """Builds the trainers of fp32 on the plain modules, bf16 on the plain modules, and bf16 fused."""
+    larger = dict(hidden_size=1024, intermediate_size=2816, num_attention_heads=8, num_key_value_heads=2, head_dim=128)
+    shape = larger | dict(num_hidden_layers=8, initializer_range=0.03) if request.param == "gpu" else {}
+    model = tiny.save_model(tmp_path / "model", "llama", torch.bfloat16, **shape)
+
+    def build(recipe, **changes):
+        data = rows_of("sft" if recipe is sft else "dpo", 64)
+        ways = (dict(precision="fp32", fast=False), dict(precision="bf16", fast=False), dict(precision="bf16"))
+        return [tiny.trainer_of(recipe, **flags_for(recipe, model=model, data=data, **way | changes)) for way in ways]
+
+    build.model = model
+    return build
+
+
+@pytest.mark.parametrize("method", ["qlora", "lora"])
+def test_in_bf16_it_errs_no_more_than_stock(three_ways, method):
+    trainers = three_ways(sft, method=method)
+    for trainer in trainers:
+        tiny.wake(trainer.model)
+    assert trainers[2].engine.route.path == "fused"
+    for name, measure in (
+        ("log-probs", lambda t: log_probs_of(t, 32)[0]),
+        ("gradients", lambda t: tiny.step_of(t, 32)[1]),
+    ):
+        exact, stock, fused = map(measure, trainers)
+        ratio = tiny.distance(fused, exact) / tiny.distance(stock, exact)
+        print(f"error of the fused {name} over stock's, {method}: {ratio:.2f}")
+        assert ratio <= 1.5
+
+
+def test_in_bf16_dpo_margins_at_a_tiny_rate_err_no_more_than_stock(three_ways, train):
+    adapter = train(sft, "start", model=three_ways.model, learning_rate=2e-4).folder
+    margins = []
+    for trainer in three_ways(dpo, adapter=adapter, learning_rate=1e-6, max_steps=5, eval_fraction=0):
+        before = log_probs_of(trainer, 64)[1]
+        trainer.train()
+        chosen, rejected = (log_probs_of(trainer, 64)[1] - before).chunk(2)
+        margins.append(chosen - rejected)
+        assert trainer.state.log_history[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
+    exact, stock, fused = margins
+    ratio = tiny.distance(fused, exact) / tiny.distance(stock, exact)
+    print(f"error of the fused margins over stock's: {ratio:.2f}")
+    assert ratio <= 1.5

@@ -1,0 +1,139 @@
+"""Each Triton kernel against its PyTorch reference, and each reference's backward pass against autograd.
+
+Without a GPU the kernels run in Triton's interpreter, which has no bf16.
+"""
+
+import pytest
+import torch
+from bitsandbytes.functional import quantize_4bit
+from tiny import distance
+from torch.nn.functional import rms_norm as torch_rms_norm
+from torch.nn.functional import silu
+
+pytest.importorskip("triton")
+from fa2_recipes.ops import log_softmax, nf4, rms_norm, rotary, swiglu
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 6e-3}
+# The last rows of a matrix with this stride lie past element 2**31.
+FAR = 2**29 + 64
+
+
+@pytest.fixture(
+    params=[
+        pytest.param((torch.float32, 0), id="fp32"),
+        pytest.param((torch.float16, 0), id="fp16", marks=pytest.mark.gpu),
+        pytest.param((torch.bfloat16, 0), id="bf16", marks=pytest.mark.gpu),
+        pytest.param((torch.bfloat16, FAR), id="past-2**31", marks=pytest.mark.gpu),
+    ]
+)
+def matrix(request):
+    """Makes five rows of random values, as a view into a wider buffer."""
+    dtype, stride = request.param
+    torch.manual_seed(0)
+    far = torch.empty(4 * stride + 2**20, dtype=dtype, device=DEVICE) if stride else None
+    used = 0
+
+    def make(width):
+        nonlocal used
+        if far is None:
+            return torch.randn(5, width + 3, device=DEVICE).to(dtype)[:, :width]
+        used += width
+        return far.as_strided((5, width), (stride, 1), used - width).normal_()
+
+    yield make
+    del far
+    torch.cuda.empty_cache()
+
+
+def assert_close(ours, theirs):
+    assert distance(ours, theirs) < TOLERANCE[ours.dtype]
+
+
+@pytest.mark.parametrize("width", [37, 1100])
+@pytest.mark.parametrize("adds", [False, True])
+def test_rms_norm(matrix, width, adds):
+    x, dy, residual, weight = matrix(width), matrix(width), matrix(width), matrix(width)[0]
+    exact = x.double().requires_grad_()
+    y = torch_rms_norm(exact, (width,), weight.double(), 1e-5)
+    y.backward(dy.double())
+    for forward, backward in (
+        (rms_norm.forward_reference, rms_norm.backward_reference),
+        (rms_norm.forward_kernel, rms_norm.backward_kernel),
+    ):
+        out, dx = matrix(width), matrix(width)
+        forward(x, weight, 1e-5, out)
+        backward(dy, x, weight, 1e-5, residual if adds else None, dx)
+        assert_close(out, y)
+        assert_close(dx, exact.grad + adds * residual)
+
+
+@pytest.mark.parametrize(("heads", "size"), [(3, 10), (19, 64)])
+@pytest.mark.parametrize("normed", [False, True])
+def test_rotary(matrix, heads, size, normed):
+    def states():
+        return matrix(heads * size).unflatten(1, (heads, size))
+
+    x, dy, angles = states(), states(), torch.randn(5, size // 2, device=DEVICE)
+    norm = (matrix(size)[0], 1e-5) if normed else None
+    exact = x.double().requires_grad_()
+    y = torch_rms_norm(exact, (size,), norm[0].double(), norm[1]) if normed else exact
+    y = torch.complex(*y.chunk(2, dim=-1)) * torch.polar(torch.ones_like(angles), angles)[:, None]
+    y = torch.cat([y.real, y.imag], dim=-1)
+    y.backward(dy.double())
+    for forward, backward in (
+        (rotary.forward_reference, rotary.backward_reference),
+        (rotary.forward_kernel, rotary.backward_kernel),
+    ):
+        in_place, dx = states().copy_(x), states()
+        forward(in_place, angles.cos(), angles.sin(), norm, in_place)
+        backward(dy, x, angles.cos(), angles.sin(), norm, dx)
+        assert_close(in_place, y)
+        assert_close(dx, exact.grad)
+
+
+@pytest.mark.parametrize("width", [37, 2100])
+def test_swiglu(matrix, width):
+    gate_up, dy = matrix(2 * width), matrix(width)
+    exact = gate_up.double().requires_grad_()
+    y = silu(exact[:, :width]) * exact[:, width:]
+    y.backward(dy.double())
+    for forward, backward in (
+        (swiglu.forward_reference, swiglu.backward_reference),
+        (swiglu.forward_kernel, swiglu.backward_kernel),
+    ):
+        out, slope, again = matrix(width), matrix(2 * width).copy_(gate_up), matrix(width).copy_(dy)
+        forward(gate_up, out)
+        backward(slope, again)
+        assert_close(out, y)
+        assert_close(again, y)
+        assert_close(slope, exact.grad)
+
+
+@pytest.mark.parametrize("width", [37, 20011])
+@pytest.mark.parametrize("gradient", [False, True])
+def test_log_softmax(matrix, width, gradient):
+    logits = matrix(width).mul_(4)
+    targets = torch.tensor([0, width - 1, 5, 7, int(logits[4].argmax())], device=DEVICE)
+    exact = logits.double().requires_grad_()
+    all_log_probs = exact.log_softmax(1)
+    log_probs = all_log_probs.gather(1, targets[:, None])[:, 0]
+    log_probs.sum().backward()
+    entropy = -(all_log_probs.exp() * all_log_probs).sum(1)
+    fields = (log_probs, entropy, exact.mean(1), (2 * all_log_probs).logsumexp(1), exact.argmax(1) == targets)
+    for score in (log_softmax.reference, log_softmax.kernel):
+        buffer, out = matrix(width).copy_(logits), torch.full((5, 5), torch.nan, device=DEVICE)
+        score(buffer, targets, out, gradient)
+        torch.testing.assert_close(out, torch.stack(fields, dim=1).float(), atol=1e-4, rtol=1e-5)
+        assert_close(buffer, exact.grad * log_softmax.GRADIENT_SCALE if gradient else logits)
+
+
+@pytest.mark.parametrize("width", [64 * 67, 100])
+@pytest.mark.parametrize(("kind", "nested"), [("nf4", True), ("fp4", False)])
+def test_dequantize(matrix, width, kind, nested):
+    weight, ours, theirs = matrix(width), matrix(width), matrix(width)
+    packed, state = quantize_4bit(weight.contiguous(), quant_type=kind, compress_statistics=nested)
+    nf4.kernel(packed, state, ours)
+    nf4.reference(packed, state, theirs)
+    assert distance(theirs, weight) < 0.2
+    assert_close(ours, theirs)
