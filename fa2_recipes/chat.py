@@ -1,0 +1,96 @@
+"""Talk to a finished run, with the template and the stop tokens of its training.
+
+    python -m fa2_recipes.chat --run runs/my-sft
+
+Each line is one message. /new forgets the conversation, and Ctrl-D ends it.
+"""
+
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+from fa2_recipes import cli, console
+from fa2_recipes.config.model import require
+from fa2_recipes.errors import InputError
+
+__all__: list[str] = []
+
+
+@dataclass(kw_only=True)
+class Config:
+    run: str
+    """The folder of a finished sft or dpo run."""
+    prompt: str | None = None
+    """Answer this one message, and exit."""
+    system: str | None = None
+    """A system message."""
+    compare: bool = False
+    """Let the base model answer too, in a conversation of its own."""
+    max_new_tokens: int = 512
+    """The most tokens in an answer."""
+    temperature: float = 0.0
+    """0 takes the likeliest token each time. Above 0, tokens are sampled."""
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    """The dtype of the arithmetic. auto is that of training, where this machine has it."""
+
+    def __post_init__(self) -> None:
+        require(self.max_new_tokens > 0, f"--max_new_tokens is {self.max_new_tokens}.", "Give a number above 0.")
+        is_usable = self.temperature == 0 or 1e-3 <= self.temperature < math.inf
+        require(is_usable, f"--temperature is {self.temperature}.", "Give 0, or 0.001 or more.")
+        require(self.prompt is None or bool(self.prompt.strip()), "--prompt is empty.", "Give a message.")
+
+
+def main(config: Config) -> None:
+    from fa2_recipes.inference.finished import FinishedRun
+
+    run = FinishedRun(config.run)
+    fix = f"`fa2-recipes eval --run {config.run} --data PAIRS` scores pairs with it."
+    require(run.task != "reward", f"{config.run} is a reward model, which writes no text.", fix)
+
+    import torch
+
+    from fa2_recipes.inference.conversation import Conversation
+    from fa2_recipes.inference.variants import BASE, TUNED, Variants, compute_dtype
+
+    variants = Variants(run, compute_dtype(run, config.precision))
+    sides = [Conversation(variants, name, config.system) for name in ((BASE, TUNED) if config.compare else (TUNED,))]
+    torch.seed()  # Loading set the run's seed, and samples should differ from one call to the next.
+    for text in _typed() if config.prompt is None else [config.prompt]:
+        if config.prompt is None and text == "/new":
+            for side in sides:
+                side.turns.clear()
+            continue
+        try:
+            for side in sides:
+                if config.compare:
+                    console.terminal(stderr=False).print(f"{side.name}: ", style="bold cyan", end="")
+                side.reply(text, config.max_new_tokens, config.temperature)
+        except InputError as error:
+            if config.prompt is not None or not sys.stdin.isatty():
+                raise
+            console.fail(str(error))
+
+
+def _typed() -> Iterator[str]:
+    """The lines of standard input that are not empty."""
+    is_terminal = sys.stdin.isatty()
+    if is_terminal:
+        with suppress(ImportError):
+            import readline  # noqa: F401 (importing it gives `input` line editing and a history)
+        console.say("chat", "each line is one message; /new forgets the conversation, and Ctrl-D ends it")
+    while True:
+        try:
+            line = input("> " if is_terminal else "").strip()
+        except EOFError:
+            return
+        except UnicodeDecodeError as error:
+            raise InputError(f"The input is not {error.encoding} text.", "Convert it, as with iconv.") from error
+        if line:
+            yield line
+
+
+if __name__ == "__main__":
+    cli.run(main, Config)

@@ -1,0 +1,195 @@
+"""A run's model as it was trained, and the models to compare it with."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model_state_dict, load_peft_weights
+from safetensors import SafetensorError
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    BitsAndBytesConfig,
+    PreTrainedModel,
+    set_seed,
+)
+from transformers.utils import logging as transformers_logging
+
+from fa2_recipes import console, data, hardware, hub, precision
+from fa2_recipes.errors import InputError, first_line
+from fa2_recipes.inference.finished import FinishedRun
+from fa2_recipes.models import adapters
+from fa2_recipes.precision.policy import DTYPES, dtype_name
+
+BASE, START, TUNED = "base", "start", "tuned"
+
+
+def compute_dtype(run: FinishedRun, requested: str) -> torch.dtype:
+    """The dtype that the run trained in, unless another is asked for or this machine lacks it."""
+    on_gpu, native = hardware.device().type == "cuda", hardware.has_native_bf16()
+    chosen, reason = requested, "as asked"
+    if requested == "auto":
+        chosen, reason = run.precision, "as in training"
+        if not {"bf16": native, "fp16": on_gpu, "fp32": True}[chosen]:
+            chosen, reason = "fp16" if on_gpu else "fp32", f"the {hardware.name()} has no native {chosen}"
+    elif requested == "bf16" and on_gpu and not native:
+        raise InputError(f"The {hardware.name()} has no bf16.", "Take --precision auto.")
+    console.say("precision", f"{chosen} arithmetic: {reason}")
+    return DTYPES[chosen]
+
+
+class Variants:
+    """`base` is the model without an adapter, `start` the one with the run's --adapter, and `tuned` the result.
+
+    With an adapter they share one copy of the base. Without a `dtype` the weights stay as they were in training, and
+    on the CPU unless they are quantized.
+    """
+
+    def __init__(self, run: FinishedRun, dtype: torch.dtype | None) -> None:
+        self.run, self._dtype = run, dtype
+        self.tokenizer = data.load_tokenizer(run.data_config())
+        if not sys.stderr.isatty():
+            transformers_logging.disable_progress_bar()
+        self._start: str | None = None
+        self._whole_base: PreTrainedModel | None = None
+        if run.method == "full":
+            self.model = self._cast(self._load(str(run.folder), None))
+        else:
+            self.model = self._cast(self._with_adapter(self._load(run.base, run.revision)))
+        arithmetic = f" in {dtype_name(dtype)}" if dtype else ""
+        console.say("model", f"{run.folder}: {run.task}, {run.method} on {run.base}{arithmetic}")
+
+    def find_start(self) -> bool:
+        """Whether the run went on from an adapter that is still as it was. Warns if that is gone or has changed."""
+        if not self.run.flags.get("adapter"):
+            return False
+        from fa2_recipes.runs.storage import checksum
+
+        name = self.run.locate(self.run.flags["adapter"])
+        recorded = self.run.record.get("adapter_checksum")
+        try:
+            path = hub.find_file(name, "adapter_model.safetensors" if recorded else "adapter_model.bin")
+        except InputError:
+            path = None
+        if path is None or (recorded and checksum(path) != recorded):
+            fate = "has changed since" if path else "cannot be found"
+            console.warn(f"The run went on from the adapter {name}, which {fate}. Nothing is measured against it")
+            return False
+        self._start = name
+        return True
+
+    @contextmanager
+    def use(self, name: str) -> Iterator[Any]:
+        """Yields one of the three, without gradients and under the autocast of training."""
+        half = self._dtype in (torch.bfloat16, torch.float16)
+        with self._switch(name) as model, torch.no_grad(), _autocast(self._dtype if half else None):
+            yield model
+
+    @contextmanager
+    def _switch(self, name: str) -> Iterator[Any]:
+        if name == TUNED:
+            yield self.model
+        elif name == START:
+            adapters.restore(self.model, str(self._start))
+            try:
+                yield self.model
+            finally:
+                adapters.restore(self.model, str(self.run.folder))
+        elif self.run.method == "full":
+            if self._whole_base is None:
+                self.run.check_base()
+                self._whole_base = self._cast(self._load(self.run.base, self.run.revision))
+            yield self._whole_base
+        else:
+            with self.model.disable_adapter():
+                yield self.model
+
+    def _load(self, name: str, revision: str | None) -> PreTrainedModel:
+        run, reward = self.run, self.run.task == "reward"
+        source = {"revision": revision, "trust_remote_code": bool(run.flags.get("trust_remote_code"))}
+        # An adapter fits the weights as training rounded and quantized them, whatever they compute in now.
+        dtype = (self._dtype or torch.float32) if run.method == "full" else DTYPES[run.precision]
+        options: dict[str, Any] = {"num_labels": 1} if reward else {}
+        try:
+            with hub.explained(name), _without_load_report():
+                architecture = AutoConfig.from_pretrained(name, **source)
+                if run.method == "qlora" and not hasattr(architecture, "quantization_config"):
+                    options["quantization_config"] = BitsAndBytesConfig(
+                        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+                    )
+                # A reward model's new head gets the values that it had at the start of training.
+                set_seed(run.flags.get("seed", 0))
+                model, report = auto_class(run).from_pretrained(
+                    name,
+                    dtype=dtype,
+                    device_map={"": hardware.device() if self._dtype or run.method == "qlora" else "cpu"},
+                    attn_implementation=attention_for(architecture),
+                    use_kernels=False,
+                    output_loading_info=True,
+                    **source | options,
+                )
+        except SafetensorError as error:
+            raise InputError(f"The weights of {name} are damaged: {first_line(error)}", "Restore them.") from error
+        except torch.OutOfMemoryError as error:
+            fix = "Free the GPU, or run on the CPU with CUDA_VISIBLE_DEVICES= before the command."
+            raise InputError(f"The weights of {name} do not fit in the GPU's memory.", fix) from error
+        new_head = reward and name == run.base
+        if missing := sorted(key for key in report["missing_keys"] if not (new_head and key.startswith("score."))):
+            raise InputError(f"{name} lacks {len(missing)} weights, such as {missing[0]}.", "Restore it from a copy.")
+        model.config.pad_token_id = model.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
+        return model
+
+    def _with_adapter(self, base: PreTrainedModel) -> PeftModel:
+        folder = str(self.run.folder)
+        cause = f"The adapter in {folder} does not fit {self.run.base}"
+        fix = "Restore the run's files, or the base model that it was trained on."
+        try:
+            lora = LoraConfig.from_pretrained(folder)
+            lora.inference_mode = False
+            model = adapters.attach(base, lora, folder)
+        except torch.OutOfMemoryError:
+            raise
+        except (ValueError, TypeError, KeyError, RuntimeError) as error:
+            raise InputError(f"{cause}: {first_line(error)}", fix) from error
+        wanted = get_peft_model_state_dict(model, save_embedding_layers=False).keys()
+        if odd := sorted(name for name in wanted ^ load_peft_weights(folder, device="cpu").keys() if "lora_" in name):
+            raise InputError(f"{cause}: only one of the two has {odd[0]}.", fix)
+        return model
+
+    def _cast(self, model: Any) -> Any:
+        precision.set_compute_dtype(model, self._dtype or torch.float32)
+        if self._dtype:
+            precision.cast_frozen(model, self._dtype)
+        return model.eval()
+
+
+def auto_class(run: FinishedRun) -> Any:
+    return AutoModelForSequenceClassification if run.task == "reward" else AutoModelForCausalLM
+
+
+def attention_for(architecture: Any) -> str | None:
+    """The default, sdpa, would leave out soft-capping."""
+    return "eager" if getattr(architecture.get_text_config(), "attn_logit_softcapping", None) else None
+
+
+def _autocast(dtype: torch.dtype | None) -> AbstractContextManager[Any]:
+    return torch.autocast(hardware.device().type, dtype, enabled=dtype is not None)
+
+
+@contextmanager
+def _without_load_report() -> Iterator[None]:
+    """It advises training a reward model's head, which comes with the adapter. Missing weights are checked above."""
+
+    def is_sound(record: logging.LogRecord) -> bool:
+        return "LOAD REPORT" not in record.getMessage()
+
+    logger = logging.getLogger("transformers.modeling_utils")
+    logger.addFilter(is_sound)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_sound)

@@ -1,0 +1,48 @@
+"""Write the HTML report of a run, finished or not, or lay several runs over each other.
+
+python -m fa2_recipes.report --run runs/first runs/second
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fa2_recipes import cli, console
+from fa2_recipes.config.model import require
+from fa2_recipes.errors import InputError
+
+__all__: list[str] = []
+
+
+@dataclass(kw_only=True)
+class Config:
+    run: tuple[str, ...]
+    """The folders of one or more runs."""
+    output: str | None = None
+    """The page to write. Default: report.html in the run's folder, or comparison.html here for several runs."""
+
+    def __post_init__(self) -> None:
+        require(bool(self.run), "--run names no folder.", "Name the --output_dir of a training run.")
+
+
+def main(config: Config) -> None:
+    from fa2_recipes import records
+    from fa2_recipes.reporting import findings, history, page
+
+    runs = history.read_all([Path(name).expanduser() for name in config.run])
+    own = runs[0].folder / page.NAME
+    output = Path(config.output or (own if len(runs) == 1 else "comparison.html")).expanduser()
+    try:
+        is_free = output == own or not output.exists() or page.is_report(output)
+        require(is_free, f"{output} exists, and is not a report.", "Give another --output.")
+        output.parent.mkdir(parents=True, exist_ok=True)
+        records.write_whole(output, page.render(runs))
+    except OSError as error:
+        raise InputError(f"Cannot write {output}: {error.strerror}.", "Give another --output.") from error
+    for run in runs:
+        for finding in findings.of(run):
+            console.warn(f"{run.name}: {finding.title}. {finding.text}")
+    console.say("report", str(output), "bold green")
+
+
+if __name__ == "__main__":
+    cli.run(main, Config)

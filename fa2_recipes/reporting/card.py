@@ -1,0 +1,64 @@
+"""Renders a run's model card. It is made to be published, so of a path it shows the last part only."""
+
+import re
+from pathlib import PurePath
+
+import jinja2
+import yaml
+
+from fa2_recipes import console
+from fa2_recipes.reporting import facts, findings
+from fa2_recipes.reporting.history import History
+
+NAME = "README.md"
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_FOLDERS = re.compile(r"(?<![^\s(=])(?:~|\.{1,2})?/(?:[^\s/]+/)+")
+# What opens markup, HTML, mathematics or a table cell, and what makes a bare address a link.
+_MARKUP = re.compile(r"[\\`*\[\]<>&|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.IGNORECASE)
+_NOT_FOR_READERS = ("model", "data", "eval_data", "output_dir", "overwrite", "report_to", "save_steps")
+
+
+def render(run: History, merged_as: str | None = None) -> str:
+    """The card of the run's own folder, or of the standard model made from it in the dtype `merged_as`."""
+    base, reward = str(run.get("base_model")), run.get("task") == "reward"
+    hub_name = base if _HUB_NAME.fullmatch(base) else None
+    is_adapter = run.get("config", "method") != "full" and not merged_as
+    tags = [run.get("task"), run.get("config", "method")]
+    header = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": "text-classification" if reward else "text-generation",
+        **({"base_model": hub_name} if hub_name else {}),
+        "tags": ["fa2_recipes", "trl", *(tag for tag in tags if str(tag) in facts.TASKS | facts.METHODS)],
+    }
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("fa2_recipes.reporting", "."),
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters["text"] = _text
+    return environment.get_template("card.md.jinja").render(
+        run=run,
+        header=yaml.safe_dump(header, sort_keys=False),
+        base=hub_name or PurePath(base).name,
+        hub_name=hub_name,
+        description=facts.description(run),
+        merged_as=merged_as,
+        is_adapter=is_adapter,
+        reward=reward,
+        dtype={"bf16": "bfloat16", "fp16": "float16"}.get(str(run.get("results", "precision")), "float32"),
+        findings=findings.of(run),
+        tables={
+            "Results": facts.headline(run),
+            "Data": facts.data(run),
+            "Settings": {name: text for name, text in facts.settings(run).items() if name not in _NOT_FOR_READERS},
+            "Precision audit": facts.audit(run),
+            "Versions": facts.versions(run),
+        },
+    )
+
+
+def _text(value: object) -> str:
+    """`value` on one line, as Markdown that shows it and does nothing else."""
+    line = _FOLDERS.sub("", " ".join(console.plain(value).split()))
+    return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", line)

@@ -1,0 +1,68 @@
+"""What a run folder says. A value that is missing, of the wrong kind or not finite reads as absent."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fa2_recipes import records
+from fa2_recipes.errors import InputError
+
+Points = list[tuple[int, float]]
+
+
+@dataclass
+class History:
+    folder: Path
+    name: str
+    record: dict[str, Any]
+    entries: list[dict[str, Any]]
+
+    def get(self, *path: str) -> Any:
+        """The value under nested keys of run.json, or None."""
+        value: Any = self.record
+        for key in path:
+            value = value.get(key) if isinstance(value, dict) else None
+        return value
+
+    def number(self, *path: str) -> float | None:
+        return finite(self.get(*path))
+
+    def mapping(self, *path: str) -> dict[str, Any]:
+        return value if isinstance(value := self.get(*path), dict) else {}
+
+    def sequence(self, *path: str) -> list[Any]:
+        return value if isinstance(value := self.get(*path), list) else []
+
+    def objects(self, *path: str) -> list[dict[str, Any]]:
+        return [item for item in self.sequence(*path) if isinstance(item, dict)]
+
+    def series(self, metric: str) -> Points:
+        values = ((entry["step"], finite(entry.get(metric))) for entry in self.entries)
+        return [(step, value) for step, value in values if value is not None]
+
+    def not_finite(self, metric: str) -> list[int]:
+        """The steps that logged `metric` as no number."""
+        return [entry["step"] for entry in self.entries if metric in entry and finite(entry[metric]) is None]
+
+
+def finite(value: Any) -> float | None:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    return float(value) if is_number and abs(value) < 1e100 and not math.isnan(value) else None
+
+
+def read_all(folders: Sequence[Path]) -> list[History]:
+    """Each run is named by as much of its path as tells it from the others."""
+    paths = {folder.resolve(): folder for folder in folders}
+    shared = Path(os.path.commonpath([path.parent for path in paths]))
+    return [_read(folder, str(path.relative_to(shared))) for path, folder in paths.items()]
+
+
+def _read(folder: Path, name: str) -> History:
+    record = records.read_run(folder)
+    try:
+        return History(folder, name, record, records.read_metrics(folder))
+    except OSError as error:
+        raise InputError(f"Cannot read {folder / records.METRICS}: {error.strerror}.", "Restore it.") from error

@@ -1,0 +1,55 @@
+"""Renders one or more runs as a single HTML page that loads nothing."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from fa2_recipes import console
+from fa2_recipes.reporting import charts, facts, findings
+from fa2_recipes.reporting.history import History, finite
+
+NAME = "report.html"
+_SIGNATURE = b'<meta name="generator" content="fa2_recipes">'
+
+
+def render(runs: Sequence[History]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("fa2_recipes.reporting", "."),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: value if isinstance(value, Markup) else console.plain(value),
+    )
+    return environment.get_template("report.html.jinja").render(
+        runs=runs,
+        describe=facts.description,
+        findings=[(run, finding) for run in runs for finding in findings.of(run)],
+        headline=_side_by_side(runs, facts.headline),
+        charts=charts.of(runs),
+        frame=charts,
+        audit=_side_by_side(runs, facts.audit),
+        data=_side_by_side(runs, facts.data),
+        histograms=[(run, bars) for run in runs if (bars := _histogram(run))],
+        settings=_side_by_side(runs, facts.settings),
+        execution=_side_by_side(runs, facts.execution),
+        versions=_side_by_side(runs, facts.versions),
+    )
+
+
+def is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _SIGNATURE in file.read(1024)
+
+
+def _side_by_side(runs: Sequence[History], read: Callable[[History], facts.Facts]) -> dict[str, list[str]]:
+    columns = [read(run) for run in runs]
+    return {label: [column.get(label, "") for column in columns] for one in columns for label in one}
+
+
+def _histogram(run: History) -> list[dict[str, Any]]:
+    bins = [one for one in run.objects("data", "lengths", "histogram") if finite(one.get("rows")) is not None]
+    most = max([1, *(one["rows"] for one in bins)])
+    return [one | {"percent": round(100 * one["rows"] / most, 1)} for one in bins]
