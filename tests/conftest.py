@@ -1,5 +1,6 @@
 import functools
 import os
+import tempfile
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ from hypothesis import HealthCheck, settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+CACHE = tempfile.TemporaryDirectory()
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_DATASETS_CACHE": CACHE.name}
 if not torch.cuda.is_available():
     os.environ |= {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
     torch.set_num_threads(1)

@@ -74,6 +74,11 @@ class TrainConfig(DataConfig):
         )
         if self.max_memory is not None:
             parse_size(self.max_memory)
+        require(
+            (self.strategy, self.method) != ("zero3", "qlora"),
+            "ZeRO-3 needs one dtype for all weights, so it cannot hold 4-bit layers under the precision rule.",
+            "Take --strategy fsdp or zero2, or --method lora.",
+        )
 
 
 def parse_size(text: str) -> int:

@@ -169,7 +169,9 @@ class Engine:
         }
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(hardware.device().type, self.dtype, enabled=self.dtype != torch.float32)
+        """For a model that accelerate has not yet given autocast, as in an evaluation before training."""
+        needed = self.dtype != torch.float32 and not getattr(self.model, "_is_accelerate_prepared", False)
+        return torch.autocast(hardware.device().type, self.dtype, enabled=needed)
 
     def _budget(self) -> int:
         available = hardware.available_memory()

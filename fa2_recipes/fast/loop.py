@@ -3,7 +3,7 @@
 import dataclasses
 from collections import defaultdict
 from contextlib import nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from datasets import Dataset
@@ -18,6 +18,9 @@ from fa2_recipes.fast import sharding
 from fa2_recipes.fast.engine import Engine, Scores
 from fa2_recipes.fast.rows import Row, Steps
 from fa2_recipes.fast.splitting import MicroBatch
+
+if TYPE_CHECKING:
+    from fa2_recipes.fast.zero import Zero
 
 
 @dataclasses.dataclass
@@ -56,6 +59,8 @@ class StepLoop(Trainer):
     outcome: Outcome
     accelerator: Any
     control: Any
+    optimizer: Any
+    zero: "Zero | None" = None
     _is_started = False
     _is_training: bool | None = None
 
@@ -80,6 +85,16 @@ class StepLoop(Trainer):
         if self.recipe.strategy == "fsdp":
             sharding.shard(self.model, self.accelerator, dtype)
         self.engine.start([rows for rows in (self.train_dataset, self.eval_dataset) if rows is not None])
+        if self.recipe.strategy.startswith("zero"):
+            from fa2_recipes.fast.zero import Zero
+
+            # Inside DeepSpeed's engine, which turns off an autocast that is around it.
+            self.accelerator.prepare_model(self.model, evaluation_mode=True)
+            stage = int(self.recipe.strategy[-1])
+            self.optimizer = self.zero = Zero(
+                self.model, self.create_optimizer(), stage, dtype, self.args.max_grad_norm
+            )
+            self.model_wrapped = self.zero.engine
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self.start()
@@ -162,12 +177,13 @@ class StepLoop(Trainer):
             for index, batch in enumerate(step.batches, start=1):
                 is_last = index == len(step.batches)
                 self.engine.arrange(batch)
-                self.accelerator.gradient_state._set_sync_gradients(is_last)
                 with nullcontext() if is_last or self.recipe.strategy != "ddp" else self.accelerator.no_sync(model):
                     loss, metrics = self.share_of_loss(model, step, batch)
                     shares.append({"loss": loss.item()} | metrics)
-                    if torch.is_grad_enabled():
-                        # The processes' gradients are averaged, and these shares must add up.
+                    # The processes' gradients are averaged, and these shares must add up.
+                    if torch.is_grad_enabled() and self.zero:
+                        self.zero.backward(loss * processes.count(), is_last)
+                    elif torch.is_grad_enabled():
                         self.accelerator.backward(loss * processes.count())
         totals: dict[str, float] = {}
         for share in (share for some in processes.gather(shares) for share in some):
@@ -176,7 +192,11 @@ class StepLoop(Trainer):
                 totals[name] = combine((totals[name], value)) if name in totals else value
         return totals
 
+    def _clip_grad_norm(self, model: nn.Module) -> Any:
+        return None if self.zero else super()._clip_grad_norm(model)
+
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
+        grad_norm = self.zero.grad_norm() if self.zero else grad_norm
         self.outcome.grad_norm = sharding.whole(super()._get_grad_norm(model, grad_norm))
         return self.outcome.grad_norm
 

@@ -14,11 +14,12 @@ from transformers import Trainer
 from fa2_recipes import processes
 from fa2_recipes.errors import GuardError
 from fa2_recipes.fast import sharding
+from fa2_recipes.fast.loop import StepLoop
 
 WEIGHTS, OPTIMIZER, SCHEDULER = "trainable.safetensors", "optimizer.pt", "scheduler.pt"
 
 
-class Saving(Trainer):
+class Saving(StepLoop):
     staged_checkpoint: Callable[[int], AbstractContextManager[Path]] | None = None
     """Given a step, yields a folder to write `checkpoint-STEP` in, and publishes it once that is whole."""
     _staging: Path | None = None
@@ -56,7 +57,9 @@ class Saving(Trainer):
 
     def _trainable_weights(self) -> dict[str, torch.Tensor]:
         trainable = ((name, weight) for name, weight in self.model.named_parameters() if weight.requires_grad)
-        return {name: sharding.collected(weight) for name, weight in trainable}
+        return {
+            name: sharding.collected(self.zero.master(weight) if self.zero else weight) for name, weight in trainable
+        }
 
     def save_extras(self, folder: Path) -> None:
         """For a subclass's own state. Runs on the first process."""
@@ -83,7 +86,9 @@ class Saving(Trainer):
         return str(self._staging or self.args.output_dir)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        stored = self.optimizer.state_dict()
+        if self.zero:
+            self.zero.save(Path(output_dir))
+        stored = self.optimizer.state_dict() if not self.zero else {"state": {}}
         stored["state"] = {
             index: {name: sharding.collected(value) for name, value in state.items()}
             for index, state in stored["state"].items()
@@ -94,6 +99,9 @@ class Saving(Trainer):
             self.save_extras(Path(output_dir))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        if self.zero:
+            self.zero.load(Path(resume_from_checkpoint))
+            return
         stored = load_file(Path(resume_from_checkpoint, WEIGHTS))
         with torch.no_grad():
             for name, weight in self.model.named_parameters():
@@ -107,4 +115,7 @@ class Saving(Trainer):
             state |= {name: sharding.like(weights[index], v) for name, v in state.items() if torch.is_tensor(v)}
         self.optimizer.load_state_dict(stored)
         self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER)))
+        # Making the scheduler has set the first step's rate again.
+        for group, rate in zip(self.optimizer.param_groups, self.lr_scheduler.get_last_lr(), strict=True):
+            group["lr"] = rate
         self.load_extras(Path(checkpoint))

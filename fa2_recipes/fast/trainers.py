@@ -17,7 +17,7 @@ from fa2_recipes.config import TrainConfig
 from fa2_recipes.errors import InputError
 from fa2_recipes.fast import route
 from fa2_recipes.fast.engine import Scores
-from fa2_recipes.fast.loop import Step, StepLoop, trained_tokens
+from fa2_recipes.fast.loop import Step, trained_tokens
 from fa2_recipes.fast.reference import Reference
 from fa2_recipes.fast.rows import Row
 from fa2_recipes.fast.saving import Saving
@@ -26,7 +26,7 @@ from fa2_recipes.fast.splitting import MicroBatch
 _PER_TOKEN_METRICS = ("entropy", "mean_token_accuracy", "logits/chosen", "logits/rejected")
 
 
-class _OnLoop(StepLoop, Saving):
+class _OnLoop(Saving):
     def __init__(self, model: nn.Module, args: Any, *, recipe: TrainConfig, **kwargs: Any) -> None:
         """Takes the arguments of TRL's trainer, the recipe's flags, and rows that `data.prepare` made."""
         self.recipe = recipe

@@ -27,6 +27,9 @@ from fa2_recipes.models import adapters
 
 def load(config: TrainConfig, dtype: torch.dtype, *, reward: bool = False) -> PreTrainedModel:
     """The model of `config`, with its adapter unless the method is `full`. With `reward`, it has a `score` head."""
+    if config.strategy.startswith("zero") and dtype == torch.float16:
+        cause = "In fp16, DeepSpeed scales and skips steps by itself, where the guards cannot see it."
+        raise InputError(cause, "Take --strategy fsdp or ddp.")
     empty = skeleton(config, reward=reward)
     packed = config.fast and not reward and packing_obstacle(empty) is None
     attention = choice.choose(config.attention, empty, dtype, packed)

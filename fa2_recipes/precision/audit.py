@@ -52,11 +52,9 @@ class Audit(TrainerCallback):
         if self._watcher is None:
             return
         self._check_passes(self._watcher)
-        gradients = ((tensor.name, tensor.gradient()) for tensor in self._trained)
-        found = ((name, gradient.dtype, torch.float32) for name, gradient in gradients if gradient is not None)
+        found = ((t.name, dtype, torch.float32) for t in self._trained if (dtype := t.gradient_dtype()))
         self._check_dtypes("gradients", found, _STEP_4)
         self._stop_on_fault()
-        self._sample = Sample(self._trained)
         self._learning_rate = max(float(group["lr"]) for group in optimizer.param_groups)
 
     def on_optimizer_step(self, args: TrainingArguments, *_: Any, optimizer: Any, **__: Any) -> None:
@@ -83,6 +81,8 @@ class Audit(TrainerCallback):
         # A fresh LoRA's A gets its first gradient only after B has moved, so one step is too few.
         if self._watcher is not None and self._update_judged and self._steps >= 3:
             self._close()
+        if self._watcher is not None:
+            self._sample = Sample(self._trained)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         if self._watcher is not None:
@@ -130,15 +130,14 @@ class Audit(TrainerCallback):
             self._record(f"{kind} pass", found, fault)
 
     def _check_update(self, warming_up: bool) -> None:
-        changed, with_gradient = self._sample.changed()
+        update = self._sample.update()
+        changed, with_gradient = update.changed, update.with_gradient
         self._idle_steps = 0 if with_gradient else self._idle_steps + 1
         fault = None
         if self._idle_steps >= _MOST_IDLE_STEPS:
             fix = "Check that the rows have tokens under the loss, and that the trainable modules are in use."
             fault = GuardError(f"Every gradient was zero for {self._idle_steps} steps, {self._first()} too.", fix)
-        self._record(
-            "non-zero gradients", f"{self._sample.tensors_with_gradient()} of {len(self._trained)} tensors", fault
-        )
+        self._record("non-zero gradients", f"{update.tensors_with_gradient} of {len(self._trained)} tensors", fault)
         if not with_gradient or (warming_up and changed < _LEAST_CHANGED * with_gradient):
             return
         share = f"{changed / with_gradient:.1%}"

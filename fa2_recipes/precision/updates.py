@@ -26,36 +26,65 @@ class Trained:
     def gradient(self) -> torch.Tensor | None:
         return None if self.weight.grad is None else _local(self.weight.grad)
 
+    def gradient_dtype(self) -> torch.dtype | None:
+        return None if self.weight.grad is None else self.weight.grad.dtype
+
     def optimizer_state(self) -> list[torch.Tensor]:
         return [state for state in self.optimizer.state.get(self.weight, {}).values() if torch.is_tensor(state)]
 
 
+class _ZeroPartition(Trained):
+    """DeepSpeed updates flat fp32 partitions. The modules' own parameters are only copies for the arithmetic."""
+
+    def gradient(self) -> torch.Tensor | None:
+        # DeepSpeed frees the gradients inside its step. Adam's first moment is zero where they all were.
+        return self.optimizer.state.get(self.weight, {}).get("exp_avg")
+
+    def gradient_dtype(self) -> torch.dtype | None:
+        return self.optimizer.gradient_accumulation_dtype
+
+
 def trained_tensors(model: nn.Module, optimizer: Any) -> list[Trained]:
+    inner = optimizer
+    while inner is not None:
+        for name in ("single_partition_of_fp32_groups", "fp32_partitioned_groups_flat"):
+            if partitions := vars(inner).get(name):
+                return [_ZeroPartition(f"ZeRO partition {i}", part, inner) for i, part in enumerate(partitions)]
+        inner = vars(inner).get("optimizer")
     return [Trained(name, weight, optimizer) for name, weight in model.named_parameters() if weight.requires_grad]
 
 
+@dataclass
+class Update:
+    tensors_with_gradient: int
+    with_gradient: int
+    """The sampled values that had a gradient."""
+    changed: int
+    """Those of them that the update changed."""
+
+
 class Sample:
-    """Evenly spread values of each trained tensor, taken before an update. All processes take it together."""
+    """Evenly spread values of each trained tensor, taken before a step."""
 
     def __init__(self, trained: list[Trained]) -> None:
-        self._tensors = []
-        for tensor in trained:
-            value, gradient = _spread(tensor.value()), tensor.gradient()
-            moving = torch.zeros_like(value, dtype=torch.bool) if gradient is None else _spread(gradient) != 0
-            has_gradient = moving.any() if gradient is None else gradient.any()
-            self._tensors.append((tensor, value.clone(), moving, has_gradient))
+        self._trained = trained
+        self._before = self._values()
 
-    def tensors_with_gradient(self) -> int:
-        flags = torch.stack([has_gradient for *_, has_gradient in self._tensors])
-        return int(processes.add(flags.long()).count_nonzero())
+    def update(self) -> Update:
+        """After the optimizer's step, and before the gradients are cleared. Every process must ask."""
+        changed = self._values() != self._before
+        moving, flags = [], []
+        for tensor in self._trained:
+            gradient = tensor.gradient()
+            gradient = tensor.value().new_zeros(1).expand(tensor.value().numel()) if gradient is None else gradient
+            moving.append(_spread(gradient) != 0)
+            flags.append(gradient.any())
+        had_gradient = torch.cat(moving)
+        counts = processes.add(torch.stack([had_gradient.sum(), (had_gradient & changed).sum()]))
+        return Update(int(processes.add(torch.stack(flags).long()).count_nonzero()), *counts.tolist())
 
-    def changed(self) -> tuple[int, int]:
-        """Of the sampled values that had a gradient: how many have changed since, and how many there are."""
-        now = torch.cat([_spread(tensor.value()) for tensor, *_ in self._tensors])
-        before = torch.cat([value for _, value, _, _ in self._tensors])
-        moving = torch.cat([moving for _, _, moving, _ in self._tensors])
-        changed, total = processes.add(torch.stack([(moving & (now != before)).sum(), moving.sum()])).tolist()
-        return changed, total
+    def _values(self) -> torch.Tensor:
+        return torch.cat([_spread(tensor.value()) for tensor in self._trained])
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:

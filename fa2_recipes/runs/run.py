@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import platform
 import shlex
 import shutil
@@ -9,6 +10,7 @@ import sys
 import time
 from contextlib import suppress
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -19,7 +21,7 @@ from accelerate import PartialState
 from transformers import PrinterCallback
 from transformers.utils import logging as transformers_logging
 
-from fa2_recipes import __version__, console, hardware, hub, processes, records
+from fa2_recipes import __version__, console, hardware, hub, processes, records, reporting
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.data import Prepared
 from fa2_recipes.errors import InputError, RecipeError, Stopped
@@ -94,6 +96,8 @@ class Run:
         }
         self._record["results"].pop("error", None)
         self._on_first(lambda: self._folder.begin(self._record, step))
+        if not all(processes.gather((self.output_dir / records.RUN).exists())):
+            raise InputError(f"Not every machine sees {self.output_dir}.", "Give an --output_dir that they all share.")
         self._has_begun = True
         console.say("run", f"{self.output_dir}: " + (f"going on after step {step}" if step else "starting"))
 
@@ -115,6 +119,7 @@ class Run:
         with storage.staging(self.output_dir) as staging:
             trainer.save_model(str(staging))
             self._on_first(lambda: self._publish(staging))
+        self._on_first(self._write_pages)
         self._summarize()
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
@@ -127,6 +132,7 @@ class Run:
                 # A full disk must not hide the error that ended the run.
                 with suppress(OSError):
                     self._write_record()
+                    self._write_pages()
         finally:
             self._folder.close()
             hardware.limit_memory(None)
@@ -137,6 +143,11 @@ class Run:
 
     def _join_processes(self) -> None:
         hardware.avoid_fragmentation()
+        if any(os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true" for name in ("FSDP", "DEEPSPEED")):
+            cause = "The launcher sets up FSDP or DeepSpeed itself, which would not keep the precision rule."
+            raise InputError(cause, "Launch with `accelerate launch --multi_gpu` or torchrun, and give --strategy.")
+        if self._config.strategy.startswith("zero") and find_spec("deepspeed") is None:
+            raise InputError(f"--strategy {self._config.strategy} needs DeepSpeed.", "Run `pip install deepspeed`.")
         backend = processes.backend()
         self._owns_group = backend is not None and not dist.is_initialized()
         if backend is None and self._config.strategy != "ddp":
@@ -195,6 +206,10 @@ class Run:
             "eval_after": evaluations[-1] if evaluations and evaluations[-1]["step"] > 0 else None,
         }
         records.write_run(self.output_dir, self._record)
+
+    def _write_pages(self) -> None:
+        reporting.write_report(self.output_dir)
+        reporting.write_model_card(self.output_dir)
 
     def _summarize(self) -> None:
         if processes.rank() != 0:
