@@ -115,7 +115,7 @@ class Variants:
         dtype = (self._dtype or torch.float32) if run.method == "full" else DTYPES[run.precision]
         options: dict[str, Any] = {"num_labels": 1} if reward else {}
         try:
-            with hub.explained(name), _without_load_report():
+            with hub.explained(name), without_load_report():
                 architecture = AutoConfig.from_pretrained(name, **source)
                 if run.method == "qlora" and not hasattr(architecture, "quantization_config"):
                     options["quantization_config"] = BitsAndBytesConfig(
@@ -181,7 +181,7 @@ def _autocast(dtype: torch.dtype | None) -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def _without_load_report() -> Iterator[None]:
+def without_load_report() -> Iterator[None]:
     """It advises training a reward model's head, which comes with the adapter. Missing weights are checked above."""
 
     def is_sound(record: logging.LogRecord) -> bool:

@@ -1,0 +1,65 @@
+"""A new folder that appears whole or not at all, and never in place of anything. Needs no torch."""
+
+import shutil
+import signal
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from fa2_recipes import records
+from fa2_recipes.config.model import require
+from fa2_recipes.errors import GuardError, InputError, Stopped, first_line
+
+_ELSEWHERE = "Give another --output_dir."
+
+
+@contextmanager
+def new_folder(name: str) -> Iterator[Path]:
+    """Yields a hidden folder beside `name`, and renames it if the block succeeds. `name` may be an empty folder."""
+    target = Path(name).expanduser().resolve()
+    staging = target.parent / f".{target.name}.partial-{uuid.uuid4().hex[:8]}"
+    try:
+        is_free = not target.exists() or (target.is_dir() and not any(target.iterdir()))
+        require(is_free, f"{name} exists, and is not an empty folder.", f"{_ELSEWHERE} Nothing is ever replaced.")
+        is_fixed = target.is_mount() or target == Path.cwd()
+        require(not is_fixed, f"{name} is the working folder or a mount point.", "Name a new folder inside it.")
+        staging.mkdir(parents=True)
+    except OSError as error:
+        raise InputError(f"Cannot write in {target.parent}: {error.strerror}.", _ELSEWHERE) from error
+    try:
+        with _stopping_on_sigterm():
+            yield staging
+            for path in staging.iterdir():
+                if path.is_file():
+                    # safetensors lets only the owner read its files.
+                    path.chmod(staging.stat().st_mode & 0o666)
+                records.flush(path)
+            # This fails if the target has been filled in the meantime.
+            staging.rename(target)
+            records.flush(target.parent)
+    except (OSError, SafetensorError) as error:
+        cause = f"Cannot write {name}: {getattr(error, 'strerror', None) or first_line(error)}."
+        raise GuardError(cause, "Make room, or give another --output_dir. Nothing was left behind.") from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextmanager
+def _stopping_on_sigterm() -> Iterator[None]:
+    """Left alone, the signal would end the process before it clears its gigabytes away."""
+
+    def stop(number: int, _frame: object) -> None:
+        raise Stopped("stopped before the end. Nothing was left behind.", 128 + number)
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -1,0 +1,114 @@
+"""How far a merged model is from the adapter model, beside how far training moved that.
+
+Everything computes in fp32, a layer at a time, so the drift is that of the stored weights alone.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fa2_recipes import data, hardware
+from fa2_recipes.errors import GuardError
+from fa2_recipes.inference import scoring
+from fa2_recipes.inference.generation import positions
+from fa2_recipes.inference.variants import BASE, START, TUNED, Variants, attention_for, auto_class, without_load_report
+
+_PROBES = (
+    (
+        "Why is the sky blue?",
+        "Air scatters short waves of light more than long ones, so blue reaches us from all sides.",
+    ),
+    ("A box holds 12 eggs. How many are in 7 boxes?", "Seven boxes hold 7 * 12 = 84 eggs. The answer is 84."),
+    ("Write a Python function that reverses a string.", "def reverse(text):\n    return text[::-1]"),
+    (
+        "My order has not come yet. What can I do?",
+        "I am sorry to hear that. Please send me its number, and I will look.",
+    ),
+)
+
+
+class Probe:
+    """Holds the outputs of the loaded models on a few fixed chats, so that those can be freed before the check."""
+
+    def __init__(self, variants: Variants) -> None:
+        self._run, tokenizer = variants.run, variants.tokenizer
+        self._pad, self._attention = tokenizer.pad_token_id, attention_for(variants.model.config)
+        self._sequences, self._starts = [], []
+        for question, answer in _PROBES:
+            prompt = data.prompt_ids(tokenizer, [{"role": "user", "content": question}])
+            ids = prompt + tokenizer.encode(answer, add_special_tokens=False) + data.stop_token_ids(tokenizer)[:1]
+            cut = max(len(ids) - positions(variants.model), 0)
+            self._sequences.append(ids[cut:])
+            self._starts.append(max(len(prompt) - 1 - cut, 0))
+        self._outputs = {}
+        for name in [TUNED, BASE, START] if variants.find_start() else [TUNED, BASE]:
+            with variants.use(name) as model:
+                self._outputs[name] = self._output(model)
+
+    def effects(self) -> dict[str, float]:
+        """The distance of the tuned model from each of the others."""
+        return {name: self._distance(output) for name, output in self._outputs.items() if name != TUNED}
+
+    def drift(self, folder: Path) -> float:
+        """The distance of the tuned model from the one in `folder`, loaded by plain transformers."""
+        with without_load_report():
+            model, report = auto_class(self._run).from_pretrained(
+                folder,
+                dtype="auto",
+                attn_implementation=self._attention,
+                trust_remote_code=bool(self._run.flags.get("trust_remote_code")),
+                use_kernels=False,
+                output_loading_info=True,
+            )
+        if odd := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
+            raise GuardError(f"The merged model does not load whole: see {odd[0]}.", "Use the run without merging.")
+        with torch.no_grad():
+            return self._distance(self._output(model))
+
+    def _output(self, model: nn.Module) -> Tensor:
+        """The rewards, or else the next token's probabilities at each position of the answers."""
+        with _in_fp32(model):
+            logits = scoring.forward(model, self._sequences, self._pad).cpu()
+        if self._run.task == "reward":
+            return logits
+        spans = zip(logits, self._starts, self._sequences, strict=True)
+        return torch.cat([row[start : len(ids) - 1] for row, start, ids in spans]).softmax(-1)
+
+    def _distance(self, output: Tensor) -> float:
+        """The mean change of a reward, or the mean share of the probability that went to other tokens."""
+        return float((output - self._outputs[TUNED]).abs().sum(-1).mean()) / (1 if self._run.task == "reward" else 2)
+
+
+@contextmanager
+def _in_fp32(model: nn.Module) -> Iterator[None]:
+    """Each layer's weights are fp32 and on the device while it runs, and all others throughout."""
+    device = hardware.device()
+    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    nested = {inner for stack in stacks for layer in stack for inner in layer.modules()}
+    layers = [layer for stack in stacks if stack not in nested for layer in stack]
+    held: dict[Tensor, Tensor] = {}
+
+    def widen(weights: Any) -> None:
+        for weight in weights:
+            if weight.is_floating_point() and not hasattr(weight, "quant_state"):
+                held[weight], weight.data = weight.data, weight.data.to(device, torch.float32)
+
+    def put_back(weights: Any) -> None:
+        for weight in weights:
+            weight.data = held.pop(weight, weight.data)
+
+    for buffer in model.buffers():
+        buffer.data = buffer.data.to(device)
+    widen(set(model.parameters()) - {weight for layer in layers for weight in layer.parameters()})
+    hooks = [layer.register_forward_pre_hook(lambda module, _: widen(module.parameters())) for layer in layers]
+    hooks += [layer.register_forward_hook(lambda module, *_: put_back(module.parameters())) for layer in layers]
+    try:
+        yield
+    finally:
+        put_back(list(held))
+        for hook in hooks:
+            hook.remove()

@@ -1,0 +1,168 @@
+"""Writes a model with its adapter merged in. One weight at a time is fp32, and one shard at a time is in memory."""
+
+import copy
+import json
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+from bitsandbytes.functional import dequantize_4bit
+from bitsandbytes.nn import Linear4bit
+from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import AuxiliaryTrainingWrapper
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
+from transformers.pytorch_utils import Conv1D
+
+from fa2_recipes.errors import InputError
+from fa2_recipes.inference.generation import stop_ids
+from fa2_recipes.inference.variants import Variants, auto_class
+from fa2_recipes.precision.policy import dtype_name, frozen_weights
+
+SHARD_BYTES = 2 * 10**9
+_LAYER = re.compile(r".*?\.\d+\.")
+
+
+def write(variants: Variants, folder: Path, dtype: torch.dtype, shard_bytes: int = SHARD_BYTES) -> None:
+    """Fills `folder` with the weights, the configs and the tokenizer. The loaded model stays as it is."""
+    model = variants.model.get_base_model() if isinstance(variants.model, PeftModel) else variants.model
+    blank = _blank(variants, model)
+    with torch.no_grad():
+        tied = _still_tied(model, blank)
+        dtypes = {name: wanted for name, _, wanted in frozen_weights(blank, dtype)}
+        names = blank.state_dict().keys() - tied
+        weights = (
+            (name, _stored(name, weight, dtypes.get(name))) for name, weight in _weights(model, blank) if name in names
+        )
+        _write_shards(folder, blank, weights, shard_bytes)
+
+    config, tokenizer = blank.config, variants.tokenizer
+    config.architectures = [type(blank).__name__]
+    config.dtype = config.get_text_config().dtype = dtype
+    if variants.run.task != "reward":
+        generation = copy.deepcopy(model.generation_config)
+        stops = stop_ids(model, tokenizer)
+        generation.eos_token_id, generation.pad_token_id = stops, tokenizer.pad_token_id
+        config.get_text_config().eos_token_id = stops[0]
+        # Not `save_pretrained`, which refuses the stray sampling settings that many published models have.
+        generation.to_json_file(folder / "generation_config.json")
+    if blank.is_remote_code():
+        custom_object_save(blank, folder, config=config)
+    config.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def _blank(variants: Variants, model: Any) -> Any:
+    """The standard model that is to be written, without weights."""
+    config = copy.deepcopy(model.config)
+    for name in ("quantization_config", "_pre_quantization_dtype"):
+        vars(config).pop(name, None)
+    trusted = bool(variants.run.flags.get("trust_remote_code"))
+    with torch.device("meta"):
+        return auto_class(variants.run).from_config(config, trust_remote_code=trusted).requires_grad_(False)
+
+
+def _still_tied(model: Any, blank: Any) -> set[str]:
+    """The name of the output layer's weight, if it needs no copy. Unties `blank` if training changed only one side."""
+    head, embeddings = blank.get_output_embeddings(), blank.get_input_embeddings()
+    if head is None or head.weight is not embeddings.weight:
+        return set()
+    names = {module: name for name, module in blank.named_modules()}
+    if torch.equal(*(_merged(model.get_submodule(names[module])).weight.float() for module in (head, embeddings))):
+        return {f"{names[head]}.weight"}
+    blank.config.tie_word_embeddings = blank.config.get_text_config().tie_word_embeddings = False
+    head.weight = nn.Parameter(head.weight.clone(), requires_grad=False)
+    return set()
+
+
+def _weights(module: nn.Module, blank: nn.Module, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Walks the standard model, taking each value from the same place in the trained one."""
+    module = _merged(module)
+    for name, _ in (*blank.named_parameters(recurse=False), *blank.named_buffers(recurse=False)):
+        value = getattr(module, name)
+        # Quantizing turns GPT-2's transposed layers into ordinary ones.
+        is_transposed = name == "weight" and isinstance(blank, Conv1D) and not isinstance(module, Conv1D)
+        yield prefix + name, value.T if is_transposed else value
+    for name, child in blank.named_children():
+        yield from _weights(getattr(module, name), child, f"{prefix}{name}.")
+
+
+def _merged(module: Any) -> Any:
+    """The plain module that computes what `module` does: a copy in fp32, if it is adapted or quantized."""
+    if isinstance(module, AuxiliaryTrainingWrapper):
+        return _merged(copy.deepcopy(module).float().unload_and_optionally_merge_module(True, False, None))
+    if isinstance(module, Linear4bit):
+        return _dequantized(module)
+    if not isinstance(module, BaseTunerLayer):
+        return module
+    if not isinstance(module.get_base_layer(), Linear4bit):
+        layer = copy.deepcopy(module).float()
+        if hasattr(layer, "unload_and_optionally_merge_module"):
+            return layer.unload_and_optionally_merge_module(True, False, None)
+        layer.merge()
+        return layer.get_base_layer()
+    # PEFT's own merge would quantize the sum again, which rounds most of the adapter away.
+    dense, (name,) = _dequantized(module.get_base_layer()), module.active_adapters
+    if name in module.lora_variant:
+        dense.weight.copy_(module.lora_variant[name].merge_safe(module, name, dense.weight))
+    else:
+        dense.weight += module.scaling[name] * module.lora_B[name].weight @ module.lora_A[name].weight
+    if module.lora_bias[name]:
+        if dense.bias is None:
+            raise InputError("The adapter adds a bias to a layer that has none.", "Use it without merging.")
+        dense.bias += module.scaling[name] * module.lora_B[name].bias
+    return dense
+
+
+def _dequantized(layer: Any) -> nn.Linear:
+    state = copy.copy(layer.weight.quant_state)
+    state.dtype = torch.float32
+    dense = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
+    dense.weight = nn.Parameter(dequantize_4bit(layer.weight.data, state), requires_grad=False)
+    if layer.bias is not None:
+        dense.bias = nn.Parameter(layer.bias.to(torch.float32, copy=True), requires_grad=False)
+    return dense
+
+
+def _stored(name: str, weight: Tensor, dtype: torch.dtype | None) -> Tensor:
+    stored = weight.detach().to("cpu", dtype or weight.dtype, copy=True).contiguous()
+    if dtype and not stored.isfinite().all():
+        raise InputError(f"{name} has values that {dtype_name(dtype)} cannot hold.", "Take --dtype bf16 or fp32.")
+    return stored
+
+
+def _write_shards(folder: Path, blank: Any, weights: Iterator[tuple[str, Tensor]], shard_bytes: int) -> None:
+    shards: list[list[str]] = []
+    held: dict[str, Tensor] = {}
+    total = 0
+
+    def flush() -> None:
+        # Under the names of the published checkpoints, which other tools expect.
+        named = {name: value.contiguous() for name, value in revert_weight_conversion(blank, held).items()}
+        save_file(named, folder / f"{len(shards)}.safetensors", metadata={"format": "pt"})
+        shards.append(list(named))
+        held.clear()
+
+    # A layer stays in one shard, because renaming may join or split its weights.
+    for _, layer in groupby(weights, key=lambda item: found[0] if (found := _LAYER.match(item[0])) else item[0]):
+        if sum(value.nbytes for value in held.values()) >= shard_bytes:
+            flush()
+        for name, value in layer:
+            held[name] = value
+            total += value.nbytes
+    flush()
+
+    places = {}
+    for number, names in enumerate(shards):
+        file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors"
+        (folder / f"{number}.safetensors").rename(folder / file)
+        places |= dict.fromkeys(names, file)
+    if shards[1:]:
+        index = {"metadata": {"total_size": total}, "weight_map": places}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
