@@ -93,9 +93,9 @@ def _show(result: dict[str, Any]) -> None:
     terminal.print(" ".join(notes), soft_wrap=True)
     for sample in result["answers"][:_SHOWN_ANSWERS]:
         prompt = " ".join(sample["prompt"].split())
-        terminal.print()
-        title = "... " * (len(prompt) > _SHOWN_CHARACTERS) + prompt[-_SHOWN_CHARACTERS:]
-        console.table(title, list(models), [[_excerpt(sample[name]) for name in models]], stderr=False)
+        end = "... " * (len(prompt) > _SHOWN_CHARACTERS) + prompt[-_SHOWN_CHARACTERS:]
+        terminal.print(f"\n{console.plain(end)}", style="bold", soft_wrap=True)
+        console.table("", list(models), [[_excerpt(sample[name]) for name in models]], stderr=False)
 
 
 def _cell(figure: dict[str, float] | None, form: str) -> str:

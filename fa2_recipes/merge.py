@@ -17,6 +17,8 @@ __all__: list[str] = []
 _MUCH = 0.25
 # Sums in fp32 differ by about this much with their order alone.
 _NOISE = 1e-4
+# In fp32, a drift above this is a fault. Less can come from constants that a 16-bit model rounds, as Gemma does.
+_WRONG = 0.02
 _AGAINST = {"base": "the base model", "start": "the adapter that the run went on from"}
 
 
@@ -58,7 +60,7 @@ def main(config: Config) -> None:
 
 def _judge(drift: float, effects: dict[str, float], dtype: str, reward: bool) -> None:
     def shown(distance: float) -> str:
-        return f"{distance:.2g}" if reward else f"{100 * distance:.2g}%"
+        return f"{distance:.3g}" if reward else f"{100 * distance:.3g}%"
 
     what = "a reward" if reward else "the next token's probabilities"
     for name, effect in effects.items():
@@ -67,12 +69,14 @@ def _judge(drift: float, effects: dict[str, float], dtype: str, reward: bool) ->
     effect = effects.get("start", effects["base"])
     share = f", {drift / effect:.1%} of the run's effect" if effect else ""
     console.say("drift", f"merging moved {'it' if reward else 'them'} by {shown(drift)}{share}")
+    if not math.isfinite(drift) or (dtype == "fp32" and drift > _WRONG):
+        fix = "Use the run without merging."
+        raise GuardError("The merged model is not the run's model, so it was not saved.", fix)
     if drift <= max(_MUCH * effect, _NOISE):
         return
-    if dtype == "fp32" or not math.isfinite(drift):
-        raise GuardError(
-            "The merged model is not the run's model, so it was not saved.", "Use the run without merging."
-        )
+    if dtype == "fp32":
+        console.warn("The run's effect is hardly above the drift, although fp32 rounded nothing. Check it with eval")
+        return
     finer = " --dtype fp16 has the size of bf16 and rounds eight times less." if dtype == "bf16" else ""
     console.warn(
         f"Rounding to {dtype} has blurred much of what this run learnt. --dtype fp32 keeps it, if the model is loaded "

@@ -112,11 +112,11 @@ def _merged(module: Any) -> Any:
     if name in module.lora_variant:
         dense.weight.copy_(module.lora_variant[name].merge_safe(module, name, dense.weight))
     else:
-        dense.weight += module.scaling[name] * module.lora_B[name].weight @ module.lora_A[name].weight
+        dense.weight.add_(module.scaling[name] * module.lora_B[name].weight @ module.lora_A[name].weight)
     if module.lora_bias[name]:
         if dense.bias is None:
             raise InputError("The adapter adds a bias to a layer that has none.", "Use it without merging.")
-        dense.bias += module.scaling[name] * module.lora_B[name].bias
+        dense.bias.add_(module.scaling[name] * module.lora_B[name].bias)
     return dense
 
 
@@ -158,7 +158,7 @@ def _write_shards(folder: Path, blank: Any, weights: Iterator[tuple[str, Tensor]
             total += value.nbytes
     flush()
 
-    places = {}
+    places: dict[str, str] = {}
     for number, names in enumerate(shards):
         file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors"
         (folder / f"{number}.safetensors").rename(folder / file)

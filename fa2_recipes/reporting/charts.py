@@ -8,7 +8,8 @@ from statistics import fmean
 from fa2_recipes.reporting.history import History, Points
 
 WIDTH, HEIGHT = 360, 200
-LEFT, RIGHT, TOP, BOTTOM = 46, 346, 8, 178
+RIGHT, TOP, BOTTOM = 346, 8, 178
+_DIGIT_WIDTH = 8
 COLOURS = 8
 _MOST_POINTS = 300
 
@@ -24,7 +25,7 @@ _CHARTS = {
         **{"rewards/accuracies": "training", "eval_rewards/accuracies": "held out"},
         **{"accuracy": "training", "eval_accuracy": "held out"},
     },
-    "Log-probability of an answer": {"logps/chosen": "chosen", "logps/rejected": "rejected"},
+    "Log-probabilities": {"logps/chosen": "chosen", "logps/rejected": "rejected"},
     "Token accuracy": {"mean_token_accuracy": "training", "eval_mean_token_accuracy": "held out"},
     "Gradient norm": {"grad_norm": ""},
     "Learning rate": {"learning_rate": ""},
@@ -47,6 +48,7 @@ class Line:
 class Chart:
     title: str
     note: str
+    left: int
     lines: list[Line]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
@@ -72,9 +74,10 @@ def _chart(title: str, metrics: dict[str, str], runs: Sequence[History]) -> Char
     values = [value for *_, points in found for _, value in points] + [0.0] * (title in _FROM_ZERO)
     first, last = min(*steps, 0), max(*steps, 1)
     ticks = _ticks(min(values), max(values))
+    left = _DIGIT_WIDTH * (max(4, *(len(_label(tick)) for tick in ticks)) + 1)
 
     def x(step: float) -> float:
-        return round(LEFT + (step - first) / (last - first) * (RIGHT - LEFT), 1)
+        return round(left + (step - first) / (last - first) * (RIGHT - left), 1)
 
     def y(value: float) -> float:
         return round(BOTTOM - (value - ticks[0]) / (ticks[-1] - ticks[0]) * (BOTTOM - TOP), 1)
@@ -92,7 +95,7 @@ def _chart(title: str, metrics: dict[str, str], runs: Sequence[History]) -> Char
     is_thinned = any(len(run.series(metric)) > _MOST_POINTS for run in runs for metric in metrics)
     note = ("highest" if "grad_norm" in metrics else "mean") + " of neighbouring steps" if is_thinned else ""
     x_ticks = [(x(step), _label(step)) for step in _ticks(first, last) if step <= last and step == int(step)]
-    return Chart(title, note, lines, x_ticks, [(y(tick), _label(tick)) for tick in ticks])
+    return Chart(title, note, left, lines, x_ticks, [(y(tick), _label(tick)) for tick in ticks])
 
 
 def _thinned(points: Points, combine: Callable[[list[float]], float]) -> Points:

@@ -6,12 +6,13 @@ import pytest
 import tiny
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, BitsAndBytesConfig
 
 from fa2_recipes import merge, precision, records
 from fa2_recipes.errors import GuardError, InputError
 from fa2_recipes.inference import destination, merging
+from fa2_recipes.inference.drift import Probe
 from fa2_recipes.inference.finished import FinishedRun
 from fa2_recipes.inference.variants import Variants
 
@@ -108,9 +109,9 @@ def test_the_folder_has_the_template_and_stops_where_it_ends_a_turn(run_of, comm
     run = run_of("sft", model=model_of("llama", eos_token_id=0))
     command(merge, run=run, output_dir=tmp_path / "out")
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
-    generation = json.loads((tmp_path / "out/generation_config.json").read_text())
+    generation = AutoModelForCausalLM.from_pretrained(tmp_path / "out", **ON_CPU).generation_config
     assert tokenizer.chat_template == tiny.CHATML
-    assert generation["eos_token_id"] == [tokenizer.convert_tokens_to_ids("<|im_end|>"), 0]
+    assert generation.eos_token_id == [tokenizer.convert_tokens_to_ids("<|im_end|>"), 0]
     assert "library_name: transformers" in (tmp_path / "out/README.md").read_text()
     assert len({path.stat().st_mode for path in (tmp_path / "out").iterdir()}) == 1
 
@@ -133,6 +134,19 @@ def test_rounding_is_judged_against_the_last_runs_own_effect(run_of, command, tm
     assert 0 < shares[0] < 25 < shares[1]
     assert "warning" not in strong and "--dtype fp32 keeps it" in weak
     assert {weight.dtype for weight in load_file(tmp_path / "dpo/model.safetensors").values()} == {torch.bfloat16}
+
+
+def test_the_check_sees_a_merged_model_that_is_wrong_or_not_whole(run_of, model_of, tmp_path):
+    probe = Probe(Variants(FinishedRun(run_of("sft", "gpt2", method="lora")), None))
+    assert probe.drift(model_of("gpt2")) == pytest.approx(probe.effects()["base"], rel=1e-3)
+    assert probe.effects()["base"] > 0.02
+    shutil.copytree(model_of("gpt2"), tmp_path / "cut")
+    weights = load_file(tmp_path / "cut/model.safetensors")
+    save_file(
+        {name: w.clone() for name, w in weights.items() if "ln_f" not in name}, tmp_path / "cut/model.safetensors"
+    )
+    with pytest.raises(GuardError, match="does not load whole"):
+        probe.drift(tmp_path / "cut")
 
 
 @pytest.mark.parametrize("target", ["run", "run/run.json", "run/run.json/inside", "."])
