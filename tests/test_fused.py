@@ -128,8 +128,9 @@ def test_in_bf16_it_errs_no_more_than_stock(three_ways, method):
         assert ratio <= 1.5
 
 
-def test_in_bf16_dpo_margins_at_a_tiny_rate_err_no_more_than_stock(three_ways, train):
-    adapter = train(sft, "start", model=three_ways.model, learning_rate=2e-4).folder
+@pytest.mark.parametrize("start", ["fresh", "trained"])
+def test_in_bf16_dpo_margins_at_a_tiny_rate_err_no_more_than_stock(three_ways, train, start):
+    adapter = train(sft, "start", model=three_ways.model, learning_rate=2e-4).folder if start == "trained" else None
     margins = []
     for trainer in three_ways(dpo, adapter=adapter, learning_rate=1e-6, max_steps=5, eval_fraction=0):
         before = log_probs_of(trainer, 64)[1]
@@ -139,5 +140,5 @@ def test_in_bf16_dpo_margins_at_a_tiny_rate_err_no_more_than_stock(three_ways, t
         assert trainer.state.log_history[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
     exact, stock, fused = margins
     ratio = tiny.distance(fused, exact) / tiny.distance(stock, exact)
-    print(f"error of the fused margins over stock's: {ratio:.2f}")
+    print(f"error of the fused margins over stock's, {start} adapter: {ratio:.2f}")
     assert ratio <= 1.5

@@ -1,5 +1,6 @@
 """Lets a transformers model run on packed rows, through transformers' own attention interface."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -39,6 +40,29 @@ def packed_attention(model: PreTrainedModel) -> Iterator[None]:
         yield
     finally:
         config._attn_implementation = stock
+
+
+@contextmanager
+def without_misleading_warnings(*more: str) -> Iterator[None]:
+    """Hides transformers' warnings about FlashAttention and fp32 weights. Under autocast those weights are right."""
+    misleading = (
+        "only supports torch.float16 and torch.bfloat16",
+        "not initialized on GPU",
+        "Casting fp32 inputs",
+        *more,
+    )
+
+    def is_sound(record: logging.LogRecord) -> bool:
+        return not any(text in record.getMessage() for text in misleading)
+
+    loggers = [logging.getLogger(f"transformers.modeling_{name}") for name in ("utils", "flash_attention_utils")]
+    for logger in loggers:
+        logger.addFilter(is_sound)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(is_sound)
 
 
 def _forward(

@@ -44,8 +44,11 @@ def _uncovered(model: nn.Module, base: PreTrainedModel, strategy: str) -> Iterat
     if config.attention_dropout:
         yield "attention dropout"
     covered = set()
-    modules = (module for layer in base.model.layers for group in projections(layer).values() for module in group)
-    for module in (module for module in modules if isinstance(module, LoraLayer)):
+    groups = [group for layer in base.model.layers for group in projections(layer).values()]
+    adapted = [[module for module in group if isinstance(module, LoraLayer)] for group in groups]
+    if any(len({module.scaling.get("default") for module in group}) > 1 for group in adapted):
+        yield "LoRA scales that differ among q, k and v, or between gate and up"
+    for module in (module for group in adapted for module in group):
         if list(module.lora_A) != ["default"]:
             yield "several adapters"
         if module.lora_variant:

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fa2_recipes import console, hardware, processes
 from fa2_recipes.attention import choice
-from fa2_recipes.attention.interface import packed_attention
+from fa2_recipes.attention.interface import packed_attention, without_misleading_warnings
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.train import parse_size
 from fa2_recipes.fast import memory, route, selfcheck
@@ -24,7 +24,7 @@ from fa2_recipes.fast.rows import Row, fetch
 from fa2_recipes.fast.splitting import MicroBatch, size, split
 
 if TYPE_CHECKING:
-    from fa2_recipes.fast.layers import FusedModel
+    from fa2_recipes.fast.decoder import FusedModel
 
 Scores = dict[str, Tensor]
 """The fields of TRL's fused head, such as `log_probs` and `label_mask`, each `[sequences, tokens]`."""
@@ -82,6 +82,7 @@ class Engine:
 
     def use(self, plan: memory.Plan) -> None:
         self.plan = plan
+        self._ready: tuple[list[Row], list[MicroBatch]] = ([], [])
         if self.fused:
             self.fused.cache(plan.cached)
 
@@ -100,12 +101,21 @@ class Engine:
 
     def split(self, rows: list[Row]) -> list[MicroBatch]:
         """This process's micro-batches of one step."""
-        return split(rows, self.plan.capacity, self.packed, processes.count())[processes.rank()]
+        if rows is not self._ready[0]:
+            self._ready = rows, split(rows, self.plan.capacity, self.packed, processes.count())[processes.rank()]
+        return self._ready[1]
+
+    def get_ready(self, rows: list[Row]) -> None:
+        """Splits and packs the next step while the GPU is still busy with this one."""
+        for batch in self.split(rows) if rows and self.packed else ():
+            batch.packed  # noqa: B018
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Wraps the forward and backward passes: recomputed layers must find the model as it was."""
         with ExitStack() as stack:
+            if self.route.path == "padded":
+                stack.enter_context(without_misleading_warnings())
             if self.route.path == "packed":
                 stack.enter_context(packed_attention(self.base))
             if self.route.path != "fused" and self.dtype != torch.float32 and self.config.method == "lora":

@@ -32,15 +32,19 @@ class Footprint:
     boundary: int
     """Per token and layer: the input from which they can be recomputed."""
     working: int
-    """Per token: what lives only while one layer or the head runs."""
+    """Per token: what lives only during one layer's backward pass."""
+    head: int
+    """Per token: what lives only while the head runs."""
+    layer_weights: int
+    """The number of weights in one layer."""
 
     def need(self, tokens: int, recomputed: int, cached: int = 0, offload: bool = False) -> int:
         """The peak for one micro-batch. The first layers are recomputed, so the kept ones are freed before that."""
-        kept_layers = max(self.layers - recomputed, 1)
-        stored = kept_layers * self.kept + (0 if offload else recomputed * self.boundary)
+        stored = (self.layers - recomputed) * self.kept + min(recomputed, 2 if offload else recomputed) * self.boundary
+        working = max(self.working + self.kept * (recomputed == self.layers), self.head)
         # The layers that are not cached share one layer's buffers.
         buffers = min(cached + 1, self.layers) * self.cacheable
-        return self.weights + self.state + self.scratch + buffers + tokens * (stored + self.working)
+        return self.weights + self.state + self.scratch + buffers + tokens * (stored + working)
 
 
 def measure(
@@ -80,12 +84,14 @@ def measure(
     if path == "fused":
         kept = unit * (4 * hidden + 2 * queries + 2 * keys + gathered + 2 * inner + 256)
         kept += unit * (queries + keys) if config.model_type == "qwen3" else 0
-        working = max(unit * (inner + 3 * hidden), attention - unit * 2 * inner, unit * (vocabulary / 4 + 2 * hidden))
+        working = max(unit * (inner + 3 * hidden), attention - unit * 2 * inner)
+        head = unit * (vocabulary // 4 + 4 * hidden)
         # A micro-batch's gradients exist beside the sum of the earlier ones.
         scratch, cacheable = 4.0 * trainable, 1.05 * unit * sum(linear) / layers
     else:
-        residual = 4 if frozen == 0 else unit
-        kept = unit * (6 * hidden + 2 * queries + 2 * keys + gathered + 4 * inner) + (8 + 2 * residual) * hidden
+        # Norms keep their input in fp32, and more copies when their own weights train.
+        kept = unit * (3 * hidden + 2 * queries + 2 * keys + gathered + 4 * inner) + (8 if frozen else 22) * hidden
+        head = 16 * hidden
         working = max(unit * 4 * inner, attention) + 12 * hidden
         # Autocast's copies of what trains, a dequantized weight, and the tiles of TRL's head.
         scratch = unit * (trainable * (unit < 4) + 2 * max(linear, default=0) + 2**12 * min(vocabulary, 2**15))
@@ -104,6 +110,8 @@ def measure(
         kept=int(kept),
         boundary=hidden * (4 if frozen == 0 else unit),
         working=int(working),
+        head=head,
+        layer_weights=max(frozen + trainable - vocabulary * hidden, 1) // layers + 1,
     )
 
 

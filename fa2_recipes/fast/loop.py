@@ -1,6 +1,7 @@
 """The Trainer's loop with one whole optimizer step for a batch, which is split here and adds up to the same update."""
 
 import dataclasses
+import gc
 from collections import defaultdict
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
@@ -84,6 +85,7 @@ class StepLoop(Trainer):
         self.engine = Engine(self.model, self.recipe, self.task, dtype, self.padded_scores, router_logits)
         if self.recipe.strategy == "fsdp":
             sharding.shard(self.model, self.accelerator, dtype)
+        self._trainable = [weight for weight in self.model.parameters() if weight.requires_grad]
         self.engine.start([rows for rows in (self.train_dataset, self.eval_dataset) if rows is not None])
         if self.recipe.strategy.startswith("zero"):
             from fa2_recipes.fast.zero import Zero
@@ -99,7 +101,18 @@ class StepLoop(Trainer):
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self.start()
         self._is_training = None
-        return super().train(*args, **kwargs)
+        # The GPU stands idle between two steps. Walking every module, or every object for garbage, would prolong that.
+        self.model.zero_grad = self._zero_grad
+        gc.freeze()
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            gc.unfreeze()
+            del self.model.zero_grad
+
+    def _zero_grad(self, set_to_none: bool = True) -> None:
+        for weight in self._trainable:
+            weight.grad = None
 
     def get_train_dataloader(self) -> Steps:
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
@@ -115,10 +128,11 @@ class StepLoop(Trainer):
     def get_total_train_batch_size(self, args: Any) -> int:
         return self.recipe.batch_size
 
-    def training_step(self, model: nn.Module, inputs: dict[str, list[Row]], num_items_in_batch: Any = None) -> Tensor:
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         self.set_mode(model, training=True)
         rows = inputs["rows"]
         metrics = self._fitted(model, rows)
+        self.engine.get_ready(inputs["upcoming"]() if "upcoming" in inputs else [])
         self.outcome = Outcome(rows, metrics.pop("loss"))
         self.state.num_input_tokens_seen += sum(row.length for row in rows)
         self.report(metrics | {"num_tokens": self.state.num_input_tokens_seen})
@@ -193,7 +207,7 @@ class StepLoop(Trainer):
         return totals
 
     def _clip_grad_norm(self, model: nn.Module) -> Any:
-        return None if self.zero else super()._clip_grad_norm(model)
+        return None if self.zero else self.accelerator.clip_grad_norm_(self._trainable, self.args.max_grad_norm)
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
         grad_norm = self.zero.grad_norm() if self.zero else grad_norm

@@ -15,7 +15,10 @@ _CAPACITIES = (16384, 12288, 8192, 6144, 4096, 3072, 2048, 1536, 1024, 512, 256,
 # The rest of the budget is for the allocator's gaps and the count's error.
 _USABLE = 0.96
 # What each choice costs in time, against a forward and backward pass of 1.
-_RECOMPUTING, _OFFLOADING = 0.4, 0.3
+# The fused layers offload beside their own work. The plain modules wait for each copy.
+_RECOMPUTING, _OFFLOADING_BESIDE, _OFFLOADING = 0.4, 0.04, 0.3
+# With fewer tokens times weights than this, a fast GPU finishes a layer before Python has launched the next.
+_LEAST_WORK = 4e11
 # What each micro-batch costs beyond its tokens, in tokens: small products and launches; dequantizing twice.
 _LAUNCHING, _DEQUANTIZING = 400, 260
 
@@ -29,6 +32,7 @@ class Workload:
 
     def __init__(self, datasets: list[Dataset], batch_size: int, processes: int, packed: bool) -> None:
         self.packed = packed
+        self._worst: dict[int, list[Row]] = {}
         sample = [step["rows"] for step in itertools.islice(Steps(datasets[0], batch_size, seed=0), 8)]
         self.step_tokens = max(sum(size(rows, packed) for rows in sample) // (len(sample) * processes), 1)
         useful = sum(row.length for rows in sample for row in rows)
@@ -39,11 +43,15 @@ class Workload:
 
     def worst(self, capacity: int) -> list[Row]:
         """The largest micro-batch: the longest rows, as many as fit."""
-        rows = self._longest[:1]
-        for row in self._longest[1:]:
-            if size([*rows, row], self.packed) <= capacity:
+        if capacity not in self._worst:
+            rows = self._worst[capacity] = self._longest[:1]
+            for row in self._longest[1:]:
+                if size([*rows, row], self.packed) > capacity:
+                    break
                 rows.append(row)
-        return rows
+            # A shorter row may fill what the next long one would have overflowed.
+            rows += [row for row in self._longest[len(rows) :] if size([*rows, row], self.packed) <= capacity][:1]
+        return self._worst[capacity]
 
 
 @dataclass(frozen=True)
@@ -86,7 +94,9 @@ class Plan:
         layers, offload = self.recompute(tokens)
         total = self.footprint.layers
         fixed = _LAUNCHING + _DEQUANTIZING * (1 - self.cached / total)
-        return 1 + _RECOMPUTING * layers / total + _OFFLOADING * offload + fixed / tokens
+        offloading = offload * (_OFFLOADING_BESIDE if self.footprint.cacheable else _OFFLOADING)
+        waiting = max(_LEAST_WORK / (tokens * self.footprint.layer_weights), 1)
+        return (1 + _RECOMPUTING * layers / total + offloading) * waiting + fixed / tokens
 
 
 def least(footprint: Footprint, workload: Workload) -> int:

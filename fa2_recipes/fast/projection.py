@@ -2,21 +2,29 @@
 
 The weights W and the adapter lie in one buffer, and activations carry spare columns for their low-rank images:
 
-    buffer = [[W, sB],      y  = [x  | x A'  ] [W, sB]'
-              [A,  0]]      dx = [dy | dy sB] [W; A]
+    buffer = [[W, B],      y  = [x  | s x A'] [W, B]'
+              [A, 0]]      dx = [dy | s dy B] [W; A]
 
 So the adapter is added inside the product's fp32 accumulator. It is never added to a half-precision weight, which
 would round a small adapter away, and it costs no pass over the output.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from fa2_recipes.ops import nf4
+
+
+class Wide(NamedTuple):
+    """Activations with spare columns, and views of the two parts."""
+
+    whole: Tensor
+    values: Tensor
+    low: Tensor
 
 
 @dataclass
@@ -27,96 +35,91 @@ class Slot:
     owner: "Projection | None" = None
 
 
-@dataclass
-class _Adapter:
-    a: nn.Parameter
-    b: nn.Parameter
-    scale: float
-    rows: slice
-    ranks: slice
-
-
 def rank_of(modules: list[nn.Module]) -> int:
     return sum(module.r["default"] for module in modules if isinstance(module, LoraLayer))
 
 
 class Projection:
     def __init__(self, modules: list[Any], spare: int, dtype: torch.dtype) -> None:
-        self.bases: list[tuple[nn.Linear, slice]] = []
-        self.adapters: list[_Adapter] = []
-        self.inputs, self.outputs, self.rank, self.spare = modules[0].in_features, 0, 0, spare
-        for module in modules:
-            rows = slice(self.outputs, self.outputs + module.out_features)
-            self.outputs = rows.stop
-            self.bases.append((getattr(module, "base_layer", module), rows))
-            if rank := rank_of([module]):
-                a, b = module.lora_A["default"].weight, module.lora_B["default"].weight
-                self.adapters.append(
-                    _Adapter(a, b, module.scaling["default"], rows, slice(self.rank, self.rank + rank))
-                )
-                self.rank += rank
-        self.dtype, self.device = dtype, self.bases[0][0].weight.device
-        self.bias = None
-        if any(base.bias is not None for base, _ in self.bases):
-            self.bias = torch.cat([base.bias for base, _ in self.bases]).to(dtype)
-        self.slot: Slot
+        self.bases = [getattr(module, "base_layer", module) for module in modules]
+        self.widths = [module.out_features for module in modules]
+        self.ranks = [rank_of([module]) for module in modules]
+        self.inputs, self.outputs, self.spare = modules[0].in_features, sum(self.widths), spare
+        adapted = [module for module in modules if isinstance(module, LoraLayer)]
+        self.weights = [half["default"].weight for module in adapted for half in (module.lora_A, module.lora_B)]
+        self.scale = adapted[0].scaling["default"] if adapted else 1.0
+        self.dtype, self.device = dtype, self.bases[0].weight.device
+        self.bias = None if self.bases[0].bias is None else torch.cat([base.bias for base in self.bases]).to(dtype)
 
     @property
     def shape(self) -> tuple[int, ...]:
         """Projections of one shape can share a slot: they write the same cells, and the others stay zero."""
-        cells = (n for one in self.adapters for n in (one.rows.start, one.rows.stop, one.ranks.stop))
-        return self.outputs, self.inputs, *cells
+        return self.inputs, *self.widths, *self.ranks
 
     def new_slot(self) -> Slot:
         size = (self.outputs + self.spare, self.inputs + self.spare)
         return Slot(torch.zeros(size, dtype=self.dtype, device=self.device))
 
-    def new_input(self, tokens: int) -> Tensor:
-        return torch.empty(tokens, self.inputs + self.spare, dtype=self.dtype, device=self.device)
+    def use(self, slot: Slot | None) -> None:
+        """Takes `slot`, or lets go of the last. Its views are made once, as each costs about as much as a launch."""
+        self._slot = slot
+        buffer = (
+            slot.buffer if slot else torch.empty(self.outputs + self.spare, self.inputs + self.spare, device="meta")
+        )
+        top, bottom = buffer.split([self.outputs, self.spare])
+        self._forward_weight, self._backward_weight = top.T, buffer[:, : self.inputs]
+        self._a, self._b = bottom[:, : self.inputs].T, top[:, self.inputs :]
+        self._frozen_cells = top[:, : self.inputs].split(self.widths)
+        self._adapter_cells = self._cells(self._a.T, self._b)
 
-    def new_output(self, tokens: int) -> Tensor:
-        return torch.empty(tokens, self.outputs + self.spare, dtype=self.dtype, device=self.device)
+    def wide(self, tokens: int, width: int) -> Wide:
+        whole = torch.empty(tokens, width + self.spare, dtype=self.dtype, device=self.device)
+        return Wide(whole, *whole.split_with_sizes([width, self.spare], dim=1))
 
-    def forward(self, x: Tensor, *, residual: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-        """`x` comes from `new_input`, and gets its low-rank image in the spare columns."""
-        buffer = self._load(adapter_changed=True)
-        torch.mm(x[:, : self.inputs], buffer[self.outputs :, : self.inputs].T, out=x[:, self.inputs :])
-        weight = buffer[: self.outputs].T
+    def forward(self, x: Wide, *, residual: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        """Also fills `x.low`."""
+        self._load(adapter_changed=True)
+        x.low.addmm_(x.values, self._a, beta=0, alpha=self.scale)
         added = self.bias if residual is None else residual if self.bias is None else residual + self.bias
-        return torch.mm(x, weight, out=out) if added is None else torch.addmm(added, x, weight, out=out)
+        if added is None:
+            return torch.mm(x.whole, self._forward_weight, out=out)
+        return torch.addmm(added, x.whole, self._forward_weight, out=out)
 
-    def backward(self, dy: Tensor, *, needed: bool = True) -> Tensor:
-        """The input's gradient, if `needed`. `dy` comes from `new_output`, and gets its low-rank image too."""
-        buffer = self._load(adapter_changed=False)
-        torch.mm(dy[:, : self.outputs], buffer[: self.outputs, self.inputs :], out=dy[:, self.outputs :])
-        return dy @ buffer[:, : self.inputs] if needed else dy[:, :0]
+    def backward(self, dy: Wide, *, needed: bool = True) -> Tensor:
+        """The input's gradient, if `needed`. Also fills `dy.low`."""
+        self._load(adapter_changed=False)
+        dy.low.addmm_(dy.values, self._b, beta=0, alpha=self.scale)
+        return torch.mm(dy.whole, self._backward_weight) if needed else dy.low
 
-    def add_gradients(self, gradients: dict[Tensor, Tensor], dy: Tensor, x: Tensor, x_low: Tensor) -> None:
-        """After `backward`. `x` is the input without spare columns, and `x_low` is those columns."""
-        if not self.adapters:
-            return
-        rank = -(-self.rank // 8) * 8
-        da = _product(dy[:, self.outputs : self.outputs + rank].T, x)
-        db = _product(dy[:, : self.outputs].T, x_low[:, :rank])
-        for adapter in self.adapters:
-            gradients[adapter.a] = da[adapter.ranks]
-            gradients[adapter.b] = db[adapter.rows, adapter.ranks] * adapter.scale
+    def add_gradients(self, gradients: dict[Tensor, Tensor], dy: Wide, x: Tensor, x_low: Tensor) -> None:
+        """After `backward`. `x` and `x_low` are the two parts of the forward pass's input."""
+        if self.weights:
+            rank = -(-sum(self.ranks) // 8) * 8
+            da, db = _product(dy.low[:, :rank].T, x), _product(dy.values.T, x_low[:, :rank])
+            # A block of `db` is copied out, so that the blocks between projections are freed.
+            gradients.update(zip(self.weights, (cell.contiguous() for cell in self._cells(da, db)), strict=True))
 
-    def _load(self, adapter_changed: bool) -> Tensor:
-        buffer, is_held = self.slot.buffer, self.slot.owner is self
+    def _cells(self, a: Tensor, b: Tensor) -> list[Tensor]:
+        """Where each of `weights` lies in the stacked A and in the block-diagonal B."""
+        cells, row, first = [], 0, 0
+        for width, rank in zip(self.widths, self.ranks, strict=True):
+            if rank:
+                cells += [a[first : first + rank], b[row : row + width, first : first + rank]]
+            row, first = row + width, first + rank
+        return cells
+
+    def _load(self, adapter_changed: bool) -> None:
+        assert self._slot is not None
+        is_held, self._slot.owner = self._slot.owner is self, None
         if not is_held:
-            for base, rows in self.bases:
+            for base, cells in zip(self.bases, self._frozen_cells, strict=True):
                 if (state := getattr(base.weight, "quant_state", None)) is None:
-                    buffer[rows, : self.inputs].copy_(base.weight)
+                    cells.copy_(base.weight)
                 else:
-                    nf4.dequantize(base.weight.data, state, buffer[rows, : self.inputs])
-            self.slot.owner = self
-        if adapter_changed or not is_held:
-            a, b = buffer[self.outputs :, : self.inputs], buffer[: self.outputs, self.inputs :]
-            for adapter in self.adapters:
-                a[adapter.ranks].copy_(adapter.a)
-                torch.mul(adapter.b, adapter.scale, out=b[adapter.rows, adapter.ranks])
-        return buffer
+                    nf4.dequantize(base.weight.data, state, cells)
+        if self.weights and (adapter_changed or not is_held):
+            torch._foreach_copy_(self._adapter_cells, self.weights)
+        self._slot.owner = self
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:

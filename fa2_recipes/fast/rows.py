@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -77,9 +77,15 @@ class Steps:
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
-    def __iter__(self) -> Iterator[dict[str, list[Row]]]:
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Each step's `rows`, and `upcoming`, which fetches the next step's ahead of time."""
         order = np.arange(len(self.dataset))
         if self.seed is not None:
             np.random.default_rng([self.seed, self.epoch]).shuffle(order)
+
+        @lru_cache(maxsize=1)
+        def rows_at(start: int) -> list[Row]:
+            return fetch(self.dataset, order[start : start + self.batch_size]) if start < len(order) else []
+
         for start in range(self.skip * self.batch_size, len(order), self.batch_size):
-            yield {"rows": fetch(self.dataset, order[start : start + self.batch_size])}
+            yield {"rows": rows_at(start), "upcoming": partial(rows_at, start + self.batch_size)}

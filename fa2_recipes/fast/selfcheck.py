@@ -42,7 +42,7 @@ def _fault(engine: "Engine", rows: list[Row]) -> str | None:
     fused = engine.route.path == "fused"
     errors: tuple[type[Exception], ...] = (NotImplementedError,)
     if fused:
-        from fa2_recipes.fast.layers import FusedModel
+        from fa2_recipes.fast.decoder import FusedModel
         from fa2_recipes.ops.dispatch import KERNEL_ERRORS
 
         errors = KERNEL_ERRORS

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -38,7 +39,16 @@ def shard(model: nn.Module, accelerator: Accelerator, dtype: torch.dtype) -> Non
 
 def whole(value: Any) -> Any:
     """`value` itself, or the whole of a sharded tensor. Every process must ask."""
-    return value.full_tensor() if isinstance(value, DTensor) else value
+    if not isinstance(value, DTensor):
+        return value
+    if not value.placements[0].is_shard(0):
+        return value.full_tensor()
+    # `full_tensor` crashes when it gathers GPU tensors over gloo, as processes that share a GPU do.
+    local, rows = value.to_local().detach(), -(-len(value) // processes.count())
+    padded = torch.cat([local, local.new_zeros(rows - len(local), *value.shape[1:])])
+    parts = [torch.empty_like(padded) for _ in range(processes.count())]
+    dist.all_gather(parts, padded)
+    return torch.cat(parts)[: len(value)]
 
 
 def collected(value: Any) -> Any:

@@ -70,3 +70,5 @@ class Zero(torch.optim.Optimizer):
         if (count := len(list((checkpoint / _TAG).glob("*optim_states.pt")))) != processes.count():
             raise InputError(f"{checkpoint} holds ZeRO shards for {count} processes.", f"Start {count} processes.")
         self.engine.load_checkpoint(checkpoint, _TAG, load_module_strict=False)
+        # Loading has replaced the groups, through which the scheduler sets the learning rate.
+        self.param_groups = self.optimizer.optimizer.param_groups

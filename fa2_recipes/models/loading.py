@@ -1,9 +1,6 @@
 """Loads a base model straight onto the device, after everything that can be refused without its weights."""
 
 import copy
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +16,7 @@ from transformers import (
 
 from fa2_recipes import console, hardware, hub
 from fa2_recipes.attention import choice
-from fa2_recipes.attention.interface import packing_obstacle
+from fa2_recipes.attention.interface import packing_obstacle, without_misleading_warnings
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.errors import InputError, first_line
 from fa2_recipes.models import adapters
@@ -100,7 +97,8 @@ def _base(config: TrainConfig, dtype: torch.dtype, attention: str, reward: bool)
     # A model that FSDP will shard may not fit one GPU: it moves there a layer at a time.
     device = torch.device("cpu") if sharded and config.method != "qlora" else hardware.device()
     try:
-        with hub.explained(name), _without_misleading_warnings():
+        # The load report's findings are given below, in one line.
+        with hub.explained(name), without_misleading_warnings("LOAD REPORT"):
             model, report = _auto_class(reward).from_pretrained(
                 # The adapter records this name, and must find its base from any working directory.
                 str(Path(name).resolve()) if Path(name).is_dir() else name,
@@ -126,19 +124,3 @@ def _base(config: TrainConfig, dtype: torch.dtype, attention: str, reward: bool)
         cause = f"{name} lacks {len(missing)} weights, such as {missing[0]}. They would be random."
         raise InputError(cause, "Name a whole causal language model.")
     return model
-
-
-@contextmanager
-def _without_misleading_warnings() -> Iterator[None]:
-    """Hides advice that is wrong under autocast, and the load report, whose findings `_base` gives itself."""
-    misleading = ("only supports torch.float16 and torch.bfloat16", "model not initialized on GPU", "LOAD REPORT")
-
-    def is_sound(record: logging.LogRecord) -> bool:
-        return not any(text in record.getMessage() for text in misleading)
-
-    logger = logging.getLogger("transformers.modeling_utils")
-    logger.addFilter(is_sound)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_sound)

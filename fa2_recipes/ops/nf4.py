@@ -9,7 +9,7 @@ from torch import Tensor, int32
 
 from fa2_recipes.ops.dispatch import by_device
 
-_WORDS, _WARPS = 256, 4
+_WORDS = 512
 
 
 def reference(packed: Tensor, state: Any, out: Tensor) -> None:
@@ -23,13 +23,12 @@ def kernel(packed: Tensor, state: Any, out: Tensor) -> None:
         return
     words = packed.view(-1).view(int32)
     outer = (state.state2.code, state.state2.absmax, state.offset) if state.nested else (state.code,) * 3
-    _dequantize[(triton.cdiv(len(words), _WORDS),)](
-        *(words, state.code, state.absmax, *outer, out, out.stride(0), len(words)),
+    _dequantize[(-(-words.numel() // _WORDS),)](
+        *(words, state.code, state.absmax, *outer, out, out.stride(0), words.numel()),
         PER_ROW=out.size(1) // 8,
         PER_BLOCK=state.blocksize // 8,
         OUTER=state.state2.blocksize if state.nested else 0,
         WORDS=_WORDS,
-        num_warps=_WARPS,
     )
 
 

@@ -1,5 +1,7 @@
 """RMS norm with a frozen weight. The backward pass also adds the residual's gradient."""
 
+import functools
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -20,7 +22,7 @@ def backward_reference(dy: Tensor, x: Tensor, weight: Tensor, eps: float, residu
 
 
 def forward_kernel(x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
-    _forward[(len(x),)](x, x.stride(0), weight, eps, out, out.stride(0), **_shape(x))
+    _forward[(len(x),)](x, x.stride(0), weight, eps, out, out.stride(0), **_shape(x.size(1)))
 
 
 def backward_kernel(dy: Tensor, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, out: Tensor) -> None:
@@ -28,13 +30,14 @@ def backward_kernel(dy: Tensor, x: Tensor, weight: Tensor, eps: float, residual:
     _backward[(len(x),)](
         *(dy, dy.stride(0), x, x.stride(0), weight, eps, added, added.stride(0), out, out.stride(0)),
         ADD=residual is not None,
-        **_shape(x),
+        **_shape(x.size(1)),
     )
 
 
-def _shape(x: Tensor) -> dict[str, int]:
-    block = triton.next_power_of_2(x.size(1))
-    return {"WIDTH": x.size(1), "BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
+@functools.cache
+def _shape(width: int) -> dict[str, int]:
+    block = triton.next_power_of_2(width)
+    return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
 
 
 @triton.jit

@@ -3,6 +3,8 @@
 `cos` and `sin` are fp32 `[tokens, size / 2]`. `out` may be the input.
 """
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
@@ -46,17 +48,20 @@ def backward_kernel(dy: Tensor, x: Tensor, cos: Tensor, sin: Tensor, norm: Norm,
 def _launch(source: Tensor, x: Tensor, cos: Tensor, sin: Tensor, norm: Norm, out: Tensor, backward: bool) -> None:
     tokens, heads, size = source.shape
     weight, eps = norm or (cos, 0.0)
-    per_program = min(triton.next_power_of_2(heads), 16)
-    _rotate[(tokens, triton.cdiv(heads, per_program))](
+    shape = _shape(heads, size)
+    _rotate[(tokens, -(-heads // shape["BLOCK_HEADS"]))](
         *(source, source.stride(0), x, x.stride(0), cos, sin, cos.stride(0), weight, eps, out, out.stride(0)),
-        HEADS=heads,
-        HALF=size // 2,
-        BLOCK_HEADS=per_program,
-        BLOCK=triton.next_power_of_2(size // 2),
         NORM=norm is not None,
         BACKWARD=backward,
-        num_warps=max(per_program // 4, 1),
+        **shape,
     )
+
+
+@functools.cache
+def _shape(heads: int, size: int) -> dict[str, int]:
+    block_heads, block = min(triton.next_power_of_2(heads), 16), triton.next_power_of_2(size // 2)
+    warps = max(block_heads // 4, 1)
+    return {"HEADS": heads, "HALF": size // 2, "BLOCK_HEADS": block_heads, "BLOCK": block, "num_warps": warps}
 
 
 @triton.jit

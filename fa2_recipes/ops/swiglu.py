@@ -34,7 +34,7 @@ def backward_kernel(gate_up: Tensor, dy: Tensor) -> None:
 
 
 def _launch(gate_up: Tensor, y: Tensor, backward: bool) -> None:
-    _swiglu[(len(y) * triton.cdiv(y.size(1), _BLOCK),)](
+    _swiglu[(y.size(0) * -(-y.size(1) // _BLOCK),)](
         gate_up, gate_up.stride(0), y, y.stride(0), WIDTH=y.size(1), BLOCK=_BLOCK, BACKWARD=backward
     )
 

@@ -78,7 +78,7 @@ class Run:
 
     def settings(self, config_class: type, **own: Any) -> dict[str, Any]:
         """The fields for TRL's `config_class`: the flags, then the recipe's `own`, then `--trainer_args`."""
-        fields = settings.build(self._config, self.output_dir, config_class, own, self._rows.eval is not None)
+        fields = settings.build(self._config, self.output_dir, config_class, own, self._rows)
         fields["eval_on_start"] &= self._resume is None
         self._record["results"]["learning_rate"] = fields.get("learning_rate")
         return fields

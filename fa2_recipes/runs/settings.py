@@ -11,6 +11,7 @@ from transformers.integrations import get_available_reporting_integrations
 
 from fa2_recipes import cli, hardware, processes
 from fa2_recipes.config import TrainConfig
+from fa2_recipes.data import Prepared
 from fa2_recipes.errors import InputError, did_you_mean, first_line
 from fa2_recipes.precision.policy import PURE_HALF
 
@@ -51,17 +52,18 @@ ONLY_LOGGING = {
 }
 
 
-def build(
-    config: TrainConfig, folder: Path, config_class: type, own: dict[str, Any], evaluates: bool
-) -> dict[str, Any]:
+def build(config: TrainConfig, folder: Path, config_class: type, own: dict[str, Any], rows: Prepared) -> dict[str, Any]:
     _check_trackers(config.report_to)
+    evaluates = rows.eval is not None
+    steps = config.num_train_epochs * -(-len(rows.train) // config.batch_size)
     settings = {
         "output_dir": str(folder),
         "seed": config.seed,
         "num_train_epochs": config.num_train_epochs,
         "max_steps": config.max_steps,
         "lr_scheduler_type": "cosine",
-        "warmup_steps": 0.03,
+        # Rounded down, since a warm-up's first step has a rate of 0 and a short run cannot spare it.
+        "warmup_steps": int(0.03 * (config.max_steps if config.max_steps > 0 else steps)),
         # A batch is one whole step. The trainer splits it, and picks what to recompute.
         "per_device_train_batch_size": config.batch_size,
         "per_device_eval_batch_size": config.batch_size,
