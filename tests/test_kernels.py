@@ -42,7 +42,7 @@ def matrix(request):
         return far.as_strided((5, width), (stride, 1), used - width).normal_()
 
     yield make
-    del far
+    far = None
     torch.cuda.empty_cache()
 
 

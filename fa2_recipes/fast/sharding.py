@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from fa2_recipes import hardware, processes
 from fa2_recipes.fast.route import base_of
+from fa2_recipes.precision.policy import four_bit_layers
 
 
 def shard(model: nn.Module, accelerator: Accelerator, dtype: torch.dtype) -> None:
@@ -20,6 +21,9 @@ def shard(model: nn.Module, accelerator: Accelerator, dtype: torch.dtype) -> Non
     Accelerate's own FSDP2 set-up reduces gradients in half precision, and on a CPU it silently runs DDP. So the
     sharding is done here, and accelerate adds autocast, the optimizer's wrapper and loss scaling.
     """
+    for _, layer in four_bit_layers(model):
+        # FSDP shards floating-point tensors only. The bytes stay as they are.
+        layer.weight.data, layer.quant_storage = layer.weight.data.flatten().view(dtype)[:, None], dtype
     everything_trains = all(weight.requires_grad for weight in model.parameters())
     policy = MixedPrecisionPolicy(
         # Whole layers travel in the compute dtype. Beside an adapter they are in it already, or are 4-bit.

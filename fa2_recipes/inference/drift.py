@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from fa2_recipes import data, hardware
+from fa2_recipes.attention.interface import without_misleading_warnings
 from fa2_recipes.errors import GuardError
 from fa2_recipes.inference import scoring
 from fa2_recipes.inference.generation import positions
-from fa2_recipes.inference.variants import BASE, START, TUNED, Variants, attention_for, auto_class, without_load_report
+from fa2_recipes.inference.variants import BASE, START, TUNED, Variants
+from fa2_recipes.models.weights import auto_class, usual_attention
 
 _PROBES = (
     (
@@ -36,7 +38,7 @@ class Probe:
 
     def __init__(self, variants: Variants) -> None:
         self._run, tokenizer = variants.run, variants.tokenizer
-        self._pad, self._attention = tokenizer.pad_token_id, attention_for(variants.model.config)
+        self._pad, self._attention = tokenizer.pad_token_id, usual_attention(variants.model.config)
         self._sequences, self._starts = [], []
         for question, answer in _PROBES:
             prompt = data.prompt_ids(tokenizer, [{"role": "user", "content": question}])
@@ -55,8 +57,8 @@ class Probe:
 
     def drift(self, folder: Path) -> float:
         """The distance of the tuned model from the one in `folder`, loaded by plain transformers."""
-        with without_load_report():
-            model, report = auto_class(self._run).from_pretrained(
+        with without_misleading_warnings("LOAD REPORT"):
+            model, report = auto_class(self._run.task == "reward").from_pretrained(
                 folder,
                 dtype="auto",
                 attn_implementation=self._attention,

@@ -22,7 +22,8 @@ from transformers.pytorch_utils import Conv1D
 
 from fa2_recipes.errors import InputError
 from fa2_recipes.inference.generation import stop_ids
-from fa2_recipes.inference.variants import Variants, auto_class
+from fa2_recipes.inference.variants import Variants
+from fa2_recipes.models.weights import auto_class
 from fa2_recipes.precision.policy import dtype_name, frozen_weights
 
 SHARD_BYTES = 2 * 10**9
@@ -65,7 +66,11 @@ def _blank(variants: Variants, model: Any) -> Any:
         vars(config).pop(name, None)
     trusted = bool(variants.run.flags.get("trust_remote_code"))
     with torch.device("meta"):
-        return auto_class(variants.run).from_config(config, trust_remote_code=trusted).requires_grad_(False)
+        return (
+            auto_class(variants.run.task == "reward")
+            .from_config(config, trust_remote_code=trusted)
+            .requires_grad_(False)
+        )
 
 
 def _still_tied(model: Any, blank: Any) -> set[str]:

@@ -1,6 +1,5 @@
 """A run's model as it was trained, and the models to compare it with."""
 
-import logging
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -8,12 +7,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model_state_dict, load_peft_weights
-from safetensors import SafetensorError
 from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
-    BitsAndBytesConfig,
     PreTrainedModel,
     set_seed,
 )
@@ -22,7 +16,7 @@ from transformers.utils import logging as transformers_logging
 from fa2_recipes import console, data, hardware, hub, precision
 from fa2_recipes.errors import InputError, first_line
 from fa2_recipes.inference.finished import FinishedRun
-from fa2_recipes.models import adapters
+from fa2_recipes.models import adapters, weights
 from fa2_recipes.precision.policy import DTYPES, dtype_name
 
 BASE, START, TUNED = "base", "start", "tuned"
@@ -109,37 +103,21 @@ class Variants:
                 yield self.model
 
     def _load(self, name: str, revision: str | None) -> PreTrainedModel:
-        run, reward = self.run, self.run.task == "reward"
-        source = {"revision": revision, "trust_remote_code": bool(run.flags.get("trust_remote_code"))}
-        # An adapter fits the weights as training rounded and quantized them, whatever they compute in now.
-        dtype = (self._dtype or torch.float32) if run.method == "full" else DTYPES[run.precision]
-        options: dict[str, Any] = {"num_labels": 1} if reward else {}
-        try:
-            with hub.explained(name), without_load_report():
-                architecture = AutoConfig.from_pretrained(name, **source)
-                if run.method == "qlora" and not hasattr(architecture, "quantization_config"):
-                    options["quantization_config"] = BitsAndBytesConfig(
-                        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
-                    )
-                # A reward model's new head gets the values that it had at the start of training.
-                set_seed(run.flags.get("seed", 0))
-                model, report = auto_class(run).from_pretrained(
-                    name,
-                    dtype=dtype,
-                    device_map={"": hardware.device() if self._dtype or run.method == "qlora" else "cpu"},
-                    attn_implementation=attention_for(architecture),
-                    use_kernels=False,
-                    output_loading_info=True,
-                    **source | options,
-                )
-        except SafetensorError as error:
-            raise InputError(f"The weights of {name} are damaged: {first_line(error)}", "Restore them.") from error
-        except torch.OutOfMemoryError as error:
-            fix = "Free the GPU, or run on the CPU with CUDA_VISIBLE_DEVICES= before the command."
-            raise InputError(f"The weights of {name} do not fit in the GPU's memory.", fix) from error
-        new_head = reward and name == run.base
-        if missing := sorted(key for key in report["missing_keys"] if not (new_head and key.startswith("score."))):
-            raise InputError(f"{name} lacks {len(missing)} weights, such as {missing[0]}.", "Restore it from a copy.")
+        run = self.run
+        # A reward model's new head gets the values that it had at the start of training.
+        set_seed(run.flags.get("seed", 0))
+        model, new_head = weights.read(
+            name,
+            revision=revision,
+            trust_remote_code=bool(run.flags.get("trust_remote_code")),
+            # An adapter fits the weights as training rounded and quantized them, whatever they compute in now.
+            dtype=(self._dtype or torch.float32) if run.method == "full" else DTYPES[run.precision],
+            device=hardware.device() if self._dtype or run.method == "qlora" else "cpu",
+            reward=run.task == "reward",
+            quantize=run.method == "qlora",
+        )
+        if new_head and name != run.base:
+            raise InputError(f"{name} lacks its score head.", "Restore it from a copy.")
         model.config.pad_token_id = model.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
         return model
 
@@ -167,29 +145,5 @@ class Variants:
         return model.eval()
 
 
-def auto_class(run: FinishedRun) -> Any:
-    return AutoModelForSequenceClassification if run.task == "reward" else AutoModelForCausalLM
-
-
-def attention_for(architecture: Any) -> str | None:
-    """The default, sdpa, would leave out soft-capping."""
-    return "eager" if getattr(architecture.get_text_config(), "attn_logit_softcapping", None) else None
-
-
 def _autocast(dtype: torch.dtype | None) -> AbstractContextManager[Any]:
     return torch.autocast(hardware.device().type, dtype, enabled=dtype is not None)
-
-
-@contextmanager
-def without_load_report() -> Iterator[None]:
-    """It advises training a reward model's head, which comes with the adapter. Missing weights are checked above."""
-
-    def is_sound(record: logging.LogRecord) -> bool:
-        return "LOAD REPORT" not in record.getMessage()
-
-    logger = logging.getLogger("transformers.modeling_utils")
-    logger.addFilter(is_sound)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_sound)

@@ -1,6 +1,7 @@
 """Checks LoRA settings against a model's modules, and puts a new or a stored adapter on it."""
 
 import copy
+import filecmp
 import re
 from pathlib import Path
 
@@ -27,7 +28,7 @@ def settings(config: TrainConfig, skeleton: PreTrainedModel, *, reward: bool = F
     """The adapter to train, or None for full fine-tuning. Raises if it does not fit the model."""
     if config.method == "full":
         return None
-    lora = _stored(config, reward) if config.adapter else _new(config, skeleton)
+    lora = _stored(config, skeleton, reward) if config.adapter else _new(config, skeleton)
     lora.task_type = "SEQ_CLS" if reward else "CAUSAL_LM"
     lora.revision = hub.base_revision(config)
     if config.adapter:
@@ -93,17 +94,19 @@ def _check_names(flag: str, targets: list[str], names: list[str]) -> None:
             raise InputError(f"--{flag} names {target!r}, which matches no such module.", fix.strip())
 
 
-def _stored(config: TrainConfig, reward: bool) -> LoraConfig:
+def _stored(config: TrainConfig, skeleton: PreTrainedModel, reward: bool) -> LoraConfig:
     adapter = str(config.adapter)
     stored = hub.adapter_settings(adapter)
     if stored.get("peft_type") != "LORA":
         raise InputError(f"{adapter} is a {stored.get('peft_type')} adapter.", "Name a LoRA adapter.")
     if stored.get("task_type") == "SEQ_CLS" and not reward:
         raise InputError(f"{adapter} is a reward model's adapter.", "Name one that was trained by sft or dpo.")
+    if stored.get("trainable_token_indices") and skeleton.config.get_text_config().tie_word_embeddings:
+        cause = f"{adapter} trains single tokens of a tied output head, which TRL's loss cannot read."
+        raise InputError(cause, "Merge it into its base with PEFT, and give the result as --model.")
     _check_base(adapter, stored.get("base_model_name_or_path"), hub.base_name(config))
     lora = LoraConfig.from_pretrained(adapter)
     lora.inference_mode = False
-    console.say("adapter", f"going on from {adapter}; its own settings (rank {lora.r}) replace the --lora flags")
     return lora
 
 
@@ -114,7 +117,12 @@ def _check_base(adapter: str, trained_on: str | None, given: str) -> None:
         last = path.parents[1].name.rpartition("--")[2] if path.parent.name == "snapshots" else path.resolve().name
         return re.sub(r"(-unsloth)?-(bnb-)?4bit$", "", last.lower())
 
-    if not trained_on or family(trained_on) == family(given):
+    if not trained_on:
+        return
+    # Two folders may both be called `model`.
+    files = [Path(name, "config.json") for name in (trained_on, given)]
+    differ = all(file.is_file() for file in files) and not filecmp.cmp(files[0], files[1], shallow=False)
+    if family(trained_on) == family(given) and not (differ and Path(trained_on).name == Path(given).resolve().name):
         return
     if Path(trained_on).is_absolute() and not Path(trained_on).exists():
         console.warn(f"{adapter} was trained on {trained_on}, which is gone. Taking {given} for the same model.")

@@ -38,12 +38,15 @@ class Audit(TrainerCallback):
         self._watcher: PassWatcher | None = None
 
     def on_train_begin(self, args: TrainingArguments, *_: Any, model: nn.Module, optimizer: Any, **__: Any) -> None:
+        self._begin(args, model, optimizer)
+        self._watcher = PassWatcher(model, self._reference)
+
+    def _begin(self, args: TrainingArguments, model: nn.Module, optimizer: Any) -> None:
         self.results.clear()
         self._dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
         self._faults: dict[str, GuardError] = {}
         self._steps = self._idle_steps = 0
         self._update_judged = False
-        self._watcher = PassWatcher(model, self._reference)
         self._trained = trained_tensors(model, optimizer)
         self._check_weights(model)
         self._stop_on_fault()
@@ -185,6 +188,11 @@ class Audit(TrainerCallback):
         if not self._strict:
             for fault in self._faults.values():
                 console.warn(str(fault))
+
+
+def check_weights(model: nn.Module, args: TrainingArguments) -> None:
+    """The audit's checks that need no step. Silent unless one fails."""
+    Audit()._begin(args, model, optimizer=None)
 
 
 def _names(dtypes: Iterable[torch.dtype]) -> str:

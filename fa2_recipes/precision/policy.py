@@ -45,7 +45,11 @@ def choose(precision: str = "auto") -> torch.dtype:
 
 def set_compute_dtype(model: nn.Module, dtype: torch.dtype) -> None:
     """Step 1: the 4-bit layers compute in `dtype`, whatever a pre-quantized checkpoint says."""
-    for _, layer in four_bit_layers(model):
+    for name, layer in four_bit_layers(model):
+        if getattr(layer.weight, "quant_state", None) is None:
+            # transformers does this to a new head that has a bias. Its first call would fail on a bare assertion.
+            fix = 'Keep a new head out of it, as in BitsAndBytesConfig(..., llm_int8_skip_modules=["score"]).'
+            raise InputError(f"{name} was made a 4-bit layer, but holds no 4-bit weights.", fix)
         layer.compute_dtype = dtype
         layer.compute_type_is_set = True
         # The backward pass dequantizes to this dtype.

@@ -21,8 +21,9 @@ _WRITTEN = (
     "metrics.jsonl report.html README.md adapter_* model*.safetensors* config.json generation_config.json tokenizer* "
     "chat_template.jinja special_tokens_map.json"
 )
-# The rows themselves are compared, so their files may move.
-_MAY_CHANGE = {"output_dir", "overwrite", "max_memory", "report_to", "save_steps", "data", "eval_data", "adapter"}
+# The rows, the adapter and the base's commit are compared themselves, so their names may change too.
+_MAY_CHANGE = {"output_dir", "overwrite", "max_memory", "report_to", "save_steps"}
+_MAY_CHANGE |= {"data", "eval_data", "adapter", "revision"}
 
 
 class RunFolder:
@@ -110,6 +111,8 @@ class RunFolder:
         ]
         if earlier["data"].get("fingerprint") != record["data"]["fingerprint"]:
             changes.append("the data's rows or tokens differ")
+        if earlier.get("base_commit") != record["base_commit"] and earlier["base_model"] == record["base_model"]:
+            changes.append(f"the model on the Hub is no longer at --revision {earlier.get('base_commit')}")
         if earlier.get("adapter_checksum") != record["adapter_checksum"]:
             changes.append("the weights of --adapter differ")
         if changes:

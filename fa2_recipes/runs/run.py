@@ -23,10 +23,12 @@ from transformers.utils import logging as transformers_logging
 
 from fa2_recipes import __version__, console, hardware, hub, processes, records, reporting
 from fa2_recipes.config import TrainConfig
+from fa2_recipes.config.train import parse_size
 from fa2_recipes.data import Prepared
 from fa2_recipes.errors import InputError, RecipeError, Stopped
-from fa2_recipes.fast.memory import gib
-from fa2_recipes.precision import Audit
+from fa2_recipes.fast import memory, route
+from fa2_recipes.models.loading import trainable_skeleton
+from fa2_recipes.precision.audit import Audit, check_weights
 from fa2_recipes.runs import settings, storage
 from fa2_recipes.runs.folder import RunFolder
 from fa2_recipes.runs.guards import Checkpointing, FiniteGuard
@@ -55,6 +57,7 @@ class Run:
             "status": "running",
             "task": task,
             "base_model": str(Path(base).resolve()) if Path(base).is_dir() else base,
+            "base_commit": getattr(hub.model_config(config), "_commit_hash", None),
             "adapter_checksum": storage.checksum(adapter) if adapter else None,
             "config": dataclasses.asdict(config),
             "versions": _versions(),
@@ -67,6 +70,8 @@ class Run:
 
     def __enter__(self) -> Self:
         self._join_processes()
+        if self._config.max_memory or hardware.device().type == "cuda":
+            self._check_memory()
         try:
             self._resume = processes.on_first(lambda: self._folder.open(self._record))
         except RecipeError:
@@ -86,6 +91,8 @@ class Run:
     def train(self, trainer: Any) -> None:
         """Trains under the audit and the guards, going on from the last whole checkpoint if there is one."""
         began = time.perf_counter()
+        # Before the first forward pass, which a wrong dtype would crash with a message of its own.
+        check_weights(trainer.model, trainer.args)
         trainer.start()
         step, checkpoint = self._resume or (None, None)
         self._record["hardware"] = hardware.describe()
@@ -161,6 +168,21 @@ class Run:
             PartialState(cpu=hardware.device().type == "cpu", backend=backend)
             console.say("processes", f"{processes.count()}, with {self._config.strategy} over {backend}")
 
+    def _check_memory(self) -> None:
+        """Refuses a run that cannot fit, before its weights are fetched."""
+        config, task = self._config, self._record["task"]
+        model = trainable_skeleton(config, reward=task == "reward")
+        datasets = [rows for rows in (self._rows.train, self._rows.eval) if rows is not None]
+        dtype = torch.float32 if config.precision == "fp32" else torch.bfloat16
+        needs = route.needs(
+            model, config, task, route.choose(model, config, task).path, dtype, datasets, processes.count()
+        )
+        budget = (
+            parse_size(config.max_memory) if config.max_memory else min(processes.gather(hardware.available_memory()))
+        )
+        if budget < memory.least(*needs):
+            raise memory.too_little(*needs, budget)
+
     def _on_first(self, action: Any) -> None:
         def write() -> None:
             with storage.writing(self.output_dir):
@@ -216,7 +238,7 @@ class Run:
             return
         results, folder = self._record["results"], shlex.quote(str(self.output_dir))
         speed = f"{results['steps']} steps in {results['seconds']:,.0f} s, {results['tokens_per_second']:,.0f} tokens/s"
-        peak = f", at most {gib(results['peak_memory'])}" if results["peak_memory"] else ""
+        peak = f", at most {memory.gib(results['peak_memory'])}" if results["peak_memory"] else ""
         console.say("finished", f"{speed}{peak}; saved in {self.output_dir}", "bold green")
         if results["eval_before"] and results["eval_after"]:
             console.say(

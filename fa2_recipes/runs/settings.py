@@ -43,7 +43,7 @@ _REFUSED = {
     "It needs whole logits or padded rows, which the trainers do not make.": (
         "label_smoothing_factor neftune_noise_alpha"
     ),
-    "Upload the finished folder with `hf upload`.": "push_to_hub",
+    "Upload the finished folder with `hf upload`.": "push_to_hub hub_token",
 }
 # Changing one of these changes no weight.
 ONLY_LOGGING = {

@@ -1,0 +1,74 @@
+"""Reads a model's weights straight onto a device. Training and the use of a finished run both load here."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    BitsAndBytesConfig,
+    PreTrainedModel,
+)
+
+from fa2_recipes import hub
+from fa2_recipes.attention.interface import without_misleading_warnings
+from fa2_recipes.errors import InputError, first_line
+
+
+def auto_class(reward: bool) -> Any:
+    return AutoModelForSequenceClassification if reward else AutoModelForCausalLM
+
+
+def usual_attention(architecture: Any) -> str | None:
+    """None is transformers' own choice. That is sdpa, which has no soft-capping."""
+    return "eager" if getattr(architecture.get_text_config(), "attn_logit_softcapping", None) else None
+
+
+def read(
+    name: str,
+    *,
+    revision: str | None,
+    trust_remote_code: bool,
+    dtype: torch.dtype,
+    device: torch.device | str,
+    reward: bool,
+    quantize: bool,
+    attention: str | None = None,
+) -> tuple[PreTrainedModel, bool]:
+    """The model, and whether its reward head is new. `quantize` is NF4 with double quantization."""
+    source = {"revision": revision, "trust_remote_code": trust_remote_code}
+    options: dict[str, Any] = {"num_labels": 1} if reward else {}
+    try:
+        # The load report's findings are given below, in one line.
+        with hub.explained(name), without_misleading_warnings("LOAD REPORT"):
+            architecture = AutoConfig.from_pretrained(name, **source)
+            if quantize and not hasattr(architecture, "quantization_config"):
+                options["quantization_config"] = BitsAndBytesConfig(
+                    load_in_4bit=True,
+                    bnb_4bit_quant_type="nf4",
+                    bnb_4bit_use_double_quant=True,
+                )
+            model, report = auto_class(reward).from_pretrained(
+                # An adapter records this name, and must find its base from any working directory.
+                str(Path(name).resolve()) if Path(name).is_dir() else name,
+                dtype=dtype,
+                device_map={"": device},
+                attn_implementation=attention or usual_attention(architecture),
+                # The default fetches kernels from the Hub, and fails without a network.
+                use_kernels=False,
+                output_loading_info=True,
+                **source | options,
+            )
+    except SafetensorError as error:
+        raise InputError(f"The weights of {name} are damaged: {first_line(error)}", "Restore them.") from error
+    except torch.OutOfMemoryError as error:
+        fix = "Free the GPU or take a larger one. `fa2-recipes plan` shows what a run needs."
+        raise InputError(f"The weights of {name} do not fit in the GPU's memory.", fix) from error
+    head = {key for key in report["missing_keys"] if reward and key.startswith("score.")}
+    if missing := sorted(set(report["missing_keys"]) - head):
+        cause = f"{name} lacks {len(missing)} weights, such as {missing[0]}. They would be random."
+        raise InputError(cause, "Restore it from a copy, or name a whole causal language model.")
+    return model, bool(head)
