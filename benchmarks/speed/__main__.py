@@ -26,16 +26,17 @@ from benchmarks.speed.workloads import WORKLOADS
 CONTENDERS = ("ours", "unsloth-tuned", "unsloth-default", "ours-small", "trl-tuned", "trl-default")
 FLAGS = {"ours-padded": "--fast false", "ours-24gib": "--max_memory 24GiB", "ours-torch": "--attention torch_flash"}
 # The rows in a micro-batch without checkpointing. With it, a peer takes the whole step at once.
-TUNED_ROWS = {"sft": 32, "dpo-long": 4, "dpo-short": 16}
-TUNED_ROWS_FOR = {("qwen2.5-3b", "sft", "unsloth-tuned"): 64, ("qwen2.5-3b", "dpo-long", "unsloth-tuned"): 8}
-TUNED_ROWS_FOR |= {(shape, "dpo-short", "trl-tuned"): 8 for shape in shapes.SHAPES}
+TUNED_ROWS = {
+    "unsloth-tuned": {"sft": 64, "dpo-long": 4, "dpo-short": 16},
+    "trl-tuned": {"sft": 32, "dpo-long": 4, "dpo-short": 8},
+}
 # Later cells import their libraries while an earlier one has the GPU.
 WAITING = 3
 
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    cells = itertools.product(("llama-3-8b", "qwen2.5-3b"), TUNED_ROWS, CONTENDERS)
+    cells = itertools.product(("llama-3-8b", "qwen2.5-3b"), ("sft", "dpo-long", "dpo-short"), CONTENDERS)
     parser.add_argument(
         "--cells", nargs="+", default=list(map(":".join, cells)), help="a fourth part sets a peer's rows"
     )
@@ -57,8 +58,8 @@ class Cell:
         tuned = self.contender.endswith("tuned")
         ordered = workloads.grouped(self.workload, rows) if tuned and self.workload.task == "dpo" else rows
         (self.folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ordered))
-        usual = TUNED_ROWS_FOR.get((self.shape, self.kind, self.contender), TUNED_ROWS.get(self.kind, 1))
-        self.micro_batch = int(micro_batch[0]) if micro_batch else usual if tuned else self.workload.rows_per_step
+        usual = TUNED_ROWS.get(self.contender, {}).get(self.kind, self.workload.rows_per_step)
+        self.micro_batch = int(micro_batch[0]) if micro_batch else usual
         cell = {"contender": self.contender, "tuned": tuned, "micro_batch": self.micro_batch, **vars(self.workload)}
         cell |= {"model": str(work / self.shape), "rows": str(self.folder / "rows.jsonl"), "folder": str(self.folder)}
         (self.folder / "cell.json").write_text(json.dumps(cell))

@@ -141,3 +141,6 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    # The next cell is waiting for the GPU, and the libraries take seconds to wind down.
+    sys.stdout.flush()
+    os._exit(0)

@@ -30,7 +30,7 @@ class Workload:
 
 
 WORKLOADS = {
-    "sft": Workload("sft", 64, 60, 126),
+    "sft": Workload("sft", 64, 60, 126, warm_up_steps=5),
     "dpo-long": Workload("dpo", 8, 690, 102),
     "dpo-short": Workload("dpo", 32, 60, 130),
     # Every row of these two is cut to the full length.

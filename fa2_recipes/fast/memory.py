@@ -75,8 +75,9 @@ class Plan:
         return self.footprint.need(tokens, layers, self.cached, offload)
 
     def highest(self, workload: Workload) -> int:
-        """The peak of the whole run."""
-        return self.peak(size(workload.worst(self.capacity), workload.packed))
+        """The peak of the whole run. A smaller micro-batch may need more, because it keeps more."""
+        typical, worst = self.typical(workload), size(workload.worst(self.capacity), workload.packed)
+        return max(self.peak(tokens) for tokens in range(worst, min(typical, worst) - 1, -max(worst // 64, 1)))
 
     def describe(self, workload: Workload) -> str:
         layers, offload = self.recompute(self.typical(workload))

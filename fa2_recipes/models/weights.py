@@ -71,4 +71,8 @@ def read(
     if missing := sorted(set(report["missing_keys"]) - head):
         cause = f"{name} lacks {len(missing)} weights, such as {missing[0]}. They would be random."
         raise InputError(cause, "Restore it from a copy, or name a whole causal language model.")
+    for weight in map(model.get_parameter, sorted(head)):
+        # From the seed alone: each device's own generator would give other values.
+        values = torch.randn(weight.shape, generator=torch.Generator().manual_seed(torch.initial_seed()))
+        weight.data.copy_(values * getattr(architecture.get_text_config(), "initializer_range", 0.02))
     return model, bool(head)

@@ -165,6 +165,9 @@ class Run:
         if backend is not None:
             if hardware.device().type == "cuda":
                 torch.cuda.set_device(hardware.device())
+                if backend == "gloo":
+                    # Without this, accelerate tells DDP that process N has GPU N, though they share.
+                    os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
             PartialState(cpu=hardware.device().type == "cpu", backend=backend)
             console.say("processes", f"{processes.count()}, with {self._config.strategy} over {backend}")
 
