@@ -142,3 +142,23 @@ def test_in_bf16_dpo_margins_at_a_tiny_rate_err_no_more_than_stock(three_ways, t
     ratio = tiny.distance(fused, exact) / tiny.distance(stock, exact)
     print(f"error of the fused margins over stock's, {start} adapter: {ratio:.2f}")
     assert ratio <= 1.5
+
+
+def test_running_out_of_memory_does_the_step_again_in_less(flags_for, monkeypatch, capsys):
+    trainer = woken(flags_for(sft))
+    wanted, before = tiny.step_of(trainer, 18), trainer.engine.plan
+    trainer.engine.use(dataclasses.replace(before, capacity=256))
+    sound, calls = swiglu.backward, []
+
+    def fails_once(*tensors):
+        # In the second micro-batch, when the first has left its gradients.
+        calls.append(None)
+        if len(calls) == 3:
+            raise torch.OutOfMemoryError
+        sound(*tensors)
+
+    monkeypatch.setattr(swiglu, "backward", fails_once)
+    loss, gradients = tiny.step_of(trainer, 18)
+
+    assert "ran out; doing the step again" in capsys.readouterr().err and trainer.engine.plan.budget < before.budget
+    assert loss == pytest.approx(wanted[0], rel=1e-6) and tiny.distance(gradients, wanted[1]) < 1e-5
