@@ -24,6 +24,10 @@ C = TypeVar("C")
 Flags = dict[str, list[str]]
 
 ALIASES = {"model_name_or_path": "model", "dataset_name": "data"}
+# Their words are KEY=VALUE, and a flag replaces only the keys that it names.
+_BY_KEY = {"trainer_args", "columns"}
+# Their values hold no spaces, so YAML may list them on one line as a flag does. Paths and column names may hold some.
+_SPACED = ("lora_target_modules", "lora_modules_to_save", "loss_type", "report_to", "trainer_args")
 _FLAG = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
 
 
@@ -62,9 +66,13 @@ def parse(config_class: type[C], argv: Sequence[str] | None = None, description:
     if {"-h", "--help"} & set(words):
         words = ["--help"]
     else:
-        flags = _read_flags(words, [*names, "config"])
+        lists = {name for name in names if _is_list(types[name])}
+        flags = _read_flags(words, [*names, "config"], lists)
         if "config" in flags:
-            flags = _read_yaml(flags.pop("config"), names) | flags
+            stored = _read_yaml(flags.pop("config"), names)
+            for name in _BY_KEY & stored.keys() & flags.keys():
+                flags[name] = list({word.partition("=")[0]: word for word in stored[name] + flags[name]}.values())
+            flags = stored | flags
         words = [word for name, values in flags.items() for word in _spell(name, values, types[name])]
     return tyro.cli(
         config_class,
@@ -86,13 +94,19 @@ def _known_name(name: str, names: Sequence[str], what: str, prefix: str) -> str:
     return key
 
 
-def _read_flags(words: Sequence[str], names: Sequence[str]) -> Flags:
+def _is_list(kind: Any) -> bool:
+    return any(typing.get_origin(one) in (tuple, list) for one in (kind, *typing.get_args(kind)))
+
+
+def _read_flags(words: Sequence[str], names: Sequence[str], lists: set[str]) -> Flags:
     flags: Flags = {}
     values = None
     for word in words:
         if found := _FLAG.fullmatch(word):
             name = _known_name(found[1], names, f"The flag --{found[1]}", "--")
-            values = flags[name] = [] if found[2] is None else [found[2]]
+            # Given again, a list goes on and any other flag is replaced.
+            values = flags[name] = flags.get(name, []) if name in lists else []
+            values += [] if found[2] is None else [found[2]]
         elif values is None:
             raise InputError(f"{word!r} follows no flag.", "Write --NAME VALUE; --help lists the names.")
         else:
@@ -123,7 +137,7 @@ def _read_yaml(paths: list[str], names: Sequence[str]) -> Flags:
         elif isinstance(value, list):
             flags[name] = [str(item) for item in value]
         elif value is not None:
-            flags[name] = [str(value)]
+            flags[name] = str(value).split() if name in _SPACED else [str(value)]
     return flags
 
 

@@ -1,6 +1,7 @@
 """Finds a model or an adapter by name, and says why when it cannot. Loads no weights."""
 
 import json
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -69,6 +70,21 @@ def find_file(name: str, filename: str, revision: str | None = None) -> Path | N
 
 
 _MARKERS = ("config.json", "adapter_config.json")
+
+
+def base_identity(config: ModelConfig) -> str:
+    """Changes when the base does: its commit on the Hub, or a checksum of a folder's config and of some weights."""
+    name = base_name(config)
+    path = find_file(name, "config.json", base_revision(config))
+    if path is None or not Path(name).is_dir():
+        return path.parent.name if path else ""
+    checksum = zlib.crc32(path.read_bytes())
+    for weights in sorted([*path.parent.glob("*.safetensors"), *path.parent.glob("pytorch_model*.bin")]):
+        with weights.open("rb") as file:
+            for part in range(16):
+                file.seek(weights.stat().st_size * part // 16)
+                checksum = zlib.crc32(file.read(2**16), checksum)
+    return f"{checksum:08x}"
 
 
 def model_config(config: ModelConfig) -> "PreTrainedConfig":

@@ -137,3 +137,22 @@ def test_a_copied_recipe_with_a_new_flag_runs_offline_on_an_installed_wheel(tmp_
     assert ended.stdout.split() == ["0.25", str(tmp_path / "site/fa2_recipes/cli.py")]
     assert "bundled sample" in ended.stderr and "warn" not in ended.stderr.lower()
     assert tiny.Finished(tmp_path / "run").record["config"]["decay"] == 0.25 and (tmp_path / "run/report.html").exists()
+
+
+def test_lists_add_up_and_keys_are_replaced_one_by_one(tmp_path):
+    (tmp_path / "recipe.yaml").write_text(
+        "model: ~/m\ndata: old\ntrainer_args: a=1 b=2\nlora_target_modules: q_proj v_proj"
+    )
+    words = [
+        "--config",
+        str(tmp_path / "recipe.yaml"),
+        *["--data", "x", "--data", "y", "--trainer_args", "b=3", "--trainer_args", "c=4"],
+    ]
+    config = cli.parse(sft.Config, words)
+
+    assert (config.model, config.data, config.lora_target_modules) == (
+        str(Path.home() / "m"),
+        ("x", "y"),
+        ("q_proj", "v_proj"),
+    )
+    assert cli.key_values("trainer_args", config.trainer_args) == {"a": "1", "b": "3", "c": "4"}

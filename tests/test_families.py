@@ -11,7 +11,7 @@ from fa2_recipes import dpo, sft
 
 PATHS = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), "fused"),
-    **dict.fromkeys(("gemma2", "gemma3_text", "phi3", "gpt2", "qwen3_moe"), "packed"),
+    **dict.fromkeys(("gemma2", "gemma3_text", "phi3", "gpt2", "qwen3_moe", "qwen2_moe", "gemma4_text"), "packed"),
     "lfm2": "padded",
 }
 
@@ -36,8 +36,48 @@ def test_bf16_passes_the_audit_and_the_adapter_loads_in_plain_peft(train, model_
 
     assert run.record["results"]["execution"]["path"] == PATHS[family]
     assert all(row["ok"] for row in run.record["audit"])
-    balancing = 0.001 * run.series("aux_loss")[0] if family == "qwen3_moe" else 0
+    balancing = 0.001 * run.series("aux_loss")[0] if family.endswith("moe") else 0
     assert run.series("loss")[0] == pytest.approx(math.log(2) + balancing, abs=1e-6)
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model_of(family)), run.folder)
     trained = [weight for name, weight in model.named_parameters() if "lora_B" in name]
     assert trained and all(weight.any() for weight in trained)
+
+
+@pytest.mark.parametrize(
+    ("family", "reason"), [("mamba", "layers"), ("phimoe", "a sliding window that it does not hand")]
+)
+def test_models_with_layers_that_take_no_adapter_train_on_stock_trl(train, model_of, family, reason):
+    run = train(sft, model=model_of(family), method="lora" if family == "mamba" else "qlora")
+
+    execution = run.record["results"]["execution"]
+    assert execution["path"] == "padded" and reason in execution["reason"]
+    assert run.series("eval_loss")[-1] < run.series("eval_loss")[0]
+
+
+@pytest.mark.parametrize(("family", "changes"), [("llama", dict(attention_dropout=0.1)), ("opt", dict(dropout=0.1))])
+def test_dpo_turns_off_dropout_that_is_no_module(train, model_of, family, changes):
+    run = train(dpo, model=model_of(family, **changes))
+    assert run.series("loss")[0] == pytest.approx(math.log(2), abs=1e-6)
+
+
+def test_experts_that_stay_in_full_width_are_named(train, model_of, capsys):
+    train(sft, model=model_of("qwen3_moe"), max_steps=1)
+    assert "weights of experts stay in full width" in capsys.readouterr().err
+
+
+def test_rows_that_rescale_the_rotary_embedding_get_a_warning(train, tmp_path, capsys):
+    rope = dict(rope_type="longrope", rope_theta=1e4, short_factor=[1.0] * 32, long_factor=[2.0] * 32)
+    model = tiny.save_model(tmp_path / "model", "phi3", rope_parameters=rope, original_max_position_embeddings=32)
+    train(sft, model=model, max_steps=1)
+    assert "--max_length 32 avoids that" in capsys.readouterr().err
+
+
+def test_all_linear_can_stand_beside_other_targets(train):
+    usual, more = (
+        train(sft, max_steps=1),
+        train(sft, "more", max_steps=1, lora_target_modules=["all-linear", "embed_tokens"]),
+    )
+    assert {name.rpartition(".")[2] for name in more.weights.keys() ^ usual.weights.keys()} == {
+        "lora_embedding_A",
+        "lora_embedding_B",
+    }

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from jobs import rewound
 from transformers import AutoModelForCausalLM
 
 from fa2_recipes import dpo, reward, sft
@@ -82,6 +83,12 @@ def test_processes_train_and_resume_as_one_does(flags_for, model_of, rows_of, tm
         assert exact or recipe is reward or "flash" in many.record["results"]["execution"]["attention"]
         assert resumed.series("step") == many.series("step")
         assert tiny.distance(resumed.weights, many.weights) <= (1e-3 if torch.cuda.is_available() else 0), name
+    if strategy == "ddp":
+        rewound(tmp_path / "dpo-lora-many", tmp_path / "dpo-lora-alone", 2)
+        alone = tiny.run(dpo, **flags("dpo-lora", "alone"))
+        assert tiny.distance(alone.weights, tiny.Finished(tmp_path / "dpo-lora-many").weights) < (
+            1e-3 if exact else 0.03
+        )
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "sft-full-many")
     assert model.lm_head.weight is model.model.embed_tokens.weight
 

@@ -51,6 +51,10 @@ def refusal(flags_for, monkeypatch, capsys, tmp_path):
         (dict(trainer_args=["weight_decay=much"]), ["wrong type", "number"]),
         (dict(trainer_args=["weight_decay"]), ["KEY=VALUE"]),
         (dict(trainer_args=["optim=adamx"]), ["adamx"]),
+        (dict(trainer_args=["lr_scheduler_type=cosine_with_min_lr"]), ["min_lr"]),
+        (dict(trainer_args=["optim=schedule_free_adamw"]), ["schedulefree"]),
+        (dict(trainer_args=["eval_on_start=true"], eval_fraction=0), ["no rows are held out"]),
+        (dict(recipe=dpo, beta=0), ["--beta is 0"]),
         (dict(trainer_args=["seed=1"]), ["Write --seed 1"]),
         (dict(trainer_args=["gradient_accumulation_steps=4"]), ["Set --batch_size and --max_memory"]),
         (dict(max_memory="10MiB"), ["does not fit in 0.01 GiB", "It needs about"]),
@@ -92,6 +96,10 @@ def test_a_reward_model_can_start_from_an_sft_adapter(train):
     start = train(sft, "start")
     run = train(reward, adapter=start.folder, learning_rate=1e-6)
     assert 0 < tiny.distance({name: run.weights[name] for name in start.weights}, start.weights) < 1e-3
+
+
+def test_mamba_in_4_bits(refusal, model_of):
+    assert "Take --method lora" in refusal(model=model_of("mamba"))
 
 
 def test_a_gated_model_is_explained():

@@ -135,7 +135,13 @@ def test_a_signal_saves_and_exits(flags_for, at_step, number):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "flags"), [(sft, dict(lora_dropout=0.1, precision="bf16")), (dpo, {}), (dpo, dict(method="full"))]
+    ("recipe", "flags"),
+    [
+        (sft, dict(lora_dropout=0.1, precision="bf16")),
+        (dpo, {}),
+        (dpo, dict(method="full")),
+        (sft, dict(method="full", trainer_args=["optim=adamw_8bit"])),
+    ],
 )
 def test_the_same_command_resumes_to_the_same_bits(train, interrupted, recipe, flags, capsys):
     interrupted(recipe, **flags)
@@ -279,3 +285,37 @@ def test_runs_that_are_killed_at_random_end_on_the_same_bits(tmp_path):
 
     assert ended.returncode == 0, ended.stdout + ended.stderr[-3000:]
     assert ended.stdout.count("identical") == 2
+
+
+def test_a_changed_base_is_refused(train, interrupted, tmp_path):
+    model = tiny.save_model(tmp_path / "model")
+    interrupted(model=model)
+    with (tmp_path / "model/model.safetensors").open("r+b") as file:
+        file.seek(-200_000, os.SEEK_END)
+        file.write(bytes(200_000))
+    with pytest.raises(InputError, match="the base's files were"):
+        train(sft, model=model, max_steps=6)
+
+
+def test_a_kept_copy_of_a_checkpoint_is_left_alone(train, interrupted):
+    folder = interrupted().folder
+    shutil.copytree(folder / "checkpoint-3", folder / "checkpoint-3-keep")
+    train(sft, max_steps=6)
+    assert names(folder, "checkpoint-*") == ["checkpoint-3-keep"]
+
+
+def test_a_refusal_leaves_the_users_own_empty_folder(train, tmp_path):
+    (tmp_path / "volume").mkdir()
+    (tmp_path / "run").symlink_to(tmp_path / "volume")
+    with pytest.raises(InputError, match="matches no such module"):
+        train(sft, lora_target_modules=["qproj"])
+    assert (tmp_path / "run").is_dir()
+
+
+def test_a_full_model_is_saved_despite_stray_sampling_settings(train, tmp_path):
+    model = tiny.save_model(tmp_path / "model")
+    Path(model, "generation_config.json").write_text('{"temperature": 0.9, "top_p": 0.6}')
+    run = train(sft, model=model, method="full")
+
+    generation = json.loads((run.folder / "generation_config.json").read_text())
+    assert run.weights and generation["temperature"] == 0.9 and 2 in generation["eos_token_id"]

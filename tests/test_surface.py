@@ -64,7 +64,7 @@ LAYERS = [
     "__main__ sft dpo reward new preview plan doctor eval chat merge report",
     "runs fast inference diagnosis reporting",
     "precision data attention models",
-    "ops records hardware processes hub",
+    "ops architecture records hardware processes hub",
     "cli config errors console __init__",
 ]
 

@@ -26,6 +26,7 @@ SHAPE = dict(
     hidden_size=128, intermediate_size=192, num_hidden_layers=2, num_attention_heads=2, num_key_value_heads=1,
     head_dim=64, max_position_embeddings=512, initializer_range=0.05,
 )  # fmt: skip
+EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64)
 FAMILIES = {
     "llama": SHAPE,
     "mistral": SHAPE | dict(sliding_window=7),
@@ -35,7 +36,20 @@ FAMILIES = {
     "gemma3_text": SHAPE | dict(sliding_window=7, layer_types=["sliding_attention", "full_attention"]),
     "phi3": SHAPE | dict(sliding_window=7, original_max_position_embeddings=512),
     "gpt2": dict(n_embd=128, n_layer=2, n_head=2, n_positions=512, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0),
-    "qwen3_moe": SHAPE | dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64),
+    "qwen3_moe": SHAPE | EXPERTS,
+    "qwen2_moe": SHAPE
+    | EXPERTS
+    | dict(use_sliding_window=True, sliding_window=7, max_window_layers=2, shared_expert_intermediate_size=64),
+    "phimoe": SHAPE | dict(num_local_experts=4, sliding_window=7, router_jitter_noise=0.0),
+    "gemma4_text": SHAPE
+    | dict(
+        layer_types=["sliding_attention", "full_attention"],
+        sliding_window=7,
+        vocab_size_per_layer_input=VOCABULARY,
+        hidden_size_per_layer_input=16,
+    ),
+    "mamba": dict(hidden_size=64, num_hidden_layers=2, state_size=4),
+    "opt": dict(hidden_size=128, word_embed_proj_dim=128, ffn_dim=192, num_hidden_layers=2, num_attention_heads=2),
     "lfm2": SHAPE | dict(layer_types=["conv", "full_attention"], block_auto_adjust_ff_dim=False),
 }
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from fa2_recipes import hardware
+from fa2_recipes import architecture, hardware
 from fa2_recipes.attention.backends import BACKENDS, Options, attend, unsupported
 from fa2_recipes.attention.layout import Layout
 from fa2_recipes.errors import InputError, first_line
@@ -41,10 +41,10 @@ def choose(requested: str, model: PreTrainedModel, dtype: torch.dtype, packed: b
 
 def _needs(model: PreTrainedModel) -> tuple[int, Options]:
     config = model.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", 1)
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    dropout = getattr(config, "attention_dropout", None) or getattr(config, "attn_pdrop", 0.0)
-    return head_size, Options(softcap=getattr(config, "attn_logit_softcapping", None), dropout=dropout)
+    dropout = architecture.largest(config, "attention_dropout") or architecture.largest(config, "attn_pdrop") or 0.0
+    return architecture.head_size(config), Options(
+        softcap=architecture.largest(config, "attn_logit_softcapping"), dropout=dropout
+    )
 
 
 def _model_obstacle(backend: str, model: PreTrainedModel, packed: bool) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
+from fa2_recipes.architecture import largest
 from fa2_recipes.attention.backends import Options, attend
 
 # transformers takes any name that holds "flash" for one of its own kernels.
@@ -21,7 +22,7 @@ def packing_obstacle(model: PreTrainedModel) -> str | None:
     other_layers = set(getattr(config, "layer_types", None) or ()) - _PACKABLE_LAYERS
     if other_layers or getattr(model, "_is_stateful", False):
         return f"it has {', '.join(sorted(other_layers)) or 'recurrent'} layers"
-    # A model that supports FlashAttention hands its window to the kernel. Others keep it in the mask alone.
+    # A model that does not support FlashAttention may keep anything in its mask, which packing replaces.
     if model.is_remote_code() or not (model.is_backend_compatible() and model._supports_flash_attn):
         return "it has attention code of its own"
     if not getattr(config, "is_causal", True):
@@ -73,8 +74,15 @@ def _forward(
         raise NotImplementedError("its layers do not hand their arguments on to attention")
     if attention_mask is not None or kwargs.get("s_aux") is not None or kwargs.get("position_bias") is not None:
         raise NotImplementedError("its attention has a mask, a bias or sinks of its own")
-    options = Options(
-        kwargs.get("scaling"), kwargs.get("sliding_window"), kwargs.get("softcap"), kwargs.get("dropout", 0.0)
-    )
+    options = Options(kwargs.get("scaling"), _window(module, kwargs), kwargs.get("softcap"), kwargs.get("dropout", 0.0))
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
     return attend(kwargs["packed_backend"], query, key, value, kwargs["packed_layout"], options)[None], None
+
+
+def _window(module: Any, kwargs: dict[str, Any]) -> int | None:
+    """Most models hand their window to the kernel. Some have it only in their mask."""
+    if "sliding_window" in kwargs or not (window := largest(module.config, "sliding_window")):
+        return kwargs.get("sliding_window")
+    if not (kinds := getattr(module.config, "layer_types", None)):
+        raise NotImplementedError("it has a sliding window that it does not hand to attention")
+    return window if kinds[module.layer_idx] == "sliding_attention" else None

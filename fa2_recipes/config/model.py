@@ -1,6 +1,7 @@
 """The flags that name a model."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from fa2_recipes.errors import InputError
 
@@ -17,6 +18,10 @@ class ModelConfig:
     """Run the Python code that comes with the model."""
 
     def __post_init__(self) -> None:
+        # A shell expands `~`, but a YAML file does not.
+        for name in ("model", "adapter", "chat_template"):
+            if str(value := getattr(self, name, None)).startswith("~/"):
+                setattr(self, name, str(Path.home() / str(value)[2:]))
         require(bool(self.model or self.adapter), "No model is named.", "Add --model with a Hub name or a folder.")
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
-from fa2_recipes import console, hardware, processes
+from fa2_recipes import architecture, console, hardware, processes
 from fa2_recipes.attention import choice
 from fa2_recipes.attention.interface import packed_attention, without_misleading_warnings
 from fa2_recipes.config import TrainConfig
@@ -45,7 +45,7 @@ class Engine:
         padded: Callable[[nn.Module, list[Row]], Scores],
         router_logits: bool,
     ) -> None:
-        self.model, self.base = model, route.base_of(model)
+        self.model, self.base = model, architecture.base_of(model)
         self.config, self.task, self.dtype = config, task, dtype
         self.route = route.choose(model, config, task)
         self.attention = choice.choose(config.attention, self.base, dtype, self.packed)
@@ -77,6 +77,12 @@ class Engine:
             if device.type == "cuda" and self.config.strategy == "ddp":
                 while not all(processes.gather(self._worst_fits())):
                     self.shrink(self.workload.worst(self.plan.capacity))
+        threshold = architecture.rotary_threshold(self.base.config.get_text_config())
+        if threshold and any(len(tokens.ids) > threshold for tokens in self.workload.worst(1)[0].sequences):
+            console.warn(
+                f"a row past {threshold:,} tokens rescales this model's rotary embedding for its whole micro-batch, "
+                f"so the updates depend on how steps are split. --max_length {threshold} avoids that"
+            )
         source = "--max_memory" if self.config.max_memory else "what is free"
         console.say("memory", f"{self.plan.describe(self.workload)}: fastest in {memory.gib(self.budget)}, {source}")
 

@@ -5,8 +5,9 @@ from typing import Any, Literal
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
+
+from fa2_recipes.architecture import base_of, head_size, largest
 
 Path = Literal["fused", "packed", "padded"]
 
@@ -59,12 +60,10 @@ def measure(
     state_shards: int = 1,
 ) -> Footprint:
     """`model` holds its adapter, and may be on the meta device. `copies` counts more copies of what trains."""
-    base = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
-    config, unit = base.config.get_text_config(), dtype.itemsize
+    config, unit = base_of(model).config.get_text_config(), dtype.itemsize
     layers, hidden, vocabulary = config.num_hidden_layers, config.hidden_size, config.vocab_size
-    heads = getattr(config, "num_attention_heads", 1)
-    head_size = getattr(config, "head_dim", None) or hidden // heads
-    queries, keys = heads * head_size, (getattr(config, "num_key_value_heads", None) or heads) * head_size
+    heads, width = largest(config, "num_attention_heads") or 1, head_size(config)
+    queries, keys = heads * width, (largest(config, "num_key_value_heads") or heads) * width
     inner = _inner_width(config)
 
     trainable = sum(_count(weight) for weight in model.parameters() if weight.requires_grad)
@@ -121,7 +120,6 @@ def _count(weight: torch.Tensor) -> int:
 
 
 def _inner_width(config: Any) -> int:
-    dense = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-    dense = max(dense) if isinstance(dense, list) else dense
-    experts = getattr(config, "num_experts_per_tok", None)
-    return experts * (getattr(config, "moe_intermediate_size", None) or dense) if experts else dense
+    dense = largest(config, "intermediate_size") or 4 * config.hidden_size
+    experts = largest(config, "num_experts_per_tok")
+    return experts * (largest(config, "moe_intermediate_size") or dense) if experts else dense

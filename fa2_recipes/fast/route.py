@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from datasets import Dataset
 from torch import nn
-from transformers import PreTrainedModel
 
+from fa2_recipes.architecture import base_of
 from fa2_recipes.attention.interface import packing_obstacle
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.fast import footprint, memory
@@ -21,11 +21,6 @@ class Route:
     def __str__(self) -> str:
         name = {"fused": "packed rows, fused layers", "packed": "packed rows", "padded": "stock TRL, padded rows"}
         return f"{name[self.path]}: {self.reason}"
-
-
-def base_of(model: nn.Module) -> PreTrainedModel:
-    """The transformers model inside PEFT's and other wrappers."""
-    return next(module for module in model.modules() if isinstance(module, PreTrainedModel))
 
 
 def choose(model: nn.Module, config: TrainConfig, task: str) -> Route:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-IGNORED = -100
+from fa2_recipes.data.tokens import IGNORED
 
 
 @dataclass(frozen=True)

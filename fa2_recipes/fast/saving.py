@@ -9,7 +9,7 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from torch import nn
-from transformers import Trainer
+from transformers import GenerationConfig, Trainer
 
 from fa2_recipes import processes
 from fa2_recipes.errors import GuardError
@@ -47,8 +47,20 @@ class Saving(StepLoop):
             (folder / "README.md").unlink(missing_ok=True)
         else:
             buffers = {name: value for name, value in self.model.state_dict().items() if name not in state}
-            self.model.save_pretrained(folder, state_dict=buffers | state)
+            self._save_whole(folder, buffers | state)
         self.processing_class.save_pretrained(folder)
+
+    def _save_whole(self, folder: Path, state: dict[str, torch.Tensor]) -> None:
+        if not self.model.can_generate():
+            self.model.save_pretrained(folder, state_dict=state)
+            return
+        # `save_pretrained` refuses the stray sampling settings that many published models have.
+        generation, self.model.generation_config = self.model.generation_config, GenerationConfig()
+        try:
+            self.model.save_pretrained(folder, state_dict=state)
+        finally:
+            self.model.generation_config = generation
+        generation.to_json_file(folder / "generation_config.json")
 
     def _first_names(self) -> dict[str, str]:
         """For each name of a weight, the first name of the same weight. They differ for tied weights."""

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from fa2_recipes import hardware, processes
-from fa2_recipes.fast.route import base_of
+from fa2_recipes.architecture import base_of
 from fa2_recipes.precision.policy import four_bit_layers
 
 

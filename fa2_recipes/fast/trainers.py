@@ -12,7 +12,7 @@ import trl
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from fa2_recipes import console, processes
+from fa2_recipes import architecture, console, processes
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.errors import InputError
 from fa2_recipes.fast import route
@@ -32,7 +32,7 @@ class _OnLoop(Saving):
         self.recipe = recipe
         # With several GPUs in sight, one process would wrap the model in DataParallel, which TRL refuses.
         args._n_gpu = min(args.n_gpu, 1)
-        config = route.base_of(model).config
+        config = architecture.base_of(model).config
         if args.ddp_find_unused_parameters is None:
             # An expert, or a vision tower, may get no gradient.
             text = config.get_text_config()
@@ -41,6 +41,12 @@ class _OnLoop(Saving):
             super().__init__(model=model, args=args, **kwargs)
         except (ValueError, NotImplementedError) as error:
             raise InputError(f"TRL refuses these settings: {error}", "Change the flag or --trainer_args.") from error
+        if getattr(args, "disable_dropout", False):
+            # TRL turns off nn.Dropout modules. Many models keep a rate as a number, and would get a noisy reference.
+            for module in model.modules():
+                for name, value in list(vars(module).items()):
+                    if isinstance(value, float) and name.endswith(("dropout", "pdrop", "layerdrop")):
+                        setattr(module, name, 0.0)
 
     def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
         return dataset

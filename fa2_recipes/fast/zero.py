@@ -12,8 +12,8 @@ from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
 from torch import Tensor, nn
 
 from fa2_recipes import processes
+from fa2_recipes.architecture import base_of
 from fa2_recipes.errors import InputError
-from fa2_recipes.fast.route import base_of
 
 _TAG = "zero"
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fa2_recipes import hardware
+from fa2_recipes.data.tokens import IGNORED
 
-IGNORED = -100
 _BATCH_TOKENS = 2048
 # Log-probabilities are taken in fp32, this many positions at a time.
 _POSITIONS = 256

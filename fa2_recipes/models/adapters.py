@@ -33,6 +33,12 @@ def settings(config: TrainConfig, skeleton: PreTrainedModel, *, reward: bool = F
     lora.revision = hub.base_revision(config)
     if config.adapter:
         _check_shapes(config, lora, skeleton)
+    elif config.lora_target_modules != ("all-linear",):
+        try:
+            with torch.device("meta"):
+                attach(copy.deepcopy(skeleton), lora)
+        except ValueError as error:
+            raise InputError(f"PEFT refuses this adapter: {first_line(error)}", "Change the --lora flags.") from error
     return lora
 
 
@@ -61,6 +67,11 @@ def _new(config: TrainConfig, skeleton: PreTrainedModel) -> LoraConfig:
     whole = list(config.lora_modules_to_save)
     head = skeleton.get_output_embeddings()
     modules = dict(skeleton.named_modules())
+    unfit = _unfit_layers(skeleton) if "all-linear" in targets else []
+    if "all-linear" in targets and len(targets) > 1:
+        linear = (name for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D))
+        others = [target for target in targets if target != "all-linear"]
+        targets = others + [name for name in linear if modules[name] is not head and name not in (*unfit, "score")]
     if targets != ["all-linear"]:
         kinds = (nn.Linear, Conv1D, nn.Embedding)
         layers = [name for name, module in modules.items() if isinstance(module, kinds) and module is not head]
@@ -76,9 +87,28 @@ def _new(config: TrainConfig, skeleton: PreTrainedModel) -> LoraConfig:
         lora_alpha=config.lora_alpha,
         lora_dropout=config.lora_dropout,
         target_modules="all-linear" if targets == ["all-linear"] else targets,
+        exclude_modules=unfit if unfit and targets == ["all-linear"] else None,
         modules_to_save=whole or None,
         ensure_weight_tying=is_tied and any(_matches(name, tied) for name in whole),
     )
+
+
+def _unfit_layers(skeleton: PreTrainedModel) -> list[str]:
+    """Linear layers that `all-linear` must leave out."""
+    is_wrapper = skeleton.config.get_text_config() is not skeleton.config
+    text = set((skeleton.get_decoder() if is_wrapper else skeleton).modules())
+    return [
+        name
+        for name, module in skeleton.named_modules()
+        if isinstance(module, nn.Linear) and module is not skeleton.get_output_embeddings()
+        # Text never reaches a vision tower, a router returns more than its product, and Mamba's kernel skips the call.
+        if module not in text
+        or "Router" in type(module).__name__
+        or (
+            name.endswith((".out_proj", ".dt_proj"))
+            and "Mixer" in type(skeleton.get_submodule(name.rpartition(".")[0])).__name__
+        )
+    ]
 
 
 def _matches(target: str, names: list[str]) -> bool:

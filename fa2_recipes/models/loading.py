@@ -15,6 +15,7 @@ from fa2_recipes.attention.interface import packing_obstacle
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.errors import InputError
 from fa2_recipes.models import adapters, weights
+from fa2_recipes.precision.policy import four_bit_layers
 
 
 def load(config: TrainConfig, dtype: torch.dtype, *, reward: bool = False) -> PreTrainedModel:
@@ -23,6 +24,8 @@ def load(config: TrainConfig, dtype: torch.dtype, *, reward: bool = False) -> Pr
         cause = "In fp16, DeepSpeed scales and skips steps by itself, where the guards cannot see it."
         raise InputError(cause, "Take --strategy fsdp or ddp.")
     empty = skeleton(config, reward=reward)
+    if config.method == "qlora" and any(name.endswith(".dt_proj") for name, _ in empty.named_modules()):
+        raise InputError("Mamba layers read their weights directly, so they cannot be 4-bit.", "Take --method lora.")
     packed = config.fast and not reward and packing_obstacle(empty) is None
     attention = choice.choose(config.attention, empty, dtype, packed)
     # Packed passes bring their own attention. Any other call, such as generate, gets the model's usual one.
@@ -84,6 +87,12 @@ def _base(config: TrainConfig, dtype: torch.dtype, attention: str | None, reward
         quantize=quantize,
         attention=attention,
     )
+    if quantize:
+        linear = sum(layer.in_features * layer.out_features for _, layer in four_bit_layers(model))
+        if (stacked := sum(weight.numel() for weight in model.parameters() if weight.dim() == 3)) > linear:
+            console.warn(
+                f"bitsandbytes quantizes linear layers only: {stacked:,} weights of experts stay in full width"
+            )
     if new_head:
         console.say("head", "the score head is new, as expected for a reward model: it trains in fp32 and is saved")
     return model

@@ -2,6 +2,7 @@
 
 import fnmatch
 import json
+import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ _WRITTEN = (
     "metrics.jsonl report.html README.md adapter_* model*.safetensors* config.json generation_config.json tokenizer* "
     "chat_template.jinja special_tokens_map.json"
 )
-# The rows, the adapter and the base's commit are compared themselves, so their names may change too.
+# The rows, the adapter and the base's files are compared themselves, so their names may change too.
 _MAY_CHANGE = {"output_dir", "overwrite", "max_memory", "report_to", "save_steps"}
 _MAY_CHANGE |= {"data", "eval_data", "adapter", "revision"}
 
@@ -32,6 +33,7 @@ class RunFolder:
     def __init__(self, path: Path, config: TrainConfig) -> None:
         self.path, self.config = path, config
         self._lock = FileLock(path / LOCK, timeout=0)
+        self._is_new = not path.exists()
         self._earlier: dict[str, Any] | None = None
 
     def open(self, record: dict[str, Any]) -> tuple[int, Path] | None:
@@ -74,9 +76,8 @@ class RunFolder:
 
     def close(self) -> None:
         if self._lock.is_locked:
-            unused = [path.name for path in self.path.iterdir()] == [LOCK]
-            if unused:
-                shutil.rmtree(self.path)
+            if self._is_new and [path.name for path in self.path.iterdir()] == [LOCK]:
+                shutil.rmtree(self.path, ignore_errors=True)
             self._lock.release()
 
     def _owned(self) -> list[Path]:
@@ -89,9 +90,10 @@ class RunFolder:
     def _check_strangers(self) -> None:
         owned = self._owned()
         for path in sorted(self.path.iterdir()):
-            clashes = any(fnmatch.fnmatchcase(path.name, name) for name in (*_WRITTEN.split(), "checkpoint-[0-9]*"))
-            if clashes and path not in owned:
-                raise InputError(f"{path} was not written by a run, and would be replaced.", f"{_ELSEWHERE}.")
+            clashes = any(fnmatch.fnmatchcase(path.name, name) for name in _WRITTEN.split())
+            if (clashes or re.fullmatch(r"checkpoint-\d+", path.name)) and path not in owned:
+                cause = f"{path} was not written by a run, and would be replaced."
+                raise InputError(cause, f"{_ELSEWHERE}, or move it away.")
 
     def _check_inputs(self, record: dict[str, Any]) -> None:
         config, owned = self.config, [path.resolve() for path in self._owned()]
@@ -111,8 +113,10 @@ class RunFolder:
         ]
         if earlier["data"].get("fingerprint") != record["data"]["fingerprint"]:
             changes.append("the data's rows or tokens differ")
-        if earlier.get("base_commit") != record["base_commit"] and earlier["base_model"] == record["base_model"]:
-            changes.append(f"the model on the Hub is no longer at --revision {earlier.get('base_commit')}")
+        if earlier.get("base_identity") != record["base_identity"]:
+            changes.append(
+                f"the base's files were {earlier.get('base_identity')} and are now {record['base_identity']}"
+            )
         if earlier.get("adapter_checksum") != record["adapter_checksum"]:
             changes.append("the weights of --adapter differ")
         if changes:

@@ -8,6 +8,7 @@ import shlex
 import shutil
 import sys
 import time
+import warnings
 from contextlib import suppress
 from importlib import metadata
 from importlib.util import find_spec
@@ -57,7 +58,7 @@ class Run:
             "status": "running",
             "task": task,
             "base_model": str(Path(base).resolve()) if Path(base).is_dir() else base,
-            "base_commit": getattr(hub.model_config(config), "_commit_hash", None),
+            "base_identity": hub.base_identity(config),
             "adapter_checksum": storage.checksum(adapter) if adapter else None,
             "config": dataclasses.asdict(config),
             "versions": _versions(),
@@ -168,6 +169,8 @@ class Run:
                 if backend == "gloo":
                     # Without this, accelerate tells DDP that process N has GPU N, though they share.
                     os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
+            # Accelerate passes this argument on, under the only name that PyTorch 2.11 knows.
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
             PartialState(cpu=hardware.device().type == "cpu", backend=backend)
             console.say("processes", f"{processes.count()}, with {self._config.strategy} over {backend}")
 

@@ -6,7 +6,9 @@ import typing
 from pathlib import Path
 from typing import Any
 
+import torch
 from pydantic import PydanticSchemaGenerationError, TypeAdapter, ValidationError
+from transformers import Trainer, get_scheduler
 from transformers.integrations import get_available_reporting_integrations
 
 from fa2_recipes import cli, hardware, processes
@@ -43,6 +45,7 @@ _REFUSED = {
     "It needs whole logits or padded rows, which the trainers do not make.": (
         "label_smoothing_factor neftune_noise_alpha"
     ),
+    "Optimizers that update layer by layer step before the guards have seen the gradients.": "optim_target_modules",
     "Upload the finished folder with `hf upload`.": "push_to_hub hub_token",
 }
 # Changing one of these changes no weight.
@@ -56,7 +59,7 @@ def build(config: TrainConfig, folder: Path, config_class: type, own: dict[str, 
     _check_trackers(config.report_to)
     evaluates = rows.eval is not None
     steps = config.num_train_epochs * -(-len(rows.train) // config.batch_size)
-    settings = {
+    settings: dict[str, Any] = {
         "output_dir": str(folder),
         "seed": config.seed,
         "num_train_epochs": config.num_train_epochs,
@@ -86,11 +89,23 @@ def build(config: TrainConfig, folder: Path, config_class: type, own: dict[str, 
         "save_total_limit": 2,
     }
     settings |= own | _trainer_args(config, config_class)
+    if not evaluates and (settings["eval_on_start"] or settings["eval_strategy"] != "no"):
+        raise InputError("--trainer_args asks for evaluation, but no rows are held out.", "Give --eval_data.")
+    if settings.get("beta", 1) <= 0:
+        raise InputError(f"--beta is {settings['beta']}.", "Give a number above 0.")
     try:
-        config_class(**settings)
-    except (ValueError, TypeError) as error:
+        _try_out(config_class(**settings))
+    except (ValueError, TypeError, ImportError) as error:
         raise InputError(f"TRL refuses these settings: {first_line(error)}", "Check --trainer_args.") from error
     return settings
+
+
+def _try_out(args: Any) -> None:
+    """The Trainer makes its optimizer and schedule only as it starts, after --overwrite has removed the earlier run."""
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1))
+    Trainer.get_optimizer_cls_and_kwargs(args, model)
+    optimizer = torch.optim.SGD(model.parameters(), args.learning_rate)
+    get_scheduler(args.lr_scheduler_type, optimizer, 1, 2, args.lr_scheduler_kwargs)
 
 
 def _trainer_args(config: TrainConfig, config_class: type) -> dict[str, Any]:

@@ -1,0 +1,30 @@
+"""Finds a model inside its wrappers and reads sizes off its config, whichever way its family spells them."""
+
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+
+def base_of(model: nn.Module) -> PreTrainedModel:
+    """The transformers model inside PEFT's and other wrappers."""
+    return next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+
+
+def largest(config: Any, name: str) -> Any:
+    """A setting, or the largest of its values where the layers differ. None if the model has no such setting."""
+    layers = config.per_layer_config if config.is_heterogeneous else [config]
+    values = [getattr(layer, name, None) for layer in layers]
+    return max((max(value) if isinstance(value, list) else value for value in values if value), default=None)
+
+
+def head_size(config: Any) -> int:
+    return largest(config, "head_dim") or config.hidden_size // (largest(config, "num_attention_heads") or 1)
+
+
+def rotary_threshold(config: Any) -> int | None:
+    """The length past which LongRoPE or dynamic scaling changes the frequencies, for every row of a forward pass."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        return rope.get("original_max_position_embeddings")
+    return config.max_position_embeddings if rope.get("rope_type") == "dynamic" else None
