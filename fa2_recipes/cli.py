@@ -24,6 +24,9 @@ C = TypeVar("C")
 Flags = dict[str, list[str]]
 
 ALIASES = {"model_name_or_path": "model", "dataset_name": "data"}
+# What other tools call it, where the meaning differs too much for an alias.
+_ELSEWHERE = {"lr": "learning_rate", "bf16": "precision", "fp16": "precision", "model": "run"}
+_ELSEWHERE |= dict.fromkeys(("per_device_train_batch_size", "gradient_accumulation_steps"), "batch_size")
 # Their words are KEY=VALUE, and a flag replaces only the keys that it names.
 _BY_KEY = {"trainer_args", "columns"}
 # Their values hold no spaces, so YAML may list them on one line as a flag does. Paths and column names may hold some.
@@ -87,6 +90,8 @@ def _known_name(name: str, names: Sequence[str], what: str, prefix: str) -> str:
     key = name.replace("-", "_")
     key = key if key in names else ALIASES.get(key, key)
     if key not in names:
+        if (ours := _ELSEWHERE.get(key)) in names:
+            raise InputError(f"{what} is unknown.", f"Use {prefix}{ours}.")
         fix = did_you_mean(key, names, prefix) or "--help lists the ones that exist."
         if "trainer_args" in names:
             fix += " Other fields of TRL's config go in --trainer_args KEY=VALUE."

@@ -2,15 +2,34 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
 # Control characters other than tab and newline, and the marks that reverse the direction of text.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+_drawing: list[Console] = []
+
+
+@contextmanager
+def drawing(progress: "Progress") -> Iterator[None]:
+    """Shows a bar. Messages meanwhile go through the bar's own console, which puts them above it."""
+    _drawing.append(progress.console)
+    try:
+        with progress:
+            yield
+    finally:
+        _drawing.pop()
 
 
 def plain(text: object) -> str:
@@ -20,6 +39,8 @@ def plain(text: object) -> str:
 
 def terminal(*, stderr: bool = True) -> Console:
     """A console that reads no markup and is silent on every process but the first."""
+    if stderr and _drawing:
+        return _drawing[0]
     quiet = os.environ.get("RANK", "0") != "0"
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, quiet=quiet)
 

@@ -83,7 +83,7 @@ def _show(result: dict[str, Any]) -> None:
     ]
     title = f"Rows scored: {result['data']['rows']:,}. Prompts answered: {len(result['answers']):,}."
     console.table(title, ("", *models), rows, stderr=False)
-    notes = ["In brackets: the 95% interval."]
+    notes = ["In brackets: the 95% interval."] if any("(" in cell for row in rows for cell in row[1:]) else []
     if "start" in models:
         notes.append("start is the adapter that the run went on from.")
     if result["reference"]:

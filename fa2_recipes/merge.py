@@ -77,10 +77,14 @@ def _judge(drift: float, effects: dict[str, float], dtype: str, reward: bool) ->
     if dtype == "fp32":
         console.warn("The run's effect is hardly above the drift, although fp32 rounded nothing. Check it with eval")
         return
-    finer = " --dtype fp16 has the size of bf16 and rounds eight times less." if dtype == "bf16" else ""
+    finer = (
+        " --dtype fp16 has the size of bf16 and rounds eight times less, which may be enough."
+        if dtype == "bf16"
+        else ""
+    )
     console.warn(
         f"Rounding to {dtype} has blurred much of what this run learnt. --dtype fp32 keeps it, if the model is loaded "
-        f"in fp32 too.{finer} So does using the run without merging"
+        f"in fp32 too.{finer}".rstrip(".")
     )
 
 

@@ -6,3 +6,4 @@ eval_fraction: 0.09
 # Small steps and a high rate, because there are few rows.
 batch_size: 4
 learning_rate: 1e-3
+num_train_epochs: 2

@@ -106,7 +106,7 @@ def test_plan_needs_only_the_config_and_spends_the_budget(tmp_path, rows_of, cap
 
     # 6.98e9 weights in 4 bits, 1.05e9 in bf16, and 41.9e6 in fp32.
     assert "weights 5.47 GiB" in (roomy := planned("80GiB"))
-    assert "0 of 32 layers recomputed, 32 kept ready" in roomy
+    assert "0 of 32 layers recomputed, 32 kept dequantized" in roomy
     assert "32 of 32 layers recomputed" in planned("7.5GiB")
     with pytest.raises(SystemExit):
         planned("5GiB")

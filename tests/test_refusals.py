@@ -35,6 +35,7 @@ def refusal(flags_for, monkeypatch, capsys, tmp_path):
     ("changes", "words"),
     [
         (dict(lerning_rate=1), ["--lerning_rate is unknown", "Did you mean --learning_rate?"]),
+        (dict(per_device_train_batch_size=2), ["Use --batch_size"]),
         (dict(model=None), ["No model is named"]),
         (dict(model="./no/such/folder"), ["./no/such/folder is neither a folder"]),
         (dict(data="./no/such/file.jsonl"), ["no/such/file.jsonl"]),

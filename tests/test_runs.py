@@ -17,6 +17,7 @@ from filelock import FileLock
 from transformers import TrainerCallback
 
 from fa2_recipes import cli, dpo, sft
+from fa2_recipes import eval as evaluation
 from fa2_recipes.errors import GuardError, InputError, Stopped
 from fa2_recipes.fast.loop import Outcome
 from fa2_recipes.runs import Run, guards
@@ -206,6 +207,7 @@ def test_changed_settings_or_data_are_refused_by_name(train, interrupted, rows_o
     moved = shutil.copy(rows_of("sft"), tmp_path / "moved.jsonl")
     allowed = dict(data=moved, max_memory="1GiB", save_steps=5, trainer_args=["eval_steps=5"])
     assert len(train(sft, max_steps=6, **allowed).series("loss")) == 6
+    assert "checkpoint-5" in names(folder)
 
 
 def test_a_changed_adapter_is_refused(train, interrupted):
@@ -319,3 +321,14 @@ def test_a_full_model_is_saved_despite_stray_sampling_settings(train, tmp_path):
 
     generation = json.loads((run.folder / "generation_config.json").read_text())
     assert run.weights and generation["temperature"] == 0.9 and 2 in generation["eos_token_id"]
+
+
+def test_eval_of_a_short_bf16_run_shows_what_training_saw(train, capsys):
+    run = train(sft, precision="bf16", max_steps=1, learning_rate=3e-5)
+    capsys.readouterr()
+    cli.run(evaluation.main, evaluation.Config, tiny.argv(run=run.folder, answers=0, json=True))
+
+    figures = json.loads(capsys.readouterr().out)["models"]
+    before, after = run.series("eval_loss")
+    gain = figures["base"]["loss"]["value"] - figures["tuned"]["loss"]["value"]
+    assert gain == pytest.approx(before - after, rel=0.3)

@@ -84,7 +84,7 @@ class Plan:
         total = self.footprint.layers
         choices = [f"micro-batches of up to {self.capacity:,} tokens", f"{layers} of {total} layers recomputed"]
         choices += ["their inputs offloaded"] if offload else []
-        choices += [f"{self.cached} kept ready in full width"] if self.cached else []
+        choices += [f"{self.cached} kept dequantized"] if self.cached else []
         return ", ".join(choices)
 
     def typical(self, workload: Workload) -> int:

@@ -23,13 +23,18 @@ BASE, START, TUNED = "base", "start", "tuned"
 
 
 def compute_dtype(run: FinishedRun, requested: str) -> torch.dtype:
-    """The dtype that the run trained in, unless another is asked for or this machine lacks it."""
+    """On a GPU the dtype that the run trained in, and on a CPU fp32, unless another is asked for."""
     on_gpu, native = hardware.device().type == "cuda", hardware.has_native_bf16()
     chosen, reason = requested, "as asked"
     if requested == "auto":
         chosen, reason = run.precision, "as in training"
-        if not {"bf16": native, "fp16": on_gpu, "fp32": True}[chosen]:
-            chosen, reason = "fp16" if on_gpu else "fp32", f"the {hardware.name()} has no native {chosen}"
+        # PEFT adds the adapter to an output that is rounded already, so in half precision a small one rounds away.
+        if not on_gpu:
+            chosen, reason = "fp32", "on a CPU, so that none of a small adapter rounds away"
+        elif chosen == "bf16" and not native:
+            chosen, reason = "fp16", f"the {hardware.name()} has no native bf16"
+        elif chosen != "fp32" and run.method != "full":
+            reason += "; after only a few steps much of an adapter rounds away, and --precision fp32 shows it all"
     elif requested == "bf16" and on_gpu and not native:
         raise InputError(f"The {hardware.name()} has no bf16.", "Take --precision auto.")
     console.say("precision", f"{chosen} arithmetic: {reason}")

@@ -72,6 +72,10 @@ class Checkpointing(TrainerCallback):
             raise KeyboardInterrupt
         self._signal = number
 
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        # A resumed Trainer would save and evaluate as often as the checkpoint says, not as the flags now do.
+        state.compute_steps(args, state.max_steps)
+
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         now = time.monotonic()
         due = now - self._saved_at + 2 * (now - self._stepped_at) >= CHECKPOINT_SECONDS

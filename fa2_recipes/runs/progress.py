@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -23,15 +24,16 @@ class Reporter(TrainerCallback):
         self._bar = Progress(*columns, console=terminal, disable=not terminal.is_terminal, refresh_per_second=2)
         self._recent: deque[tuple[float, int]] = deque(maxlen=20)
         self._printed_at = 0.0
+        self._shown = ExitStack()
 
     def close(self) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
+        self._shown.close()
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
         self._tokens = state.num_input_tokens_seen
         self._task = self._bar.add_task("", total=state.max_steps, completed=state.global_step)
-        self._bar.start()
+        if not self._bar.disable:
+            self._shown.enter_context(console.drawing(self._bar))
         self._restart_clock()
 
     def on_log(self, args: TrainingArguments, state: TrainerState, *_: Any, logs: dict[str, Any], **__: Any) -> None:
@@ -74,4 +76,6 @@ class Reporter(TrainerCallback):
 def held_out(entry: dict[str, Any]) -> str:
     accuracy = entry.get("eval_rewards/accuracies", entry.get("eval_accuracy"))
     text = "loss not finite" if entry["eval_loss"] is None else f"loss {entry['eval_loss']:.4f}"
-    return text if accuracy is None else f"{text}, chosen preferred in {accuracy:.0%}"
+    # At its start, DPO's rewards all tie.
+    is_tie = entry.get("eval_rewards/margins") == 0
+    return text if accuracy is None or is_tie else f"{text}, chosen preferred in {accuracy:.0%}"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import typing
 from pathlib import Path
 from typing import Any
@@ -58,7 +59,8 @@ ONLY_LOGGING = {
 def build(config: TrainConfig, folder: Path, config_class: type, own: dict[str, Any], rows: Prepared) -> dict[str, Any]:
     _check_trackers(config.report_to)
     evaluates = rows.eval is not None
-    steps = config.num_train_epochs * -(-len(rows.train) // config.batch_size)
+    per_epoch = -(-len(rows.train) // config.batch_size)
+    steps = config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * per_epoch)
     settings: dict[str, Any] = {
         "output_dir": str(folder),
         "seed": config.seed,
@@ -66,7 +68,7 @@ def build(config: TrainConfig, folder: Path, config_class: type, own: dict[str, 
         "max_steps": config.max_steps,
         "lr_scheduler_type": "cosine",
         # Rounded down, since a warm-up's first step has a rate of 0 and a short run cannot spare it.
-        "warmup_steps": int(0.03 * (config.max_steps if config.max_steps > 0 else steps)),
+        "warmup_steps": int(0.03 * steps),
         # A batch is one whole step. The trainer splits it, and picks what to recompute.
         "per_device_train_batch_size": config.batch_size,
         "per_device_eval_batch_size": config.batch_size,
@@ -83,7 +85,7 @@ def build(config: TrainConfig, folder: Path, config_class: type, own: dict[str, 
         "report_to": list(config.report_to),
         "eval_on_start": evaluates,
         "eval_strategy": "steps" if evaluates else "no",
-        "eval_steps": 0.25 if evaluates else None,
+        "eval_steps": -(-steps // 4) if evaluates else None,
         "save_strategy": "steps" if config.save_steps else "no",
         "save_steps": config.save_steps or 500,
         "save_total_limit": 2,
