@@ -11,7 +11,9 @@ from fa2_recipes import dpo, sft
 from fa2_recipes.fast.rows import fetch
 from fa2_recipes.fast.splitting import MicroBatch
 
-swiglu = pytest.importorskip("fa2_recipes.ops.swiglu")
+pytest.importorskip("triton")
+from fa2_recipes.ops import lora_input, swiglu, swiglu_lora
+
 BOTH = [pytest.param("here"), pytest.param("gpu", marks=pytest.mark.gpu)]
 
 
@@ -26,6 +28,8 @@ def woken(flags, recipe=sft):
     [
         dict(method="lora"),
         dict(lora_target_modules=["v_proj", "up_proj"], lora_r=5, lora_alpha=7),
+        dict(lora_target_modules=["gate_proj", "up_proj", "o_proj"]),
+        dict(lora_r=5),
         dict(lora_r=40),
         dict(attention="eager"),
     ],
@@ -60,20 +64,31 @@ def test_every_memory_plan_gives_the_same_gradients(flags_for, model_of, family,
     assert seen == {(0, False), (1, False), (2, False), (3, True)}
 
 
-@pytest.mark.parametrize("broken", ["forward", "backward"])
-def test_the_self_check_leaves_a_wrong_kernel_for_the_plain_modules(train, monkeypatch, capsys, broken):
-    sound = getattr(swiglu, broken)
+@pytest.mark.parametrize(
+    ("module", "name", "result", "rank"),
+    [
+        (lora_input, "fill", 3, 16),
+        (swiglu_lora, "backward", 0, 16),
+        (swiglu, "forward", 1, 32),
+        (swiglu, "backward", 0, 32),
+    ],
+)
+def test_the_self_check_leaves_a_wrong_kernel_for_the_plain_modules(
+    train, monkeypatch, capsys, module, name, result, rank
+):
+    sound = getattr(module, name)
 
-    def wrong(gate_up, y):
-        sound(gate_up, y)
-        (y if broken == "forward" else gate_up).mul_(1.5)
+    def wrong(*arguments):
+        returned = sound(*arguments)
+        arguments[result].mul_(1.5)
+        return returned
 
-    monkeypatch.setattr(swiglu, broken, wrong)
-    run = train(sft)
+    monkeypatch.setattr(module, name, wrong)
+    run = train(sft, lora_r=rank)
 
     assert run.record["results"]["execution"]["path"] == "packed"
     assert "the fused path failed its self-check" in capsys.readouterr().err
-    assert run.series("loss") == pytest.approx(train(sft, "plain", fast=False).series("loss"), rel=1e-5)
+    assert run.series("loss") == pytest.approx(train(sft, "plain", fast=False, lora_r=rank).series("loss"), rel=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -148,16 +163,16 @@ def test_running_out_of_memory_does_the_step_again_in_less(flags_for, monkeypatc
     trainer = woken(flags_for(sft))
     wanted, before = tiny.step_of(trainer, 18), trainer.engine.plan
     trainer.engine.use(dataclasses.replace(before, capacity=256))
-    sound, calls = swiglu.backward, []
+    sound, calls = swiglu_lora.backward, []
 
     def fails_once(*tensors):
         # In the second micro-batch, when the first has left its gradients.
         calls.append(None)
         if len(calls) == 3:
             raise torch.OutOfMemoryError
-        sound(*tensors)
+        return sound(*tensors)
 
-    monkeypatch.setattr(swiglu, "backward", fails_once)
+    monkeypatch.setattr(swiglu_lora, "backward", fails_once)
     loss, gradients = tiny.step_of(trainer, 18)
 
     assert "ran out; doing the step again" in capsys.readouterr().err and trainer.engine.plan.budget < before.budget

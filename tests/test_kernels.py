@@ -11,7 +11,7 @@ from torch.nn.functional import rms_norm as torch_rms_norm
 from torch.nn.functional import silu
 
 pytest.importorskip("triton")
-from fa2_recipes.ops import log_softmax, nf4, rms_norm, rotary, swiglu
+from fa2_recipes.ops import log_softmax, lora_input, nf4, rms_norm, rotary, row_sums, swiglu, swiglu_lora, tiles
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 6e-3}
@@ -28,18 +28,18 @@ FAR = 2**29 + 64
     ]
 )
 def matrix(request):
-    """Makes five rows of random values, as a view into a wider buffer."""
+    """Makes rows of random values, as a view into a wider buffer."""
     dtype, stride = request.param
     torch.manual_seed(0)
     far = torch.empty(4 * stride + 2**20, dtype=dtype, device=DEVICE) if stride else None
     used = 0
 
-    def make(width):
+    def make(width, rows=5):
         nonlocal used
         if far is None:
-            return torch.randn(5, width + 3, device=DEVICE).to(dtype)[:, :width]
+            return torch.randn(rows, width + 3, device=DEVICE).to(dtype)[:, :width]
         used += width
-        return far.as_strided((5, width), (stride, 1), used - width).normal_()
+        return far.as_strided((rows, width), (-(-4 * stride // (rows - 1)), 1), used - width).normal_()
 
     yield make
     far = None
@@ -108,6 +108,59 @@ def test_swiglu(matrix, width):
         assert_close(out, y)
         assert_close(again, y)
         assert_close(slope, exact.grad)
+
+
+def needs_tiles(tensor):
+    if not tiles.suits(tensor.device, tensor.dtype):
+        pytest.skip("not used in this dtype on this GPU")
+
+
+@pytest.mark.parametrize(("tokens", "width", "rank"), [(5, 37, 5), (65, 1104, 16)])
+@pytest.mark.parametrize("gated", [False, True])
+def test_lora_input(matrix, tokens, width, rank, gated):
+    source = matrix(width * (1 + gated), tokens)
+    needs_tiles(source)
+    a = source.new_zeros(64, width).T
+    a[:, :rank].normal_()
+    exact = silu(source[:, :width].double()) * source[:, width:] if gated else source.double()
+    for fill in (lora_input.reference, lora_input.kernel):
+        values, low = matrix(width, tokens), matrix(64, tokens)
+        fill(source, a, 1.5, values, low)
+        assert_close(values, exact)
+        assert_close(low, 1.5 * exact @ a.double())
+
+
+@pytest.mark.parametrize(("tokens", "width", "rank"), [(5, 37, 5), (1089, 304, 16)])
+def test_swiglu_with_lora(matrix, tokens, width, rank):
+    gate_up, slope, slope_low, x_low = (matrix(count, tokens) for count in (2 * width, width, 64, 64))
+    needs_tiles(gate_up)
+    b = gate_up.new_zeros(2 * width, 64)
+    b[:width, :rank].normal_()
+    b[width:, rank : 2 * rank].normal_()
+    exact = gate_up.double().requires_grad_()
+    active = silu(exact[:, :width]) * exact[:, width:]
+    active.backward(slope.double())
+    db = exact.grad.T @ x_low.double()
+    products = (slope_low[:, :rank].double().T @ active, db[:width, :rank], db[width:, rank : 2 * rank])
+    for backward in (swiglu_lora.reference, swiglu_lora.kernel):
+        d, d_low = matrix(2 * width, tokens).copy_(gate_up), matrix(64, tokens)
+        gradients = backward(d, slope, slope_low, x_low, b, rank, 1.5, d_low)
+        assert_close(d, exact.grad)
+        assert_close(d_low, 1.5 * exact.grad @ b.double())
+        for ours, theirs in zip(gradients, products, strict=True):
+            assert ours.dtype == torch.float32 and distance(ours, theirs) < TOLERANCE[d.dtype]
+
+
+@pytest.mark.parametrize("width", [37, 1024])
+def test_row_sums(matrix, width):
+    index = torch.tensor([0, 1, 0, 2, 0, 0, 3, 0, 1, 0, 0, 4, 0, 3, 0, 0, 2], device=DEVICE)
+    source = matrix(width, len(index))
+    offsets = torch.nn.functional.pad(index.bincount().cumsum(0), (1, 0))
+    exact = torch.zeros(5, width, dtype=torch.float64, device=DEVICE).index_add_(0, index, source.double())
+    for add_up in (row_sums.reference, row_sums.kernel):
+        out = matrix(width)
+        add_up(source, index.argsort(), offsets, out)
+        assert_close(out, exact)
 
 
 @pytest.mark.parametrize("width", [37, 20011])

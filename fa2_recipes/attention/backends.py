@@ -24,12 +24,19 @@ class Options:
 
 def attend(backend: str, query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options) -> Tensor:
     """Takes and returns `[tokens, heads, head size]`. Keys and values may have fewer heads."""
-    if missing := unsupported(backend, options):
-        raise NotImplementedError(f"{backend} has no {missing}")
     if torch.is_autocast_enabled(device := query.device.type):
         # Trainable fp32 embeddings or norms make q and k fp32, and autocast does not cast for outside kernels.
         query, key, value = (states.to(torch.get_autocast_dtype(device)) for states in (query, key, value))
-    return BACKENDS[backend](query, layout.gather(key), layout.gather(value), layout, options)
+    return attend_gathered(backend, query, layout.gather(key), layout.gather(value), layout, options)
+
+
+def attend_gathered(
+    backend: str, query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options
+) -> Tensor:
+    """For keys and values that are laid out by segment already."""
+    if missing := unsupported(backend, options):
+        raise NotImplementedError(f"{backend} has no {missing}")
+    return BACKENDS[backend](query, key, value, layout, options)
 
 
 def unsupported(backend: str, options: Options) -> str | None:

@@ -23,10 +23,9 @@ class Layout:
         self.shares_keys = self.key_lengths != self.query_lengths
         if self.shares_keys:
             index = np.concatenate(keys)
-            uses = np.bincount(index)
             self.index = upload(index, device)
             self.uses = upload(np.argsort(index, kind="stable"), device)
-            self.first_use = upload(np.cumsum(uses) - uses, device)
+            self.use_offsets = upload(np.pad(np.bincount(index).cumsum(), (1, 0)), device)
 
     def gather(self, states: torch.Tensor) -> torch.Tensor:
         """Keys or values by token, laid out by segment."""
@@ -43,7 +42,7 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        summed = embedding_bag(ctx.layout.uses, gradient.flatten(1), ctx.layout.first_use, mode="sum")
+        summed = embedding_bag(ctx.layout.uses, gradient.flatten(1), ctx.layout.use_offsets[:-1], mode="sum")
         return summed.view(-1, *gradient.shape[1:]), None
 
 

@@ -31,6 +31,7 @@ class FusedModel:
         self.layers = [Layer(m, spare, dtype, backend, m is modules[0], m is modules[-1]) for m in modules]
         self.weights = [weight for layer in self.layers for one in layer.projections for weight in one.weights]
         self.recomputed, self.offload = 0, False
+        self._adapted = self._was_blank = True
         self.cache(0)
         self._plain = base.forward
 
@@ -42,6 +43,20 @@ class FusedModel:
 
     def remove(self) -> None:
         self.base.forward = self._plain
+
+    def adapter_is_blank(self) -> bool:
+        """Whether every B is zero, as in a new adapter."""
+        return not torch.stack([b.any() for b in self.weights[1::2]]).any()
+
+    @contextmanager
+    def without_adapter(self) -> Iterator[None]:
+        """For passes that need no gradient. A blank adapter stays in, so that they equal the policy's to the bit."""
+        self._was_blank = self._was_blank and self.adapter_is_blank()
+        self._adapted = self._was_blank
+        try:
+            yield
+        finally:
+            self._adapted = True
 
     def cache(self, count: int) -> None:
         """Gives `count` layers buffers of their own, so that they dequantize once. The others take turns in one set."""
@@ -60,18 +75,25 @@ class FusedModel:
         # The rotary module answers in the dtype of what it is given.
         angles = decoder.rotary_emb(x.new_empty(0, dtype=torch.float32), packed.position_ids)
         cos, sin = (table[0].chunk(2, dim=1)[0] for table in angles)
-        context = Context(packed.layout, cos, sin, packed.scored)
+        context = Context(packed.layout, cos, sin, packed.scored, torch.is_grad_enabled())
         with torch.autocast(x.device.type, enabled=False):
-            hidden = _Decoder.apply(self, context, torch.is_grad_enabled(), x, *self.weights)
+            hidden = _Decoder.apply(self, context, x, *self.weights) if self._adapted else self._frozen(x, context)
             return score_tokens(hidden, self.base.lm_head.weight, packed.shift_labels[0, packed.scored], len(x))
+
+    def _frozen(self, x: Tensor, context: Context) -> Tensor:
+        for layer in self.layers:
+            x = layer.forward_frozen(x, context)
+        rms_norm.forward(x, *norm_of(self.base.model.norm), x)
+        return x
 
 
 class _Decoder(torch.autograd.Function):
     """From the embeddings to the normed hidden states of the scored positions."""
 
     @staticmethod
-    def forward(ctx: Any, model: FusedModel, context: Context, training: bool, x: Tensor, *_: Tensor) -> Tensor:
+    def forward(ctx: Any, model: FusedModel, context: Context, x: Tensor, *_: Tensor) -> Tensor:
         ctx.model, ctx.context, ctx.layers = model, context, []
+        training = context.training
         for index, layer in enumerate(model.layers):
             keep = training and index >= model.recomputed
             # The last layer's input is needed again at once.
@@ -102,7 +124,7 @@ class _Decoder(torch.autograd.Function):
                     dy = layer.backward(dy, stack.pop(), ctx.context, gradients)
                 if below:
                     below.x = fetched
-        return None, None, None, None, *(gradients.pop(weight) for weight in model.weights)
+        return None, None, None, *(gradients.pop(weight) for weight in model.weights)
 
 
 @contextmanager

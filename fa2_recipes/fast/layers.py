@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fa2_recipes.attention.backends import Options, attend
+from fa2_recipes.attention.backends import Options, attend_gathered
 from fa2_recipes.attention.layout import Layout
 from fa2_recipes.fast.coverage import projections
 from fa2_recipes.fast.projection import Projection, Wide
-from fa2_recipes.ops import rms_norm, rotary, swiglu
+from fa2_recipes.ops import rms_norm, rotary, row_sums, swiglu
 
 
 @dataclass
@@ -22,6 +22,7 @@ class Context:
     cos: Tensor
     sin: Tensor
     scored: Tensor
+    training: bool
 
 
 @dataclass
@@ -46,27 +47,46 @@ class Layer:
         # Qwen sets the window for each layer, and Mistral for the model.
         window = getattr(attention, "sliding_window", None)
         window = attention.config.sliding_window if attention.config.model_type == "mistral" else window
-        self.attend = functools.partial(attend, backend, options=Options(attention.scaling, window))
+        self.attend = functools.partial(attend_gathered, backend, options=Options(attention.scaling, window))
         self.head_size, self.first, self.last = attention.head_dim, first, last
         self.head_counts = [width // self.head_size for width in self.qkv.widths]
         self.width, self.wide = self.qkv.inputs, self.qkv.wide
 
     def forward(self, x: Tensor, context: Context, keep: bool, finish: bool = True) -> tuple[Tensor, Saved]:
-        """A recomputation does not `finish`: the backward pass needs nothing of the down projection."""
+        """A recomputation does not `finish`: the backward pass needs nothing of the down projection.
+
+        Outside training, `x` is overwritten.
+        """
         saved = Saved(x)
         middle = self._attention(x, context, saved if keep else None)
         normed, gate_up = self.wide(len(middle), self.width), self.wide(len(middle), self.gate_up.outputs)
         rms_norm.forward(middle, *self.norms[1], normed.values)
-        self.gate_up.forward(normed, out=gate_up.values)
+        self.gate_up.prepare(normed)
+        self.gate_up.forward(normed.whole, out=gate_up.values)
         saved.mlp = (middle, normed, gate_up) if keep else ()
         if not finish:
             return middle, saved
-        active = self.wide(len(middle), self.down.inputs)
-        swiglu.forward(gate_up.values, active.values)
+        active = self.down.prepared(gate_up.values)
         del normed, gate_up
-        y = self.down.forward(active, residual=middle)
-        saved.down_low = active.low.clone()
+        y = self.down.add_to(middle.clone() if keep else middle, active.whole)
+        saved.down_low = active.low.clone() if context.training else None
         return y, saved
+
+    def forward_frozen(self, x: Tensor, context: Context) -> Tensor:
+        """Without the adapter, and so without spare columns or a backward pass. Overwrites `x`."""
+        normed = torch.empty_like(x)
+        rms_norm.forward(x, *self.norms[0], normed)
+        query, key, value = self._positioned(self._heads(self.qkv.forward(normed)), context)
+        attended = self.attend(query, key, value, context.layout).flatten(1)
+        x = self.out.add_to(self._needed(x, context), self._needed(attended, context))
+        del query, key, value, attended
+        normed, active = normed[: len(x)], x.new_empty(len(x), self.down.inputs)
+        rms_norm.forward(x, *self.norms[1], normed)
+        self._activate(normed, active)
+        return self.down.add_to(x, active)
+
+    def _activate(self, normed: Tensor, active: Tensor) -> None:
+        swiglu.forward(self.gate_up.forward(normed), active)
 
     def backward(self, dy: Wide, saved: Saved, context: Context, gradients: dict[Tensor, Tensor]) -> Wide:
         """Turns `dy` into the gradient of the layer's input, in place where it can."""
@@ -75,12 +95,7 @@ class Layer:
         if not saved.mlp:
             saved = self.forward(saved.x, context, keep=True, finish=False)[1]
         (middle, normed, gate_up), saved.mlp = saved.mlp, ()
-        active = self.down.backward(dy)
-        swiglu.backward(gate_up.values, active)
-        self.down.add_gradients(gradients, dy, active, down_low)
-        del active
-        d_normed = self.gate_up.backward(gate_up)
-        self.gate_up.add_gradients(gradients, gate_up, normed.values, normed.low)
+        d_normed = self.gate_up.backward_gated(self.down, dy, down_low, gate_up, normed, gradients)
         rms_norm.backward(d_normed, middle, *self.norms[1], dy.values, dy.values)
         del middle, normed, gate_up, d_normed
         return self._attention_backward(dy, saved, context, gradients)
@@ -88,20 +103,17 @@ class Layer:
     def _attention(self, x: Tensor, context: Context, saved: Saved | None) -> Tensor:
         normed = self.wide(len(x), self.width)
         rms_norm.forward(x, *self.norms[0], normed.values)
-        raw = self._heads(self.qkv.forward(normed))
-        heads = list(raw)
-        for index, norm in enumerate(self.head_norms):
-            # The norm's backward pass needs its input, so then the rotation is not done in place.
-            heads[index] = torch.empty_like(raw[index]) if norm else raw[index]
-            rotary.forward(raw[index], context.cos, context.sin, norm, heads[index])
+        self.qkv.prepare(normed)
+        raw = self._heads(self.qkv.forward(normed.whole))
+        heads = self._positioned(raw, context)
         if saved is not None:
             heads = [states.detach().requires_grad_() for states in heads]
         # The kernels' own backward passes are used, through a small graph of their own.
         with torch.set_grad_enabled(saved is not None):
             attended = self.attend(heads[0], heads[1], heads[2], context.layout)
-        mixed = self.wide(len(context.scored) if self.last else len(x), self.out.inputs)
-        mixed.values.copy_(self._needed(attended.flatten(1), context))
-        middle = self.out.forward(mixed, residual=self._needed(x, context))
+        mixed = self.out.prepared(self._needed(attended.flatten(1), context))
+        residual = x.clone() if context.training and not self.last else self._needed(x, context)
+        middle = self.out.add_to(residual, mixed.whole)
         if saved is not None:
             saved.attention = (normed, raw, heads, attended, mixed.low.clone())
         return middle
@@ -115,19 +127,34 @@ class Layer:
             d_mixed = d_mixed.new_zeros(tokens, self.out.inputs).index_copy_(0, context.scored, d_mixed)
             dy, scored = self.wide(tokens, self.width), dy.whole
             dy.whole.zero_().index_copy_(0, context.scored, scored)
-        slopes = torch.autograd.grad(attended, heads, d_mixed.view_as(attended))
+        slopes = list(torch.autograd.grad(attended, heads, d_mixed.view_as(attended)))
         del attended, d_mixed
         d_qkv = self.wide(tokens, self.qkv.outputs)
         targets = self._heads(d_qkv.values)
+        if (layout := context.layout).shares_keys:
+            for index in (1, 2):
+                by_segment = slopes[index].contiguous().flatten(1)
+                row_sums.add_up(by_segment, layout.uses, layout.use_offsets, targets[index].flatten(1))
+            slopes[1] = targets[1]
+        else:
+            targets[2].copy_(slopes[2])
         for index, norm in enumerate(self.head_norms):
             rotary.backward(slopes[index], raw[index], context.cos, context.sin, norm, targets[index])
-        targets[2].copy_(slopes[2])
         # The embeddings are frozen, so nothing reads the first layer's result.
         d_normed = self.qkv.backward(d_qkv, needed=not self.first)
         self.qkv.add_gradients(gradients, d_qkv, normed.values, normed.low)
         if not self.first:
             rms_norm.backward(d_normed, saved.x, *self.norms[0], dy.values, dy.values)
         return dy
+
+    def _positioned(self, raw: tuple[Tensor, ...], context: Context) -> list[Tensor]:
+        """Queries, keys and values as attention takes them: rotated, and the last two by segment."""
+        heads = list(raw)
+        for index, norm in enumerate(self.head_norms):
+            # The norm's backward pass needs its input, so then the rotation is not done in place.
+            heads[index] = torch.empty_like(raw[index]) if norm else raw[index]
+            rotary.forward(raw[index], context.cos, context.sin, norm, heads[index])
+        return [heads[0], *map(context.layout.gather, heads[1:])]
 
     def _heads(self, qkv: Tensor) -> tuple[Tensor, ...]:
         return qkv.view(len(qkv), -1, self.head_size).split_with_sizes(self.head_counts, dim=1)

@@ -16,7 +16,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from fa2_recipes.ops import nf4
+from fa2_recipes.ops import lora_input, nf4, swiglu, swiglu_lora, tiles
 
 
 class Wide(NamedTuple):
@@ -50,6 +50,8 @@ class Projection:
         self.scale = adapted[0].scaling["default"] if adapted else 1.0
         self.dtype, self.device = dtype, self.bases[0].weight.device
         self.bias = None if self.bases[0].bias is None else torch.cat([base.bias for base in self.bases]).to(dtype)
+        # Whether the kernels that compute LoRA's products in passing can take this adapter.
+        self.is_tiled = tiles.suits(self.device, dtype) and all(0 < rank <= tiles.RANK for rank in self.ranks)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -68,6 +70,7 @@ class Projection:
         )
         top, bottom = buffer.split([self.outputs, self.spare])
         self._forward_weight, self._backward_weight = top.T, buffer[:, : self.inputs]
+        self._frozen_weight = self._forward_weight[: self.inputs]
         self._a, self._b = bottom[:, : self.inputs].T, top[:, self.inputs :]
         self._frozen_cells = top[:, : self.inputs].split(self.widths)
         self._adapter_cells = self._cells(self._a.T, self._b)
@@ -76,14 +79,34 @@ class Projection:
         whole = torch.empty(tokens, width + self.spare, dtype=self.dtype, device=self.device)
         return Wide(whole, *whole.split_with_sizes([width, self.spare], dim=1))
 
-    def forward(self, x: Wide, *, residual: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-        """Also fills `x.low`."""
+    def prepare(self, x: Wide) -> None:
+        """Before `forward`: fills `x.low`."""
         self._load(adapter_changed=True)
         x.low.addmm_(x.values, self._a, beta=0, alpha=self.scale)
-        added = self.bias if residual is None else residual if self.bias is None else residual + self.bias
-        if added is None:
-            return torch.mm(x.whole, self._forward_weight, out=out)
-        return torch.addmm(added, x.whole, self._forward_weight, out=out)
+
+    def prepared(self, source: Tensor) -> Wide:
+        """An input for `forward` that holds `source`, or its SwiGLU if `source` is twice as wide."""
+        x = self.wide(len(source), self.inputs)
+        if self.is_tiled:
+            self._load(adapter_changed=True)
+            lora_input.fill(source, self._a, self.scale, x.values, x.low)
+            return x
+        if source.size(1) == self.inputs:
+            x.values.copy_(source)
+        else:
+            swiglu.forward(source, x.values)
+        self.prepare(x)
+        return x
+
+    def forward(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        """`x` is the whole of a prepared input. Given one without spare columns, this leaves the adapter out."""
+        if self.bias is None:
+            return torch.mm(x, self._weight_for(x), out=out)
+        return torch.addmm(self.bias, x, self._weight_for(x), out=out)
+
+    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        """Adds the result of `forward` in place."""
+        return (residual if self.bias is None else residual.add_(self.bias)).addmm_(x, self._weight_for(x))
 
     def backward(self, dy: Wide, *, needed: bool = True) -> Tensor:
         """The input's gradient, if `needed`. Also fills `dy.low`."""
@@ -98,6 +121,31 @@ class Projection:
             da, db = _product(dy.low[:, :rank].T, x), _product(dy.values.T, x_low[:, :rank])
             # A block of `db` is copied out, so that the blocks between projections are freed.
             gradients.update(zip(self.weights, (cell.contiguous() for cell in self._cells(da, db)), strict=True))
+
+    def backward_gated(
+        self, down: "Projection", dy: Wide, active_low: Tensor, y: Wide, x: Wide, gradients: dict[Tensor, Tensor]
+    ) -> Tensor:
+        """The backward pass of `down` after SwiGLU after this projection, which made `y` of `x`. Overwrites `y`."""
+        slope = down.backward(dy)
+        rank = down.ranks[0]
+        if not (self.is_tiled and self.ranks == [rank, rank]):
+            swiglu.backward(y.values, slope)
+            down.add_gradients(gradients, dy, slope, active_low)
+            del slope
+            dx = self.backward(y)
+            self.add_gradients(gradients, y, x.values, x.low)
+            return dx
+        self._load(adapter_changed=False)
+        a_down, b_gate, b_up = swiglu_lora.backward(y.values, slope, dy.low, x.low, self._b, rank, self.scale, y.low)
+        del slope
+        a_gate, a_up = _product(y.low[:, : 2 * tiles.RANK].T, x.values)[: 2 * rank].chunk(2)
+        b_down = _product(dy.values.T, active_low[:, : tiles.RANK])[:, :rank].contiguous()
+        gradients.update(zip(self.weights + down.weights, (a_gate, b_gate, a_up, b_up, a_down, b_down), strict=True))
+        return torch.mm(y.whole, self._backward_weight)
+
+    def _weight_for(self, x: Tensor) -> Tensor:
+        self._load(adapter_changed=False)
+        return self._frozen_weight if x.size(1) == self.inputs else self._forward_weight
 
     def _cells(self, a: Tensor, b: Tensor) -> list[Tensor]:
         """Where each of `weights` lies in the stacked A and in the block-diagonal B."""

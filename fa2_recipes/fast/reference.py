@@ -1,8 +1,9 @@
 """DPO's reference is the model as it was at the start. Its log-probabilities are computed once for each pair."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -23,28 +24,27 @@ class Reference:
         self._engine = engine
         self._ld_alpha = ld_alpha
         self._known: dict[str, list[float]] = {}
-        trainable = (weight for weight in engine.model.parameters() if weight.requires_grad and keeps_start)
-        self._start = {weight: weight.detach().clone() for weight in trainable}
+        self._queued: list[tuple[MicroBatch, Tensor]] = []
+        self._at_start: Callable[[], AbstractContextManager[None]] = nullcontext
+        if engine.fused and engine.fused.adapter_is_blank():
+            self._at_start = engine.fused.without_adapter
+        elif keeps_start:
+            trainable = (weight for weight in engine.model.parameters() if weight.requires_grad)
+            self._at_start = partial(_holding, {weight: weight.detach().clone() for weight in trainable})
 
     def knows(self, rows: list[Row]) -> bool:
+        self._collect()
         return all(row.key in self._known for row in rows)
 
     def compute(self, model: nn.Module, batches: list[MicroBatch]) -> None:
         """Runs the very micro-batches that the policy will, so that the two are equal to the bit at the start."""
-        with torch.no_grad(), self._start_weights(), self._engine.autocast():
-            sums = [self._sums(self._engine.scores(model, batch)) for batch in batches]
-        found = {
-            row.key: pair
-            for batch, values in zip(batches, sums, strict=True)
-            for row, pair in zip(batch.rows, values.view(2, -1).T.tolist(), strict=True)
-            if not batch.filler
-        }
-        for some in processes.gather(found):
-            for key, pair in some.items():
-                self._known.setdefault(key, pair)
+        self._collect()
+        with torch.no_grad(), self._at_start(), self._engine.autocast():
+            self._queued = [(batch, self._sums(self._engine.scores(model, batch))) for batch in batches]
 
     def inputs(self, rows: list[Row], device: torch.device) -> dict[str, Tensor]:
         """The two fields in which TRL's loss takes a precomputed reference."""
+        self._collect()
         chosen, rejected = torch.tensor([self._known[row.key] for row in rows], device=device).T
         return {"ref_chosen_logps": chosen, "ref_rejected_logps": rejected}
 
@@ -54,6 +54,21 @@ class Reference:
     def load(self, folder: Path) -> None:
         self._known = json.loads((folder / _FILE).read_text())
 
+    def _collect(self) -> None:
+        """Waits for what `compute` queued, on all processes. Until it is needed, the policy's pass can queue behind."""
+        if not self._queued:
+            return
+        found = {
+            row.key: pair
+            for batch, sums in self._queued
+            for row, pair in zip(batch.rows, sums.view(2, -1).T.tolist(), strict=True)
+            if not batch.filler
+        }
+        self._queued = []
+        for some in processes.gather(found):
+            for key, pair in some.items():
+                self._known.setdefault(key, pair)
+
     def _sums(self, scores: Scores) -> Tensor:
         log_probs, mask = scores["log_probs"], scores["label_mask"]
         if self._ld_alpha is None:
@@ -62,13 +77,14 @@ class Reference:
         beyond = mask.cumsum(1) > mask.sum(1).view(2, -1).amin(0).repeat(2)[:, None]
         return (log_probs * ~beyond).sum(1) + self._ld_alpha * (log_probs * beyond).sum(1)
 
-    @contextmanager
-    def _start_weights(self) -> Iterator[None]:
-        now = {weight: weight.data for weight in self._start}
-        try:
-            for weight, values in self._start.items():
-                weight.data = values
-            yield
-        finally:
-            for weight, values in now.items():
-                weight.data = values
+
+@contextmanager
+def _holding(values: dict[nn.Parameter, Tensor]) -> Iterator[None]:
+    now = {weight: weight.data for weight in values}
+    try:
+        for weight, value in values.items():
+            weight.data = value
+        yield
+    finally:
+        for weight, value in now.items():
+            weight.data = value
