@@ -12,6 +12,7 @@ from fa2_recipes.fast.rows import fetch
 from fa2_recipes.fast.splitting import MicroBatch
 
 pytest.importorskip("triton")
+from fa2_recipes.fast.layers import Layer
 from fa2_recipes.ops import lora_input, swiglu, swiglu_lora
 
 BOTH = [pytest.param("here"), pytest.param("gpu", marks=pytest.mark.gpu)]
@@ -91,6 +92,27 @@ def test_the_self_check_leaves_a_wrong_kernel_for_the_plain_modules(
     assert run.series("loss") == pytest.approx(train(sft, "plain", fast=False, lora_r=rank).series("loss"), rel=1e-5)
 
 
+@pytest.mark.parametrize("where", BOTH)
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+def test_a_new_adapters_reference_is_the_plain_model_after_the_adapter_has_moved(train, model_of, family, where):
+    flags = dict(model=model_of(family), max_steps=4, eval_fraction=0)
+    fused, plain = train(dpo, **flags), train(dpo, "plain", fast=False, **flags)
+
+    assert fused.record["results"]["execution"]["path"] == "fused"
+    assert fused.series("rewards/chosen")[0] == fused.series("rewards/rejected")[0] == 0
+    assert abs(plain.series("rewards/margins")[-1]) > 0.1
+    for name in ("rewards/chosen", "rewards/rejected", "loss"):
+        assert fused.series(name) == pytest.approx(plain.series(name), abs=1e-3)
+
+
+def test_the_self_check_covers_the_pass_without_the_adapter(train, monkeypatch, capsys):
+    sound = Layer.forward_frozen
+    monkeypatch.setattr(Layer, "forward_frozen", lambda *arguments: -sound(*arguments))
+
+    assert train(dpo, max_steps=1).record["results"]["execution"]["path"] == "packed"
+    assert "the fused path failed its self-check" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
@@ -127,9 +149,9 @@ def three_ways(request, flags_for, rows_of, tmp_path):
     return build
 
 
-@pytest.mark.parametrize("method", ["qlora", "lora"])
-def test_in_bf16_it_errs_no_more_than_stock(three_ways, method):
-    trainers = three_ways(sft, method=method)
+@pytest.mark.parametrize(("method", "rank"), [("qlora", 16), ("lora", 16), ("qlora", 8), ("qlora", 32)])
+def test_in_bf16_it_errs_no_more_than_stock(three_ways, method, rank):
+    trainers = three_ways(sft, method=method, lora_r=rank)
     for trainer in trainers:
         tiny.wake(trainer.model)
     assert trainers[2].engine.route.path == "fused"
@@ -139,8 +161,19 @@ def test_in_bf16_it_errs_no_more_than_stock(three_ways, method):
     ):
         exact, stock, fused = map(measure, trainers)
         ratio = tiny.distance(fused, exact) / tiny.distance(stock, exact)
-        print(f"error of the fused {name} over stock's, {method}: {ratio:.2f}")
+        print(f"error of the fused {name} over stock's, {method} of rank {rank}: {ratio:.2f}")
         assert ratio <= 1.5
+
+
+def test_in_bf16_the_pass_without_the_adapter_errs_no_more_than_stock(three_ways):
+    trainers = three_ways(dpo)
+    exact, stock, blank = (log_probs_of(trainer, 32)[0] for trainer in trainers)
+    tiny.wake(trainers[2].model)
+    with trainers[2].engine.fused.without_adapter():
+        frozen = log_probs_of(trainers[2], 32)[0]
+    ratio = tiny.distance(frozen, exact) / tiny.distance(stock, exact)
+    print(f"error without the adapter over stock's: {ratio:.2f}; from a blank one: {tiny.distance(frozen, blank):.1e}")
+    assert ratio <= 1.5
 
 
 @pytest.mark.parametrize("start", ["fresh", "trained"])

@@ -67,6 +67,8 @@ def test_new_batch_shapes_compile_nothing(flags_for, monkeypatch):
 
     trainer = tiny.trainer_of(dpo, **flags_for(dpo, precision="bf16"))
     tiny.step_of(trainer, 2)
+    # From here on the reference leaves the adapter out.
+    tiny.wake(trainer.model)
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **found: compiled.append(found["repr"]))
     for count in (1, 3, 8, 16, 17):

@@ -81,8 +81,11 @@ def nan_gradient(trainer):
 
 
 @pytest.mark.parametrize(("spoil", "cause"), [(nan_loss, "the loss is nan"), (nan_gradient, "the gradient's norm is")])
-def test_a_nan_stops_the_run_before_it_reaches_the_weights(flags_for, at_step, capsys, spoil, cause):
-    flags, seen = flags_for(sft, save_steps=2, max_steps=6), {}
+@pytest.mark.parametrize(
+    "optim", [pytest.param("adamw_torch_fused", marks=pytest.mark.gpu), "adamw_torch_fused", "adamw_torch"]
+)
+def test_a_nan_stops_the_run_before_it_reaches_the_weights(flags_for, at_step, capsys, spoil, cause, optim):
+    flags, seen = flags_for(sft, save_steps=2, max_steps=6, trainer_args=[f"optim={optim}"]), {}
 
     def act(trainer):
         seen.update({weight: weight.detach().clone() for weight in trainer.model.parameters() if weight.requires_grad})
@@ -114,7 +117,7 @@ def test_in_fp16_a_skipped_step_is_ordinary_and_a_streak_is_not():
 
     def step(norm):
         trainer.outcome = Outcome([], 1.0, norm)
-        guard.on_pre_optimizer_step(SimpleNamespace(fp16=True), SimpleNamespace(global_step=0))
+        guard.on_pre_optimizer_step(SimpleNamespace(fp16=True), SimpleNamespace(global_step=0), optimizer=None)
 
     for norm in [*[torch.inf] * (guards.MOST_SKIPS - 1), 1.0, *[torch.nan] * (guards.MOST_SKIPS - 1)]:
         step(norm)

@@ -31,7 +31,7 @@ class FusedModel:
         self.layers = [Layer(m, spare, dtype, backend, m is modules[0], m is modules[-1]) for m in modules]
         self.weights = [weight for layer in self.layers for one in layer.projections for weight in one.weights]
         self.recomputed, self.offload = 0, False
-        self._adapted = self._was_blank = True
+        self._adapted = True
         self.cache(0)
         self._plain = base.forward
 
@@ -50,9 +50,8 @@ class FusedModel:
 
     @contextmanager
     def without_adapter(self) -> Iterator[None]:
-        """For passes that need no gradient. A blank adapter stays in, so that they equal the policy's to the bit."""
-        self._was_blank = self._was_blank and self.adapter_is_blank()
-        self._adapted = self._was_blank
+        """For passes that need no gradient."""
+        self._adapted = False
         try:
             yield
         finally:

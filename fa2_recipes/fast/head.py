@@ -1,5 +1,6 @@
 """The frozen output head and its log-softmax, in two matrix products and without ever holding all the logits."""
 
+import math
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ from fa2_recipes.ops import log_softmax
 def score_tokens(hidden: Tensor, weight: Tensor, targets: Tensor, tokens: int) -> dict[str, Tensor]:
     """TRL's per-token fields. The logits of about a quarter of the micro-batch's `tokens` exist at a time."""
     chunk = min(max(tokens // 1024, 1) * 256, 4096) if hidden.is_cuda else 128
+    # Even chunks, as a small last one would still read all the weights. Unaligned ones would compile a new kernel.
+    count = math.ceil(len(hidden) / chunk)
+    chunk = 16 * math.ceil(len(hidden) / count / 16)
     log_probs, rest = _Head.apply(hidden, weight, targets, chunk)
     fields = dict(zip(log_softmax.FIELDS, (log_probs, *rest.unbind(1)), strict=True))
     return fields | {"is_top1": fields["is_top1"].bool(), "label_mask": torch.ones_like(targets, dtype=torch.bool)}

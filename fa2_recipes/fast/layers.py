@@ -82,11 +82,8 @@ class Layer:
         del query, key, value, attended
         normed, active = normed[: len(x)], x.new_empty(len(x), self.down.inputs)
         rms_norm.forward(x, *self.norms[1], normed)
-        self._activate(normed, active)
-        return self.down.add_to(x, active)
-
-    def _activate(self, normed: Tensor, active: Tensor) -> None:
         swiglu.forward(self.gate_up.forward(normed), active)
+        return self.down.add_to(x, active)
 
     def backward(self, dy: Wide, saved: Saved, context: Context, gradients: dict[Tensor, Tensor]) -> Wide:
         """Turns `dy` into the gradient of the layer's input, in place where it can."""

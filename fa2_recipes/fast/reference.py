@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,9 @@ from fa2_recipes import processes
 from fa2_recipes.fast.engine import Engine, Scores
 from fa2_recipes.fast.rows import Row
 from fa2_recipes.fast.splitting import MicroBatch
+
+if TYPE_CHECKING:
+    from fa2_recipes.fast.decoder import FusedModel
 
 _FILE = "reference.json"
 
@@ -24,10 +28,11 @@ class Reference:
         self._engine = engine
         self._ld_alpha = ld_alpha
         self._known: dict[str, list[float]] = {}
-        self._queued: list[tuple[MicroBatch, Tensor]] = []
+        self._queued: list[tuple[MicroBatch, Scores]] = []
+        self._has_moved = False
         self._at_start: Callable[[], AbstractContextManager[None]] = nullcontext
         if engine.fused and engine.fused.adapter_is_blank():
-            self._at_start = engine.fused.without_adapter
+            self._at_start = partial(self._without_adapter, engine.fused)
         elif keeps_start:
             trainable = (weight for weight in engine.model.parameters() if weight.requires_grad)
             self._at_start = partial(_holding, {weight: weight.detach().clone() for weight in trainable})
@@ -40,12 +45,12 @@ class Reference:
         """Runs the very micro-batches that the policy will, so that the two are equal to the bit at the start."""
         self._collect()
         with torch.no_grad(), self._at_start(), self._engine.autocast():
-            self._queued = [(batch, self._sums(self._engine.scores(model, batch))) for batch in batches]
+            self._queued = [(batch, self._engine.scores(model, batch)) for batch in batches]
 
-    def inputs(self, rows: list[Row], device: torch.device) -> dict[str, Tensor]:
+    def inputs(self, rows: list[Row]) -> dict[str, Tensor]:
         """The two fields in which TRL's loss takes a precomputed reference."""
         self._collect()
-        chosen, rejected = torch.tensor([self._known[row.key] for row in rows], device=device).T
+        chosen, rejected = torch.tensor([self._known[row.key] for row in rows]).T
         return {"ref_chosen_logps": chosen, "ref_rejected_logps": rejected}
 
     def save(self, folder: Path) -> None:
@@ -54,14 +59,19 @@ class Reference:
     def load(self, folder: Path) -> None:
         self._known = json.loads((folder / _FILE).read_text())
 
+    def _without_adapter(self, fused: "FusedModel") -> AbstractContextManager[None]:
+        """Leaving a new adapter out is faster, but may round otherwise than the policy. So it stays until it moves."""
+        self._has_moved = self._has_moved or not fused.adapter_is_blank()
+        return fused.without_adapter() if self._has_moved else nullcontext()
+
     def _collect(self) -> None:
         """Waits for what `compute` queued, on all processes. Until it is needed, the policy's pass can queue behind."""
         if not self._queued:
             return
         found = {
             row.key: pair
-            for batch, sums in self._queued
-            for row, pair in zip(batch.rows, sums.view(2, -1).T.tolist(), strict=True)
+            for batch, scores in self._queued
+            for row, pair in zip(batch.rows, self._sums(scores).view(2, -1).T.tolist(), strict=True)
             if not batch.filler
         }
         self._queued = []
@@ -70,7 +80,8 @@ class Reference:
                 self._known.setdefault(key, pair)
 
     def _sums(self, scores: Scores) -> Tensor:
-        log_probs, mask = scores["log_probs"], scores["label_mask"]
+        # On the host, where the loss adds up the policy's. A GPU adds in another order.
+        log_probs, mask = scores["log_probs"].cpu(), scores["label_mask"].cpu()
         if self._ld_alpha is None:
             return log_probs.sum(1)
         # LD-DPO weighs down what one answer has beyond the length of the other.

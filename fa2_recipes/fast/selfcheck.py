@@ -51,18 +51,27 @@ def _fault(engine: "Engine", rows: list[Row]) -> str | None:
     with torch.set_grad_enabled(fused):
         plain = _outcome(engine, _plain(engine, rows))
         try:
-            with engine.running(), engine.autocast():
-                scores = engine.scores(engine.model, MicroBatch(rows))
-            fast = _outcome(engine, scores["log_probs"][scores["label_mask"]])
+            fast = _outcome(engine, _fast(engine, rows))
+            passes = [fast[0]]
+            if engine.task == "dpo" and engine.fused and engine.fused.adapter_is_blank():
+                # The reference of a new adapter has a pass of its own.
+                with torch.no_grad(), engine.fused.without_adapter():
+                    passes.append(_fast(engine, rows))
         except errors as error:
             return first_line(error)
     exact = engine.dtype == torch.float32
     # A row that sees another moves log-probabilities by about their spread. Rounding moves them by far less.
-    gap = float((fast[0] - plain[0]).square().mean().sqrt() / plain[0].std().clamp(min=0.5))
+    gap = float((torch.stack(passes) - plain[0]).square().mean(1).max().sqrt() / plain[0].std().clamp(min=0.5))
     if not gap <= (1e-3 if exact else 0.2):
         return f"its log-probabilities are off by {gap:.1%} of their spread" if plain[0].isfinite().all() else None
     gap = float((fast[1] - plain[1]).norm() / plain[1].norm().clamp(min=1e-30)) if fused else 0.0
     return None if gap <= (1e-2 if exact else 0.3) else f"its gradients are off by {gap:.1%}"
+
+
+def _fast(engine: "Engine", rows: list[Row]) -> Tensor:
+    with engine.running(), engine.autocast():
+        scores = engine.scores(engine.model, MicroBatch(rows))
+    return scores["log_probs"][scores["label_mask"]]
 
 
 def _plain(engine: "Engine", rows: list[Row]) -> Tensor:

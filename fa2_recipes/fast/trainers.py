@@ -1,7 +1,7 @@
 """TRL's trainers on our loop. The losses and metrics stay TRL's own. The only module that uses its private names."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -56,18 +56,18 @@ class _OnLoop(Saving):
             self._metrics["train"][name].append(value)
         self._metrics["train"]["num_tokens"] = [metrics["num_tokens"]]
 
-    def trl_loss(self, forward: Callable[..., Any], inputs: Any, **kwargs: Any) -> tuple[Tensor, dict[str, float]]:
-        """TRL's loss and metrics for this process's rows alone."""
-        with self._alone() as metrics:
-            loss = self.compute_loss(forward, inputs, **kwargs)
+    def trl_loss(self, scores: Scores, inputs: dict[str, Tensor]) -> tuple[Tensor, dict[str, float]]:
+        """TRL's loss and metrics for this process's rows alone. The forward pass has run, and gave `scores`."""
+        with self._alone(next(iter(scores.values())).device) as metrics:
+            loss = self.compute_loss(lambda **_: SimpleNamespace(**scores), inputs)
         return loss, {name: values[-1] for name, values in metrics.items() if name != "num_tokens"}
 
     @contextmanager
-    def _alone(self) -> Iterator[dict[str, list[float]]]:
+    def _alone(self, device: torch.device) -> Iterator[dict[str, list[float]]]:
         # TRL gathers its metrics, which needs equally many rows on each process. The loop combines them instead.
         mode = "train" if self.model.training else "eval"
         accelerator, logged = self.accelerator, self._metrics[mode]
-        self.accelerator, self._metrics[mode] = _OneProcess(accelerator), type(logged)(list)
+        self.accelerator, self._metrics[mode] = _OneProcess(accelerator, device), type(logged)(list)
         try:
             yield self._metrics[mode]
         finally:
@@ -85,8 +85,8 @@ class _OnLoop(Saving):
 class _OneProcess:
     num_processes = 1
 
-    def __init__(self, accelerator: Any) -> None:
-        self._accelerator = accelerator
+    def __init__(self, accelerator: Any, device: torch.device) -> None:
+        self._accelerator, self.device = accelerator, device
 
     def gather(self, tensor: Tensor) -> Tensor:
         return tensor
@@ -95,11 +95,6 @@ class _OneProcess:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._accelerator, name)
-
-
-def _answering(scores: Scores) -> Callable[..., Any]:
-    """Stands in for the model in TRL's loss, whose forward pass has been run already."""
-    return lambda **_: SimpleNamespace(**scores)
 
 
 def _weighted(metrics: dict[str, float], step: Step, batch: MicroBatch) -> dict[str, float]:
@@ -121,7 +116,7 @@ class SFTTrainer(_OnLoop, trl.SFTTrainer):
 
     def share_of_loss(self, model: nn.Module, step: Step, batch: MicroBatch) -> tuple[Tensor, dict[str, float]]:
         scores = self._scores(model, batch)
-        loss, metrics = self.trl_loss(_answering(scores), {"attention_mask": scores["label_mask"]})
+        loss, metrics = self.trl_loss(scores, {"attention_mask": scores["label_mask"]})
         return loss * step.token_share(batch), _weighted(metrics, step, batch)
 
 
@@ -201,9 +196,12 @@ class DPOTrainer(_OnLoop, trl.DPOTrainer):
         return loss * share, _weighted(metrics, step, batch)
 
     def _pair_loss(self, scores: Scores, rows: list[Row]) -> tuple[Tensor, dict[str, float]]:
+        """On the host: the GPU would stand idle for TRL's hundred tiny operations, and for each metric's copy."""
+        scores = {name: values.cpu() for name, values in scores.items()}
         mask = pad(scores["label_mask"].long(), (1, 0))
         inputs = {"input_ids": mask, "attention_mask": mask, "completion_mask": mask}
-        return self.trl_loss(_answering(scores), inputs | self._reference.inputs(rows, mask.device))
+        loss, metrics = self.trl_loss(scores, inputs | self._reference.inputs(rows))
+        return loss.to(self.args.device), metrics
 
     def _whole_step(self, model: nn.Module, step: Step) -> tuple[float, dict[Row, tuple[Tensor, Tensor]]]:
         """One more forward pass, for a loss that is no sum over pairs: its value, and its slope at each token."""
@@ -255,5 +253,5 @@ class RewardTrainer(_OnLoop, trl.RewardTrainer):
 
     def share_of_loss(self, model: nn.Module, step: Step, batch: MicroBatch) -> tuple[Tensor, dict[str, float]]:
         scores = self._scores(model, batch)
-        loss, metrics = self.trl_loss(_answering(scores), {"attention_mask": torch.zeros(1)})
+        loss, metrics = self.trl_loss(scores, {"attention_mask": torch.zeros(1)})
         return loss * step.row_share(batch), _weighted(metrics, step, batch)

@@ -13,7 +13,9 @@ from fa2_recipes.ops import swiglu
 from fa2_recipes.ops.dispatch import by_device
 from fa2_recipes.ops.tiles import RANK, once
 
-_TILE = {"PART": 512, "ROWS": 32, "BLOCK": 128, "num_warps": 4, "STAGES": 3}
+# A program takes a part of the tokens in a block of columns, some rows at a time. These fit in the 99 KiB of shared
+# memory that the smaller Ampere cards have.
+_TILE = {"PART": 512, "BLOCK": 128, "ROWS": 32}
 
 
 def reference(
@@ -46,7 +48,7 @@ def kernel(
 def _backward(  # type: ignore[no-untyped-def]
     gate_up, stride, slopes, slope_stride, slope_lows, slope_low_stride, x_lows, x_low_stride, b, b_stride,
     lows, sums, tokens, WIDTH: tl.constexpr, USED: tl.constexpr, RANK: tl.constexpr,
-    PART: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    PART: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     block, part, rank = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.arange(0, RANK)[None, :]
     column = block * BLOCK + tl.arange(0, BLOCK)
@@ -57,7 +59,7 @@ def _backward(  # type: ignore[no-untyped-def]
     da = tl.zeros((BLOCK, RANK), tl.float32)
     db_gate, db_up = da, da
     lows += block.to(tl.int64) * tokens * 2 * USED
-    for start in tl.range(0, PART, ROWS, num_stages=STAGES):
+    for start in tl.range(0, PART, ROWS, num_stages=3):
         row = part * PART + start + tl.arange(0, ROWS)[:, None]
         inside, in_lows = (row < tokens) & (across < WIDTH), (row < tokens) & (rank < USED)
         gates, x_low = gate_up + row * stride + across, x_lows + row * x_low_stride + rank

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from fa2_recipes import console, processes
@@ -20,13 +21,33 @@ CHECKPOINT_SECONDS = 600
 
 
 class FiniteGuard(TrainerCallback):
-    """Raises before the optimizer sees a loss or a gradient that is not finite."""
+    """Raises on a loss or a gradient that is not finite, and keeps it from the weights."""
 
     def __init__(self, trainer: StepLoop, where: Callable[[dict[str, Any]], str]) -> None:
         self._trainer, self._where = trainer, where
         self._skips = 0
+        self._told: Any = None
 
-    def on_pre_optimizer_step(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, *_: Any, optimizer: Any, **__: Any
+    ) -> None:
+        outcome, optimizer = self._trainer.outcome, getattr(optimizer, "optimizer", optimizer)
+        # Fused AdamW can skip its step on the device, as it does for a loss scaler. Told to, it is queued while the
+        # backward pass still runs. To read the norm first would leave the GPU idle for that long.
+        can_skip = isinstance(optimizer, torch.optim.AdamW) and optimizer.defaults["fused"] and not args.fp16
+        if can_skip and self._trainer.recipe.strategy == "ddp" and math.isfinite(outcome.loss):
+            self._told = optimizer
+            self._told.found_inf = torch.as_tensor(outcome.grad_norm).isfinite().logical_not().float()
+        else:
+            self._check(args, state)
+
+    def on_optimizer_step(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        if self._told is not None:
+            del self._told.found_inf
+            self._told = None
+            self._check(args, state)
+
+    def _check(self, args: TrainingArguments, state: TrainerState) -> None:
         outcome = self._trainer.outcome
         norm = float(outcome.grad_norm)
         self._skips = 0 if math.isfinite(norm) else self._skips + 1
