@@ -11,7 +11,7 @@ from torch.nn.functional import rms_norm as torch_rms_norm
 from torch.nn.functional import silu
 
 pytest.importorskip("triton")
-from fa2_recipes.ops import log_softmax, lora_input, nf4, rms_norm, rotary, row_sums, swiglu, swiglu_lora, tiles
+from fa2_recipes.ops import cells, log_softmax, lora_input, nf4, rms_norm, rotary, row_sums, swiglu, swiglu_lora, tiles
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 6e-3}
@@ -62,7 +62,9 @@ def test_rms_norm(matrix, width, adds):
         (rms_norm.forward_kernel, rms_norm.backward_kernel),
     ):
         out, dx = matrix(width), matrix(width)
-        forward(x, weight, 1e-5, out)
+        copy = x.new_zeros(x.shape)
+        forward(x, weight, 1e-5, out, copy if adds else None)
+        assert torch.equal(copy, adds * x)
         backward(dy, x, weight, 1e-5, residual if adds else None, dx)
         assert_close(out, y)
         assert_close(dx, exact.grad + adds * residual)
@@ -161,6 +163,18 @@ def test_row_sums(matrix, width):
         out = matrix(width)
         add_up(source, index.argsort(), offsets, out)
         assert_close(out, exact)
+
+
+@pytest.mark.parametrize("width", [37, 1104])
+def test_cells(matrix, width):
+    for write in (cells.reference, cells.kernel):
+        buffer = matrix(width + 16)
+        wanted, places = buffer.clone(), [(slice(3, 5), slice(0, width)), (slice(0, 3), slice(width, width + 7))]
+        sources = [torch.randn(width, 2, device=DEVICE).T, torch.randn(3, 7, device=DEVICE)]
+        for place, source in zip(places, sources, strict=True):
+            wanted[place] = source
+        write(buffer, [buffer[place] for place in places], sources)
+        assert torch.equal(buffer, wanted)
 
 
 @pytest.mark.parametrize("width", [37, 20011])

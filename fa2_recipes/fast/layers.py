@@ -60,7 +60,8 @@ class Layer:
         saved = Saved(x)
         middle = self._attention(x, context, saved if keep else None)
         normed, gate_up = self.wide(len(middle), self.width), self.wide(len(middle), self.gate_up.outputs)
-        rms_norm.forward(middle, *self.norms[1], normed.values)
+        copy = torch.empty_like(middle) if keep and finish else None
+        rms_norm.forward(middle, *self.norms[1], normed.values, copy)
         self.gate_up.prepare(normed)
         self.gate_up.forward(normed.whole, out=gate_up.values)
         saved.mlp = (middle, normed, gate_up) if keep else ()
@@ -68,7 +69,7 @@ class Layer:
             return middle, saved
         active = self.down.prepared(gate_up.values)
         del normed, gate_up
-        y = self.down.add_to(middle.clone() if keep else middle, active.whole)
+        y = self.down.add_to(middle if copy is None else copy, active.whole)
         saved.down_low = active.low.clone() if context.training else None
         return y, saved
 
@@ -99,7 +100,8 @@ class Layer:
 
     def _attention(self, x: Tensor, context: Context, saved: Saved | None) -> Tensor:
         normed = self.wide(len(x), self.width)
-        rms_norm.forward(x, *self.norms[0], normed.values)
+        copy = torch.empty_like(x) if context.training and not self.last else None
+        rms_norm.forward(x, *self.norms[0], normed.values, copy)
         self.qkv.prepare(normed)
         raw = self._heads(self.qkv.forward(normed.whole))
         heads = self._positioned(raw, context)
@@ -109,8 +111,7 @@ class Layer:
         with torch.set_grad_enabled(saved is not None):
             attended = self.attend(heads[0], heads[1], heads[2], context.layout)
         mixed = self.out.prepared(self._needed(attended.flatten(1), context))
-        residual = x.clone() if context.training and not self.last else self._needed(x, context)
-        middle = self.out.add_to(residual, mixed.whole)
+        middle = self.out.add_to(self._needed(x, context) if copy is None else copy, mixed.whole)
         if saved is not None:
             saved.attention = (normed, raw, heads, attended, mixed.low.clone())
         return middle

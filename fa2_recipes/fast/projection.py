@@ -16,7 +16,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from fa2_recipes.ops import lora_input, nf4, swiglu, swiglu_lora, tiles
+from fa2_recipes.ops import cells, lora_input, nf4, swiglu, swiglu_lora, tiles
 
 
 class Wide(NamedTuple):
@@ -149,24 +149,24 @@ class Projection:
 
     def _cells(self, a: Tensor, b: Tensor) -> list[Tensor]:
         """Where each of `weights` lies in the stacked A and in the block-diagonal B."""
-        cells, row, first = [], 0, 0
+        found, row, first = [], 0, 0
         for width, rank in zip(self.widths, self.ranks, strict=True):
             if rank:
-                cells += [a[first : first + rank], b[row : row + width, first : first + rank]]
+                found += [a[first : first + rank], b[row : row + width, first : first + rank]]
             row, first = row + width, first + rank
-        return cells
+        return found
 
     def _load(self, adapter_changed: bool) -> None:
         assert self._slot is not None
         is_held, self._slot.owner = self._slot.owner is self, None
         if not is_held:
-            for base, cells in zip(self.bases, self._frozen_cells, strict=True):
+            for base, frozen in zip(self.bases, self._frozen_cells, strict=True):
                 if (state := getattr(base.weight, "quant_state", None)) is None:
-                    cells.copy_(base.weight)
+                    frozen.copy_(base.weight)
                 else:
-                    nf4.dequantize(base.weight.data, state, cells)
+                    nf4.dequantize(base.weight.data, state, frozen)
         if self.weights and (adapter_changed or not is_held):
-            torch._foreach_copy_(self._adapter_cells, self.weights)
+            cells.write(self._slot.buffer, self._adapter_cells, self.weights)
         self._slot.owner = self
 
 

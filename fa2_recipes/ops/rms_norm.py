@@ -1,4 +1,8 @@
-"""RMS norm with a frozen weight. The backward pass also adds the residual's gradient."""
+"""RMS norm with a frozen weight.
+
+The forward pass can also write a contiguous `copy` of its input, for the next product to add to. The backward pass also
+adds the residual's gradient.
+"""
 
 import functools
 
@@ -9,7 +13,9 @@ from torch import Tensor
 from fa2_recipes.ops.dispatch import by_device
 
 
-def forward_reference(x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+def forward_reference(x: Tensor, weight: Tensor, eps: float, out: Tensor, copy: Tensor | None = None) -> None:
+    if copy is not None:
+        copy.copy_(x)
     x = x.float()
     out.copy_(x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight)
 
@@ -21,8 +27,8 @@ def backward_reference(dy: Tensor, x: Tensor, weight: Tensor, eps: float, residu
     out.copy_(dx if residual is None else dx + residual)
 
 
-def forward_kernel(x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
-    _forward[(len(x),)](x, x.stride(0), weight, eps, out, out.stride(0), **_shape(x.size(1)))
+def forward_kernel(x: Tensor, weight: Tensor, eps: float, out: Tensor, copy: Tensor | None = None) -> None:
+    _forward[(len(x),)](x, x.stride(0), weight, eps, out, out.stride(0), copy, **_shape(x.size(1)))
 
 
 def backward_kernel(dy: Tensor, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, out: Tensor) -> None:
@@ -41,10 +47,12 @@ def _shape(width: int) -> dict[str, int]:
 
 
 @triton.jit
-def _forward(x, x_stride, weight, eps, out, out_stride, WIDTH: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def _forward(x, x_stride, weight, eps, out, out_stride, copy, WIDTH: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside = column < WIDTH
     values = tl.load(x + row * x_stride + column, mask=inside, other=0).to(tl.float32)
+    if copy is not None:
+        tl.store(copy + row * WIDTH + column, values, mask=inside)
     scale = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
     gain = tl.load(weight + column, mask=inside, other=0).to(tl.float32)
     tl.store(out + row * out_stride + column, values * scale * gain, mask=inside)
