@@ -21,5 +21,6 @@ def suits(device: torch.device, dtype: torch.dtype) -> bool:
 def once(tile):  # type: ignore[no-untyped-def]
     """`tile`, in half precision. The compiler would compute it anew for each product that reads it, and spill."""
     if _COMPILED:
+        tl.static_assert(tile.dtype.primitive_bitwidth == 16)
         tile = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tile], tile.dtype, is_pure=False, pack=2)
     return tile

@@ -1,0 +1,56 @@
+"""Run folders that earlier releases wrote open whole. Never make an archive again: add one for each new format.
+
+Each archive in stored/ was written in /srv/example by its release, with `FLAGS`, from `tiny`'s model and rows. It holds
+the `base`, the rows, a `finished` SFT run, a DPO run `interrupted` after step 2, and the losses of that run unbroken.
+"""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+import tiny
+
+from fa2_recipes import cli, dpo, merge, records, report
+from fa2_recipes import eval as evaluation
+
+FLAGS = dict(
+    model="base", precision="fp32", batch_size=4, max_steps=6, learning_rate=1e-2, lora_r=2, eval_fraction=0.25
+)
+
+
+@pytest.fixture(params=range(1, records.FORMAT_VERSION + 1), ids="format-{}".format, autouse=True)
+def unpacked(request, tmp_path, monkeypatch):
+    with tarfile.open(Path(__file__).parent / "stored" / f"format-{request.param}.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    for path in (*tmp_path.glob("*/run.json"), *tmp_path.glob("*/adapter_config.json")):
+        path.write_text(path.read_text().replace("/srv/example", str(tmp_path)))
+    monkeypatch.chdir(tmp_path)
+
+
+def call(command, **flags):
+    command.main(cli.parse(command.Config, tiny.argv(**flags)))
+
+
+def test_an_interrupted_run_goes_on_as_if_unbroken(capsys):
+    run = tiny.run(dpo, data="pairs.jsonl", output_dir="interrupted", **FLAGS)
+
+    assert "going on after step 2" in capsys.readouterr().err and run.record["status"] == "finished"
+    assert run.series("loss") == pytest.approx(json.loads(Path("unbroken-losses.json").read_text()), rel=1e-3)
+
+
+def test_a_finished_run_scores_what_it_recorded(capsys):
+    call(evaluation, run="finished", answers=0, json=True)
+
+    found, recorded = json.loads(capsys.readouterr().out)["models"], records.read_run(Path("finished"))["results"]
+    assert found["base"]["loss"]["value"] == pytest.approx(recorded["eval_before"]["eval_loss"], rel=1e-4)
+    assert found["tuned"]["loss"]["value"] == pytest.approx(recorded["eval_after"]["eval_loss"], rel=1e-4)
+
+
+def test_a_finished_run_is_reported_merged_and_gone_on_from():
+    call(report, run="finished", output="again.html")
+    call(merge, run="finished", output_dir="merged")
+    run = tiny.run(dpo, data="pairs.jsonl", output_dir="next", **FLAGS | dict(model=None, adapter="finished"))
+
+    assert "chats.jsonl" in Path("again.html").read_text() and Path("merged/model.safetensors").exists()
+    assert run.record["status"] == "finished" and run.weights.keys() == tiny.Finished(Path("finished")).weights.keys()
