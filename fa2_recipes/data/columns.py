@@ -122,7 +122,9 @@ class Columns:
 
     def _dpo(self, names: Sequence[str], found: dict[str, list[str]], named: set[str]) -> tuple[str, Sequence[str]]:
         if missing := [role for role in ("chosen", "rejected") if role not in found]:
-            raise self._unknown(names, missing, "pairs need a chosen and a rejected answer")
+            is_sft = len(missing) == 2 and found.keys() & {"messages", "answer"}
+            other = " If each row has one answer, train it with sft." if is_sft else ""
+            raise self._unknown(names, missing, "pairs need a chosen and a rejected answer", other)
         # UltraFeedback repeats the chosen chat under `messages`, beside the prompt.
         if "messages" in found and ("messages" in named or not found.keys() & {"prompt", "input"}):
             return "pairs", ["system", "messages", "chosen", "rejected", "tools"]

@@ -85,8 +85,12 @@ class Variants:
     def use(self, name: str) -> Iterator[Any]:
         """Yields one of the three, without gradients and under the autocast of training."""
         half = self._dtype in (torch.bfloat16, torch.float16)
-        with self._switch(name) as model, torch.no_grad(), _autocast(self._dtype if half else None):
-            yield model
+        try:
+            with self._switch(name) as model, torch.no_grad(), _autocast(self._dtype if half else None):
+                yield model
+        except torch.OutOfMemoryError as error:
+            fix = "Free the GPU, give shorter texts, or run on the CPU with CUDA_VISIBLE_DEVICES= before the command."
+            raise InputError(f"The {name} model ran out of the GPU's memory.", fix) from error
 
     @contextmanager
     def _switch(self, name: str) -> Iterator[Any]:

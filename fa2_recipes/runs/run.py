@@ -243,7 +243,8 @@ class Run:
         if processes.rank() != 0:
             return
         results, folder = self._record["results"], shlex.quote(str(self.output_dir))
-        speed = f"{results['steps']} steps in {results['seconds']:,.0f} s, {results['tokens_per_second']:,.0f} tokens/s"
+        steps = "1 step" if results["steps"] == 1 else f"{results['steps']:,} steps"
+        speed = f"{steps} in {results['seconds']:,.0f} s, {results['tokens_per_second']:,.0f} tokens/s"
         peak = f", at most {memory.gib(results['peak_memory'])}" if results["peak_memory"] else ""
         console.say("finished", f"{speed}{peak}; saved in {self.output_dir}", "bold green")
         if results["eval_before"] and results["eval_after"]:

@@ -170,6 +170,7 @@ def test_an_implicit_prompt_is_every_turn_before_the_last(prepare):
         ({"ticket": "Q", "chosen": "A", "rejected": "B"}, "--columns prompt=ticket"),
         ({"chosen": "The sky is blue", "rejected": "The sky is green"}, "no column is known to hold the question"),
         ({"messages": CHAT}, "a chosen and a rejected answer"),
+        ({"question": "Q", "answer": "A"}, "train it with sft"),
         (PAIRS["implicit"] | {"prompt": "Another question"}, "not the row's prompt"),
     ],
 )

@@ -90,3 +90,13 @@ def test_old_turns_make_room_and_a_prompt_that_cannot_fit_is_refused(run_of, cap
 def test_a_reward_model_cannot_chat(run_of, command):
     with pytest.raises(InputError, match="reward model"):
         command(chat, run=run_of("reward"), prompt="the cat")
+
+
+def test_running_out_of_memory_names_a_fix(run_of, command, monkeypatch):
+    def exhausted(*_, **__):
+        raise torch.OutOfMemoryError
+
+    run = run_of("sft")
+    monkeypatch.setattr(torch.nn.Embedding, "forward", exhausted)
+    with pytest.raises(InputError, match=r"(?s)ran out of the GPU's memory.*CUDA_VISIBLE_DEVICES"):
+        command(chat, run=run, prompt="the cat")
