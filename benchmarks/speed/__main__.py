@@ -30,16 +30,17 @@ TUNED_ROWS = {
     "unsloth-tuned": {"sft": 64, "dpo-long": 4, "dpo-short": 16},
     "trl-tuned": {"sft": 32, "dpo-long": 4, "dpo-short": 8},
 }
+# The best size depends on the shape, so these are tried too.
+OTHER_ROWS = ("dpo-long:unsloth-tuned:8",)
 # Later cells import their libraries while an earlier one has the GPU.
 WAITING = 3
 
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    cells = itertools.product(("llama-3-8b", "qwen2.5-3b"), ("sft", "dpo-long", "dpo-short"), CONTENDERS)
-    parser.add_argument(
-        "--cells", nargs="+", default=list(map(":".join, cells)), help="a fourth part sets a peer's rows"
-    )
+    kinds = [*map(":".join, itertools.product(("sft", "dpo-long", "dpo-short"), CONTENDERS)), *OTHER_ROWS]
+    cells = [f"{shape}:{kind}" for shape in ("llama-3-8b", "qwen2.5-3b") for kind in kinds]
+    parser.add_argument("--cells", nargs="+", default=cells, help="a fourth part sets a peer's rows")
     parser.add_argument("--data", nargs="*", default=[], metavar="WORKLOAD=FILE", help="default: synthetic rows")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--unsloth_path", help="the PYTHONPATH for Unsloth, which pins older libraries")

@@ -17,11 +17,18 @@ GROUPS = (
 )
 
 
+def best(results: dict, cell: str) -> float:
+    """The highest rate of `cell` over the micro-batch sizes that were tried."""
+    return max(
+        found.get("tokens_per_second", 0) for name, found in results.items() if f"{name}:".startswith(f"{cell}:")
+    )
+
+
 def main(source: Path, target: Path) -> None:
     results = json.loads(source.read_text())
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     for axes, (shape, title) in zip(figure.subplots(1, 2, sharey=True), SHAPES.items(), strict=True):
-        ours, theirs = ([results[f"{shape}:{g[1]}:{g[side]}"]["tokens_per_second"] for g in GROUPS] for side in (2, 3))
+        ours, theirs = ([best(results, f"{shape}:{g[1]}:{g[side]}") for g in GROUPS] for side in (2, 3))
         places = range(len(GROUPS))
         bars = axes.barh([place - 0.2 for place in places], ours, 0.38, color="#1f6feb", label="fa2_recipes")
         axes.barh([place + 0.2 for place in places], theirs, 0.38, color="#adb5bd", label="Unsloth")

@@ -133,6 +133,8 @@ def main() -> None:
 
     if torch.cuda.is_available():
         result |= {"peak_memory": torch.cuda.max_memory_allocated(), "peak_reserved": torch.cuda.max_memory_reserved()}
+        # Each retry gives cached memory back to the driver, which can stall a run under a tight budget.
+        result["allocator_retries"] = torch.cuda.memory_stats()["num_alloc_retries"]
         result["device"] = torch.cuda.get_device_name()
     names = ("torch", "triton", "transformers", "trl", "peft", "bitsandbytes", "flash_attn", "unsloth", "fa2_recipes")
     result["versions"] = {name: str(sys.modules[name].__version__) for name in names if name in sys.modules}
