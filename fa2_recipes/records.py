@@ -3,14 +3,28 @@
 import json
 import math
 import os
+import platform
+from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from fa2_recipes import __version__
 from fa2_recipes.errors import InputError, first_line
 
 FORMAT_VERSION = 1
 RUN, METRICS = "run.json", "metrics.jsonl"
 _SECTIONS = {"status": str, "task": str, "config": dict, "data": dict, "audit": list, "results": dict, "files": list}
+_LIBRARIES = "torch transformers trl peft bitsandbytes accelerate datasets triton flash_attn deepspeed"
+
+
+def versions() -> dict[str, str]:
+    """Of what is installed. Read from the packages' records, which works also for one that cannot be imported."""
+    found = {"fa2_recipes": __version__, "python": platform.python_version()}
+    for name in _LIBRARIES.split():
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
 
 
 def read_run(folder: Path) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Runs the probes in a child process, so that a library that crashes or hangs costs only its own line."""
 
 import json
-import platform
 import signal
 import subprocess
 import sys
@@ -11,13 +10,12 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import Literal
 
-from fa2_recipes import __version__
+from fa2_recipes import records
 from fa2_recipes.diagnosis import known
 
 MARK = "fa2_recipes probe: "
 REBUILD = "pip install --force-reinstall --no-deps --no-build-isolation --no-cache-dir flash-attn"
 _SECONDS = 300
-_LIBRARIES = ("torch", "transformers", "trl", "peft", "bitsandbytes", "accelerate", "datasets", "triton", "flash_attn")
 
 # In the order in which they run, each with its fix for a crash. flash-attn crashes most, so it comes last.
 PROBES = {
@@ -45,18 +43,9 @@ class Check:
     fix: str = ""
 
 
-def installed() -> dict[str, str]:
-    """Read from the packages' records, which works also for one that cannot be imported."""
-    versions = {"fa2_recipes": __version__, "python": platform.python_version()}
-    for name in _LIBRARIES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    return versions
-
-
 def versions() -> Check:
     """Whether the installed libraries are in the ranges that this package asks for."""
-    found = ", ".join(f"{name} {version}" for name, version in installed().items())
+    found = ", ".join(f"{name} {version}" for name, version in records.versions().items())
     wrong = []
     # Without these two, as in a checkout that is only on the path, there is nothing to compare with.
     with suppress(metadata.PackageNotFoundError, ImportError):

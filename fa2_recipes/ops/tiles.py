@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 RANK = 16
-"""The highest rank of LoRA that they take. The sums for a higher one would not fit in registers."""
+"""The highest rank of LoRA that they take. Its sums already fill the registers."""
 
 _COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 

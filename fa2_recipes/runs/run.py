@@ -3,14 +3,12 @@
 import dataclasses
 import functools
 import os
-import platform
 import shlex
 import shutil
 import sys
 import time
 import warnings
 from contextlib import suppress
-from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from types import TracebackType
@@ -22,7 +20,7 @@ from accelerate import PartialState
 from transformers import PrinterCallback
 from transformers.utils import logging as transformers_logging
 
-from fa2_recipes import __version__, console, hardware, hub, processes, records, reporting
+from fa2_recipes import console, hardware, hub, processes, records, reporting
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.train import parse_size
 from fa2_recipes.data import Prepared
@@ -34,8 +32,6 @@ from fa2_recipes.runs import settings, storage
 from fa2_recipes.runs.folder import RunFolder
 from fa2_recipes.runs.guards import Checkpointing, FiniteGuard
 from fa2_recipes.runs.progress import Reporter, held_out
-
-_LIBRARIES = ("torch", "transformers", "trl", "peft", "bitsandbytes", "accelerate", "triton", "flash_attn", "deepspeed")
 
 
 class Run:
@@ -61,7 +57,7 @@ class Run:
             "base_identity": hub.base_identity(config),
             "adapter_checksum": storage.checksum(adapter) if adapter else None,
             "config": dataclasses.asdict(config),
-            "versions": _versions(),
+            "versions": records.versions(),
             "hardware": {},
             "data": rows.summary | {"fingerprint": rows.fingerprint},
             "audit": [],
@@ -267,11 +263,3 @@ def _align_special_tokens(model: Any, rows: Prepared) -> None:
         known = known if isinstance(known, list) else [] if known is None else [known]
         if missing := [token for token in rows.stop_token_ids if token not in known]:
             config.eos_token_id = missing + known
-
-
-def _versions() -> dict[str, str]:
-    versions = {"fa2_recipes": __version__, "python": platform.python_version()}
-    for name in _LIBRARIES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    return versions
