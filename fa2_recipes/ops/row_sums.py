@@ -27,7 +27,8 @@ def _sum(source, stride, uses, offsets, out, out_stride, WIDTH: tl.constexpr, BL
     while start < end:
         for step in tl.static_range(4):
             use = tl.load(uses + start + step, mask=start + step < end, other=0)
-            inside = (start + step < end) & (column < WIDTH)
+            # Widened first: Triton 3.9's interpreter makes integers of a scalar comparison that it broadcasts.
+            inside = (tl.full((BLOCK,), start + step, start.dtype) < end) & (column < WIDTH)
             total += tl.load(source + use * stride + column, mask=inside, other=0).to(tl.float32)
         start += 4
     tl.store(out + row * out_stride + column, total, mask=column < WIDTH)
