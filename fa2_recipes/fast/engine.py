@@ -172,7 +172,7 @@ class Engine:
 
     def record(self) -> dict[str, Any]:
         """What was chosen, for run.json."""
-        recomputed, offload = self.plan.recompute(self.plan.typical(self.workload))
+        recomputed, offload = self.plan.recompute(self.workload.typical(self.plan.capacity))
         return {
             **dataclasses.asdict(self.route),
             "attention": self.attention.backend,

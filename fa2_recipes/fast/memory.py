@@ -34,12 +34,17 @@ class Workload:
         self.packed = packed
         self._worst: dict[int, list[Row]] = {}
         sample = [step["rows"] for step in itertools.islice(Steps(datasets[0], batch_size, seed=0), 8)]
-        self.step_tokens = max(sum(size(rows, packed) for rows in sample) // (len(sample) * processes), 1)
-        useful = sum(row.length for rows in sample for row in rows)
-        self.keys_per_token = useful / (self.step_tokens * len(sample) * processes) if packed else 1.0
+        tokens, sampled = sum(size(rows, packed) for rows in sample), sum(map(len, sample))
+        self._row_tokens, self._step_rows = tokens / sampled, -(-sampled // (len(sample) * processes))
+        self.keys_per_token = sum(row.length for rows in sample for row in rows) / tokens if packed else 1.0
         count = -(-batch_size // processes)
         rows = [row for dataset in datasets for row in longest(dataset, count)]
         self._longest = sorted(rows, key=lambda row: size([row], packed), reverse=True)[:count]
+
+    def typical(self, capacity: int) -> int:
+        """The tokens in a usual micro-batch. It holds whole rows, and one even if that passes `capacity`."""
+        batches = -(-self._step_rows // max(capacity // self._row_tokens, 1))
+        return int(self._row_tokens * self._step_rows / batches)
 
     def worst(self, capacity: int) -> list[Row]:
         """The largest micro-batch: the longest rows, as many as fit."""
@@ -76,22 +81,20 @@ class Plan:
 
     def highest(self, workload: Workload) -> int:
         """The peak of the whole run. A smaller micro-batch may need more, because it keeps more."""
-        typical, worst = self.typical(workload), size(workload.worst(self.capacity), workload.packed)
+        typical, worst = workload.typical(self.capacity), size(workload.worst(self.capacity), workload.packed)
         return max(self.peak(tokens) for tokens in range(worst, min(typical, worst) - 1, -max(worst // 64, 1)))
 
     def describe(self, workload: Workload) -> str:
-        layers, offload = self.recompute(self.typical(workload))
+        layers, offload = self.recompute(workload.typical(self.capacity))
         total = self.footprint.layers
-        choices = [f"micro-batches of up to {self.capacity:,} tokens", f"{layers} of {total} layers recomputed"]
+        longer = " or one longer row" if size(workload.worst(1), workload.packed) > self.capacity else ""
+        choices = [f"micro-batches of up to {self.capacity:,} tokens{longer}", f"{layers} of {total} layers recomputed"]
         choices += ["their inputs offloaded"] if offload else []
         choices += [f"{self.cached} kept dequantized"] if self.cached else []
         return ", ".join(choices)
 
-    def typical(self, workload: Workload) -> int:
-        return workload.step_tokens // -(-workload.step_tokens // self.capacity) or 1
-
     def cost(self, workload: Workload) -> float:
-        tokens = self.typical(workload)
+        tokens = workload.typical(self.capacity)
         layers, offload = self.recompute(tokens)
         total = self.footprint.layers
         fixed = _LAUNCHING + _DEQUANTIZING * (1 - self.cached / total)
