@@ -2,6 +2,7 @@
 
 Each archive in stored/ was written in /srv/example by its release, with `FLAGS`, from `tiny`'s model and rows. It holds
 the `base`, the rows, a `finished` SFT run, a DPO run `interrupted` after step 2, and the losses of that run unbroken.
+The base's widths are multiples of 64: bitsandbytes dequantizes others differently from one CPU to the next.
 """
 
 import json
