@@ -20,7 +20,8 @@ PATHS = {
 @pytest.mark.parametrize("family", PATHS)
 def test_the_fast_path_trains_as_the_padded_one(train, model_of, family, recipe):
     # The balancing loss of experts depends on which tokens are computed together.
-    flags = dict(model=model_of(family), trainer_args=["router_aux_loss_coef=0"])
+    # Under its usual epsilon, Adam makes a whole step of a gradient that is only rounding.
+    flags = dict(model=model_of(family), trainer_args=["router_aux_loss_coef=0", "adam_epsilon=1e-4"])
     fast, padded = train(recipe, "fast", **flags), train(recipe, "padded", fast=False, **flags)
 
     assert fast.record["results"]["execution"]["path"] == PATHS[family]
