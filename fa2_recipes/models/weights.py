@@ -1,9 +1,11 @@
 """Reads a model's weights straight onto a device. Training and the use of a finished run both load here."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
 import torch
+from bitsandbytes.functional import dequantize_4bit
 from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
@@ -13,9 +15,10 @@ from transformers import (
     PreTrainedModel,
 )
 
-from fa2_recipes import hub
+from fa2_recipes import console, hardware, hub
 from fa2_recipes.attention.interface import without_misleading_warnings
 from fa2_recipes.errors import InputError, first_line
+from fa2_recipes.precision.policy import four_bit_layers
 
 
 def auto_class(reward: bool) -> Any:
@@ -75,4 +78,22 @@ def read(
         # From the seed alone: each device's own generator would give other values.
         values = torch.randn(weight.shape, generator=torch.Generator().manual_seed(torch.initial_seed()))
         weight.data.copy_(values * getattr(architecture.get_text_config(), "initializer_range", 0.02))
+    if hardware.device().type == "cpu" and (layer := _first_misread(model)):
+        console.warn(
+            f"on this CPU bitsandbytes gives {layer} wrong scales, as its width is no multiple of the 4-bit block. "
+            "The results will differ from other machines'. Take a GPU, or train with --method lora"
+        )
     return model, bool(head)
+
+
+def _first_misread(model: PreTrainedModel) -> str | None:
+    """A block of 4-bit weights may run over a row's end, but some CPU kernels count the blocks row by row."""
+    for name, layer in four_bit_layers(model):
+        state = getattr(layer.weight, "quant_state", None)
+        if state is not None and layer.in_features % state.blocksize:
+            one_row, packed = copy.copy(state), layer.weight.data
+            one_row.shape = torch.Size([1, state.shape.numel()])
+            found, right = (dequantize_4bit(packed, how).flatten() for how in (state, one_row))
+            if not torch.allclose(found, right, rtol=0.01):
+                return name
+    return None
