@@ -7,6 +7,7 @@ import tiny
 import torch
 
 from fa2_recipes import dpo, reward, sft
+from fa2_recipes.attention import choice
 from fa2_recipes.errors import InputError
 
 pytestmark = pytest.mark.gpu
@@ -38,6 +39,25 @@ def test_packed_training_follows_padded_fp32(train, model_of, recipe, family, pa
     # Loss scaling may skip a step, after which the two runs no longer take the same updates.
     if None not in run.series("grad_norm"):
         assert run.series("eval_loss") == pytest.approx(exact.series("eval_loss"), rel=0.03)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("backend", ["flash_attn", "torch_flash"])
+def test_our_backward_pass_of_attention_matches_the_back_ends(flags_for, model_of, backend, precision, monkeypatch):
+    needs(backend)
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("it runs on Hopper only")
+    monkeypatch.setattr(choice, "BACKENDS", [backend])
+    results = []
+    for attention in ("auto", backend):
+        flags = flags_for(dpo, model=model_of("mistral"), precision=precision, attention=attention)
+        trainer = tiny.trainer_of(dpo, **flags)
+        tiny.wake(trainer.model)
+        results.append(tiny.step_of(trainer)[1])
+        assert trainer.engine.fused.attend.own_backward == (attention == "auto")
+        assert trainer.engine.attention.backend == backend
+
+    assert tiny.distance(*results) < (2e-2 if precision == "bf16" else 3e-3)
 
 
 @pytest.mark.parametrize("fast", [True, False])

@@ -3,6 +3,7 @@
 Without a GPU the kernels run in Triton's interpreter, which has no bf16.
 """
 
+import numpy as np
 import pytest
 import torch
 from bitsandbytes.functional import quantize_4bit
@@ -11,7 +12,21 @@ from torch.nn.functional import rms_norm as torch_rms_norm
 from torch.nn.functional import silu
 
 pytest.importorskip("triton")
-from fa2_recipes.ops import cells, log_softmax, lora_input, nf4, rms_norm, rotary, row_sums, swiglu, swiglu_lora, tiles
+from fa2_recipes.attention.backends import Options, attend_gathered
+from fa2_recipes.attention.layout import Layout
+from fa2_recipes.ops import (
+    attention_backward,
+    cells,
+    log_softmax,
+    lora_input,
+    nf4,
+    rms_norm,
+    rotary,
+    row_sums,
+    swiglu,
+    swiglu_lora,
+    tiles,
+)
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 6e-3}
@@ -167,14 +182,15 @@ def test_row_sums(matrix, width):
 
 @pytest.mark.parametrize("width", [37, 1104])
 def test_cells(matrix, width):
-    for write in (cells.reference, cells.kernel):
-        buffer = matrix(width + 16)
+    for write in (cells.reference, lambda *arguments: cells.kernel(*arguments)()):
+        buffer, other = matrix(width + 16), torch.zeros(4, 9, dtype=matrix(1).dtype, device=DEVICE)
         wanted, places = buffer.clone(), [(slice(3, 5), slice(0, width)), (slice(0, 3), slice(width, width + 7))]
-        sources = [torch.randn(width, 2, device=DEVICE).T, torch.randn(3, 7, device=DEVICE)]
+        *sources, last = (torch.randn(shape, device=DEVICE) for shape in ((2, width), (3, 7), (4, 2)))
         for place, source in zip(places, sources, strict=True):
             wanted[place] = source
-        write(buffer, [buffer[place] for place in places], sources)
+        write([*(buffer[place] for place in places), other[:, :2]], [*sources, last])
         assert torch.equal(buffer, wanted)
+        assert torch.equal(other[:, :2], last.to(other.dtype)) and not other[:, 2:].any()
 
 
 @pytest.mark.parametrize("width", [37, 20011])
@@ -195,12 +211,41 @@ def test_log_softmax(matrix, width, gradient):
         assert_close(buffer, exact.grad * log_softmax.GRADIENT_SCALE if gradient else logits)
 
 
-@pytest.mark.parametrize("width", [64 * 67, 100])
-@pytest.mark.parametrize(("kind", "nested"), [("nf4", True), ("fp4", False)])
-def test_dequantize(matrix, width, kind, nested):
-    weight, ours, theirs = matrix(width), matrix(width), matrix(width)
-    packed, state = quantize_4bit(weight.contiguous(), quant_type=kind, compress_statistics=nested)
-    nf4.kernel(packed, state, ours)
-    nf4.reference(packed, state, theirs)
-    assert distance(theirs, weight) < 0.2
-    assert_close(ours, theirs)
+@pytest.mark.parametrize("widths", [(64 * 67, 64, 192), (100, 64, 64)])
+def test_dequantize(matrix, widths):
+    weights = [matrix(width) for width in widths]
+    quantized = [
+        quantize_4bit(weight.contiguous(), quant_type=kind, compress_statistics=nested)
+        for weight, (kind, nested) in zip(weights, [("nf4", True), ("fp4", False), ("nf4", True)], strict=True)
+    ]
+    ours, theirs = ([(*pair, matrix(width)) for pair, width in zip(quantized, widths, strict=True)] for _ in "12")
+    (nf4.dequantizer if widths[0] % 64 else nf4.kernel)(ours)()
+    nf4.reference(theirs)
+    for weight, (*_, found), (*_, wanted) in zip(weights, ours, theirs, strict=True):
+        assert distance(wanted, weight) < 0.2
+        assert_close(found, wanted)
+
+
+@pytest.mark.parametrize(("heads", "key_heads", "size", "window"), [(6, 2, 64, None), (2, 2, 128, None), (5, 1, 64, 9)])
+def test_attention_backward(matrix, heads, key_heads, size, window):
+    # A row, its twin that borrows more than a block of its keys, and a single token.
+    layout = Layout([83, 13, 1], [np.r_[:83], np.r_[:67, 83:96], np.r_[96:97]], torch.device(DEVICE))
+    shapes = ((97, heads), (164, 2 * key_heads))
+    query, key_value, d_query, d_key_value = (matrix(n * size, rows).unflatten(1, (n, size)) for rows, n in 2 * shapes)
+    if DEVICE == "cuda" and (query.dtype == torch.float32 or not attention_backward.suits(query.device, size)):
+        pytest.skip("not used in this dtype on this GPU")
+    d_out = torch.randn_like(query).contiguous()
+    exact = [states.double().requires_grad_() for states in (query, key_value)]
+    key, value = exact[1].chunk(2, dim=1)
+    out = attend_gathered("eager", exact[0], key, value, layout, Options(0.1, window))
+    sums = []
+    for q, k in zip(exact[0].split(layout.query_lengths), key.split(layout.key_lengths), strict=True):
+        scores = 0.1 * torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(heads // key_heads, 1))
+        seen = torch.ones_like(scores).tril(len(k) - len(q)).triu(len(k) - len(q) - (window or len(k)) + 1)
+        sums.append((scores + seen.log()).logsumexp(2).float())
+
+    saved = (out.detach().to(query.dtype).contiguous(), torch.cat(sums, 1).detach())
+    attention_backward.kernel(query, key_value, *saved, layout, 0.1, window, d_out, d_query, d_key_value)
+
+    for ours, theirs in zip((d_query, d_key_value), torch.autograd.grad(out, exact, d_out.double()), strict=True):
+        assert_close(ours, theirs)

@@ -12,6 +12,8 @@ from torch.nn.functional import dropout, scaled_dot_product_attention
 
 from fa2_recipes.attention.layout import Layout
 
+FLASH = ("flash_attn", "torch_flash")
+
 
 @dataclass(frozen=True)
 class Options:
@@ -39,13 +41,24 @@ def attend_gathered(
     return BACKENDS[backend](query, key, value, layout, options)
 
 
+def attend_with_sums(
+    backend: str, query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options
+) -> tuple[Tensor, Tensor]:
+    """From a FlashAttention kernel: what `attend_gathered` gives, and the softmax's log-sums as `[heads, tokens]`."""
+    if backend == "flash_attn":
+        return _flash_attn(query, key, value, layout, options, return_attn_probs=True)[:2]
+    from torch.nn.attention.varlen import AuxRequest
+
+    return _torch_flash(query, key, value, layout, options, return_aux=AuxRequest(lse=True))
+
+
 def unsupported(backend: str, options: Options) -> str | None:
     if options.softcap and backend in ("torch_flash", "sdpa"):
         return "soft-capping"
     return "attention dropout" if options.dropout and backend == "torch_flash" else None
 
 
-def _flash_attn(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options) -> Tensor:
+def _flash_attn(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options, **more: Any) -> Any:
     from flash_attn import flash_attn_varlen_func
 
     return flash_attn_varlen_func(
@@ -55,14 +68,16 @@ def _flash_attn(query: Tensor, key: Tensor, value: Tensor, layout: Layout, optio
         causal=True,
         window_size=_window(layout, options),
         softcap=options.softcap or 0.0,
+        **more,
     )
 
 
-def _torch_flash(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options) -> Tensor:
+def _torch_flash(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options, **more: Any) -> Any:
     return _varlen_attn()(
         *(query, key, value, layout.query_offsets, layout.key_offsets, layout.longest_query, layout.longest_key),
         scale=options.scale,
         window_size=_window(layout, options),
+        **more,
     )
 
 

@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from fa2_recipes import architecture, hardware
-from fa2_recipes.attention.backends import BACKENDS, Options, attend, unsupported
+from fa2_recipes.attention.backends import BACKENDS, FLASH, Options, attend, unsupported
 from fa2_recipes.attention.layout import Layout
 from fa2_recipes.errors import InputError, first_line
 
@@ -59,7 +59,7 @@ def _model_obstacle(backend: str, model: PreTrainedModel, packed: bool) -> str |
 @functools.cache
 def kernel_obstacle(backend: str, dtype: torch.dtype, head_size: int, options: Options) -> str | None:
     """Why `backend` cannot run on this machine, or None."""
-    is_flash = backend in ("flash_attn", "torch_flash")
+    is_flash = backend in FLASH
     if is_flash and hardware.device().type != "cuda":
         return "FlashAttention needs a GPU"
     if is_flash and dtype == torch.float32:

@@ -33,7 +33,10 @@ class Layout:
 
 
 class _Gather(torch.autograd.Function):
-    """Indexing would add a shared token's gradients in half precision and in any order. A bag adds them in fp32."""
+    """Indexing would add a shared token's gradients in half precision and in any order. A bag adds them in fp32.
+
+    `ops.row_sums` is faster, but the packed path must run where there is no Triton.
+    """
 
     @staticmethod
     def forward(ctx: Any, states: torch.Tensor, layout: Layout) -> torch.Tensor:

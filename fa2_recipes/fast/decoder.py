@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from fa2_recipes.fast.attending import Attention
+from fa2_recipes.fast.buffers import Slot
 from fa2_recipes.fast.coverage import projections
 from fa2_recipes.fast.head import score_tokens
 from fa2_recipes.fast.layers import Context, Layer, Saved, norm_of
 from fa2_recipes.fast.packing import Packed
-from fa2_recipes.fast.projection import Slot, rank_of
+from fa2_recipes.fast.projection import rank_of
 from fa2_recipes.ops import rms_norm
 
 # Rows of a buffer stay aligned to 128 bytes, and the products' inner dimension to a whole tile.
@@ -23,12 +25,12 @@ _ALIGNMENT = 64
 class FusedModel:
     """Answers `base(fused_batch=packed)` with TRL's per-token fields. Any other call goes to the plain modules."""
 
-    def __init__(self, base: PreTrainedModel, dtype: torch.dtype, backend: str) -> None:
-        self.base, self.dtype = base, dtype
+    def __init__(self, base: PreTrainedModel, dtype: torch.dtype, attend: Attention) -> None:
+        self.base, self.dtype, self.attend = base, dtype, attend
         modules = list(base.model.layers)
         rank = max(rank_of(group) for module in modules for group in projections(module).values())
         spare = -(-rank // _ALIGNMENT) * _ALIGNMENT
-        self.layers = [Layer(m, spare, dtype, backend, m is modules[0], m is modules[-1]) for m in modules]
+        self.layers = [Layer(m, spare, dtype, attend, m is modules[0], m is modules[-1]) for m in modules]
         self.weights = [weight for layer in self.layers for one in layer.projections for weight in one.weights]
         self.recomputed, self.offload = 0, False
         self._adapted = True
@@ -59,14 +61,14 @@ class FusedModel:
 
     def cache(self, count: int) -> None:
         """Gives `count` layers buffers of their own, so that they dequantize once. The others take turns in one set."""
-        for projection in (projection for layer in self.layers for projection in layer.projections):
-            projection.use(None)
-        slots: dict[tuple[int, ...], Slot] = {}
+        # The old buffers are freed first.
+        for layer in self.layers:
+            layer.use(layer.new_slot(torch.device("meta")))
+        slots: dict[tuple[object, ...], Slot] = {}
         for index, layer in enumerate(self.layers):
-            for role, projection in enumerate(layer.projections):
-                key = (min(index, count), role, *projection.shape)
-                slots[key] = slots.get(key) or projection.new_slot()
-                projection.use(slots[key])
+            key = (min(index, count), *(projection.shape for projection in layer.projections))
+            slots[key] = slots.get(key) or layer.new_slot(layer.qkv.device)
+            layer.use(slots[key])
 
     def _forward(self, packed: Packed) -> dict[str, Tensor]:
         decoder = self.base.model
@@ -133,9 +135,10 @@ def _copying(source: Tensor, device: torch.device) -> Iterator[Tensor]:
         yield source
         return
     target = torch.empty(source.shape, dtype=source.dtype, device=device, pin_memory=device.type == "cpu")
-    main, side = torch.cuda.current_stream(), _side_stream(torch.cuda.current_device())
+    gpu = max(source.get_device(), target.get_device())
+    main, side = torch.accelerator.current_stream(gpu), _side_stream(gpu)
     side.wait_stream(main)
-    with torch.cuda.stream(side):
+    with side:
         target.copy_(source, non_blocking=True)
     try:
         yield target
@@ -145,5 +148,5 @@ def _copying(source: Tensor, device: torch.device) -> Iterator[Tensor]:
 
 
 @functools.cache
-def _side_stream(device: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def _side_stream(gpu: int) -> torch.Stream:
+    return torch.Stream(torch.device("cuda", gpu))

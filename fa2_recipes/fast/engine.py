@@ -66,6 +66,8 @@ class Engine:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             selfcheck.settle(self, fetch(datasets[0], range(min(2, len(datasets[0])))))
             console.say("attention", f"{self.attention.backend}: {self.attention.reason}")
+            if self.fused and self.fused.attend.own_backward:
+                console.say("attention", "its backward pass in Triton, which is faster on this GPU")
             console.say("path", str(self.route))
             self._prepare_recomputing()
             self.footprint, self.workload = route.needs(

@@ -9,14 +9,13 @@ So the adapter is added inside the product's fp32 accumulator. It is never added
 would round a small adapter away, and it costs no pass over the output.
 """
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from fa2_recipes.ops import cells, lora_input, nf4, swiglu, swiglu_lora, tiles
+from fa2_recipes.ops import lora_input, swiglu, swiglu_lora, tiles
 
 
 class Wide(NamedTuple):
@@ -25,14 +24,6 @@ class Wide(NamedTuple):
     whole: Tensor
     values: Tensor
     low: Tensor
-
-
-@dataclass
-class Slot:
-    """A buffer, and the projection whose frozen weights it holds now."""
-
-    buffer: Tensor
-    owner: "Projection | None" = None
 
 
 def rank_of(modules: list[nn.Module]) -> int:
@@ -55,25 +46,20 @@ class Projection:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Projections of one shape can share a slot: they write the same cells, and the others stay zero."""
+        """Projections of one shape can share a buffer: they write the same cells, and the others stay zero."""
         return self.inputs, *self.widths, *self.ranks
 
-    def new_slot(self) -> Slot:
-        size = (self.outputs + self.spare, self.inputs + self.spare)
-        return Slot(torch.zeros(size, dtype=self.dtype, device=self.device))
+    def new_buffer(self, device: torch.device) -> Tensor:
+        return torch.zeros(self.outputs + self.spare, self.inputs + self.spare, dtype=self.dtype, device=device)
 
-    def use(self, slot: Slot | None) -> None:
-        """Takes `slot`, or lets go of the last. Its views are made once, as each costs about as much as a launch."""
-        self._slot = slot
-        buffer = (
-            slot.buffer if slot else torch.empty(self.outputs + self.spare, self.inputs + self.spare, device="meta")
-        )
+    def use(self, buffer: Tensor) -> None:
+        """The caller fills `frozen_cells` and `adapter_cells`. Views are made once, as each costs the host its time."""
         top, bottom = buffer.split([self.outputs, self.spare])
         self._forward_weight, self._backward_weight = top.T, buffer[:, : self.inputs]
         self._frozen_weight = self._forward_weight[: self.inputs]
         self._a, self._b = bottom[:, : self.inputs].T, top[:, self.inputs :]
-        self._frozen_cells = top[:, : self.inputs].split(self.widths)
-        self._adapter_cells = self._cells(self._a.T, self._b)
+        self.frozen_cells = top[:, : self.inputs].split(self.widths)
+        self.adapter_cells = self._cells(self._a.T, self._b)
 
     def wide(self, tokens: int, width: int) -> Wide:
         whole = torch.empty(tokens, width + self.spare, dtype=self.dtype, device=self.device)
@@ -81,14 +67,12 @@ class Projection:
 
     def prepare(self, x: Wide) -> None:
         """Before `forward`: fills `x.low`."""
-        self._load(adapter_changed=True)
         x.low.addmm_(x.values, self._a, beta=0, alpha=self.scale)
 
     def prepared(self, source: Tensor) -> Wide:
         """An input for `forward` that holds `source`, or its SwiGLU if `source` is twice as wide."""
         x = self.wide(len(source), self.inputs)
         if self.is_tiled:
-            self._load(adapter_changed=True)
             lora_input.fill(source, self._a, self.scale, x.values, x.low)
             return x
         if source.size(1) == self.inputs:
@@ -110,7 +94,6 @@ class Projection:
 
     def backward(self, dy: Wide, *, needed: bool = True) -> Tensor:
         """The input's gradient, if `needed`. Also fills `dy.low`."""
-        self._load(adapter_changed=False)
         dy.low.addmm_(dy.values, self._b, beta=0, alpha=self.scale)
         return torch.mm(dy.whole, self._backward_weight) if needed else dy.low
 
@@ -135,7 +118,6 @@ class Projection:
             dx = self.backward(y)
             self.add_gradients(gradients, y, x.values, x.low)
             return dx
-        self._load(adapter_changed=False)
         a_down, b_gate, b_up = swiglu_lora.backward(y.values, slope, dy.low, x.low, self._b, rank, self.scale, y.low)
         del slope
         a_gate, a_up = _product(y.low[:, : 2 * tiles.RANK].T, x.values)[: 2 * rank].chunk(2)
@@ -144,7 +126,6 @@ class Projection:
         return torch.mm(y.whole, self._backward_weight)
 
     def _weight_for(self, x: Tensor) -> Tensor:
-        self._load(adapter_changed=False)
         return self._frozen_weight if x.size(1) == self.inputs else self._forward_weight
 
     def _cells(self, a: Tensor, b: Tensor) -> list[Tensor]:
@@ -155,19 +136,6 @@ class Projection:
                 found += [a[first : first + rank], b[row : row + width, first : first + rank]]
             row, first = row + width, first + rank
         return found
-
-    def _load(self, adapter_changed: bool) -> None:
-        assert self._slot is not None
-        is_held, self._slot.owner = self._slot.owner is self, None
-        if not is_held:
-            for base, frozen in zip(self.bases, self._frozen_cells, strict=True):
-                if (state := getattr(base.weight, "quant_state", None)) is None:
-                    frozen.copy_(base.weight)
-                else:
-                    nf4.dequantize(base.weight.data, state, frozen)
-        if self.weights and (adapter_changed or not is_held):
-            cells.write(self._slot.buffer, self._adapter_cells, self.weights)
-        self._slot.owner = self
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:

@@ -42,11 +42,13 @@ def _fault(engine: "Engine", rows: list[Row]) -> str | None:
     fused = engine.route.path == "fused"
     errors: tuple[type[Exception], ...] = (NotImplementedError,)
     if fused:
+        from fa2_recipes.fast import attending
         from fa2_recipes.fast.decoder import FusedModel
         from fa2_recipes.ops.dispatch import KERNEL_ERRORS
 
         errors = KERNEL_ERRORS
-        engine.fused = FusedModel(engine.base, engine.dtype, engine.attention.backend)
+        attend = attending.choose(engine.config.attention, engine.attention.backend, engine.base)
+        engine.fused = FusedModel(engine.base, engine.dtype, attend)
     # The packed path's gradients come from autograd. Only the fused path has a backward pass of its own.
     with torch.set_grad_enabled(fused):
         plain = _outcome(engine, _plain(engine, rows))

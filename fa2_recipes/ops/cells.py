@@ -1,33 +1,36 @@
-"""Copies several matrices into cells of one buffer, in the buffer's dtype. PyTorch would launch a kernel for each."""
+"""Copies matrices into cells of larger ones, in those ones' dtype. PyTorch would launch a kernel for each."""
+
+from collections.abc import Callable
+from functools import partial
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fa2_recipes.ops.dispatch import by_device
-
 _BLOCK = 1024
 
 
-def reference(buffer: Tensor, cells: list[Tensor], sources: list[Tensor]) -> None:
+def writer(cells: list[Tensor], sources: list[Tensor]) -> Callable[[], object]:
+    """Each call of the result copies what the sources hold then."""
+    if cells and cells[0].is_cuda and all(source.is_contiguous() for source in sources):
+        return kernel(cells, sources)
+    return partial(reference, cells, sources)
+
+
+def reference(cells: list[Tensor], sources: list[Tensor]) -> None:
     for cell, source in zip(cells, sources, strict=True):
         cell.copy_(source)
 
 
-def kernel(buffer: Tensor, cells: list[Tensor], sources: list[Tensor]) -> None:
-    counts, widths = tuple(cell.numel() for cell in cells), tuple(cell.size(1) for cell in cells)
-    _copy[(-(-max(counts) // _BLOCK),)](
-        tuple(cells), tuple(source.contiguous() for source in sources), buffer.stride(0), counts, widths, _BLOCK
-    )
+def kernel(cells: list[Tensor], sources: list[Tensor]) -> Callable[[], object]:
+    counts, widths, strides = zip(*((cell.numel(), cell.size(1), cell.stride(0)) for cell in cells), strict=True)
+    return partial(_copy[(-(-max(counts) // _BLOCK),)], tuple(cells), tuple(sources), counts, widths, strides, _BLOCK)
 
 
 @triton.jit
-def _copy(cells, sources, stride, COUNTS: tl.constexpr, WIDTHS: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def _copy(cells, sources, COUNTS: tl.constexpr, WIDTHS: tl.constexpr, STRIDES: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
     place = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     for index in tl.static_range(len(cells)):
         inside, row = place < COUNTS[index], (place // WIDTHS[index]).to(tl.int64)
         values = tl.load(sources[index] + place, mask=inside)
-        tl.store(cells[index] + row * stride + place % WIDTHS[index], values, mask=inside)
-
-
-write = by_device(kernel, reference)
+        tl.store(cells[index] + row * STRIDES[index] + place % WIDTHS[index], values, mask=inside)

@@ -1,5 +1,8 @@
-"""Dequantizes bitsandbytes' 4-bit weights straight into a slice of a larger matrix, scales and all in one pass."""
+"""Dequantizes bitsandbytes' 4-bit weights straight into slices of larger matrices, scales and all in one launch."""
 
+import itertools
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import triton
@@ -7,48 +10,53 @@ import triton.language as tl
 from bitsandbytes.functional import dequantize_4bit
 from torch import Tensor, int32
 
-from fa2_recipes.ops.dispatch import by_device
-
 _WORDS = 512
 
+Job = tuple[Tensor, Any, Tensor]
+"""Packed weights, their quantization state, and where they go."""
 
-def reference(packed: Tensor, state: Any, out: Tensor) -> None:
-    out.copy_(dequantize_4bit(packed, state))
+
+def dequantizer(jobs: list[Job]) -> Callable[[], object]:
+    # The kernel takes no blocks that run over the end of a row: no model of any size has them.
+    if jobs and all(out.is_cuda and out.size(1) % state.blocksize == 0 for _, state, out in jobs):
+        return kernel(jobs)
+    return partial(reference, jobs)
 
 
-def kernel(packed: Tensor, state: Any, out: Tensor) -> None:
-    if out.size(1) % state.blocksize:
-        # Blocks that run over the end of a row: no model of any size has them.
-        reference(packed, state, out)
-        return
-    words = packed.view(-1).view(int32)
-    outer = (state.state2.code, state.state2.absmax, state.offset) if state.nested else (state.code,) * 3
-    _dequantize[(-(-words.numel() // _WORDS),)](
-        *(words, state.code, state.absmax, *outer, out, out.stride(0), words.numel()),
-        PER_ROW=out.size(1) // 8,
-        PER_BLOCK=state.blocksize // 8,
-        OUTER=state.state2.blocksize if state.nested else 0,
-        WORDS=_WORDS,
-    )
+def reference(jobs: list[Job]) -> None:
+    for packed, state, out in jobs:
+        out.copy_(dequantize_4bit(packed, state))
+
+
+def kernel(jobs: list[Job]) -> Callable[[], object]:
+    """Returns the launch, with its arguments bound."""
+    tensors, shapes = [], []
+    for packed, state, out in jobs:
+        outer = (state.state2.code, state.state2.absmax, state.offset) if state.nested else (state.code,) * 3
+        tensors.append((packed.view(-1).view(int32), state.code, state.absmax, *outer, out))
+        outer_block = state.state2.blocksize if state.nested else 0
+        shapes.append((out.numel() // 8, out.size(1) // 8, out.stride(0), state.blocksize // 8, outer_block))
+    starts = (0, *itertools.accumulate(-(-shape[0] // _WORDS) for shape in shapes))
+    return partial(_dequantize[(starts[-1],)], tuple(tensors), starts, *zip(*shapes, strict=True), _WORDS)
 
 
 @triton.jit
 def _dequantize(  # type: ignore[no-untyped-def]
-    words, code, scales, outer_code, outer_scales, offset, out, stride, count,
-    PER_ROW: tl.constexpr, PER_BLOCK: tl.constexpr, OUTER: tl.constexpr, WORDS: tl.constexpr,
+    tensors, STARTS: tl.constexpr, COUNTS: tl.constexpr, PER_ROW: tl.constexpr, STRIDES: tl.constexpr,
+    PER_BLOCK: tl.constexpr, OUTER: tl.constexpr, WORDS: tl.constexpr,
 ):  # fmt: skip
-    # A 32-bit word holds eight weights, which a thread stores at once.
-    word = tl.program_id(0) * WORDS + tl.arange(0, WORDS)
-    inside, block, place = word < count, word // PER_BLOCK, tl.arange(0, 8)[None, :]
-    bits = tl.load(words + word, mask=inside, other=0)
-    scale = tl.load(scales + block, mask=inside, other=0)
-    if OUTER:
-        scale = tl.load(outer_code + scale.to(tl.int32)) * tl.load(outer_scales + block // OUTER, mask=inside, other=0)
-        scale += tl.load(offset)
-    # In each byte the high half comes first.
-    values = tl.load(code + ((bits[:, None] >> 4 * (place ^ 1)) & 15)) * scale[:, None]
-    start = (word // PER_ROW).to(tl.int64) * stride + (word % PER_ROW) * 8
-    tl.store(out + start[:, None] + place, values, mask=inside[:, None])
-
-
-dequantize = by_device(kernel, reference)
+    for job in tl.static_range(len(tensors)):
+        if (tl.program_id(0) >= STARTS[job]) & (tl.program_id(0) < STARTS[job + 1]):
+            words, code, scales, outer_code, outer_scales, offset, out = tensors[job]
+            # A 32-bit word holds eight weights, which a thread stores at once.
+            word = (tl.program_id(0) - STARTS[job]) * WORDS + tl.arange(0, WORDS)
+            inside, block, place = word < COUNTS[job], word // PER_BLOCK[job], tl.arange(0, 8)[None, :]
+            bits = tl.load(words + word, mask=inside, other=0)
+            scale = tl.load(scales + block, mask=inside, other=0)
+            if OUTER[job]:
+                outer = tl.load(outer_scales + block // OUTER[job], mask=inside, other=0)
+                scale = tl.load(outer_code + scale.to(tl.int32)) * outer + tl.load(offset)
+            # In each byte the high half comes first.
+            values = tl.load(code + ((bits[:, None] >> 4 * (place ^ 1)) & 15)) * scale[:, None]
+            start = (word // PER_ROW[job]).to(tl.int64) * STRIDES[job] + (word % PER_ROW[job]) * 8
+            tl.store(out + start[:, None] + place, values, mask=inside[:, None])

@@ -42,7 +42,7 @@ def forward_kernel(x: Tensor, cos: Tensor, sin: Tensor, norm: Norm, out: Tensor)
 
 
 def backward_kernel(dy: Tensor, x: Tensor, cos: Tensor, sin: Tensor, norm: Norm, out: Tensor) -> None:
-    _launch(dy if dy.stride()[1:] == (dy.size(2), 1) else dy.contiguous(), x, cos, sin, norm, out, backward=True)
+    _launch(dy, x, cos, sin, norm, out, backward=True)
 
 
 def _launch(source: Tensor, x: Tensor, cos: Tensor, sin: Tensor, norm: Norm, out: Tensor, backward: bool) -> None:
