@@ -33,6 +33,8 @@ WORKLOADS = {
     "sft": Workload("sft", 64, 60, 126, warm_up_steps=5),
     "dpo-long": Workload("dpo", 8, 690, 102),
     "dpo-short": Workload("dpo", 32, 60, 130),
+    # cuBLAS loads a kernel when a shape first needs it, which slows a run's first steps.
+    "dpo-long-later": Workload("dpo", 8, 690, 102, warm_up_steps=40),
     # Every row of these two is cut to the full length.
     "sft-32k": Workload("sft", 1, 1, 100_000, max_length=32768, steps_per_window=1, warm_up_steps=0),
     "dpo-2k": Workload("dpo", 2, 600, 5000, max_length=2048, steps_per_window=1, warm_up_steps=0),

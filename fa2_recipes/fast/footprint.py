@@ -83,6 +83,8 @@ def measure(
     if path == "fused":
         kept = unit * (4 * hidden + 2 * queries + 2 * keys + gathered + 2 * inner + 256)
         kept += unit * (queries + keys) if config.model_type == "qwen3" else 0
+        # Those gradients are then copied into buffers that exist already.
+        attention += unit * (queries + 2 * keys + gathered)
         # SwiGLU's backward pass has 1.4 bytes of partial sums for each of its values.
         working = max(unit * (inner + 2 * hidden) + 1.4 * inner, attention - unit * 2 * inner)
         head = unit * (vocabulary // 4 + 4 * hidden)
