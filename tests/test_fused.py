@@ -12,6 +12,7 @@ from fa2_recipes.fast.rows import fetch
 from fa2_recipes.fast.splitting import MicroBatch
 
 pytest.importorskip("triton")
+from fa2_recipes.fast import attending
 from fa2_recipes.fast.layers import Layer
 from fa2_recipes.ops import lora_input, swiglu, swiglu_lora
 
@@ -43,6 +44,18 @@ def test_loss_and_gradients_match_the_plain_modules(flags_for, model_of, changes
 
     assert fused.engine.route.path == "fused"
     assert loss == pytest.approx(plain_loss, rel=1e-5)
+    assert max(tiny.distance(gradients[name], plain_gradients[name]) for name in gradients) < 1e-4
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py has this with the real forward kernels")
+@pytest.mark.parametrize("family", ["mistral", "qwen3"])
+def test_our_backward_pass_of_attention_matches_the_plain_modules(flags_for, model_of, monkeypatch, family):
+    monkeypatch.setattr(attending, "choose", lambda *_: attending.Attention("eager", own_backward=True))
+    monkeypatch.setattr(attending, "attend_with_sums", tiny.attend_with_sums)
+    fused, plain = (woken(flags_for(sft, model=model_of(family), fast=fast)) for fast in (True, False))
+    gradients, plain_gradients = tiny.step_of(fused, 3)[1], tiny.step_of(plain, 3)[1]
+
+    assert fused.engine.fused.attend.own_backward
     assert max(tiny.distance(gradients[name], plain_gradients[name]) for name in gradients) < 1e-4
 
 

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 from bitsandbytes.functional import quantize_4bit
-from tiny import distance
+from tiny import attend_with_sums, distance
 from torch.nn.functional import rms_norm as torch_rms_norm
 from torch.nn.functional import silu
 
 pytest.importorskip("triton")
-from fa2_recipes.attention.backends import Options, attend_gathered
+from fa2_recipes.attention.backends import Options
 from fa2_recipes.attention.layout import Layout
 from fa2_recipes.ops import (
     attention_backward,
@@ -236,15 +236,9 @@ def test_attention_backward(matrix, heads, key_heads, size, window):
         pytest.skip("not used in this dtype on this GPU")
     d_out = torch.randn_like(query).contiguous()
     exact = [states.double().requires_grad_() for states in (query, key_value)]
-    key, value = exact[1].chunk(2, dim=1)
-    out = attend_gathered("eager", exact[0], key, value, layout, Options(0.1, window))
-    sums = []
-    for q, k in zip(exact[0].split(layout.query_lengths), key.split(layout.key_lengths), strict=True):
-        scores = 0.1 * torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(heads // key_heads, 1))
-        seen = torch.ones_like(scores).tril(len(k) - len(q)).triu(len(k) - len(q) - (window or len(k)) + 1)
-        sums.append((scores + seen.log()).logsumexp(2).float())
+    out, sums = attend_with_sums("eager", exact[0], *exact[1].chunk(2, dim=1), layout, Options(0.1, window))
 
-    saved = (out.detach().to(query.dtype).contiguous(), torch.cat(sums, 1).detach())
+    saved = (out.detach().to(query.dtype), sums.detach())
     attention_backward.kernel(query, key_value, *saved, layout, 0.1, window, d_out, d_query, d_key_value)
 
     for ours, theirs in zip((d_query, d_key_value), torch.autograd.grad(out, exact, d_out.double()), strict=True):

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from fa2_recipes import cli, records
+from fa2_recipes.attention.backends import attend_gathered
 from fa2_recipes.fast.rows import fetch
 from fa2_recipes.runs import Run
 
@@ -167,6 +168,17 @@ def step_of(trainer, count=6):
     trainer.model.zero_grad()
     loss = trainer.training_step(trainer.model, {"rows": fetch(trainer.train_dataset, range(count))})
     return float(loss), gradients_of(trainer.model)
+
+
+def attend_with_sums(backend, query, key, value, layout, options):
+    """What a FlashAttention kernel returns, from dense matrices."""
+    sums = []
+    for q, k in zip(query.split(layout.query_lengths), key.split(layout.key_lengths), strict=True):
+        scores = options.scale * torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(q.size(1) // k.size(1), 1))
+        borrowed = len(k) - len(q)
+        seen = torch.ones_like(scores).tril(borrowed).triu(borrowed - (options.window or len(k)) + 1)
+        sums.append((scores + seen.log()).logsumexp(2).float())
+    return attend_gathered(backend, query, key, value, layout, options).contiguous(), torch.cat(sums, 1)
 
 
 def gradients_of(model):
