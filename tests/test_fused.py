@@ -6,6 +6,8 @@ import math
 import pytest
 import tiny
 import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 
 from fa2_recipes import dpo, sft
 from fa2_recipes.fast.rows import fetch
@@ -14,7 +16,7 @@ from fa2_recipes.fast.splitting import MicroBatch
 pytest.importorskip("triton")
 from fa2_recipes.fast import attending
 from fa2_recipes.fast.layers import Layer
-from fa2_recipes.ops import lora_input, swiglu, swiglu_lora
+from fa2_recipes.ops import attention_backward, lora_input, swiglu, swiglu_lora
 
 BOTH = [pytest.param("here"), pytest.param("gpu", marks=pytest.mark.gpu)]
 
@@ -47,11 +49,48 @@ def test_loss_and_gradients_match_the_plain_modules(flags_for, model_of, changes
     assert max(tiny.distance(gradients[name], plain_gradients[name]) for name in gradients) < 1e-4
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py has this with the real forward kernels")
-@pytest.mark.parametrize("family", ["mistral", "qwen3"])
-def test_our_backward_pass_of_attention_matches_the_plain_modules(flags_for, model_of, monkeypatch, family):
-    monkeypatch.setattr(attending, "choose", lambda *_: attending.Attention("eager", own_backward=True))
+def test_layers_with_different_adapters_share_one_set_of_buffers(flags_for, model_of, train):
+    model = model_of("llama", num_hidden_layers=4)
+    adapter = train(sft, "start", model=model, max_steps=1).folder
+    ranks = {"layers.0.self_attn.q_proj": 4, "layers.1.mlp.gate_proj": 8, "layers.2.self_attn.o_proj": 2}
+    config = LoraConfig.from_pretrained(adapter)
+    config.rank_pattern, config.alpha_pattern = (
+        ranks,
+        {name: rank * config.lora_alpha / 16 for name, rank in ranks.items()},
+    )
+    config.exclude_modules = ["layers.3.mlp.down_proj"]
+    get_peft_model(AutoModelForCausalLM.from_pretrained(model), config).save_pretrained(adapter)
+    fused, plain = (woken(flags_for(sft, model=model, adapter=adapter, fast=fast)) for fast in (True, False))
+    fused.engine.use(dataclasses.replace(fused.engine.plan, cached=0))
+    gradients, plain_gradients = tiny.step_of(fused)[1], tiny.step_of(plain)[1]
+
+    layers = fused.engine.fused.layers
+    assert len({str([one.ranks for one in layer.projections]) for layer in layers}) == 4
+    assert len({one.frozen_cells[0].data_ptr() for layer in layers for one in layer.projections}) == 4
+    assert max(tiny.distance(gradients[name], plain_gradients[name]) for name in gradients) < 1e-4
+
+
+@pytest.fixture
+def as_on_hopper(monkeypatch):
+    """The backward kernel runs in the interpreter, after a dense forward pass."""
+    if torch.cuda.is_available():
+        pytest.skip("test_gpu.py has the real forward kernels")
+    monkeypatch.setattr(attending, "choose", lambda asked, *_: attending.Attention("eager", asked == "auto"))
     monkeypatch.setattr(attending, "attend_with_sums", tiny.attend_with_sums)
+
+
+def test_a_wrong_backward_pass_of_attention_is_left_out_alone(as_on_hopper, flags_for, monkeypatch, capsys):
+    sound = attention_backward.kernel
+    monkeypatch.setattr(attention_backward, "kernel", lambda *arguments: (sound(*arguments), arguments[-1].neg_()))
+    fused, plain = (woken(flags_for(sft, fast=fast)) for fast in (True, False))
+
+    assert "backward pass in Triton failed its self-check, as its gradients" in capsys.readouterr().err
+    assert fused.engine.route.path == "fused" and not fused.engine.fused.attend.own_backward
+    assert tiny.distance(tiny.step_of(fused)[1], tiny.step_of(plain)[1]) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen3"])
+def test_our_backward_pass_of_attention_matches_the_plain_modules(as_on_hopper, flags_for, model_of, family):
     fused, plain = (woken(flags_for(sft, model=model_of(family), fast=fast)) for fast in (True, False))
     gradients, plain_gradients = tiny.step_of(fused, 3)[1], tiny.step_of(plain, 3)[1]
 

@@ -18,11 +18,6 @@ def needs(backend):
         pytest.importorskip("flash_attn")
 
 
-def needs_hopper():
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("our backward pass of attention runs on Hopper only")
-
-
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("backend", ["flash_attn", "torch_flash"])
 @pytest.mark.parametrize(("family", "path"), [("mistral", "fused"), ("phi3", "packed")])
@@ -50,7 +45,8 @@ def test_packed_training_follows_padded_fp32(train, model_of, recipe, family, pa
 @pytest.mark.parametrize("backend", ["flash_attn", "torch_flash"])
 def test_our_backward_pass_of_attention_matches_the_back_ends(flags_for, model_of, backend, precision, monkeypatch):
     needs(backend)
-    needs_hopper()
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("it runs on Hopper only")
     monkeypatch.setattr(choice, "BACKENDS", [backend])
     results = []
     for attention in ("auto", backend):
@@ -62,17 +58,6 @@ def test_our_backward_pass_of_attention_matches_the_back_ends(flags_for, model_o
         assert trainer.engine.attention.backend == backend
 
     assert tiny.distance(*results) < (2e-2 if precision == "bf16" else 3e-3)
-
-
-def test_the_self_check_covers_our_backward_pass_of_attention(train, monkeypatch, capsys):
-    needs_hopper()
-    from fa2_recipes.ops import attention_backward
-
-    sound = attention_backward.kernel
-    monkeypatch.setattr(attention_backward, "kernel", lambda *arguments: (sound(*arguments), arguments[-1].neg_()))
-
-    assert train(sft, precision="bf16", max_steps=1).record["results"]["execution"]["path"] == "packed"
-    assert "the fused path failed its self-check, as its gradients" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("fast", [True, False])

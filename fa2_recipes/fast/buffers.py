@@ -13,6 +13,8 @@ class Slot:
     """A buffer for each projection of a layer, and whose weights they hold now."""
 
     buffers: list[Tensor]
+    ranks: list[list[int]]
+    """Say which cells an adapter has written. The others are zero."""
     frozen: object = None
     adapter: object = None
 
@@ -23,6 +25,7 @@ class Loader:
     def __init__(self, projections: list[Projection], slot: Slot) -> None:
         # A slot that pointed back at its loader would hold its memory until the garbage is collected.
         self._slot, self._mark = slot, object()
+        self._projections, self._ranks = projections, [projection.ranks for projection in projections]
         self._plain, quantized = [], []
         for projection, buffer in zip(projections, slot.buffers, strict=True):
             projection.use(buffer)
@@ -49,5 +52,9 @@ class Loader:
         self.load_frozen()
         if adapter_changed or self._slot.adapter is not self._mark:
             self._slot.adapter = None
+            if self._slot.ranks != self._ranks:
+                for projection in self._projections:
+                    projection.clear_adapter()
+                self._slot.ranks = self._ranks
             self._write_adapter()
             self._slot.adapter = self._mark

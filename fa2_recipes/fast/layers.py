@@ -57,7 +57,7 @@ class Layer:
         self.width, self.wide = self.qkv.inputs, self.qkv.wide
 
     def new_slot(self, device: torch.device) -> Slot:
-        return Slot([projection.new_buffer(device) for projection in self.projections])
+        return Slot([one.new_buffer(device) for one in self.projections], [one.ranks for one in self.projections])
 
     def use(self, slot: Slot) -> None:
         self.loader = Loader(self.projections, slot)

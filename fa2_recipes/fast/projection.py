@@ -46,8 +46,8 @@ class Projection:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Projections of one shape can share a buffer: they write the same cells, and the others stay zero."""
-        return self.inputs, *self.widths, *self.ranks
+        """Projections of one shape can share a buffer."""
+        return self.inputs, *self.widths
 
     def new_buffer(self, device: torch.device) -> Tensor:
         return torch.zeros(self.outputs + self.spare, self.inputs + self.spare, dtype=self.dtype, device=device)
@@ -60,6 +60,10 @@ class Projection:
         self._a, self._b = bottom[:, : self.inputs].T, top[:, self.inputs :]
         self.frozen_cells = top[:, : self.inputs].split(self.widths)
         self.adapter_cells = self._cells(self._a.T, self._b)
+
+    def clear_adapter(self) -> None:
+        self._a.zero_()
+        self._b.zero_()
 
     def wide(self, tokens: int, width: int) -> Wide:
         whole = torch.empty(tokens, width + self.spare, dtype=self.dtype, device=self.device)

@@ -21,13 +21,23 @@ def settle(engine: "Engine", rows: list[Row]) -> None:
     """Leaves `engine` on the fastest path that agrees with the plain modules."""
     engine.model.eval()
     while engine.packed:
-        fault = next(filter(None, processes.gather(_fault(engine, _probes(rows)))), None)
+        fault = _anywhere(_fault(engine, _probes(rows), engine.config.attention))
+        if fault and engine.fused and any(processes.gather(engine.fused.attend.own_backward)):
+            engine.fused.remove()
+            engine.fused = None
+            if not _anywhere(_fault(engine, _probes(rows), engine.attention.backend)):
+                console.warn(f"attention's backward pass in Triton failed its self-check, as {fault}; it is left out")
+                return
         if fault is None:
             return
         reason = f"the {engine.route.path} path failed its self-check, as {fault}"
         if engine.route.path == "fused":
             console.warn(reason)
         engine.step_down(reason)
+
+
+def _anywhere(fault: str | None) -> str | None:
+    return next(filter(None, processes.gather(fault)), None)
 
 
 def _probes(rows: list[Row]) -> list[Row]:
@@ -38,7 +48,7 @@ def _probes(rows: list[Row]) -> list[Row]:
     return [Row({"input_ids": ids, "labels": [IGNORED] * prompt + ids[prompt:]}) for ids in texts]
 
 
-def _fault(engine: "Engine", rows: list[Row]) -> str | None:
+def _fault(engine: "Engine", rows: list[Row], attention: str) -> str | None:
     fused = engine.route.path == "fused"
     errors: tuple[type[Exception], ...] = (NotImplementedError,)
     if fused:
@@ -47,7 +57,7 @@ def _fault(engine: "Engine", rows: list[Row]) -> str | None:
         from fa2_recipes.ops.dispatch import KERNEL_ERRORS
 
         errors = KERNEL_ERRORS
-        attend = attending.choose(engine.config.attention, engine.attention.backend, engine.base)
+        attend = attending.choose(attention, engine.attention.backend, engine.base)
         engine.fused = FusedModel(engine.base, engine.dtype, attend)
     # The packed path's gradients come from autograd. Only the fused path has a backward pass of its own.
     with torch.set_grad_enabled(fused):
