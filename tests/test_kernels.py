@@ -193,6 +193,12 @@ def test_cells(matrix, width):
         assert torch.equal(other[:, :2], last.to(other.dtype)) and not other[:, 2:].any()
 
 
+def test_cells_take_a_source_that_is_not_contiguous(matrix):
+    cell, source = matrix(37), torch.randn(37, 5, device=DEVICE).T
+    cells.writer([cell], [source])()
+    assert torch.equal(cell, source.to(cell.dtype))
+
+
 @pytest.mark.parametrize("width", [37, 20011])
 @pytest.mark.parametrize("gradient", [False, True])
 def test_log_softmax(matrix, width, gradient):

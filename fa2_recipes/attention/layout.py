@@ -29,7 +29,10 @@ class Layout:
 
     def gather(self, states: torch.Tensor) -> torch.Tensor:
         """Keys or values by token, laid out by segment."""
-        return _Gather.apply(states, self) if self.shares_keys else states
+        if not self.shares_keys:
+            return states
+        # An autograd function costs the host as much as a launch.
+        return _Gather.apply(states, self) if states.requires_grad else states.index_select(0, self.index)
 
 
 class _Gather(torch.autograd.Function):

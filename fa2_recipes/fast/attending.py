@@ -26,13 +26,13 @@ class Attention:
     """Whether the backward pass is `ops.attention_backward`, and not the back end's."""
 
     def forward(self, query: Tensor, key_value: Tensor, layout: Layout, options: Options) -> Tensor:
-        key, value = _by_segment(key_value, layout).chunk(2, dim=1)
+        key, value = layout.gather(key_value).chunk(2, dim=1)
         return attend_gathered(self.backend, query, key, value, layout, options)
 
     def with_backward(
         self, query: Tensor, key_value: Tensor, layout: Layout, options: Options
     ) -> tuple[Tensor, Backward]:
-        key_value = _by_segment(key_value, layout)
+        key_value = layout.gather(key_value)
         key, value = key_value.chunk(2, dim=1)
         backward: Backward
         if self.own_backward:
@@ -53,10 +53,6 @@ def choose(requested: str, backend: str, model: PreTrainedModel) -> Attention:
     """A back end that was asked for by name does both passes."""
     suits = attention_backward.suits(hardware.device(), architecture.head_size(model.config))
     return Attention(backend, own_backward=suits and backend in FLASH and requested == "auto")
-
-
-def _by_segment(key_value: Tensor, layout: Layout) -> Tensor:
-    return key_value.index_select(0, layout.index) if layout.shares_keys else key_value
 
 
 def _by_token(backward: Backward, layout: Layout, d_out: Tensor, d_query: Tensor, d_key_value: Tensor) -> None:
