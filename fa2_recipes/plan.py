@@ -30,18 +30,19 @@ class Config(dpo.Config):
 def main(config: Config) -> None:
     import torch
 
-    from fa2_recipes import data, hardware
-    from fa2_recipes.fast import memory, route
+    from fa2_recipes import data, hardware, objectives
+    from fa2_recipes.execution import memory, route
     from fa2_recipes.models.loading import trainable_skeleton
     from fa2_recipes.precision.policy import DTYPES
 
-    rows = data.prepare(config, "sft" if config.task == "sft" else "dpo")
-    model = trainable_skeleton(config, reward=config.task == "reward")
-    way = route.choose(model, config, config.task)
+    objective = objectives.named(config.task)
+    rows = data.prepare(config, objective.rows)
+    model = trainable_skeleton(config, reward=objective.head == "score")
+    way = route.choose(model, config, objective)
     console.say("path", str(way))
     datasets = [dataset for dataset in (rows.train, rows.eval) if dataset is not None]
     dtype = DTYPES.get(config.precision, torch.bfloat16)
-    footprint, workload = route.needs(model, config, config.task, way.path, dtype, datasets, config.processes)
+    footprint, workload = route.needs(model, config, objective, way.path, dtype, datasets, config.processes)
     least = memory.least(footprint, workload)
     parts = {
         "weights": footprint.weights,

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import platform
+import zlib
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -92,6 +93,14 @@ def flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def checksum(path: Path) -> str:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            crc = zlib.crc32(block, crc)
+    return f"{path.stat().st_size}:{crc:08x}"
 
 
 def _strict(value: Any) -> Any:

@@ -10,12 +10,12 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from fa2_recipes import dpo, sft
-from fa2_recipes.fast.rows import fetch
-from fa2_recipes.fast.splitting import MicroBatch
+from fa2_recipes.batching.rows import fetch
+from fa2_recipes.batching.splitting import MicroBatch
 
 pytest.importorskip("triton")
-from fa2_recipes.fast import attending
-from fa2_recipes.fast.layers import Layer
+from fa2_recipes.fused import attending
+from fa2_recipes.fused.layers import Layer
 from fa2_recipes.ops import attention_backward, lora_input, swiglu, swiglu_lora
 
 BOTH = [pytest.param("here"), pytest.param("gpu", marks=pytest.mark.gpu)]

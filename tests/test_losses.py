@@ -10,7 +10,7 @@ import trl
 from transformers import Trainer
 
 from fa2_recipes import dpo, models, precision, reward, sft
-from fa2_recipes.fast.rows import fetch
+from fa2_recipes.batching.rows import fetch
 
 LOSSES = typing.get_args(dpo.Loss)
 COUNT = 7
@@ -120,7 +120,7 @@ def test_the_reward_model_beats_chance_and_saves_its_head(train, rows_of, capsys
 
 @pytest.mark.parametrize("method", ["qlora", "full"])
 def test_the_reference_is_computed_once_for_each_pair(train, monkeypatch, method):
-    from fa2_recipes.fast.reference import Reference
+    from fa2_recipes.objectives.reference import Reference
 
     computed, compute = [], Reference.compute
     monkeypatch.setattr(

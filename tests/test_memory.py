@@ -3,10 +3,10 @@
 import pytest
 from datasets import Dataset
 
-from fa2_recipes.fast import memory
-from fa2_recipes.fast.footprint import Footprint
-from fa2_recipes.fast.rows import Steps
-from fa2_recipes.fast.splitting import size, split
+from fa2_recipes.batching.rows import Steps
+from fa2_recipes.batching.splitting import size, split
+from fa2_recipes.execution import memory
+from fa2_recipes.execution.footprint import Footprint
 
 
 def rows_of_length(length, count):

@@ -5,9 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fa2_recipes.fast.packing import Packed, packed_length
-from fa2_recipes.fast.rows import IGNORED, Row
-from fa2_recipes.fast.splitting import size, split
+from fa2_recipes.batching.packing import Packed, packed_length
+from fa2_recipes.batching.rows import IGNORED, Row
+from fa2_recipes.batching.splitting import size, split
 
 # Few kinds of token, so that rows often begin alike.
 tokens = st.lists(st.sampled_from([1, 1, 1, 2]), min_size=1, max_size=14)

@@ -19,8 +19,8 @@ from transformers import TrainerCallback
 from fa2_recipes import cli, dpo, sft
 from fa2_recipes import eval as evaluation
 from fa2_recipes.errors import GuardError, InputError, Stopped
-from fa2_recipes.fast.loop import Outcome
 from fa2_recipes.runs import Run, guards
+from fa2_recipes.training.loop import Outcome
 
 
 @pytest.fixture

@@ -62,7 +62,13 @@ FLAGS = {
 # Imports point down this list only. The names on one line may use each other.
 LAYERS = [
     "__main__ sft dpo reward new preview plan doctor eval chat merge report",
-    "runs fast inference diagnosis reporting",
+    "fast",
+    "runs evaluation export reporting diagnosis",
+    "inference",
+    "objectives",
+    "training",
+    "execution",
+    "fused parallel batching",
     "precision data attention models",
     "ops architecture records hardware processes hub",
     "cli config errors console __init__",
@@ -120,7 +126,7 @@ def test_imports_point_down():
 
 
 @pytest.mark.parametrize(
-    ("library", "home"), [("flash_attn", "attention/backends"), ("triton", "ops/"), ("deepspeed", "fast/zero")]
+    ("library", "home"), [("flash_attn", "attention/backends"), ("triton", "ops/"), ("deepspeed", "parallel/zero")]
 )
 def test_each_optional_library_has_one_home(library, home):
     users = {str(path) for path, name in imports() if name.split(".")[0] == library}

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from fa2_recipes import cli, records
 from fa2_recipes.attention.backends import attend_gathered
-from fa2_recipes.fast.rows import fetch
+from fa2_recipes.batching.rows import fetch
 from fa2_recipes.runs import Run
 
 CHATML = (

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fa2_recipes.config.data import DataConfig
+from fa2_recipes.config.lora import LoraFlags
 from fa2_recipes.config.model import require
 from fa2_recipes.errors import InputError
 
@@ -13,7 +14,7 @@ _UNITS = {"kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12, "kib": 2**10, "mi
 
 
 @dataclass(kw_only=True)
-class TrainConfig(DataConfig):
+class TrainConfig(LoraFlags, DataConfig):
     output_dir: str | None = None
     """The run folder. Default: runs/RECIPE-MODEL. The same command resumes the run in it."""
     overwrite: bool = False
@@ -45,28 +46,15 @@ class TrainConfig(DataConfig):
     report_to: tuple[str, ...] = ()
     """Trackers that also get the metrics, such as tensorboard or wandb."""
 
-    lora_r: int = 16
-    """The adapter's rank."""
-    lora_alpha: int = 32
-    """The adapter's output is scaled by lora_alpha / lora_r."""
-    lora_dropout: float = 0.0
-    """Dropout on the adapter's input."""
-    lora_target_modules: tuple[str, ...] = ("all-linear",)
-    """The layers that get an adapter, such as: q_proj v_proj."""
-    lora_modules_to_save: tuple[str, ...] = ()
-    """Modules that train whole beside the adapter, such as: embed_tokens lm_head."""
-
     trainer_args: tuple[str, ...] = ()
     """Any other field of TRL's config, as KEY=VALUE. One that would break the precision rule is refused."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("batch_size", "learning_rate", "num_train_epochs", "save_steps", "lora_r", "lora_alpha"):
+        for name in ("batch_size", "learning_rate", "num_train_epochs", "save_steps"):
             value = getattr(self, name)
             require(value is None or 0 < value < math.inf, f"--{name} is {value}.", "Give a number above 0.")
         require(self.max_steps != 0, "--max_steps is 0.", "Give a number above 0, or leave it out.")
-        require(0 <= self.lora_dropout < 1, f"--lora_dropout is {self.lora_dropout}.", "Give 0 or more, below 1.")
-        require(bool(self.lora_target_modules), "--lora_target_modules is empty.", "Name layers, or leave it out.")
         require(
             not (self.adapter and self.method == "full"),
             "--method full cannot go on from an adapter.",

@@ -1,5 +1,7 @@
 """TRL's trainers, with steps that are packed, split to fit the memory, and shared among processes."""
 
-from fa2_recipes.fast.trainers import DPOTrainer, RewardTrainer, SFTTrainer
+from fa2_recipes.objectives.dpo import DPOTrainer
+from fa2_recipes.objectives.reward import RewardTrainer
+from fa2_recipes.objectives.sft import SFTTrainer
 
 __all__ = ["DPOTrainer", "RewardTrainer", "SFTTrainer"]

@@ -13,7 +13,7 @@ from transformers import (
 )
 from transformers.utils import logging as transformers_logging
 
-from fa2_recipes import console, data, hardware, hub, precision
+from fa2_recipes import console, data, hardware, hub, precision, records
 from fa2_recipes.errors import InputError, first_line
 from fa2_recipes.inference.finished import FinishedRun
 from fa2_recipes.models import adapters, weights
@@ -66,15 +66,13 @@ class Variants:
         """Whether the run went on from an adapter that is still as it was. Warns if that is gone or has changed."""
         if not self.run.flags.get("adapter"):
             return False
-        from fa2_recipes.runs.storage import checksum
-
         name = self.run.locate(self.run.flags["adapter"])
         recorded = self.run.record.get("adapter_checksum")
         try:
             path = hub.find_file(name, "adapter_model.safetensors" if recorded else "adapter_model.bin")
         except InputError:
             path = None
-        if path is None or (recorded and checksum(path) != recorded):
+        if path is None or (recorded and records.checksum(path) != recorded):
             fate = "has changed since" if path else "cannot be found"
             console.warn(f"The run went on from the adapter {name}, which {fate}. Nothing is measured against it")
             return False

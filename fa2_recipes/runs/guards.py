@@ -13,7 +13,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from fa2_recipes import console, processes
 from fa2_recipes.errors import GuardError, Stopped
-from fa2_recipes.fast.loop import StepLoop
+from fa2_recipes.training.loop import StepLoop
 
 # The loss scale starts at 65,536 and halves at each skip. After this many it is below 1, and not the cause.
 MOST_SKIPS = 18

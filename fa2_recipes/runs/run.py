@@ -20,13 +20,11 @@ from accelerate import PartialState
 from transformers import PrinterCallback
 from transformers.utils import logging as transformers_logging
 
-from fa2_recipes import console, hardware, hub, processes, records, reporting
+from fa2_recipes import console, hardware, hub, objectives, processes, records, reporting
 from fa2_recipes.config import TrainConfig
-from fa2_recipes.config.train import parse_size
 from fa2_recipes.data import Prepared
 from fa2_recipes.errors import InputError, RecipeError, Stopped
-from fa2_recipes.fast import memory, route
-from fa2_recipes.models.loading import trainable_skeleton
+from fa2_recipes.execution import memory, preflight
 from fa2_recipes.precision.audit import Audit, check_weights
 from fa2_recipes.runs import settings, storage
 from fa2_recipes.runs.folder import RunFolder
@@ -55,7 +53,7 @@ class Run:
             "task": task,
             "base_model": str(Path(base).resolve()) if Path(base).is_dir() else base,
             "base_identity": hub.base_identity(config),
-            "adapter_checksum": storage.checksum(adapter) if adapter else None,
+            "adapter_checksum": records.checksum(adapter) if adapter else None,
             "config": dataclasses.asdict(config),
             "versions": records.versions(),
             "hardware": {},
@@ -172,18 +170,11 @@ class Run:
 
     def _check_memory(self) -> None:
         """Refuses a run that cannot fit, before its weights are fetched."""
-        config, task = self._config, self._record["task"]
-        model = trainable_skeleton(config, reward=task == "reward")
+        task = self._record["task"]
+        # A copied recipe may have a task name of its own. Its rows then say what it is most like.
+        like = "sft" if "input_ids" in self._rows.train.column_names else "dpo"
         datasets = [rows for rows in (self._rows.train, self._rows.eval) if rows is not None]
-        dtype = torch.float32 if config.precision == "fp32" else torch.bfloat16
-        needs = route.needs(
-            model, config, task, route.choose(model, config, task).path, dtype, datasets, processes.count()
-        )
-        budget = (
-            parse_size(config.max_memory) if config.max_memory else min(processes.gather(hardware.available_memory()))
-        )
-        if budget < memory.least(*needs):
-            raise memory.too_little(*needs, budget)
+        preflight.check_memory(self._config, objectives.named(task if task in objectives.NAMES else like), datasets)
 
     def _on_first(self, action: Any) -> None:
         def write() -> None:

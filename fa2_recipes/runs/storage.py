@@ -4,7 +4,6 @@ import errno
 import json
 import re
 import shutil
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -63,7 +62,9 @@ def staged_checkpoint(folder: Path, keep: int | None, step: int) -> Iterator[Pat
 
 def _publish(written: Path, folder: Path) -> None:
     files = sorted(path for path in written.rglob("*") if path.is_file())
-    (written / MANIFEST).write_text(json.dumps({str(path.relative_to(written)): checksum(path) for path in files}))
+    (written / MANIFEST).write_text(
+        json.dumps({str(path.relative_to(written)): records.checksum(path) for path in files})
+    )
     for path in (*files, written / MANIFEST, written, folder / records.METRICS):
         records.flush(path)
     target = folder / written.name
@@ -90,18 +91,10 @@ def latest_checkpoint(folder: Path) -> tuple[int, Path] | None:
 def _damage(checkpoint: Path) -> str | None:
     try:
         for name, expected in json.loads((checkpoint / MANIFEST).read_bytes()).items():
-            if checksum(checkpoint / name) != expected:
+            if records.checksum(checkpoint / name) != expected:
                 return f"{name} is not as it was written"
     except OSError as error:
         return f"{Path(error.filename).name} cannot be read"
     except ValueError:
         return f"{MANIFEST} is damaged"
     return None
-
-
-def checksum(path: Path) -> str:
-    crc = 0
-    with path.open("rb") as file:
-        while block := file.read(2**24):
-            crc = zlib.crc32(block, crc)
-    return f"{path.stat().st_size}:{crc:08x}"

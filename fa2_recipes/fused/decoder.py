@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from fa2_recipes.fast.attending import Attention
-from fa2_recipes.fast.buffers import Slot
-from fa2_recipes.fast.coverage import projections
-from fa2_recipes.fast.head import score_tokens
-from fa2_recipes.fast.layers import Context, Layer, Saved, norm_of
-from fa2_recipes.fast.packing import Packed
-from fa2_recipes.fast.projection import rank_of
+from fa2_recipes.batching.packing import Packed
+from fa2_recipes.fused.attending import Attention
+from fa2_recipes.fused.buffers import Slot
+from fa2_recipes.fused.coverage import projections
+from fa2_recipes.fused.head import score_tokens
+from fa2_recipes.fused.layers import Context, Layer, Saved, norm_of
+from fa2_recipes.fused.projection import rank_of
 from fa2_recipes.ops import rms_norm
 
 # Rows of a buffer stay aligned to 128 bytes, and the products' inner dimension to a whole tile.

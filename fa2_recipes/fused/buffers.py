@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fa2_recipes.fast.projection import Projection
+from fa2_recipes.fused.projection import Projection
 from fa2_recipes.ops import cells, nf4
 
 

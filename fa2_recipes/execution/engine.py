@@ -17,14 +17,15 @@ from torch.utils.checkpoint import checkpoint
 from fa2_recipes import architecture, console, hardware, processes
 from fa2_recipes.attention import choice
 from fa2_recipes.attention.interface import packed_attention, without_misleading_warnings
+from fa2_recipes.batching.rows import Row, fetch
+from fa2_recipes.batching.splitting import MicroBatch, size, split
 from fa2_recipes.config import TrainConfig
+from fa2_recipes.config.objective import Objective
 from fa2_recipes.config.train import parse_size
-from fa2_recipes.fast import memory, route, selfcheck
-from fa2_recipes.fast.rows import Row, fetch
-from fa2_recipes.fast.splitting import MicroBatch, size, split
+from fa2_recipes.execution import memory, route, selfcheck
 
 if TYPE_CHECKING:
-    from fa2_recipes.fast.decoder import FusedModel
+    from fa2_recipes.fused.decoder import FusedModel
 
 Scores = dict[str, Tensor]
 """The fields of TRL's fused head, such as `log_probs` and `label_mask`, each `[sequences, tokens]`."""
@@ -40,14 +41,14 @@ class Engine:
         self,
         model: nn.Module,
         config: TrainConfig,
-        task: str,
+        objective: Objective,
         dtype: torch.dtype,
         padded: Callable[[nn.Module, list[Row]], Scores],
         router_logits: bool,
     ) -> None:
         self.model, self.base = model, architecture.base_of(model)
-        self.config, self.task, self.dtype = config, task, dtype
-        self.route = route.choose(model, config, task)
+        self.config, self.objective, self.dtype = config, objective, dtype
+        self.route = route.choose(model, config, objective)
         self.attention = choice.choose(config.attention, self.base, dtype, self.packed)
         self.fused: FusedModel | None = None
         self._padded = padded
@@ -71,7 +72,7 @@ class Engine:
             console.say("path", str(self.route))
             self._prepare_recomputing()
             self.footprint, self.workload = route.needs(
-                self.model, self.config, self.task, self.route.path, self.dtype, datasets, processes.count()
+                self.model, self.config, self.objective, self.route.path, self.dtype, datasets, processes.count()
             )
             most = _CPU_TOKENS if device.type == "cpu" else 2**30
             self.use(memory.choose(self.footprint, self.workload, self.budget, most))

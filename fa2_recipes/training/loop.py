@@ -13,15 +13,16 @@ from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput
 
 from fa2_recipes import console, processes
+from fa2_recipes.batching.rows import Row, Steps
+from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.config import TrainConfig
+from fa2_recipes.config.objective import Objective
 from fa2_recipes.errors import GuardError
-from fa2_recipes.fast import sharding
-from fa2_recipes.fast.engine import Engine, Scores
-from fa2_recipes.fast.rows import Row, Steps
-from fa2_recipes.fast.splitting import MicroBatch
+from fa2_recipes.execution.engine import Engine, Scores
+from fa2_recipes.parallel import sharding
 
 if TYPE_CHECKING:
-    from fa2_recipes.fast.zero import Zero
+    from fa2_recipes.parallel.zero import Zero
 
 
 @dataclasses.dataclass
@@ -52,9 +53,9 @@ class Outcome:
 
 
 class StepLoop(Trainer):
-    """A subclass gives `task`, `padded_scores` and `share_of_loss`."""
+    """A subclass gives `objective`, `padded_scores` and `share_of_loss`."""
 
-    task: str
+    objective: Objective
     recipe: TrainConfig
     engine: Engine
     outcome: Outcome
@@ -82,13 +83,13 @@ class StepLoop(Trainer):
         self._is_started = True
         dtype = torch.bfloat16 if self.args.bf16 else torch.float16 if self.args.fp16 else torch.float32
         router_logits = getattr(self, "aux_loss_enabled", False)
-        self.engine = Engine(self.model, self.recipe, self.task, dtype, self.padded_scores, router_logits)
+        self.engine = Engine(self.model, self.recipe, self.objective, dtype, self.padded_scores, router_logits)
         if self.recipe.strategy == "fsdp":
             sharding.shard(self.model, self.accelerator, dtype)
         self._trainable = [weight for weight in self.model.parameters() if weight.requires_grad]
         self.engine.start([rows for rows in (self.train_dataset, self.eval_dataset) if rows is not None])
         if self.recipe.strategy.startswith("zero"):
-            from fa2_recipes.fast.zero import Zero
+            from fa2_recipes.parallel.zero import Zero
 
             # Inside DeepSpeed's engine, which turns off an autocast that is around it.
             self.accelerator.prepare_model(self.model, evaluation_mode=True)
@@ -147,8 +148,7 @@ class StepLoop(Trainer):
         total = 0
         for inputs in dataloader:
             rows = inputs["rows"]
-            # SFT's loss is a mean over tokens; the others' over rows.
-            weight = trained_tokens(rows) if self.task == "sft" else len(rows)
+            weight = trained_tokens(rows) if self.objective.mean_over == "tokens" else len(rows)
             with torch.no_grad():
                 for name, value in self._fitted(model, rows).items():
                     sums[name] += weight * value

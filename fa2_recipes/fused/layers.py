@@ -8,10 +8,10 @@ from torch import Tensor
 
 from fa2_recipes.attention.backends import Options
 from fa2_recipes.attention.layout import Layout
-from fa2_recipes.fast.attending import Attention
-from fa2_recipes.fast.buffers import Loader, Slot
-from fa2_recipes.fast.coverage import projections
-from fa2_recipes.fast.projection import Projection, Wide
+from fa2_recipes.fused.attending import Attention
+from fa2_recipes.fused.buffers import Loader, Slot
+from fa2_recipes.fused.coverage import projections
+from fa2_recipes.fused.projection import Projection, Wide
 from fa2_recipes.ops import rms_norm, rotary, swiglu
 
 

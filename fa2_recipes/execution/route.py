@@ -9,8 +9,9 @@ from torch import nn
 from fa2_recipes.architecture import base_of
 from fa2_recipes.attention.interface import packing_obstacle
 from fa2_recipes.config import TrainConfig
-from fa2_recipes.fast import footprint, memory
-from fa2_recipes.fast.coverage import fusing_obstacle
+from fa2_recipes.config.objective import Objective
+from fa2_recipes.execution import footprint, memory
+from fa2_recipes.fused.coverage import fusing_obstacle
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,10 @@ class Route:
         return f"{name[self.path]}: {self.reason}"
 
 
-def choose(model: nn.Module, config: TrainConfig, task: str) -> Route:
+def choose(model: nn.Module, config: TrainConfig, objective: Objective) -> Route:
     if not config.fast:
         return Route("padded", "--fast is false")
-    if task == "reward":
+    if objective.head == "score":
         return Route("padded", "the score head pools whole rows")
     if obstacle := packing_obstacle(base_of(model)):
         return Route("padded", f"the model cannot be packed safely, as {obstacle}")
@@ -38,7 +39,7 @@ def choose(model: nn.Module, config: TrainConfig, task: str) -> Route:
 def needs(
     model: nn.Module,
     config: TrainConfig,
-    task: str,
+    objective: Objective,
     path: footprint.Path,
     dtype: torch.dtype,
     datasets: list[Dataset],
@@ -46,7 +47,7 @@ def needs(
 ) -> tuple[footprint.Footprint, memory.Workload]:
     workload = memory.Workload(datasets, config.batch_size, processes, packed=path != "padded")
     # DPO keeps the adapter's first values, and DDP keeps buckets of gradients.
-    copies = (task == "dpo" and keeps_start(config)) + (processes > 1 and config.strategy == "ddp")
+    copies = (objective.needs_reference and keeps_start(config)) + (processes > 1 and config.strategy == "ddp")
     return footprint.measure(
         model,
         path=path,

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fa2_recipes import hardware
-from fa2_recipes.fast.packing import Packed, packed_length, shared_length
-from fa2_recipes.fast.rows import Row
+from fa2_recipes.batching.packing import Packed, packed_length, shared_length
+from fa2_recipes.batching.rows import Row
 
 
 @dataclass

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from fa2_recipes import console, hardware, processes
+from fa2_recipes.batching.rows import IGNORED, Row
+from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.errors import first_line
-from fa2_recipes.fast.rows import IGNORED, Row
-from fa2_recipes.fast.splitting import MicroBatch
 
 if TYPE_CHECKING:
-    from fa2_recipes.fast.engine import Engine
+    from fa2_recipes.execution.engine import Engine
 
 _TOKENS = 48
 
@@ -52,8 +52,8 @@ def _fault(engine: "Engine", rows: list[Row], attention: str) -> str | None:
     fused = engine.route.path == "fused"
     errors: tuple[type[Exception], ...] = (NotImplementedError,)
     if fused:
-        from fa2_recipes.fast import attending
-        from fa2_recipes.fast.decoder import FusedModel
+        from fa2_recipes.fused import attending
+        from fa2_recipes.fused.decoder import FusedModel
         from fa2_recipes.ops.dispatch import KERNEL_ERRORS
 
         errors = KERNEL_ERRORS
@@ -65,7 +65,7 @@ def _fault(engine: "Engine", rows: list[Row], attention: str) -> str | None:
         try:
             fast = _outcome(engine, _fast(engine, rows))
             passes = [fast[0]]
-            if engine.task == "dpo" and engine.fused and engine.fused.adapter_is_blank():
+            if engine.objective.needs_reference and engine.fused and engine.fused.adapter_is_blank():
                 # The reference of a new adapter has a pass of its own.
                 with torch.no_grad(), engine.fused.without_adapter():
                     passes.append(_fast(engine, rows))

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from datasets import Dataset
 
+from fa2_recipes.batching.rows import Row, Steps, longest
+from fa2_recipes.batching.splitting import size
 from fa2_recipes.errors import InputError
-from fa2_recipes.fast.footprint import Footprint
-from fa2_recipes.fast.rows import Row, Steps, longest
-from fa2_recipes.fast.splitting import size
+from fa2_recipes.execution.footprint import Footprint
 
 # Past 16,384 tokens the products get no faster.
 _CAPACITIES = (16384, 12288, 8192, 6144, 4096, 3072, 2048, 1536, 1024, 512, 256, 64)

@@ -13,13 +13,13 @@ from transformers import GenerationConfig, Trainer
 
 from fa2_recipes import processes
 from fa2_recipes.errors import GuardError
-from fa2_recipes.fast import sharding
-from fa2_recipes.fast.loop import StepLoop
+from fa2_recipes.parallel import sharding
+from fa2_recipes.training.loop import StepLoop
 
 WEIGHTS, OPTIMIZER, SCHEDULER = "trainable.safetensors", "optimizer.pt", "scheduler.pt"
 
 
-class Saving(StepLoop):
+class Checkpoints(StepLoop):
     staged_checkpoint: Callable[[int], AbstractContextManager[Path]] | None = None
     """Given a step, yields a folder to write `checkpoint-STEP` in, and publishes it once that is whole."""
     _staging: Path | None = None

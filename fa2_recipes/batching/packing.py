@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fa2_recipes.attention.layout import Layout, upload
-from fa2_recipes.fast.rows import IGNORED, Row, Tokens
+from fa2_recipes.batching.rows import IGNORED, Row, Tokens
 
 # Borrowing keys costs a copy of all keys, which a BOS and a role header do not pay for.
 _LEAST_SHARED = 4

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from fa2_recipes import processes
-from fa2_recipes.fast.engine import Engine, Scores
-from fa2_recipes.fast.rows import Row
-from fa2_recipes.fast.splitting import MicroBatch
+from fa2_recipes.batching.rows import Row
+from fa2_recipes.batching.splitting import MicroBatch
+from fa2_recipes.execution.engine import Engine, Scores
 
 if TYPE_CHECKING:
-    from fa2_recipes.fast.decoder import FusedModel
+    from fa2_recipes.fused.decoder import FusedModel
 
 _FILE = "reference.json"
 

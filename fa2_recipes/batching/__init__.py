@@ -1,0 +1,1 @@
+"""Turns the rows of a step into packed micro-batches."""

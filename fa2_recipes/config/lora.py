@@ -1,0 +1,27 @@
+"""The flags that shape a new adapter."""
+
+import math
+from dataclasses import dataclass
+
+from fa2_recipes.config.model import ModelConfig, require
+
+
+@dataclass(kw_only=True)
+class LoraFlags(ModelConfig):
+    lora_r: int = 16
+    """The adapter's rank."""
+    lora_alpha: int = 32
+    """The adapter's output is scaled by lora_alpha / lora_r."""
+    lora_dropout: float = 0.0
+    """Dropout on the adapter's input."""
+    lora_target_modules: tuple[str, ...] = ("all-linear",)
+    """The layers that get an adapter, such as: q_proj v_proj."""
+    lora_modules_to_save: tuple[str, ...] = ()
+    """Modules that train whole beside the adapter, such as: embed_tokens lm_head."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("lora_r", "lora_alpha"):
+            require(0 < (value := getattr(self, name)) < math.inf, f"--{name} is {value}.", "Give a number above 0.")
+        require(0 <= self.lora_dropout < 1, f"--lora_dropout is {self.lora_dropout}.", "Give 0 or more, below 1.")
+        require(bool(self.lora_target_modules), "--lora_target_modules is empty.", "Name layers, or leave it out.")

@@ -1,0 +1,21 @@
+"""What the rest of the package needs to know about a training objective."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Objective:
+    """Each module in `objectives/` has one, named `OBJECTIVE`, beside its trainer."""
+
+    name: str
+    rows: Literal["sft", "dpo"]
+    """The shape of its rows, as `data.prepare` names it: single sequences, or pairs."""
+    head: Literal["tokens", "score"] = "tokens"
+    """What the model gives: the log-probability of each trained token, or one score for each sequence."""
+    needs_reference: bool = False
+    """Whether the loss compares the model with its state at the start."""
+    mean_over: Literal["tokens", "rows"] = "rows"
+    """What a step's loss is a mean over. It weighs the micro-batches, and the steps of an evaluation."""
+    per_token_metrics: tuple[str, ...] = ()
+    """The metrics that are means over tokens. The others are means over rows."""

@@ -1,0 +1,21 @@
+"""Refuses a run that cannot fit in memory, before its weights are fetched."""
+
+import torch
+from datasets import Dataset
+
+from fa2_recipes import hardware, processes
+from fa2_recipes.config import TrainConfig
+from fa2_recipes.config.objective import Objective
+from fa2_recipes.config.train import parse_size
+from fa2_recipes.execution import memory, route
+from fa2_recipes.models.loading import trainable_skeleton
+
+
+def check_memory(config: TrainConfig, objective: Objective, datasets: list[Dataset]) -> None:
+    model = trainable_skeleton(config, reward=objective.head == "score")
+    dtype = torch.float32 if config.precision == "fp32" else torch.bfloat16
+    path = route.choose(model, config, objective).path
+    needs = route.needs(model, config, objective, path, dtype, datasets, processes.count())
+    budget = parse_size(config.max_memory) if config.max_memory else min(processes.gather(hardware.available_memory()))
+    if budget < memory.least(*needs):
+        raise memory.too_little(*needs, budget)

@@ -1,0 +1,28 @@
+"""Supervised fine-tuning: the mean negative log-probability of the trained tokens."""
+
+import trl
+from torch import Tensor, nn
+
+from fa2_recipes.batching.rows import Row
+from fa2_recipes.batching.splitting import MicroBatch
+from fa2_recipes.config.objective import Objective
+from fa2_recipes.execution.engine import Scores
+from fa2_recipes.training.loop import Step
+from fa2_recipes.training.trl_loop import TrlLoop
+
+OBJECTIVE = Objective("sft", rows="sft", mean_over="tokens", per_token_metrics=("entropy", "mean_token_accuracy"))
+
+
+class SFTTrainer(TrlLoop, trl.SFTTrainer):
+    """TRL's SFTTrainer without padding."""
+
+    objective = OBJECTIVE
+
+    def padded_scores(self, model: nn.Module, rows: list[Row]) -> Scores:
+        fields = [{name: row.fields[name] for name in ("input_ids", "labels")} for row in rows]
+        return self.stock_scores(model, self.data_collator(fields))
+
+    def share_of_loss(self, model: nn.Module, step: Step, batch: MicroBatch) -> tuple[Tensor, dict[str, float]]:
+        scores = self.scores(model, batch)
+        loss, metrics = self.trl_loss(scores, {"attention_mask": scores["label_mask"]})
+        return loss * step.token_share(batch), self.weighted(metrics, step, batch)

@@ -1,0 +1,1 @@
+"""The strategies by which several processes share a run."""

@@ -1,0 +1,100 @@
+"""Puts a TRL trainer on our step loop. Its losses and metrics stay TRL's own."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fa2_recipes import architecture
+from fa2_recipes.batching.splitting import MicroBatch
+from fa2_recipes.config import TrainConfig
+from fa2_recipes.errors import InputError
+from fa2_recipes.execution.engine import Scores
+from fa2_recipes.training.checkpoints import Checkpoints
+from fa2_recipes.training.loop import Step
+
+
+class TrlLoop(Checkpoints):
+    def __init__(self, model: nn.Module, args: Any, *, recipe: TrainConfig, **kwargs: Any) -> None:
+        """Takes the arguments of TRL's trainer, the recipe's flags, and rows that `data.prepare` made."""
+        self.recipe = recipe
+        # With several GPUs in sight, one process would wrap the model in DataParallel, which TRL refuses.
+        args._n_gpu = min(args.n_gpu, 1)
+        config = architecture.base_of(model).config
+        if args.ddp_find_unused_parameters is None:
+            # An expert, or a vision tower, may get no gradient.
+            text = config.get_text_config()
+            args.ddp_find_unused_parameters = text is not config or hasattr(text, "num_experts_per_tok")
+        try:
+            super().__init__(model=model, args=args, **kwargs)
+        except (ValueError, NotImplementedError) as error:
+            raise InputError(f"TRL refuses these settings: {error}", "Change the flag or --trainer_args.") from error
+        if getattr(args, "disable_dropout", False):
+            # TRL turns off nn.Dropout modules. Many models keep a rate as a number, and would get a noisy reference.
+            for module in model.modules():
+                for name, value in list(vars(module).items()):
+                    if isinstance(value, float) and name.endswith(("dropout", "pdrop", "layerdrop")):
+                        setattr(module, name, 0.0)
+
+    def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
+        return dataset
+
+    def _precompute_ref_logps(self, dataset: Any, *_: Any) -> Any:
+        return dataset
+
+    def weighted(self, metrics: dict[str, float], step: Step, batch: MicroBatch) -> dict[str, float]:
+        """What each of a micro-batch's metrics adds to the step's. Minima and maxima are not weighted."""
+        rows, tokens = step.row_share(batch), step.token_share(batch)
+        per_token = self.objective.per_token_metrics
+        return {
+            name: value * (1 if name.startswith(("min_", "max_")) else tokens if name in per_token else rows)
+            for name, value in metrics.items()
+        }
+
+    def report(self, metrics: dict[str, float]) -> None:
+        for name, value in metrics.items():
+            self._metrics["train"][name].append(value)
+        self._metrics["train"]["num_tokens"] = [metrics["num_tokens"]]
+
+    def trl_loss(self, scores: Scores, inputs: dict[str, Tensor]) -> tuple[Tensor, dict[str, float]]:
+        """TRL's loss and metrics for this process's rows alone. The forward pass has run, and gave `scores`."""
+        with self._alone(next(iter(scores.values())).device) as metrics:
+            loss = self.compute_loss(lambda **_: SimpleNamespace(**scores), inputs)
+        return loss, {name: values[-1] for name, values in metrics.items() if name != "num_tokens"}
+
+    @contextmanager
+    def _alone(self, device: torch.device) -> Iterator[dict[str, list[float]]]:
+        # TRL gathers its metrics, which needs equally many rows on each process. The loop combines them instead.
+        mode = "train" if self.model.training else "eval"
+        accelerator, logged = self.accelerator, self._metrics[mode]
+        self.accelerator, self._metrics[mode] = _OneProcess(accelerator, device), type(logged)(list)
+        try:
+            yield self._metrics[mode]
+        finally:
+            self.accelerator, self._metrics[mode] = accelerator, logged
+
+    def stock_scores(self, model: nn.Module, inputs: dict[str, Tensor]) -> Scores:
+        extra = {"output_router_logits": True} if self.aux_loss_enabled else {}
+        return dict(model(**self._prepare_inputs(inputs), fused_lm_head=True, use_cache=False, **extra))
+
+    def scores(self, model: nn.Module, batch: MicroBatch) -> Scores:
+        with self.engine.autocast():
+            return self.engine.scores(model, batch)
+
+
+class _OneProcess:
+    num_processes = 1
+
+    def __init__(self, accelerator: Any, device: torch.device) -> None:
+        self._accelerator, self.device = accelerator, device
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    gather_for_metrics = gather
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._accelerator, name)
