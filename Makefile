@@ -6,10 +6,10 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 COMMANDS := sft dpo reward new preview plan doctor eval chat merge report
 
-.PHONY: help install demo test test-gpu lint $(COMMANDS)
+.PHONY: help install demo test test-slow test-gpu lint $(COMMANDS)
 
 help:
-	@echo "make install | demo | test | test-gpu | lint"
+	@echo "make install | demo | test | test-slow | test-gpu | lint"
 	@echo "make COMMAND [MODEL=...] [DATA=...] [ARGS=...], where COMMAND is one of: $(COMMANDS)"
 
 install: $(INSTALLED)
@@ -29,7 +29,10 @@ demo: $(INSTALLED)
 	$(BIN)/python -m fa2_recipes.chat --run runs/demo-dpo --max_new_tokens 40 --prompt "What is the capital of France?"
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m "not gpu"
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m "not gpu and not slow"
+
+test-slow: $(INSTALLED)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m "slow and not gpu"
 
 test-gpu: $(INSTALLED)
 	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'PyTorch finds no GPU.')"
