@@ -18,6 +18,10 @@ class LoraFlags(ModelConfig):
     """The layers that get an adapter, such as: q_proj v_proj."""
     lora_modules_to_save: tuple[str, ...] = ()
     """Modules that train whole beside the adapter, such as: embed_tokens lm_head."""
+    use_dora: bool = False
+    """DoRA: the adapter sets the direction of each output's weights, and a trained magnitude sets their length."""
+    use_rslora: bool = False
+    """Rank-stabilized LoRA: the adapter's output is scaled by lora_alpha / sqrt(lora_r)."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

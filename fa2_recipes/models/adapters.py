@@ -86,6 +86,8 @@ def _new(config: TrainConfig, skeleton: PreTrainedModel) -> LoraConfig:
         r=config.lora_r,
         lora_alpha=config.lora_alpha,
         lora_dropout=config.lora_dropout,
+        use_dora=config.use_dora,
+        use_rslora=config.use_rslora,
         target_modules="all-linear" if targets == ["all-linear"] else targets,
         exclude_modules=unfit if unfit and targets == ["all-linear"] else None,
         modules_to_save=whole or None,
