@@ -8,12 +8,13 @@ import pyarrow as pa
 from rich import progress
 
 from fa2_recipes import console
-from fa2_recipes.data import layouts, tokens
-from fa2_recipes.data.columns import Columns
-from fa2_recipes.data.encode import encode
-from fa2_recipes.data.read import Reader
+from fa2_recipes.data.layouts import examples
+from fa2_recipes.data.layouts.columns import Columns
+from fa2_recipes.data.readers.reader import Reader
+from fa2_recipes.data.readers.sources import Source
 from fa2_recipes.data.rows import BadRow, Dropped, Row
-from fa2_recipes.data.sources import Source
+from fa2_recipes.data.tokens.encode import encode
+from fa2_recipes.data.tokens.sequences import Tokenizing, Tokens, question_key, record_batch, schema
 from fa2_recipes.errors import InputError
 
 BROKEN = "broken"
@@ -34,7 +35,7 @@ class _Rendered(NamedTuple):
 class Builder:
     """Reads `sources` once. Its facts name a source by index, so they hold for the same content under any name."""
 
-    def __init__(self, sources: Sequence[Source], columns: Columns, steps: tokens.Tokenizing, skip_bad: bool) -> None:
+    def __init__(self, sources: Sequence[Source], columns: Columns, steps: Tokenizing, skip_bad: bool) -> None:
         self.sources, self.columns, self.steps, self.skip_bad = sources, columns, steps, skip_bad
         self.facts: dict[str, Any] = {"sources": [], "dropped": {}, "notes": {}, "cut": {}, "top_id": 0}
 
@@ -45,11 +46,11 @@ class Builder:
         bar = progress.Progress(
             "Tokenizing", *parts, console=terminal, transient=True, disable=not terminal.is_terminal
         )
-        with bar, path.open("wb") as file, pa.ipc.new_stream(file, tokens.schema(self.steps.task)) as writer:
+        with bar, path.open("wb") as file, pa.ipc.new_stream(file, schema(self.steps.task)) as writer:
             task = bar.add_task("", total=None)
             for batch in self._batches():
                 if kept := self._tokenize(batch):
-                    writer.write_batch(tokens.record_batch(self.steps.task, kept))
+                    writer.write_batch(record_batch(self.steps.task, kept))
                 bar.advance(task, len(batch))
         return self.facts
 
@@ -74,14 +75,14 @@ class Builder:
         about["rows"] += 1
         about["unit"] = row.unit
         try:
-            layout, cells = layouts.recognise(row, self.columns)
+            layout, cells = examples.recognise(row, self.columns)
             about["layouts"][layout.title] = about["layouts"].get(layout.title, 0) + 1
             unused = about["unused_columns"]
             unused += [name for name in layout.unused if name not in unused][: _UNUSED_NAMES - len(unused)]
-            example = layouts.build(layout, cells)
+            example = examples.build(layout, cells)
             notes: set[str] = set()
             sequences = self.steps.texts(example, notes)
-            return _Rendered(index, row.number, tokens.question_key(example), sequences, notes)
+            return _Rendered(index, row.number, question_key(example), sequences, notes)
         except Dropped as reason:
             self._count("dropped", str(reason), index, row.number)
         except BadRow as error:
@@ -92,7 +93,7 @@ class Builder:
             self._count("dropped", BROKEN, index, row.number).setdefault("cause", error.cause)
         return None
 
-    def _tokenize(self, batch: list[_Rendered]) -> list[tuple[tokens.Tokens, int, int, int]]:
+    def _tokenize(self, batch: list[_Rendered]) -> list[tuple[Tokens, int, int, int]]:
         encoded = iter(encode(self.steps.template.tokenizer, [pieces for row in batch for pieces in row.sequences]))
         kept = []
         for row in batch:

@@ -36,7 +36,8 @@ def key(tokenizer: Any, settings: object) -> str:
 
 @cache
 def _code() -> list[str]:
-    files = sorted(Path(__file__).parent.glob("*.py"))
+    """A hash of this package with its subfolders, and the versions of the tokenizing libraries."""
+    files = sorted(Path(__file__).parent.rglob("*.py"))
     libraries = [version(name) for name in ("transformers", "tokenizers")]
     return [hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest(), *libraries]
 

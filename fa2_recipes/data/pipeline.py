@@ -12,14 +12,16 @@ from datasets import Dataset
 
 from fa2_recipes import console, hub
 from fa2_recipes.config.data import DataConfig
-from fa2_recipes.data import cache, end_token, sources, split, summary, tokenizer
+from fa2_recipes.data import cache, split, summary
 from fa2_recipes.data.build import Builder
-from fa2_recipes.data.columns import Columns
+from fa2_recipes.data.layouts.columns import Columns
+from fa2_recipes.data.readers import sources
+from fa2_recipes.data.readers.sources import Source, Split
 from fa2_recipes.data.rows import Task
-from fa2_recipes.data.sources import Source, Split
 from fa2_recipes.data.summary import Summary, rows
-from fa2_recipes.data.template import Template
-from fa2_recipes.data.tokens import ID_COLUMNS, Tokenizing
+from fa2_recipes.data.tokens import end_token, tokenizer
+from fa2_recipes.data.tokens.sequences import ID_COLUMNS, Tokenizing
+from fa2_recipes.data.tokens.template import Template
 from fa2_recipes.errors import InputError
 
 DEFAULT_MAX_LENGTH = 4096

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fa2_recipes.data.columns import may_be_asked
-from fa2_recipes.data.sources import Source
+from fa2_recipes.data.layouts.columns import may_be_asked
+from fa2_recipes.data.readers.sources import Source
 
 Summary = dict[str, Any]
 _BINS = 8

@@ -15,10 +15,10 @@ from data_helpers import answers, exchanges, jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fa2_recipes.data.columns import Columns
-from fa2_recipes.data.read import Reader
+from fa2_recipes.data.layouts.columns import Columns
+from fa2_recipes.data.readers.reader import Reader
+from fa2_recipes.data.readers.sources import Source
 from fa2_recipes.data.rows import MAX_CHARACTERS
-from fa2_recipes.data.sources import Source
 
 PAIRS = [("Où est le café ?", "Près de l'église; à gauche."), ('Say "hi", twice', "hi\nhi"), ("Code?", "007")]
 ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fa2_recipes import data
-from fa2_recipes.data.encode import encode
 from fa2_recipes.data.rows import Chat, Dropped, Pair
-from fa2_recipes.data.template import Template
-from fa2_recipes.data.tokens import Tokenizing
+from fa2_recipes.data.tokens.encode import encode
+from fa2_recipes.data.tokens.sequences import Tokenizing
+from fa2_recipes.data.tokens.template import Template
 
 MAIN = ["smollm2", "qwen2_5_training", "llama3", "llama3_2", "mistral", "gemma", "gemma3", "qwen3", "phi3"]
 TRIMMING = {"llama3", "llama3_2", "gemma", "gemma3"}

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fa2_recipes.data import render
 from fa2_recipes.data.rows import Chat, Dropped, Example, Pair, Task
-from fa2_recipes.data.template import Template
-from fa2_recipes.data.tokenizer import adds_bos
+from fa2_recipes.data.tokens import IGNORED, render
+from fa2_recipes.data.tokens.template import Template
+from fa2_recipes.data.tokens.tokenizer import adds_bos
 
-IGNORED = -100
 ID_COLUMNS = {"sft": ("input_ids", "labels"), "dpo": ("prompt_ids", "chosen_ids", "rejected_ids")}
 # Text past this many characters for each allowed token is not tokenized, since it would be cut anyway.
 _CHARACTERS_PER_TOKEN = 128

@@ -9,8 +9,8 @@ import re
 import warnings
 from typing import Any
 
-from fa2_recipes.data import json_rows
-from fa2_recipes.data.columns import fold
+from fa2_recipes.data.layouts.columns import fold
+from fa2_recipes.data.readers import json_rows
 from fa2_recipes.data.rows import MAX_CHARACTERS, MAX_DEPTH, MAX_MESSAGES, BadRow, Message, too_deep, too_large
 
 _ROLES = {

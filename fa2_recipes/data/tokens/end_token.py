@@ -12,7 +12,7 @@ from huggingface_hub.utils import build_hf_headers, httpx
 
 from fa2_recipes import hub
 from fa2_recipes.config.data import DataConfig
-from fa2_recipes.data.template import Template
+from fa2_recipes.data.tokens.template import Template
 from fa2_recipes.errors import InputError
 
 ReadRange = Callable[[int, int], bytes]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fa2_recipes.data.rows import BadRow, Chat, Dropped, Message, Pair
-from fa2_recipes.data.template import MARK, Template, shared_start
+from fa2_recipes.data.tokens.template import MARK, Template, shared_start
 
 Tools = list[Any] | None
 _UNSHOWN = "the chat template cannot show the answer"

@@ -9,10 +9,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fa2_recipes.data import csv_rows, json_rows
-from fa2_recipes.data.decode import TextFile, open_bytes
+from fa2_recipes.data.readers import csv_rows, json_rows
+from fa2_recipes.data.readers.decode import TextFile, open_bytes
+from fa2_recipes.data.readers.sources import Source
 from fa2_recipes.data.rows import MAX_CHARACTERS, BadRow, Row, too_large
-from fa2_recipes.data.sources import Source
 from fa2_recipes.errors import InputError, first_line
 
 _BATCH = 256

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import IO, Any
 
-from fa2_recipes.data.decode import TextFile
+from fa2_recipes.data.readers.decode import TextFile
+from fa2_recipes.data.readers.sources import Source
 from fa2_recipes.data.rows import MAX_CHARACTERS, BadRow, Row, too_deep, too_large
-from fa2_recipes.data.sources import Source
 from fa2_recipes.errors import InputError
 
 _SPACE = re.compile(r"[\s\ufeff\x1a\x1e]*")

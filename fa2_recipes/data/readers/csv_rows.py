@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from fa2_recipes.data.decode import TextFile
+from fa2_recipes.data.readers.decode import TextFile
 from fa2_recipes.data.rows import MAX_CHARACTERS, BadRow, Row, too_large
 
 _SEPARATORS = ",\t;|"

@@ -9,9 +9,9 @@ from typing import Any
 
 import jinja2
 
-from fa2_recipes.data import messages as spelling
-from fa2_recipes.data.encode import BREAK, encode
+from fa2_recipes.data.layouts import messages as spelling
 from fa2_recipes.data.rows import BadRow, Message
+from fa2_recipes.data.tokens.encode import BREAK, encode
 from fa2_recipes.errors import InputError, first_line
 
 # Stands for a place in a message, to find that place in the rendered text. No row can hold a lone surrogate.

@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from fa2_recipes.data import messages
-from fa2_recipes.data.columns import Columns, Layout, example, is_answer
-from fa2_recipes.data.json_rows import is_message
+from fa2_recipes.data.layouts import messages
+from fa2_recipes.data.layouts.columns import Columns, Layout, example, is_answer
+from fa2_recipes.data.readers.json_rows import is_message
 from fa2_recipes.data.rows import BadRow, Chat, Dropped, Example, Message, Pair, Row
 
 _SPELLED_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value|messages)["']\s*:""")

@@ -1,0 +1,1 @@
+"""Step 1 of 3: finds the sources that --data names, and reads their bytes as records."""
