@@ -14,15 +14,14 @@ from typing import Literal
 
 from fa2_recipes import cli, console
 from fa2_recipes.config.model import require
+from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.errors import InputError
 
 __all__: list[str] = []
 
 
 @dataclass(kw_only=True)
-class Config:
-    run: str
-    """The folder of a finished sft or dpo run."""
+class Config(OpenFlags):
     prompt: str | None = None
     """Answer this one message, and exit."""
     system: str | None = None
@@ -37,6 +36,7 @@ class Config:
     """The dtype of the arithmetic. auto is that of training, where this machine has it."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require(self.max_new_tokens > 0, f"--max_new_tokens is {self.max_new_tokens}.", "Give a number above 0.")
         is_usable = self.temperature == 0 or 1e-3 <= self.temperature < math.inf
         require(is_usable, f"--temperature is {self.temperature}.", "Give 0, or 0.001 or more.")
@@ -44,9 +44,9 @@ class Config:
 
 
 def main(config: Config) -> None:
-    from fa2_recipes.inference.finished import FinishedRun
+    from fa2_recipes.inference.saved import SavedModel
 
-    run = FinishedRun(config.run)
+    run = SavedModel(config)
     fix = f"`fa2-recipes eval --run {config.run} --data PAIRS` scores pairs with it."
     require(run.task != "reward", f"{config.run} is a reward model, which writes no text.", fix)
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from fa2_recipes import cli, console
 from fa2_recipes.config.model import require
+from fa2_recipes.config.opening import OpenFlags
 
 __all__: list[str] = []
 
@@ -27,9 +28,7 @@ _SHOWN_ANSWERS, _SHOWN_CHARACTERS = 3, 300
 
 
 @dataclass(kw_only=True)
-class Config:
-    run: str
-    """The folder of a finished run."""
+class Config(OpenFlags):
     data: tuple[str, ...] = ()
     """Files, folders, globs or Hub data sets, all of whose rows are scored. Left out: the run's held-out rows."""
     dataset_split: str | None = None
@@ -46,6 +45,7 @@ class Config:
     """Print one JSON object, with every answer, in place of the tables."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require(self.answers >= 0, f"--answers is {self.answers}.", "Give 0 or more.")
         require(self.max_new_tokens > 0, f"--max_new_tokens is {self.max_new_tokens}.", "Give a number above 0.")
         is_stray = not self.data and (self.dataset_split or self.columns is not None)
@@ -53,9 +53,9 @@ class Config:
 
 
 def main(config: Config) -> None:
-    from fa2_recipes.inference.finished import FinishedRun
+    from fa2_recipes.inference.saved import SavedModel
 
-    run = FinishedRun(config.run)
+    run = SavedModel(config)
 
     from fa2_recipes.inference import evaluation, held_out
     from fa2_recipes.inference.variants import Variants, compute_dtype

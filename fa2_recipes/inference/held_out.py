@@ -8,7 +8,7 @@ from typing import Any
 from fa2_recipes import console, data
 from fa2_recipes.config.model import require
 from fa2_recipes.errors import InputError
-from fa2_recipes.inference.finished import FinishedRun
+from fa2_recipes.inference.saved import SavedModel
 from fa2_recipes.inference.scoring import IGNORED
 
 _OTHER = "Name rows to evaluate on with --data."
@@ -24,7 +24,7 @@ class Rows:
     """Whether these are the very tokens that the run held out. None for other data."""
 
 
-def of_run(run: FinishedRun) -> Rows:
+def of_run(run: SavedModel) -> Rows:
     require(bool(run.record["data"].get("eval")), f"The run in {run.folder} held out no rows.", _OTHER)
     data.load_tokenizer(run.data_config())  # So that what fails below is the data, and not the model.
     try:
@@ -42,7 +42,7 @@ def of_run(run: FinishedRun) -> Rows:
     return Rows(list(prepared.eval or ()), _prompts(with_prompts.eval or ()), source, same)
 
 
-def of_data(run: FinishedRun, names: tuple[str, ...], split: str | None, columns: tuple[str, ...] | None) -> Rows:
+def of_data(run: SavedModel, names: tuple[str, ...], split: str | None, columns: tuple[str, ...] | None) -> Rows:
     flags = {"data": names, "dataset_split": split, "eval_data": (), "eval_split": None, "eval_fraction": 0}
     if list(names) != run.flags.get("data"):
         flags["dataset_config"] = None
@@ -55,7 +55,7 @@ def of_data(run: FinishedRun, names: tuple[str, ...], split: str | None, columns
     return Rows(list(prepared.kept), _prompts(with_prompts.kept), ", ".join(names), None)
 
 
-def _prepare(run: FinishedRun, **changes: Any) -> data.Prepared:
+def _prepare(run: SavedModel, **changes: Any) -> data.Prepared:
     # Its messages are about rows to train on.
     with redirect_stderr(io.StringIO()):
         return data.prepare(run.data_config(**changes), "sft" if run.task == "sft" else "dpo")

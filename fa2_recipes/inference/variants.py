@@ -7,27 +7,26 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model_state_dict, load_peft_weights
-from transformers import (
-    PreTrainedModel,
-    set_seed,
-)
+from safetensors.torch import load_file
+from transformers import PreTrainedModel, set_seed
 from transformers.utils import logging as transformers_logging
 
 from fa2_recipes import console, data, hardware, hub, precision, records
 from fa2_recipes.errors import InputError, first_line
-from fa2_recipes.inference.finished import FinishedRun
+from fa2_recipes.inference.saved import SavedModel
 from fa2_recipes.models import adapters, weights
 from fa2_recipes.precision.policy import DTYPES, dtype_name
 
 BASE, START, TUNED = "base", "start", "tuned"
+_INITS_IN_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
-def compute_dtype(run: FinishedRun, requested: str) -> torch.dtype:
+def compute_dtype(run: SavedModel, requested: str) -> torch.dtype:
     """On a GPU the dtype that the run trained in, and on a CPU fp32, unless another is asked for."""
     on_gpu, native = hardware.device().type == "cuda", hardware.has_native_bf16()
     chosen, reason = requested, "as asked"
     if requested == "auto":
-        chosen, reason = run.precision, "as in training"
+        chosen, reason = run.precision, "as in training" if run.record else "as the base model is stored"
         # PEFT adds the adapter to an output that is rounded already, so in half precision a small one rounds away.
         if not on_gpu:
             chosen, reason = "fp32", "on a CPU, so that none of a small adapter rounds away"
@@ -48,19 +47,24 @@ class Variants:
     on the CPU unless they are quantized.
     """
 
-    def __init__(self, run: FinishedRun, dtype: torch.dtype | None) -> None:
+    def __init__(self, run: SavedModel, dtype: torch.dtype | None) -> None:
         self.run, self._dtype = run, dtype
         self.tokenizer = data.load_tokenizer(run.data_config())
         if not sys.stderr.isatty():
             transformers_logging.disable_progress_bar()
         self._start: str | None = None
         self._whole_base: PreTrainedModel | None = None
-        if run.method == "full":
+        self._shares_base = False
+        if not run.needs_base:
             self.model = self._cast(self._load(str(run.folder), None))
+        elif run.method == "full":
+            self.model = self._cast(self._from_checkpoint())
         else:
             self.model = self._cast(self._with_adapter(self._load(run.base, run.revision)))
         arithmetic = f" in {dtype_name(dtype)}" if dtype else ""
-        console.say("model", f"{run.folder}: {run.task}, {run.method} on {run.base}{arithmetic}")
+        console.say("model", f"{run.name}: {run.task}, {run.method} on {run.base}{arithmetic}")
+        if not run.record and run.method == "lora":
+            console.say("base", "not quantized. If the adapter was trained with QLoRA, add --load_in_4bit")
 
     def find_start(self) -> bool:
         """Whether the run went on from an adapter that is still as it was. Warns if that is gone or has changed."""
@@ -100,7 +104,7 @@ class Variants:
                 yield self.model
             finally:
                 adapters.restore(self.model, str(self.run.folder))
-        elif self.run.method == "full":
+        elif not self._shares_base:
             if self._whole_base is None:
                 self.run.check_base()
                 self._whole_base = self._cast(self._load(self.run.base, self.run.revision))
@@ -116,7 +120,7 @@ class Variants:
         model, new_head = weights.read(
             name,
             revision=revision,
-            trust_remote_code=bool(run.flags.get("trust_remote_code")),
+            trust_remote_code=run.trust_remote_code,
             # An adapter fits the weights as training rounded and quantized them, whatever they compute in now.
             dtype=(self._dtype or torch.float32) if run.method == "full" else DTYPES[run.precision],
             device=hardware.device() if self._dtype or run.method == "qlora" else "cpu",
@@ -128,13 +132,21 @@ class Variants:
         model.config.pad_token_id = model.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
         return model
 
+    def _from_checkpoint(self) -> PreTrainedModel:
+        # Read before the base, since a run that is still going removes its older checkpoints.
+        trained = load_file(self.run.folder / "trainable.safetensors")
+        model = self._load(self.run.base, self.run.revision)
+        for name, values in trained.items():
+            model.get_parameter(name).data.copy_(values)
+        return model
+
     def _with_adapter(self, base: PreTrainedModel) -> PeftModel:
         folder = str(self.run.folder)
-        cause = f"The adapter in {folder} does not fit {self.run.base}"
-        fix = "Restore the run's files, or the base model that it was trained on."
+        cause = f"The adapter in {self.run.name} does not fit {self.run.base}"
+        fix = "Restore its files, or name the base model that it was trained on with --model."
         try:
             lora = LoraConfig.from_pretrained(folder)
-            lora.inference_mode = False
+            lora.inference_mode, lora.task_type = False, lora.task_type or "CAUSAL_LM"
             model = adapters.attach(base, lora, folder)
         except torch.OutOfMemoryError:
             raise
@@ -143,6 +155,8 @@ class Variants:
         wanted = get_peft_model_state_dict(model, save_embedding_layers=False).keys()
         if odd := sorted(name for name in wanted ^ load_peft_weights(folder, device="cpu").keys() if "lora_" in name):
             raise InputError(f"{cause}: only one of the two has {odd[0]}.", fix)
+        # Such adapters change the base's own weights, so switching them off does not give the base back.
+        self._shares_base = lora.bias == "none" and not str(lora.init_lora_weights).startswith(_INITS_IN_THE_BASE)
         return model
 
     def _cast(self, model: Any) -> Any:

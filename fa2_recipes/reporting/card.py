@@ -1,13 +1,13 @@
 """Renders a run's model card. It is made to be published, so of a path it shows the last part only."""
 
 import re
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 import jinja2
 import yaml
 
 from fa2_recipes import console
-from fa2_recipes.reporting import facts, findings
+from fa2_recipes.reporting import facts, findings, history
 from fa2_recipes.reporting.history import History
 
 NAME = "README.md"
@@ -18,17 +18,27 @@ _MARKUP = re.compile(r"[\\`*\[\]<>&|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=w
 _NOT_FOR_READERS = ("model", "data", "eval_data", "output_dir", "overwrite", "report_to", "save_steps")
 
 
+def of_model(folder: Path | None, *, base: str, reward: bool, step: int | None, merged_as: str | None) -> str:
+    """The card of a model made from the run in `folder`, from its checkpoint at `step`, or from a foreign adapter."""
+    if folder is None:
+        record = {"status": "finished", "task": "reward" if reward else None, "base_model": base}
+        return render(History(Path(), f"{PurePath(base).name}, fine-tuned", record, []), merged_as)
+    (run,) = history.read_all([folder])
+    return render(run if step is None else run.until(step), merged_as)
+
+
 def render(run: History, merged_as: str | None = None) -> str:
     """The card of the run's own folder, or of the standard model made from it in the dtype `merged_as`."""
-    base, reward = str(run.get("base_model")), run.get("task") == "reward"
+    base, reward = str(run.get("base_model")), "reward" in (run.get("task"), run.get("results", "objective"))
     hub_name = base if _HUB_NAME.fullmatch(base) else None
     is_adapter = run.get("config", "method") != "full" and not merged_as
     tags = [run.get("task"), run.get("config", "method")]
+    is_ours = bool(run.mapping("config"))
     header = {
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": "text-classification" if reward else "text-generation",
         **({"base_model": hub_name} if hub_name else {}),
-        "tags": ["fa2_recipes", "trl", *(tag for tag in tags if str(tag) in facts.TASKS | facts.METHODS)],
+        "tags": ["fa2_recipes", "trl", *(tag for tag in tags if str(tag) in facts.TASKS | facts.METHODS)] * is_ours,
     }
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("fa2_recipes.reporting", "."),
@@ -47,7 +57,8 @@ def render(run: History, merged_as: str | None = None) -> str:
         is_adapter=is_adapter,
         reward=reward,
         dtype={"bf16": "bfloat16", "fp16": "float16"}.get(str(run.get("results", "precision")), "float32"),
-        findings=findings.of(run),
+        is_ours=is_ours,
+        findings=findings.of(run) if is_ours else [],
         tables={
             "Results": facts.headline(run),
             "Data": facts.data(run),

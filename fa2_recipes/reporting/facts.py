@@ -10,6 +10,7 @@ Facts = dict[str, str]
 
 TASKS = {"sft": "Supervised fine-tuning", "dpo": "Direct preference optimization", "reward": "Reward modelling"}
 METHODS = {"qlora": "QLoRA", "lora": "LoRA", "full": "all weights"}
+_ADAPTER_FLAGS = ("lora_", "use_dora", "use_rslora")
 _SECRET = re.compile(r"(\w*(?:hub_token|hf_token|access_token|api_key|secret|password)\w*=)\S+", re.IGNORECASE)
 
 
@@ -76,7 +77,10 @@ def settings(run: History) -> Facts:
     if run.get("results", "learning_rate") is not None:
         flags = flags | {"learning_rate": run.get("results", "learning_rate")}
     if flags.get("method") == "full" or flags.get("adapter"):
-        flags = {name: value for name, value in flags.items() if not name.startswith("lora_")}
+        flags = {name: value for name, value in flags.items() if not name.startswith(_ADAPTER_FLAGS)}
+    idle = run.sequence("results", "without_effect") + ([] if flags.get("metric") else ["max_new_tokens"])
+    extra = [word for word in run.sequence("config", "trainer_args") if str(word).partition("=")[0] not in idle]
+    flags = {name: value for name, value in (flags | {"trainer_args": extra}).items() if name not in idle}
     shown = _shown(flags)
     return {name: _SECRET.sub(r"\1(hidden)", f"{name}={text}").partition("=")[2] for name, text in shown.items()}
 

@@ -39,6 +39,13 @@ class History:
     def objects(self, *path: str) -> list[dict[str, Any]]:
         return [item for item in self.sequence(*path) if isinstance(item, dict)]
 
+    def until(self, step: int) -> "History":
+        """The run as if it had finished at `step`, which describes its checkpoint there."""
+        results = {name: value for name, value in self.mapping("results").items() if name not in ("best", "error")}
+        record = self.record | {"status": "finished", "results": results}
+        entries = [entry for entry in self.entries if entry["step"] <= step]
+        return History(self.folder, f"{self.name}, step {step}", record, entries)
+
     def series(self, metric: str) -> Points:
         values = ((entry["step"], finite(entry.get(metric))) for entry in self.entries)
         return [(step, value) for step, value in values if value is not None]

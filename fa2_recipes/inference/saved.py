@@ -1,0 +1,211 @@
+"""Finds out what a trained model's folder holds, or says what is wrong with it. Needs no torch, so it is quick."""
+
+import dataclasses
+import glob
+import json
+import os
+import re
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from fa2_recipes import hub, records
+from fa2_recipes.config import DataConfig
+from fa2_recipes.config.model import require
+from fa2_recipes.config.opening import OpenFlags
+from fa2_recipes.errors import InputError, first_line
+
+_RESTORE = "Restore it from a copy, or train again with --overwrite."
+_UNFINISHED = {"running": "is still running, or was killed", "interrupted": "was interrupted", "failed": "failed"}
+_PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+_ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
+# The files that make up an adapter and its tokenizer.
+_ADAPTER_FILES = ("adapter_*", "tokenizer*", "chat_template*", "*_tokens*.json", "vocab.*", "merges.txt", "*.py")
+
+
+class SavedModel:
+    """A finished run, a checkpoint of a run, or a LoRA adapter from elsewhere."""
+
+    name: str
+    """As the user wrote it."""
+    folder: Path
+    """Holds the weights. For an adapter's checkpoint it is a private copy, as the run may remove the original."""
+    run_folder: Path | None = None
+    """Holds run.json. An adapter from elsewhere has none, and its `record` and `flags` are empty."""
+    step: int | None = None
+    """A checkpoint's step."""
+    task: str
+    """sft, dpo or reward. A copied recipe with a name of its own counts as the one that it is like."""
+    method: str
+    precision: str
+    base: str
+    revision: str | None
+
+    def __init__(self, given: OpenFlags) -> None:
+        self.name, self.folder, self._given = given.run, Path(given.run).expanduser(), given
+        self.record: dict[str, Any] = {}
+        self.flags: dict[str, Any] = {}
+        place = self.folder.resolve()
+        numbered = re.fullmatch(r"checkpoint-(\d+)", place.name)
+        if numbered and (place.parent / records.RUN).exists():
+            self._open_checkpoint(place.parent, int(numbered[1]))
+        elif (place / records.RUN).exists() or (place / records.METRICS).exists():
+            self._open_run()
+        else:
+            self._open_adapter()
+        self.trust_remote_code = given.trust_remote_code or bool(self.flags.get("trust_remote_code"))
+        if given.load_in_4bit is not None and given.load_in_4bit != (self.method == "qlora"):
+            cause = f"--load_in_4bit is for an adapter's base, and all weights of {self.name} were trained."
+            require(self.method != "full", cause, "Leave it out.")
+            cause = f"{self.base} is stored in 4 bits, so --load_in_4bit cannot be false."
+            require("quantization_config" not in self._base_config(), cause, "Leave it out.")
+            self.method = "qlora" if given.load_in_4bit else "lora"
+
+    @property
+    def needs_base(self) -> bool:
+        """False for a finished run that trained all weights, since its folder is a whole model."""
+        return self.method != "full" or self.step is not None
+
+    def check_base(self) -> None:
+        """Sets `base` and `revision` to the model that training began from. Raises if it is gone or has changed."""
+        self.base = self._given.model or self.base
+        fix = "Put it back, or name its new place with --model."
+        is_gone = Path(self.base).is_absolute() and not Path(self.base).is_dir()
+        require(not is_gone, f"The base model of {self.name} was in {self.base}, which is gone.", fix)
+
+    def data_config(self, **changes: Any) -> DataConfig:
+        """The run's data flags, with the tokenizer and the template that it saved."""
+        known = {field.name for field in dataclasses.fields(DataConfig)} & self.flags.keys()
+        flags = {name: tuple(value) if isinstance(value := self.flags[name], list) else value for name in known}
+        flags |= {name: tuple(map(self.locate, flags.get(name, ()))) for name in ("data", "eval_data")}
+        flags |= {"model": self.base, "revision": self.revision, "trust_remote_code": self.trust_remote_code}
+        if self.method != "full":
+            flags |= {"adapter": str(self.folder), "chat_template": None}
+        elif not self.needs_base:
+            flags |= {"model": str(self.folder), "revision": None, "chat_template": None}
+        elif flags.get("chat_template"):
+            # A checkpoint of all weights has no tokenizer, so that is made again as training made it.
+            flags["chat_template"] = self.locate(flags["chat_template"])
+        return DataConfig(**flags | changes)
+
+    def locate(self, name: str) -> str:
+        """A path among the run's flags. It was relative to where the run was started, which may not be here."""
+        home = self.run_folder or self.folder
+        output = Path(self.flags.get("output_dir") or f"runs/{home.resolve().name}").parts
+        folder = Path(os.path.abspath(home)).parts  # noqa: PTH100 (links must stay as they are)
+        if output and folder[-len(output) :] == output and len(folder) > len(output):
+            path = Path(*folder[: -len(output)], name)
+            if Path(*folder[: -len(output)]) != Path.cwd() and (path.exists() or glob.glob(str(path))):  # noqa: PTH207
+                return str(path)
+        return name
+
+    def _open_run(self) -> None:
+        record = records.read_run(self.folder)
+        if (status := record["status"]) != "finished":
+            steps = [int(n) for path in self.folder.iterdir() if (n := path.name.removeprefix("checkpoint-")).isdigit()]
+            newest = f"Give --run {self.folder / f'checkpoint-{max(steps)}'}, or let" if steps else "Let"
+            raise InputError(
+                f"The run in {self.name} {_UNFINISHED.get(status, f'has the status {status!r}')}, "
+                "so it has no trained model.",
+                f"{newest} it finish: its training command goes on from the last checkpoint. "
+                f"`fa2-recipes report --run {self.name}` shows how far it came.",
+            )
+        self._read_record(self.folder, record)
+        # Without its own tokenizer or template, the run would quietly get the base model's.
+        kinds = ("tokenizer", "chat_template", "model")
+        written = [name for name in record["files"] if isinstance(name, str) and name.startswith(kinds)]
+        self._check_files(
+            [*(("config.json",) if self.method == "full" else _ADAPTER), "tokenizer_config.json", *written]
+        )
+        if self.needs_base or self._given.model:
+            self.check_base()
+
+    def _open_checkpoint(self, run_folder: Path, step: int) -> None:
+        self.step = step
+        self._read_record(run_folder, records.read_run(run_folder))
+        fix = f"Take another checkpoint in {run_folder}. A run keeps only its newest ones."
+        require(self.folder.is_dir(), f"There is no folder {self.name}.", fix)
+        if self.method != "full":
+            self._copy = tempfile.TemporaryDirectory(prefix="fa2_recipes-")
+            try:
+                for path in {path for pattern in _ADAPTER_FILES for path in self.folder.glob(pattern)}:
+                    shutil.copy(path, self._copy.name)
+            except OSError as error:
+                raise InputError(f"Cannot read {self.name}: {error.strerror}.", fix) from error
+            self.folder = Path(self._copy.name)
+            self._check_files([*_ADAPTER, "tokenizer_config.json"])
+        self.check_base()
+
+    def _read_record(self, run_folder: Path, record: dict[str, Any]) -> None:
+        self.run_folder, self.record, self.flags = run_folder, record, record["config"]
+        self.method, self.precision = self.flags.get("method", ""), record["results"].get("precision", "")
+        self.base, self.revision = record.get("base_model", ""), self.flags.get("revision")
+        self.task = record["results"].get("objective") or record["task"]
+        if self.task not in ("sft", "dpo", "reward"):
+            # Pairs train either a policy or a score head, and only the second is measured by plain accuracy.
+            has_head = any("margin" in entry and "accuracy" in entry for entry in records.read_metrics(run_folder))
+            self.task = "reward" if has_head else record["data"].get("task", "")
+        is_whole = (
+            self.task in ("sft", "dpo", "reward")
+            and self.method in ("qlora", "lora", "full")
+            and self.precision in _PRECISIONS.values()
+            and isinstance(self.base, str)
+            and bool(self.base)
+        )
+        cause = f"{run_folder / records.RUN} is damaged: it lacks the recipe, method, precision or base model."
+        require(is_whole, cause, _RESTORE)
+
+    def _open_adapter(self) -> None:
+        fix = "Name the --output_dir of a training run, one of its checkpoints, or a LoRA adapter."
+        if not self.folder.is_dir():
+            is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", self.name) and not self.folder.parent.exists()
+            require(bool(is_hub_name), f"There is no folder {self.name}.", fix)
+            self.folder = _downloaded(self.name)
+        cause = f"{self.name} holds no {records.RUN} and no adapter_config.json."
+        require((self.folder / "adapter_config.json").is_file(), cause, fix)
+        settings = hub.adapter_settings(str(self.folder))
+        require(settings.get("peft_type") == "LORA", f"{self.name} is a {settings.get('peft_type')} adapter.", fix)
+        kind = settings.get("task_type") or "CAUSAL_LM"
+        cause = f"{self.name} is an adapter for {kind}."
+        require(kind in ("CAUSAL_LM", "SEQ_CLS"), cause, "Name one for a causal language model or a reward model.")
+        self._check_files(() if (self.folder / "adapter_model.bin").is_file() else _ADAPTER)
+        self.task = "reward" if kind == "SEQ_CLS" else "sft"
+        self.base = os.path.expanduser(self._given.model or settings.get("base_model_name_or_path") or "")  # noqa: PTH111
+        self.revision = None if self._given.model else settings.get("revision")
+        fix = "Name the model that it was trained on with --model."
+        require(bool(self.base), f"{self.name} does not name its base model.", fix)
+        is_gone = self.base.startswith(("/", ".")) and not Path(self.base).is_dir()
+        require(not is_gone, f"The base model of {self.name} was in {self.base}, which is gone.", fix)
+        config = self._base_config()
+        self.method = "qlora" if "quantization_config" in config else "lora"
+        self.precision = _PRECISIONS.get(config.get("dtype") or config.get("torch_dtype", ""), "bf16")
+
+    def _base_config(self) -> dict[str, Any]:
+        path = hub.find_file(self.base, "config.json", self.revision)
+        if path is None:
+            raise InputError(f"{self.base} holds no config.json.", "Name the base model with --model.")
+        with hub.explained(self.base):
+            return json.loads(path.read_bytes())
+
+    def _check_files(self, names: list[str] | tuple[str, ...]) -> None:
+        fix = _RESTORE if self.run_folder else "Restore it from a copy."
+        for name in dict.fromkeys(names):
+            path = self.folder / name
+            require(path.is_file(), f"{self.name} has lost its {name}.", fix)
+            try:
+                if path.suffix == ".safetensors":
+                    safe_open(path, "numpy")
+                elif path.suffix == ".json":
+                    json.loads(path.read_bytes())
+            except (OSError, ValueError, SafetensorError) as error:
+                raise InputError(f"{Path(self.name, name)} is damaged: {first_line(error)}.", fix) from error
+
+
+def _downloaded(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    with hub.explained(name):
+        return Path(snapshot_download(name, allow_patterns=list(_ADAPTER_FILES)))
