@@ -32,6 +32,24 @@ def launch(tmp_path, jobs, count):
     return subprocess.run(command, capture_output=True, text=True, timeout=400)
 
 
+def check_audit(run, recipe, precision, quantized, full):
+    """The audit made each check that applies to this run, and found what the precision rule asks for."""
+    found = {row["check"]: row["found"] for row in run.record["audit"]}
+    dtypes = dict.fromkeys(("rotary frequencies", "trainable weights", "gradients", "optimizer state"), "fp32")
+    dtypes |= {"4-bit compute dtype": precision} if quantized else {}
+    dtypes |= {} if full else {"frozen weights": precision}
+    passes = ["policy pass", "evaluation pass", *["reference pass"] * (recipe is dpo)]
+    others = ["non-zero gradients", "values an update changed", *["policy = reference at start"] * (recipe is dpo)]
+    assert found.keys() == {*dtypes, *passes, *others}
+    assert {check: found[check].split(" (")[0] for check in dtypes} == dtypes
+    autocast = "off" if precision == "fp32" else precision
+    assert {found[check] for check in passes} == {f"autocast {autocast}, attention in {precision}"}
+    with_gradient, _, tensors, _ = found["non-zero gradients"].split()
+    assert with_gradient == tensors != "0"
+    assert float(found["values an update changed"].partition("%")[0]) > 90
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "count", "precision"),
     [
@@ -79,7 +97,7 @@ def test_processes_train_and_resume_as_one_does(flags_for, model_of, rows_of, tm
         assert many.series("grad_norm") == pytest.approx(one.series("grad_norm"), rel=1e-3 if exact else 0.15), name
         assert tiny.distance(many.weights, one.weights) < (1e-3 if exact else 0.03), name
         assert {weight.dtype for weight in many.weights.values()} == {torch.float32}
-        assert all(row["ok"] for row in many.record["audit"])
+        check_audit(many, recipe, precision, quantized=name == "sft-qlora", full=name.endswith("full"))
         assert exact or recipe is reward or "flash" in many.record["results"]["execution"]["attention"]
         assert resumed.series("step") == many.series("step")
         assert tiny.distance(resumed.weights, many.weights) <= (1e-3 if torch.cuda.is_available() else 0), name

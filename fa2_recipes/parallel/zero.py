@@ -3,25 +3,87 @@
 Through accelerate, DeepSpeed steps inside the last backward pass, before any guard has seen the gradients.
 """
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-import deepspeed
 import torch
-from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
+from accelerate import Accelerator
 from torch import Tensor, nn
 
 from fa2_recipes import processes
 from fa2_recipes.architecture import base_of
 from fa2_recipes.errors import InputError
+from fa2_recipes.parallel.strategy import Strategy
 
 _TAG = "zero"
 
 
-class Zero(torch.optim.Optimizer):
+class Zero2(Strategy):
+    name = "zero2"
+    stage: ClassVar[int] = 2
+    shards_state = owns_gradients = True
+
+    def check(self, dtype: torch.dtype | None = None) -> None:
+        if find_spec("deepspeed") is None:
+            raise InputError(f"--strategy {self.name} needs DeepSpeed.", "Run `pip install deepspeed`.")
+        if dtype == torch.float16:
+            cause = "In fp16, DeepSpeed scales and skips steps by itself, where the guards cannot see it."
+            raise InputError(cause, "Take --strategy fsdp or ddp.")
+
+    def wrap_optimizer(
+        self, model: nn.Module, accelerator: Accelerator, create: Callable[[], Any], dtype: torch.dtype, max_norm: float
+    ) -> tuple[nn.Module, torch.optim.Optimizer]:
+        # Autocast goes inside DeepSpeed's engine, which turns off one that is around it.
+        accelerator.prepare_model(model, evaluation_mode=True)
+        self._zero = _ZeroOptimizer(model, create(), self.stage, dtype, max_norm)
+        return self._zero.engine, self._zero
+
+    @contextmanager
+    def micro_batch(self, model: nn.Module, accelerator: Accelerator, is_last: bool) -> Iterator[None]:
+        self._is_last = is_last
+        yield
+
+    def backward(self, loss: Tensor, accelerator: Accelerator) -> None:
+        self._zero.engine.set_gradient_accumulation_boundary(self._is_last)
+        self._zero.engine.backward(loss, scale_wrt_gas=False)
+
+    def clip(self, weights: list[nn.Parameter], accelerator: Accelerator, max_norm: float) -> Tensor:
+        """Only measures. DeepSpeed clips inside its step."""
+        parts = [part for group in self._zero.optimizer.averaged_gradients.values() for part in group or ()]
+        return processes.add(torch.nn.utils.get_total_norm(parts).square().to(self._zero.engine.device)).sqrt()
+
+    def whole(self, weight: nn.Parameter) -> Tensor:
+        from deepspeed.utils import safe_get_full_fp32_param
+
+        return safe_get_full_fp32_param(weight)
+
+    def save(self, folder: Path, model: nn.Module, optimizer: Any) -> None:
+        self._zero.engine.save_checkpoint(folder, _TAG, save_latest=False, exclude_frozen_parameters=True)
+
+    def restore(self, folder: Path, model: nn.Module, optimizer: Any) -> None:
+        if (count := len(list((folder / _TAG).glob("*optim_states.pt")))) != processes.count():
+            raise InputError(f"{folder} holds ZeRO shards for {count} processes.", f"Start {count} processes.")
+        self._zero.engine.load_checkpoint(folder, _TAG, load_module_strict=False)
+        # Loading has replaced the groups, through which the scheduler sets the learning rate.
+        self._zero.param_groups = self._zero.optimizer.optimizer.param_groups
+
+
+class Zero3(Zero2):
+    name = "zero3"
+    stage = 3
+    shards_weights = True
+
+
+class _ZeroOptimizer(torch.optim.Optimizer):
     """DeepSpeed keeps fp32 master weights, and gives the modules copies in the compute dtype."""
 
     def __init__(self, model: nn.Module, optimizer: Any, stage: int, dtype: torch.dtype, max_norm: float) -> None:
+        import deepspeed
+        from deepspeed.utils import safe_set_full_fp32_param
+
         # DeepSpeed makes its masters from the copies that it has rounded.
         exact = {weight: weight.detach().to("cpu", copy=True) for weight in model.parameters() if weight.requires_grad}
         settings = {
@@ -44,31 +106,8 @@ class Zero(torch.optim.Optimizer):
         super().__init__([torch.zeros(0)], optimizer.defaults)
         self.param_groups = optimizer.param_groups
 
-    def backward(self, loss: Tensor, is_last: bool) -> None:
-        self.engine.set_gradient_accumulation_boundary(is_last)
-        self.engine.backward(loss, scale_wrt_gas=False)
-
-    def grad_norm(self) -> Tensor:
-        """Before clipping, which DeepSpeed does in `step`."""
-        parts = [part for group in self.optimizer.averaged_gradients.values() for part in group or ()]
-        return processes.add(torch.nn.utils.get_total_norm(parts).square().to(self.engine.device)).sqrt()
-
     def step(self, closure: Any = None) -> Any:
         self.engine.step()
 
     def load_state_dict(self, state_dict: Any) -> None:
         """Accelerate calls this to move the state, which DeepSpeed holds."""
-
-    def master(self, weight: nn.Parameter) -> Tensor:
-        """The whole fp32 value of a trainable weight. Every process must ask."""
-        return safe_get_full_fp32_param(weight)
-
-    def save(self, checkpoint: Path) -> None:
-        self.engine.save_checkpoint(checkpoint, _TAG, save_latest=False, exclude_frozen_parameters=True)
-
-    def load(self, checkpoint: Path) -> None:
-        if (count := len(list((checkpoint / _TAG).glob("*optim_states.pt")))) != processes.count():
-            raise InputError(f"{checkpoint} holds ZeRO shards for {count} processes.", f"Start {count} processes.")
-        self.engine.load_checkpoint(checkpoint, _TAG, load_module_strict=False)
-        # Loading has replaced the groups, through which the scheduler sets the learning rate.
-        self.param_groups = self.optimizer.optimizer.param_groups

@@ -35,7 +35,7 @@ class FiniteGuard(TrainerCallback):
         # Fused AdamW can skip its step on the device, as it does for a loss scaler. Told to, it is queued while the
         # backward pass still runs. To read the norm first would leave the GPU idle for that long.
         can_skip = isinstance(optimizer, torch.optim.AdamW) and optimizer.defaults["fused"] and not args.fp16
-        if can_skip and self._trainer.recipe.strategy == "ddp" and math.isfinite(outcome.loss):
+        if can_skip and not self._trainer.strategy.shards_state and math.isfinite(outcome.loss):
             self._told = optimizer
             self._told.found_inf = torch.as_tensor(outcome.grad_norm).isfinite().logical_not().float()
         else:

@@ -9,7 +9,6 @@ import sys
 import time
 import warnings
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -20,7 +19,7 @@ from accelerate import PartialState
 from transformers import PrinterCallback
 from transformers.utils import logging as transformers_logging
 
-from fa2_recipes import console, hardware, hub, objectives, processes, records, reporting
+from fa2_recipes import console, hardware, hub, objectives, parallel, processes, records, reporting
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.data import Prepared
 from fa2_recipes.errors import InputError, RecipeError, Stopped
@@ -148,11 +147,11 @@ class Run:
         if any(os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true" for name in ("FSDP", "DEEPSPEED")):
             cause = "The launcher sets up FSDP or DeepSpeed itself, which would not keep the precision rule."
             raise InputError(cause, "Launch with `accelerate launch --multi_gpu` or torchrun, and give --strategy.")
-        if self._config.strategy.startswith("zero") and find_spec("deepspeed") is None:
-            raise InputError(f"--strategy {self._config.strategy} needs DeepSpeed.", "Run `pip install deepspeed`.")
+        strategy = parallel.named(self._config.strategy)
+        strategy.check()
         backend = processes.backend()
         self._owns_group = backend is not None and not dist.is_initialized()
-        if backend is None and self._config.strategy != "ddp":
+        if backend is None and strategy.shards_state:
             fix = "Start it with `torchrun --nproc_per_node N -m fa2_recipes.RECIPE ...`."
             raise InputError(f"--strategy {self._config.strategy} needs a launcher.", fix)
         if backend is None and torch.cuda.device_count() > 1:

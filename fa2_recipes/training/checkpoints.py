@@ -7,16 +7,18 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import nn
 from transformers import GenerationConfig, Trainer
+from typing_extensions import override
 
 from fa2_recipes import processes
 from fa2_recipes.errors import GuardError
 from fa2_recipes.parallel import sharding
+from fa2_recipes.parallel.strategy import WEIGHTS
 from fa2_recipes.training.loop import StepLoop
 
-WEIGHTS, OPTIMIZER, SCHEDULER = "trainable.safetensors", "optimizer.pt", "scheduler.pt"
+SCHEDULER = "scheduler.pt"
 
 
 class Checkpoints(StepLoop):
@@ -24,6 +26,7 @@ class Checkpoints(StepLoop):
     """Given a step, yields a folder to write `checkpoint-STEP` in, and publishes it once that is whole."""
     _staging: Path | None = None
 
+    @override
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Writes plain PEFT or transformers files, in fp32. Every process must call it."""
         folder = Path(output_dir or self.args.output_dir)
@@ -69,9 +72,7 @@ class Checkpoints(StepLoop):
 
     def _trainable_weights(self) -> dict[str, torch.Tensor]:
         trainable = ((name, weight) for name, weight in self.model.named_parameters() if weight.requires_grad)
-        return {
-            name: sharding.collected(self.zero.master(weight) if self.zero else weight) for name, weight in trainable
-        }
+        return {name: sharding.collected(self.strategy.whole(weight)) for name, weight in trainable}
 
     def save_extras(self, folder: Path) -> None:
         """For a subclass's own state. Runs on the first process."""
@@ -79,6 +80,7 @@ class Checkpoints(StepLoop):
     def load_extras(self, folder: Path) -> None:
         """Reads what `save_extras` wrote."""
 
+    @override
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         if self.staged_checkpoint is None:
             self._write_checkpoint(Path(self.args.output_dir), model, trial)
@@ -94,38 +96,24 @@ class Checkpoints(StepLoop):
         finally:
             self._staging = None
 
+    @override
     def _get_output_dir(self, trial: Any) -> str:
         return str(self._staging or self.args.output_dir)
 
+    @override
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        if self.zero:
-            self.zero.save(Path(output_dir))
-        stored = self.optimizer.state_dict() if not self.zero else {"state": {}}
-        stored["state"] = {
-            index: {name: sharding.collected(value) for name, value in state.items()}
-            for index, state in stored["state"].items()
-        }
+        self.strategy.save(Path(output_dir), self.model, self.optimizer)
         if processes.rank() == 0:
-            torch.save(stored, Path(output_dir, OPTIMIZER))
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER))
             self.save_extras(Path(output_dir))
 
+    @override
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        if self.zero:
-            self.zero.load(Path(resume_from_checkpoint))
-            return
-        stored = load_file(Path(resume_from_checkpoint, WEIGHTS))
-        with torch.no_grad():
-            for name, weight in self.model.named_parameters():
-                if weight.requires_grad:
-                    weight.copy_(sharding.like(weight, stored[name]))
+        """The weights are restored later, together with the optimizer's state."""
 
+    @override
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
-        stored = torch.load(Path(checkpoint, OPTIMIZER), map_location="cpu")
-        weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
-        for index, state in stored["state"].items():
-            state |= {name: sharding.like(weights[index], v) for name, v in state.items() if torch.is_tensor(v)}
-        self.optimizer.load_state_dict(stored)
+        self.strategy.restore(Path(checkpoint), self.model, self.optimizer)
         self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER)))
         # Making the scheduler has set the first step's rate again.
         for group, rate in zip(self.optimizer.param_groups, self.lr_scheduler.get_last_lr(), strict=True):

@@ -2,15 +2,16 @@
 
 import dataclasses
 import gc
+import math
 from collections import defaultdict
-from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from datasets import Dataset
 from torch import Tensor, nn
 from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput
+from typing_extensions import override
 
 from fa2_recipes import console, processes
 from fa2_recipes.batching.rows import Row, Steps
@@ -19,10 +20,7 @@ from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.objective import Objective
 from fa2_recipes.errors import GuardError
 from fa2_recipes.execution.engine import Engine, Scores
-from fa2_recipes.parallel import sharding
-
-if TYPE_CHECKING:
-    from fa2_recipes.parallel.zero import Zero
+from fa2_recipes.parallel.strategy import Strategy
 
 
 @dataclasses.dataclass
@@ -57,12 +55,12 @@ class StepLoop(Trainer):
 
     objective: Objective
     recipe: TrainConfig
+    strategy: Strategy
     engine: Engine
     outcome: Outcome
     accelerator: Any
     control: Any
     optimizer: Any
-    zero: "Zero | None" = None
     _is_started = False
     _is_training: bool | None = None
 
@@ -84,21 +82,14 @@ class StepLoop(Trainer):
         dtype = torch.bfloat16 if self.args.bf16 else torch.float16 if self.args.fp16 else torch.float32
         router_logits = getattr(self, "aux_loss_enabled", False)
         self.engine = Engine(self.model, self.recipe, self.objective, dtype, self.padded_scores, router_logits)
-        if self.recipe.strategy == "fsdp":
-            sharding.shard(self.model, self.accelerator, dtype)
+        self.strategy.wrap(self.model, self.accelerator, dtype)
         self._trainable = [weight for weight in self.model.parameters() if weight.requires_grad]
         self.engine.start([rows for rows in (self.train_dataset, self.eval_dataset) if rows is not None])
-        if self.recipe.strategy.startswith("zero"):
-            from fa2_recipes.parallel.zero import Zero
+        max_norm = self.args.max_grad_norm
+        if own := self.strategy.wrap_optimizer(self.model, self.accelerator, self.create_optimizer, dtype, max_norm):
+            self.model_wrapped, self.optimizer = own
 
-            # Inside DeepSpeed's engine, which turns off an autocast that is around it.
-            self.accelerator.prepare_model(self.model, evaluation_mode=True)
-            stage = int(self.recipe.strategy[-1])
-            self.optimizer = self.zero = Zero(
-                self.model, self.create_optimizer(), stage, dtype, self.args.max_grad_norm
-            )
-            self.model_wrapped = self.zero.engine
-
+    @override
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self.start()
         self._is_training = None
@@ -115,20 +106,25 @@ class StepLoop(Trainer):
         for weight in self._trainable:
             weight.grad = None
 
+    @override
     def get_train_dataloader(self) -> Steps:
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
         shuffled = self.args.train_sampling_strategy != "sequential"
         return Steps(self.train_dataset, self.recipe.batch_size, seed if shuffled else None)
 
+    @override
     def get_resumed_dataloader(self, dataloader: Steps, num_batches: int) -> Steps:
         return dataclasses.replace(dataloader, skip=num_batches)
 
+    @override
     def get_eval_dataloader(self, eval_dataset: Dataset | None = None) -> Steps:
         return Steps(self.eval_dataset if eval_dataset is None else eval_dataset, self.recipe.batch_size)
 
+    @override
     def get_total_train_batch_size(self, args: Any) -> int:
         return self.recipe.batch_size
 
+    @override
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         self.set_mode(model, training=True)
         rows = inputs["rows"]
@@ -139,6 +135,7 @@ class StepLoop(Trainer):
         self.report(metrics | {"num_tokens": self.state.num_input_tokens_seen})
         return torch.full((), self.outcome.loss, device=self.args.device)
 
+    @override
     def evaluation_loop(self, dataloader: Steps, *_: Any, metric_key_prefix: str = "eval", **__: Any) -> Any:
         self.start()
         model = self.model_wrapped
@@ -175,7 +172,7 @@ class StepLoop(Trainer):
             try:
                 return self._run(model, Step(rows, self.engine.split(rows)))
             except torch.OutOfMemoryError as error:
-                if processes.count() > 1 or self.recipe.strategy != "ddp":
+                if processes.count() > 1 or self.strategy.shards_state:
                     fix = "Run the same command with a lower --max_memory: it goes on from the last checkpoint."
                     raise GuardError(f"Step {self.state.global_step + 1} ran out of memory.", fix) from error
             model.zero_grad()
@@ -191,14 +188,12 @@ class StepLoop(Trainer):
             for index, batch in enumerate(step.batches, start=1):
                 is_last = index == len(step.batches)
                 self.engine.arrange(batch)
-                with nullcontext() if is_last or self.recipe.strategy != "ddp" else self.accelerator.no_sync(model):
+                with self.strategy.micro_batch(model, self.accelerator, is_last):
                     loss, metrics = self.share_of_loss(model, step, batch)
                     shares.append({"loss": loss.item()} | metrics)
                     # The processes' gradients are averaged, and these shares must add up.
-                    if torch.is_grad_enabled() and self.zero:
-                        self.zero.backward(loss * processes.count(), is_last)
-                    elif torch.is_grad_enabled():
-                        self.accelerator.backward(loss * processes.count())
+                    if torch.is_grad_enabled():
+                        self.strategy.backward(loss * processes.count(), self.accelerator)
         totals: dict[str, float] = {}
         for share in (share for some in processes.gather(shares) for share in some):
             for name, value in share.items():
@@ -206,14 +201,18 @@ class StepLoop(Trainer):
                 totals[name] = combine((totals[name], value)) if name in totals else value
         return totals
 
+    @override
     def _clip_grad_norm(self, model: nn.Module) -> Any:
-        return None if self.zero else self.accelerator.clip_grad_norm_(self._trainable, self.args.max_grad_norm)
+        return self.strategy.clip(self._trainable, self.accelerator, self.args.max_grad_norm)
 
+    @override
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
-        grad_norm = self.zero.grad_norm() if self.zero else grad_norm
-        self.outcome.grad_norm = sharding.whole(super()._get_grad_norm(model, grad_norm))
-        return self.outcome.grad_norm
+        if grad_norm is None:
+            grad_norm = self.strategy.clip(self._trainable, self.accelerator, math.inf)
+        self.outcome.grad_norm = grad_norm
+        return grad_norm
 
+    @override
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        if self.recipe.strategy != "fsdp":
+        if not self.strategy.places_model:
             super()._move_model_to_device(model, device)

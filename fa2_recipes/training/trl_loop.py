@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 
-from fa2_recipes import architecture
+from fa2_recipes import architecture, parallel
 from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.errors import InputError
@@ -20,7 +21,7 @@ from fa2_recipes.training.loop import Step
 class TrlLoop(Checkpoints):
     def __init__(self, model: nn.Module, args: Any, *, recipe: TrainConfig, **kwargs: Any) -> None:
         """Takes the arguments of TRL's trainer, the recipe's flags, and rows that `data.prepare` made."""
-        self.recipe = recipe
+        self.recipe, self.strategy = recipe, parallel.named(recipe.strategy)
         # With several GPUs in sight, one process would wrap the model in DataParallel, which TRL refuses.
         args._n_gpu = min(args.n_gpu, 1)
         config = architecture.base_of(model).config
@@ -39,9 +40,11 @@ class TrlLoop(Checkpoints):
                     if isinstance(value, float) and name.endswith(("dropout", "pdrop", "layerdrop")):
                         setattr(module, name, 0.0)
 
+    @override
     def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
         return dataset
 
+    @override
     def _precompute_ref_logps(self, dataset: Any, *_: Any) -> Any:
         return dataset
 
@@ -76,9 +79,13 @@ class TrlLoop(Checkpoints):
         finally:
             self.accelerator, self._metrics[mode] = accelerator, logged
 
+    def to_device(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A collated batch on this process's device."""
+        return self._prepare_inputs(inputs)
+
     def stock_scores(self, model: nn.Module, inputs: dict[str, Tensor]) -> Scores:
         extra = {"output_router_logits": True} if self.aux_loss_enabled else {}
-        return dict(model(**self._prepare_inputs(inputs), fused_lm_head=True, use_cache=False, **extra))
+        return dict(model(**self.to_device(inputs), fused_lm_head=True, use_cache=False, **extra))
 
     def scores(self, model: nn.Module, batch: MicroBatch) -> Scores:
         with self.engine.autocast():
