@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import AutoConfig
 
 from fa2_recipes import data, hardware
 from fa2_recipes.attention.interface import without_misleading_warnings
@@ -17,7 +18,8 @@ from fa2_recipes.errors import GuardError
 from fa2_recipes.inference import scoring
 from fa2_recipes.inference.generation import positions
 from fa2_recipes.inference.variants import BASE, START, TUNED, Variants
-from fa2_recipes.models.weights import auto_class, usual_attention
+from fa2_recipes.models import classes, towers
+from fa2_recipes.models.weights import usual_attention
 
 _PROBES = (
     (
@@ -57,16 +59,19 @@ class Probe:
 
     def drift(self, folder: Path) -> float:
         """The distance of the tuned model from the one in `folder`, loaded by plain transformers."""
+        trusted = bool(self._run.flags.get("trust_remote_code"))
+        architecture = AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
         with without_misleading_warnings("LOAD REPORT"):
-            model, report = auto_class(self._run.task == "reward").from_pretrained(
+            model, report = classes.model_class(architecture, self._run.task == "reward").from_pretrained(
                 folder,
                 dtype="auto",
                 attn_implementation=self._attention,
-                trust_remote_code=bool(self._run.flags.get("trust_remote_code")),
+                trust_remote_code=trusted,
                 use_kernels=False,
                 output_loading_info=True,
             )
-        if odd := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
+        unexpected = (name for name in report["unexpected_keys"] if towers.is_text(model, name))
+        if odd := sorted({*report["missing_keys"], *unexpected}):
             raise GuardError(f"The merged model does not load whole: see {odd[0]}.", "Use the run without merging.")
         with torch.no_grad():
             return self._distance(self._output(model))

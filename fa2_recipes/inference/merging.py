@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from bitsandbytes.functional import dequantize_4bit
 from bitsandbytes.nn import Linear4bit
 from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -23,7 +22,8 @@ from transformers.pytorch_utils import Conv1D
 from fa2_recipes.errors import InputError
 from fa2_recipes.inference.generation import stop_ids
 from fa2_recipes.inference.variants import Variants
-from fa2_recipes.models.weights import auto_class
+from fa2_recipes.models import classes, towers
+from fa2_recipes.models.four_bit import dequantized
 from fa2_recipes.precision.policy import dtype_name, frozen_weights
 
 SHARD_BYTES = 2 * 10**9
@@ -37,7 +37,7 @@ def write(variants: Variants, folder: Path, dtype: torch.dtype, shard_bytes: int
     with torch.no_grad():
         tied = _still_tied(model, blank)
         dtypes = {name: wanted for name, _, wanted in frozen_weights(blank, dtype)}
-        names = blank.state_dict().keys() - tied
+        names = {name for name in blank.state_dict() if towers.is_text(blank, name)} - tied
         weights = (
             (name, _stored(name, weight, dtypes.get(name))) for name, weight in _weights(model, blank) if name in names
         )
@@ -55,6 +55,8 @@ def write(variants: Variants, folder: Path, dtype: torch.dtype, shard_bytes: int
         generation.to_json_file(folder / "generation_config.json")
     if blank.is_remote_code():
         custom_object_save(blank, folder, config=config)
+    classes.write_class(blank, folder)
+    towers.copy_processor(blank, folder)
     config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
@@ -65,12 +67,10 @@ def _blank(variants: Variants, model: Any) -> Any:
     for name in ("quantization_config", "_pre_quantization_dtype"):
         vars(config).pop(name, None)
     trusted = bool(variants.run.flags.get("trust_remote_code"))
-    with torch.device("meta"):
-        return (
-            auto_class(variants.run.task == "reward")
-            .from_config(config, trust_remote_code=trusted)
-            .requires_grad_(False)
-        )
+    blank = classes.build(config, variants.run.task == "reward", trusted).requires_grad_(False)
+    if isinstance(blank, towers.WithoutTowers):
+        blank.source = model.source
+    return blank
 
 
 def _still_tied(model: Any, blank: Any) -> set[str]:
@@ -103,7 +103,7 @@ def _merged(module: Any) -> Any:
     if isinstance(module, AuxiliaryTrainingWrapper):
         return _merged(copy.deepcopy(module).float().unload_and_optionally_merge_module(True, False, None))
     if isinstance(module, Linear4bit):
-        return _dequantized(module)
+        return dequantized(module)
     if not isinstance(module, BaseTunerLayer):
         return module
     if not isinstance(module.get_base_layer(), Linear4bit):
@@ -113,7 +113,7 @@ def _merged(module: Any) -> Any:
         layer.merge()
         return layer.get_base_layer()
     # PEFT's own merge would quantize the sum again, which rounds most of the adapter away.
-    dense, (name,) = _dequantized(module.get_base_layer()), module.active_adapters
+    dense, (name,) = dequantized(module.get_base_layer()), module.active_adapters
     if name in module.lora_variant:
         dense.weight.copy_(module.lora_variant[name].merge_safe(module, name, dense.weight))
     else:
@@ -122,16 +122,6 @@ def _merged(module: Any) -> Any:
         if dense.bias is None:
             raise InputError("The adapter adds a bias to a layer that has none.", "Use it without merging.")
         dense.bias.add_(module.scaling[name] * module.lora_B[name].bias)
-    return dense
-
-
-def _dequantized(layer: Any) -> nn.Linear:
-    state = copy.copy(layer.weight.quant_state)
-    state.dtype = torch.float32
-    dense = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
-    dense.weight = nn.Parameter(dequantize_4bit(layer.weight.data, state), requires_grad=False)
-    if layer.bias is not None:
-        dense.bias = nn.Parameter(layer.bias.to(torch.float32, copy=True), requires_grad=False)
     return dense
 
 
@@ -147,9 +137,9 @@ def _write_shards(folder: Path, blank: Any, weights: Iterator[tuple[str, Tensor]
     held: dict[str, Tensor] = {}
     total = 0
 
-    def flush() -> None:
+    def flush(**untouched: Tensor) -> None:
         # Under the names of the published checkpoints, which other tools expect.
-        named = {name: value.contiguous() for name, value in revert_weight_conversion(blank, held).items()}
+        named = {name: value.contiguous() for name, value in revert_weight_conversion(blank, held).items()} | untouched
         save_file(named, folder / f"{len(shards)}.safetensors", metadata={"format": "pt"})
         shards.append(list(named))
         held.clear()
@@ -161,7 +151,9 @@ def _write_shards(folder: Path, blank: Any, weights: Iterator[tuple[str, Tensor]
         for name, value in layer:
             held[name] = value
             total += value.nbytes
-    flush()
+    untouched = towers.untouched(blank)
+    total += sum(value.nbytes for value in untouched.values())
+    flush(**untouched)
 
     places: dict[str, str] = {}
     for number, names in enumerate(shards):

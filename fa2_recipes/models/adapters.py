@@ -22,6 +22,7 @@ from transformers.pytorch_utils import Conv1D
 from fa2_recipes import console, hub
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.errors import InputError, did_you_mean, first_line
+from fa2_recipes.models import adapter_names
 
 
 def settings(config: TrainConfig, skeleton: PreTrainedModel, *, reward: bool = False) -> LoraConfig | None:
@@ -47,6 +48,7 @@ def attach(model: PreTrainedModel, lora: LoraConfig, adapter: str | None = None)
     lora = copy.deepcopy(lora)
     lora.base_model_name_or_path = None
     lora.fan_in_fan_out = any(isinstance(module, Conv1D) for module in model.modules())
+    adapter_names.fit_settings(lora, model)
     model = get_peft_model(model, lora)
     if adapter:
         restore(model, adapter)
@@ -59,7 +61,7 @@ def restore(model: PeftModel, adapter: str) -> None:
     for weight in model.parameters():
         if weight.requires_grad:
             weight.data = weight.data.float()
-    set_peft_model_state_dict(model, _state(model) | _read(adapter))
+    set_peft_model_state_dict(model, _state(model) | read(adapter, model))
 
 
 def _new(config: TrainConfig, skeleton: PreTrainedModel) -> LoraConfig:
@@ -173,7 +175,7 @@ def _check_shapes(config: TrainConfig, lora: LoraConfig, skeleton: PreTrainedMod
             wanted = _state(attach(copy.deepcopy(skeleton), lora))
     except ValueError as error:
         raise InputError(f"{cause}: {first_line(error)}", fix) from error
-    stored = _read(str(config.adapter))
+    stored = read(str(config.adapter), skeleton)
     for name in wanted.keys() | stored.keys():
         if name in wanted and name in stored:
             if (have := tuple(stored[name].shape)) != (need := tuple(wanted[name].shape)):
@@ -186,10 +188,11 @@ def _state(model: PeftModel) -> dict[str, torch.Tensor]:
     return get_peft_model_state_dict(model, save_embedding_layers=False)
 
 
-def _read(adapter: str) -> dict[str, torch.Tensor]:
+def read(adapter: str, model: nn.Module) -> dict[str, torch.Tensor]:
+    """A stored adapter's tensors, under the names that they have in `model`."""
     if not any(hub.find_file(adapter, f"adapter_model.{kind}") for kind in ("safetensors", "bin")):
         raise InputError(f"{adapter} holds no adapter_model.safetensors.", "Restore it from a copy.")
     try:
-        return load_peft_weights(adapter, device="cpu")
+        return adapter_names.fit_weights(load_peft_weights(adapter, device="cpu"), model)
     except SafetensorError as error:
         raise InputError(f"The weights in {adapter} are damaged: {first_line(error)}", "Restore them.") from error

@@ -14,7 +14,7 @@ from fa2_recipes.attention import choice
 from fa2_recipes.attention.interface import packing_obstacle
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.errors import InputError
-from fa2_recipes.models import adapters, weights
+from fa2_recipes.models import adapters, classes, towers, weights
 from fa2_recipes.precision.policy import four_bit_layers
 
 
@@ -41,6 +41,9 @@ def load(config: TrainConfig, dtype: torch.dtype, *, reward: bool = False) -> Pr
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     size = f"{trainable:,} weights train; the base has {empty.num_parameters():,}"
     console.say("model", f"{hub.base_name(config)}, {config.method}: {size}")
+    if isinstance(empty, towers.WithoutTowers):
+        names = ", ".join(name.rpartition(".")[2] for name in empty.towers)
+        console.say("towers", f"only the text model is loaded; a saved model gets the rest unchanged ({names})")
     return model
 
 
@@ -48,10 +51,8 @@ def skeleton(config: TrainConfig, *, reward: bool = False) -> PreTrainedModel:
     """The base model's modules without weights."""
     architecture = copy.deepcopy(hub.model_config(config))
     _check_quantization(config, getattr(architecture, "quantization_config", None))
-    if reward:
-        architecture.num_labels = 1
-    with hub.explained(hub.base_name(config)), torch.device("meta"):
-        return weights.auto_class(reward).from_config(architecture, trust_remote_code=config.trust_remote_code)
+    with hub.explained(hub.base_name(config)):
+        return classes.build(architecture, reward, config.trust_remote_code)
 
 
 def trainable_skeleton(config: TrainConfig, *, reward: bool = False) -> PreTrainedModel:

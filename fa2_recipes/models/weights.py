@@ -7,22 +7,14 @@ from typing import Any
 import torch
 from bitsandbytes.functional import dequantize_4bit
 from safetensors import SafetensorError
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
-    BitsAndBytesConfig,
-    PreTrainedModel,
-)
+from transformers import AutoConfig, PreTrainedModel
 
 from fa2_recipes import console, hardware, hub
 from fa2_recipes.attention.interface import without_misleading_warnings
 from fa2_recipes.errors import InputError, first_line
+from fa2_recipes.models import classes, four_bit, towers
+from fa2_recipes.models.checkpoint import Checkpoint
 from fa2_recipes.precision.policy import four_bit_layers
-
-
-def auto_class(reward: bool) -> Any:
-    return AutoModelForSequenceClassification if reward else AutoModelForCausalLM
 
 
 def usual_attention(architecture: Any) -> str | None:
@@ -43,20 +35,23 @@ def read(
 ) -> tuple[PreTrainedModel, bool]:
     """The model, and whether its reward head is new. `quantize` is NF4 with double quantization."""
     source = {"revision": revision, "trust_remote_code": trust_remote_code}
-    options: dict[str, Any] = {"num_labels": 1} if reward else {}
+    # An adapter records this name, and must find its base from any working directory.
+    place = str(Path(name).resolve()) if Path(name).is_dir() else name
+    options: dict[str, Any] = {}
     try:
         # The load report's findings are given below, in one line.
         with hub.explained(name), without_misleading_warnings("LOAD REPORT"):
             architecture = AutoConfig.from_pretrained(name, **source)
-            if quantize and not hasattr(architecture, "quantization_config"):
-                options["quantization_config"] = BitsAndBytesConfig(
-                    load_in_4bit=True,
-                    bnb_4bit_quant_type="nf4",
-                    bnb_4bit_use_double_quant=True,
-                )
-            model, report = auto_class(reward).from_pretrained(
-                # An adapter records this name, and must find its base from any working directory.
-                str(Path(name).resolve()) if Path(name).is_dir() else name,
+            if reward:
+                architecture.num_labels = 1
+            if stored := getattr(architecture, "quantization_config", None):
+                skeleton = classes.build(copy.deepcopy(architecture), reward, trust_remote_code)
+                stored["llm_int8_skip_modules"] = four_bit.unquantized_layers(Checkpoint(name, revision), skeleton)
+            elif quantize:
+                options["quantization_config"] = four_bit.nf4()
+            model, report = classes.model_class(architecture, reward).from_pretrained(
+                place,
+                config=architecture,
                 dtype=dtype,
                 device_map={"": device},
                 attn_implementation=attention or usual_attention(architecture),
@@ -78,6 +73,11 @@ def read(
         # From the seed alone: each device's own generator would give other values.
         values = torch.randn(weight.shape, generator=torch.Generator().manual_seed(torch.initial_seed()))
         weight.data.copy_(values * getattr(architecture.get_text_config(), "initializer_range", 0.02))
+    four_bit.dequantize_head(model, dtype)
+    if isinstance(model, towers.WithoutTowers):
+        model.source = place, revision
+        for key, weight in model.named_parameters():
+            weight.requires_grad_(weight.requires_grad and towers.is_text(model, key))
     if hardware.device().type == "cpu" and (layer := _first_misread(model)):
         console.warn(
             f"on this CPU bitsandbytes gives {layer} wrong scales, as its width is no multiple of the 4-bit block. "
