@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model_state_dict, load_peft_weights
+from peft import LoraConfig, PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file
 from transformers import PreTrainedModel, set_seed
 from transformers.utils import logging as transformers_logging
@@ -14,7 +14,7 @@ from transformers.utils import logging as transformers_logging
 from fa2_recipes import console, data, hardware, hub, precision, records
 from fa2_recipes.errors import InputError, first_line
 from fa2_recipes.inference.saved import SavedModel
-from fa2_recipes.models import adapters, weights
+from fa2_recipes.models import adapter_names, adapters, weights
 from fa2_recipes.precision.policy import DTYPES, dtype_name
 
 BASE, START, TUNED = "base", "start", "tuned"
@@ -136,7 +136,7 @@ class Variants:
         # Read before the base, since a run that is still going removes its older checkpoints.
         trained = load_file(self.run.folder / "trainable.safetensors")
         model = self._load(self.run.base, self.run.revision)
-        for name, values in trained.items():
+        for name, values in adapter_names.fit_weights(trained, model).items():
             model.get_parameter(name).data.copy_(values)
         return model
 
@@ -153,7 +153,7 @@ class Variants:
         except (ValueError, TypeError, KeyError, RuntimeError) as error:
             raise InputError(f"{cause}: {first_line(error)}", fix) from error
         wanted = get_peft_model_state_dict(model, save_embedding_layers=False).keys()
-        if odd := sorted(name for name in wanted ^ load_peft_weights(folder, device="cpu").keys() if "lora_" in name):
+        if odd := sorted(name for name in wanted ^ adapters.read(folder, model).keys() if "lora_" in name):
             raise InputError(f"{cause}: only one of the two has {odd[0]}.", fix)
         # Such adapters change the base's own weights, so switching them off does not give the base back.
         self._shares_base = lora.bias == "none" and not str(lora.init_lora_weights).startswith(_INITS_IN_THE_BASE)
