@@ -1,7 +1,7 @@
 """The errors that a command reports as a cause and a fix, without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 __all__ = ["GuardError", "InputError", "RecipeError"]
 
@@ -41,9 +41,17 @@ class Stopped(RecipeError):
         self.exit_code = exit_code
 
 
-def did_you_mean(name: str, known: Iterable[str], prefix: str = "") -> str:
+def all_at_once(problems: Sequence[tuple[str, str]]) -> InputError:
+    """One error for several causes, each with its fix, so that one more launch is enough."""
+    if len(problems) == 1:
+        return InputError(*problems[0])
+    lines = "".join(f"\n  {cause} {fix}" for cause, fix in problems)
+    return InputError(f"{len(problems)} settings cannot be used:{lines}", "Correct them, or leave them out.")
+
+
+def did_you_mean(name: str, known: Iterable[str], prefix: str = "", cutoff: float = 0.6) -> str:
     """A question that offers the closest known name, or "" if none is close."""
-    close = difflib.get_close_matches(name, list(known), n=1)
+    close = difflib.get_close_matches(name, list(known), n=1, cutoff=cutoff)
     return f"Did you mean {prefix}{close[0]}?" if close else ""
 
 

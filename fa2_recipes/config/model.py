@@ -1,8 +1,10 @@
 """The flags that name a model."""
 
+import inspect
 from dataclasses import dataclass
 from pathlib import Path
 
+from fa2_recipes.config import fields, trl_fields
 from fa2_recipes.errors import InputError
 
 
@@ -18,11 +20,22 @@ class ModelConfig:
     """Run the Python code that comes with the model."""
 
     def __post_init__(self) -> None:
+        fields.check(self, _checked_names(type(self)))
         # A shell expands `~`, but a YAML file does not.
         for name in ("model", "adapter", "chat_template"):
             if str(value := getattr(self, name, None)).startswith("~/"):
                 setattr(self, name, str(Path.home() / str(value)[2:]))
         require(bool(self.model or self.adapter), "No model is named.", "Add --model with a Hub name or a folder.")
+
+
+def _checked_names(config_class: type) -> set[str]:
+    """The fields that this package declares. Those that a copied recipe adds are its own affair."""
+    classes = [one for one in config_class.__mro__ if one.__module__.startswith("fa2_recipes.")]
+    names = {name for one in classes for name in inspect.get_annotations(one)}
+    if all(hasattr(config_class, name) for name in trl_fields.DPO_FLAGS):
+        names |= trl_fields.DPO_FLAGS
+    # These two may hold rows in memory, and DataConfig converts them.
+    return names - {"data", "eval_data"}
 
 
 def require(holds: bool, cause: str, fix: str) -> None:

@@ -3,18 +3,20 @@
 import math
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+from fa2_recipes.config import fields, trl_fields
 from fa2_recipes.config.data import DataConfig
 from fa2_recipes.config.lora import LoraFlags
 from fa2_recipes.config.model import require
+from fa2_recipes.config.scoring import ScoringFlags
 from fa2_recipes.errors import InputError
 
 _UNITS = {"kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12, "kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 
 
 @dataclass(kw_only=True)
-class TrainConfig(LoraFlags, DataConfig):
+class TrainConfig(ScoringFlags, LoraFlags, DataConfig):
     output_dir: str | None = None
     """The run folder. Default: runs/RECIPE-MODEL. The same command resumes the run in it."""
     overwrite: bool = False
@@ -41,19 +43,22 @@ class TrainConfig(LoraFlags, DataConfig):
     """Passes over the data."""
     max_steps: int = -1
     """If positive, the number of optimizer steps, in place of --num_train_epochs."""
-    save_steps: int | None = None
-    """Steps between checkpoints. One is also written whenever 10 minutes would pass without one."""
+    save_steps: int | float | None = None
+    """Steps between checkpoints, or below 1 a share of the run. One is written at least every 10 minutes."""
     report_to: tuple[str, ...] = ()
     """Trackers that also get the metrics, such as tensorboard or wandb."""
 
     trainer_args: tuple[str, ...] = ()
-    """Any other field of TRL's config, as KEY=VALUE. One that would break the precision rule is refused."""
+    """Other fields of TRL's config, as KEY=VALUE. Each also works as a flag of its own, such as --weight_decay."""
 
     def __post_init__(self) -> None:
+        self._adopt_trainer_args()
         super().__post_init__()
         for name in ("batch_size", "learning_rate", "num_train_epochs", "save_steps"):
             value = getattr(self, name)
             require(value is None or 0 < value < math.inf, f"--{name} is {value}.", "Give a number above 0.")
+        is_usable = self.save_steps is None or self.save_steps < 1 or isinstance(self.save_steps, int)
+        require(is_usable, f"--save_steps is {self.save_steps}.", "Give a whole number, or a share below 1.")
         require(self.max_steps != 0, "--max_steps is 0.", "Give a number above 0, or leave it out.")
         require(
             not (self.adapter and self.method == "full"),
@@ -67,6 +72,29 @@ class TrainConfig(LoraFlags, DataConfig):
             "ZeRO-3 needs one dtype for all weights, so it cannot hold 4-bit layers under the precision rule.",
             "Take --strategy fsdp or zero2, or --method lora.",
         )
+        self.report_to = tuple(name.lower() for name in self.report_to)
+        for key, text in fields.key_values("trainer_args", self.trainer_args).items():
+            trl_fields.check_numbers(key, text, key)
+        # Here and not in dpo.py, so that copies of that recipe are checked too.
+        if trl_fields.DPO_FLAGS.issubset(vars(self)):
+            _check_dpo(vars(self))
+
+    def _adopt_trainer_args(self) -> None:
+        """Sets the flags that may also be written in --trainer_args. The words stay, as a stored run has them."""
+        fields.check(self, ["trainer_args"])
+        for key, text in fields.key_values("trainer_args", self.trainer_args).items():
+            if key in trl_fields.ALSO_TRAINER_ARGS and text.lower() not in ("none", "null"):
+                setattr(self, key, text)
+
+
+def _check_dpo(flags: dict[str, Any]) -> None:
+    for name in ("beta", "label_smoothing"):
+        trl_fields.check_numbers(name, flags[name], f"--{name}")
+    losses, share = flags["loss_type"], flags["label_smoothing"]
+    require(bool(losses), "--loss_type is empty.", "Name a loss, or leave it out.")
+    cause = f"--label_smoothing is {share}."
+    require(not any(loss in losses for loss in ("robust", "udpo")) or share < 0.5, cause, "Give less than 0.5.")
+    require("exo_pair" not in losses or share > 0, cause, "exo_pair needs more than 0, such as 0.001.")
 
 
 def parse_size(text: str) -> int:

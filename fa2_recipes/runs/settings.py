@@ -7,47 +7,23 @@ import typing
 from pathlib import Path
 from typing import Any
 
-import torch
 from pydantic import PydanticSchemaGenerationError, TypeAdapter, ValidationError
-from transformers import Trainer, get_scheduler
-from transformers.integrations import get_available_reporting_integrations
+from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
 
-from fa2_recipes import cli, hardware, processes
-from fa2_recipes.config import TrainConfig
+from fa2_recipes import hardware, processes
+from fa2_recipes.config import TrainConfig, trl_fields
+from fa2_recipes.config.fields import key_values
 from fa2_recipes.data import Prepared
-from fa2_recipes.errors import InputError, did_you_mean, first_line
-from fa2_recipes.precision.policy import PURE_HALF
+from fa2_recipes.errors import InputError, all_at_once, did_you_mean, first_line
+from fa2_recipes.runs import rehearsal
 
-_REFUSED = {
-    f"It would break the precision rule, which has no pure half-precision mode. {PURE_HALF} Use --precision.": (
-        "bf16 fp16 bf16_full_eval fp16_full_eval model_init_kwargs accelerator_config"
+# TRL checks these choices only once it trains.
+_CHOICES = {
+    "train_sampling_strategy": ("random", "sequential"),
+    "f_divergence_type": ("reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"),
+    **dict.fromkeys(
+        ("log_level", "log_level_replica"), ("passive", "detail", "debug", "info", "warning", "error", "critical")
     ),
-    "It is chosen from the memory budget. Set --batch_size and --max_memory.": (
-        "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps auto_find_batch_size "
-        "gradient_checkpointing gradient_checkpointing_kwargs activation_checkpointing activation_checkpointing_kwargs "
-        "activation_offloading average_tokens_across_devices dataloader_drop_last"
-    ),
-    "Packing and kernels are chosen by --fast and --attention.": (
-        "packing packing_strategy eval_packing padding_free use_liger_kernel liger_kernel_config torch_compile "
-        "torch_compile_backend torch_compile_mode use_cpu"
-    ),
-    "Use --strategy.": "fsdp fsdp_config deepspeed parallelism_config",
-    "The rows are prepared before TRL sees them. See --chat_template, --train_on, --columns and --max_length.": (
-        "chat_template_path dataset_text_field dataset_kwargs eos_token truncation_mode completion_only_loss "
-        "assistant_only_loss shuffle_dataset"
-    ),
-    "The reference is the model at its start, and is computed once for each pair.": (
-        "precompute_ref_log_probs precompute_ref_batch_size sync_ref_model"
-    ),
-    "The run looks after its checkpoints and logs every step itself. See --save_steps.": (
-        "resume_from_checkpoint save_only_model save_on_each_node ignore_data_skip enable_jit_checkpoint "
-        "load_best_model_at_end logging_nan_inf_filter logging_strategy logging_steps include_num_input_tokens_seen"
-    ),
-    "It needs whole logits or padded rows, which the trainers do not make.": (
-        "label_smoothing_factor neftune_noise_alpha"
-    ),
-    "Optimizers that update layer by layer step before the guards have seen the gradients.": "optim_target_modules",
-    "Upload the finished folder with `hf upload`.": "push_to_hub hub_token",
 }
 # Changing one of these changes no weight.
 ONLY_LOGGING = {
@@ -57,7 +33,7 @@ ONLY_LOGGING = {
 
 
 def build(config: TrainConfig, folder: Path, config_class: type, own: dict[str, Any], rows: Prepared) -> dict[str, Any]:
-    _check_trackers(config.report_to)
+    """The fields for `config_class`, checked so far that training with them can begin."""
     evaluates = rows.eval is not None
     per_epoch = -(-len(rows.train) // config.batch_size)
     steps = config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * per_epoch)
@@ -82,7 +58,7 @@ def build(config: TrainConfig, folder: Path, config_class: type, own: dict[str, 
         "logging_steps": 1,
         "logging_nan_inf_filter": False,
         "disable_tqdm": True,
-        "report_to": list(config.report_to),
+        "report_to": _trackers(config.report_to),
         "eval_on_start": evaluates,
         "eval_strategy": "steps" if evaluates else "no",
         "eval_steps": -(-steps // 4) if evaluates else None,
@@ -90,42 +66,46 @@ def build(config: TrainConfig, folder: Path, config_class: type, own: dict[str, 
         "save_steps": config.save_steps or 500,
         "save_total_limit": 2,
     }
-    settings |= own | _trainer_args(config, config_class)
+    given = own | _trainer_args(config, config_class)
+    settings |= given
+    if settings["eval_strategy"] == "no" and "eval_on_start" not in given:
+        settings["eval_on_start"] = False
+    # The run picks its best weights itself. These two features of the Trainer need to know the metric as well.
+    if settings["save_strategy"] == "best" or settings["lr_scheduler_type"] in ("reduce_lr_on_plateau", "greedy"):
+        settings.setdefault("metric_for_best_model", config.metric_for_best_model or "loss")
+        settings.setdefault("greater_is_better", config.greater_is_better)
     if not evaluates and (settings["eval_on_start"] or settings["eval_strategy"] != "no"):
-        raise InputError("--trainer_args asks for evaluation, but no rows are held out.", "Give --eval_data.")
-    if settings.get("beta", 1) <= 0:
-        raise InputError(f"--beta is {settings['beta']}.", "Give a number above 0.")
+        raise InputError("The settings ask for evaluation, but no rows are held out.", "Give --eval_data.")
+    for key, value in given.items():
+        trl_fields.check_numbers(key, value, key)
+        if key in _CHOICES and value not in _CHOICES[key]:
+            raise InputError(f"{key} is {value!r}.", f"Give one of: {', '.join(_CHOICES[key])}.")
     try:
-        _try_out(config_class(**settings))
-    except (ValueError, TypeError, ImportError) as error:
-        raise InputError(f"TRL refuses these settings: {first_line(error)}", "Check --trainer_args.") from error
+        rehearsal.take_a_step(config_class(**settings), steps)
+    except rehearsal.REFUSALS as error:
+        fix = f"Check {', '.join(given) or '--trainer_args'}."
+        raise InputError(f"TRL refuses these settings: {first_line(error)}", fix) from error
     return settings
-
-
-def _try_out(args: Any) -> None:
-    """The Trainer makes its optimizer and schedule only as it starts, after --overwrite has removed the earlier run."""
-    model = torch.nn.Sequential(torch.nn.Linear(1, 1))
-    Trainer.get_optimizer_cls_and_kwargs(args, model)
-    optimizer = torch.optim.SGD(model.parameters(), args.learning_rate)
-    get_scheduler(args.lr_scheduler_type, optimizer, 1, 2, args.lr_scheduler_kwargs)
 
 
 def _trainer_args(config: TrainConfig, config_class: type) -> dict[str, Any]:
     types = {field.name: field.type for field in dataclasses.fields(config_class) if field.init}
     flags = {field.name for field in dataclasses.fields(config)}
-    values = {}
-    for key, text in cli.key_values("trainer_args", config.trainer_args).items():
-        if key not in types:
-            fix = did_you_mean(key, types) or f"TRL's documentation of {config_class.__name__} lists its fields."
-            raise InputError(f"--trainer_args names {key!r}, which {config_class.__name__} does not have.", fix)
+    values, problems = {}, []
+    for key, text in key_values("trainer_args", config.trainer_args).items():
+        if key in trl_fields.ALSO_TRAINER_ARGS:
+            continue
         if key in flags:
-            raise InputError(f"--trainer_args names {key}, which is a flag.", f"Write --{key} {text}.")
-        for reason, keys in _REFUSED.items():
-            if key in keys.split():
-                raise InputError(f"--trainer_args {key}={text} is refused.", reason)
-        values[key] = _value(key, text, types[key])
-    if values.get("train_sampling_strategy", "random") not in ("random", "sequential"):
-        raise InputError("That train_sampling_strategy only saves padding.", "Take random or sequential.")
+            problems.append((f"--trainer_args names {key}, which is a flag.", f"Write --{key} {text}."))
+        elif reason := trl_fields.DECIDED.get(key) or trl_fields.UNSUPPORTED.get(key):
+            problems.append((f"--trainer_args {key} is refused.", reason))
+        elif key not in types:
+            fix = did_you_mean(key, types, cutoff=0.8) or "TRL's documentation lists its fields."
+            problems.append((f"{config_class.__name__} has no field {key!r}.", fix))
+        else:
+            values[key] = _value(key, text.lower() if key in trl_fields.CHOICES else text, types[key])
+    if problems:
+        raise all_at_once(problems)
     return values
 
 
@@ -144,10 +124,13 @@ def _value(key: str, text: str, kind: Any) -> Any:
             return adapter.validate_python(reading)
         except ValidationError as error:
             problem = error.errors()[0]["msg"]
-    raise InputError(f"--trainer_args {key}={text} has the wrong type.", f"{problem}.")
+    raise InputError(f"{key}={text} has the wrong type.", f"{problem}.")
 
 
-def _check_trackers(names: tuple[str, ...]) -> None:
-    if missing := set(names) - {"none"} and set(names) - {"none", *get_available_reporting_integrations()}:
-        name = min(missing)
-        raise InputError(f"--report_to {name} is unknown or not installed.", f"Run `pip install {name}`.")
+def _trackers(names: tuple[str, ...]) -> list[str]:
+    for name in sorted(set(names) - {"none", "all"}):
+        if name not in get_available_reporting_integrations():
+            fix = did_you_mean(name, INTEGRATION_TO_CALLBACK) or f"Give one of: {', '.join(INTEGRATION_TO_CALLBACK)}."
+            fix = f"Run `pip install {name}`." if name in INTEGRATION_TO_CALLBACK else fix
+            raise InputError(f"--report_to {name} is unknown or not installed.", fix)
+    return get_available_reporting_integrations() if "all" in names else [name for name in names if name != "none"]

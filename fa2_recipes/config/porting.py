@@ -1,0 +1,173 @@
+"""Turns the flags and keys of TRL's scripts into ours, so that a TRL config runs as it is."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from fa2_recipes import console
+from fa2_recipes.config import fields, trl_fields
+from fa2_recipes.errors import InputError
+
+Flags = dict[str, list[str]]
+
+_TRL_MICRO_BATCH = 8
+_PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "auto": "auto"}
+
+
+@dataclass
+class Given:
+    """What the file, or the command line, sets."""
+
+    flags: Flags
+    """Our own flags, with their words."""
+    trl: dict[str, str]
+    """TRL's fields that are no flags of ours, each as text or JSON."""
+
+
+def move_to_words(given: Given) -> None:
+    """Moves the fields that become a KEY=VALUE word of --trainer_args or --columns."""
+    for key in [key for key in given.trl if key in trl_fields.FORWARDED]:
+        text = given.trl[key].lower() if key in trl_fields.CHOICES else given.trl[key]
+        if key == "loss_weights" and not text.startswith("["):
+            text = f"[{', '.join(text.split())}]"
+        _add_word(given.flags, "trainer_args", key, text)
+    if (column := given.trl.get("dataset_text_field", "text")) != "text":
+        _add_word(given.flags, "columns", "text", column)
+
+
+def refusals(given: Given) -> list[tuple[str, str]]:
+    """A cause and a fix for each field that asks for what a run cannot do."""
+    return [
+        (f"{key} is refused.", trl_fields.UNSUPPORTED[key])
+        for key, text in given.trl.items()
+        if key in trl_fields.UNSUPPORTED and not trl_fields.is_harmless(key, text)
+    ]
+
+
+def translate(flags: Flags, file: Given, command: Given) -> None:
+    """Sets in `flags` what TRL's fields mean, and says what became of each."""
+    port = _Port(flags, file, command)
+    for step in (_batch_size, _method, _precision, _attention, _strategy, _train_on, _held_out):
+        step(port)
+    if port.lines:
+        console.say("from TRL", "; ".join(port.lines))
+    if passed := [key for key in port.trl if key not in port.used | trl_fields.FORWARDED]:
+        console.say("from TRL", f"passed over, as the run decides these itself: {', '.join(passed)}")
+    if file.trl.keys() & trl_fields.DECIDED.keys() and not flags.keys() & {"method", "adapter"}:
+        console.say("from TRL", "without use_peft TRL trains every weight; here that takes --method full")
+
+
+class _Port:
+    def __init__(self, flags: Flags, file: Given, command: Given) -> None:
+        self.flags, self._command = flags, command
+        self.trl = file.trl | command.trl
+        self.used = {"dataset_text_field"}
+        self.lines: list[str] = []
+
+    def switch(self, key: str) -> bool | None:
+        return fields.convert(key, self.trl.get(key), bool | None)
+
+    def set(self, name: str, fitting: Sequence[str], *keys: str, note: str = "") -> None:
+        """Gives the flag `name` the first of the values that fit TRL's `keys`, unless it has one of them already."""
+        keys = tuple(key for key in keys if key in self.trl)
+        if not keys:
+            return
+        self.used.update(keys)
+        source = " and ".join(f"{key}={self.trl[key]}" for key in keys)
+        source += note
+        own = " ".join(self.flags.get(name, ()))
+        if own in fitting or own.lower() in fitting:
+            return
+        own_is_flag, trl_is_flag = name in self._command.flags, any(key in self._command.trl for key in keys)
+        if own and own_is_flag == trl_is_flag:
+            cause = f"--{name} is {own}, but from {source} it would be {fitting[0]}."
+            raise InputError(cause, f"Use --{name} alone, or leave it out.")
+        if own_is_flag:
+            self.lines.append(f"--{name} {own} replaces {source}")
+        else:
+            self.flags[name] = [fitting[0]]
+            self.lines.append(f"--{name} {fitting[0]} for {source}")
+
+
+def _batch_size(port: _Port) -> None:
+    counts = {
+        "per_device_train_batch_size": port.trl.get("per_device_train_batch_size", _TRL_MICRO_BATCH),
+        "gradient_accumulation_steps": port.trl.get("gradient_accumulation_steps", 1),
+        # `plan` is told the number of processes. A launcher sets WORLD_SIZE.
+        "processes": " ".join(port.flags.get("processes", ())) or os.environ.get("WORLD_SIZE", 1),
+    }
+    if not counts.keys() & port.trl.keys():
+        return
+    rows = 1
+    for key, text in counts.items():
+        if (count := fields.convert(key, text, int)) < 1:
+            raise InputError(f"--{key} is {count}.", "Give a number above 0.")
+        rows *= count
+    note = "" if "per_device_train_batch_size" in port.trl else f", with TRL's {_TRL_MICRO_BATCH} rows a device"
+    note += "" if int(counts["processes"]) == 1 else f", on {counts['processes']} processes"
+    port.set("batch_size", [str(rows)], *counts, note=note)
+
+
+def _method(port: _Port) -> None:
+    peft, four_bit = port.switch("use_peft"), port.switch("load_in_4bit")
+    switches = {"lora": (True, False), "qlora": (True, True), "full": (False, False)}
+    fitting = [name for name, (a, b) in switches.items() if peft in (None, a) and four_bit in (None, b)]
+    if not fitting:
+        raise InputError("load_in_4bit needs use_peft, as 4-bit weights cannot train.", "Take --method qlora or full.")
+    port.set("method", fitting, "use_peft", "load_in_4bit")
+
+
+def _precision(port: _Port) -> None:
+    bf16, fp16 = port.switch("bf16"), port.switch("fp16")
+    dtype = fields.convert("dtype", port.trl.get("dtype"), Literal["auto", "bfloat16", "float16", "float32"] | None)
+    weights = _PRECISIONS.get(dtype, "auto")
+    if bf16 and fp16:
+        raise InputError("bf16 and fp16 are both true.", "Keep one, or use --precision.")
+    if bf16 or fp16:
+        precision = "bf16" if bf16 else "fp16"
+        port.set("precision", [precision], "bf16", "fp16", *["dtype"] * (weights == precision))
+    elif (bf16 is False and weights in ("bf16", "fp16")) or (fp16 is False and weights == "fp16"):
+        raise InputError(f"dtype={dtype} without mixed precision is refused.", trl_fields.PRECISION_RULE)
+    elif bf16 is False:
+        port.set("precision", ["fp32"], "bf16", "fp16", "dtype")
+    elif weights != "auto":
+        port.set("precision", [weights], "dtype")
+
+
+def _attention(port: _Port) -> None:
+    name = port.trl.get("attn_implementation", "").lower()
+    if name in ("sdpa", "eager"):
+        port.set("attention", [name], "attn_implementation")
+    # `--attention auto` takes FlashAttention wherever it runs, also without the flash-attn package.
+    elif name and "flash" not in name and name != "flex_attention":
+        cause = f"attn_implementation is {port.trl['attn_implementation']!r}."
+        raise InputError(cause, "Give sdpa, eager or flash_attention_2, or leave it out.")
+
+
+def _strategy(port: _Port) -> None:
+    if not trl_fields.is_off(port.trl.get("fsdp", "")):
+        port.set("strategy", ["fsdp"], "fsdp")
+
+
+def _train_on(port: _Port) -> None:
+    keys = ("assistant_only_loss", "completion_only_loss")
+    only_answers = any([port.switch(key) for key in keys])
+    port.set("train_on", ["answers", "turns"] if only_answers else ["all"], *keys)
+
+
+def _held_out(port: _Port) -> None:
+    """As in TRL, the test split is read only for an evaluation, and without one every row trains."""
+    if port.trl.get("eval_strategy", "").lower() == "no" and not port.switch("eval_on_start"):
+        if not port.flags.keys() & {"eval_fraction", "eval_data", "eval_split"}:
+            port.set("eval_fraction", ["0"], "eval_strategy")
+    elif (split := port.trl.get("dataset_test_split")) and (split != "test" or "eval_strategy" in port.trl):
+        port.set("eval_split", [split], "dataset_test_split")
+
+
+def _add_word(flags: Flags, name: str, key: str, text: str) -> None:
+    words = flags.setdefault(name, [])
+    if (other := fields.key_values(name, words).get(key)) is None:
+        words.append(f"{key}={text}")
+    elif other != text:
+        raise InputError(f"{key} is given twice: as {text}, and in {name} as {other}.", "Keep one of the two.")

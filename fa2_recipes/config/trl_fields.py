@@ -1,0 +1,162 @@
+"""What becomes of each field of TRL's configs and script arguments.
+
+The names are written out, because importing TRL takes seconds and a mistyped flag should be answered at once. A test
+compares them with the installed TRL.
+"""
+
+import math
+import re
+from collections.abc import Callable, Collection
+from typing import TypeVar
+
+from fa2_recipes.errors import InputError
+
+T = TypeVar("T")
+
+
+def _by_field(groups: dict[T, str]) -> dict[str, T]:
+    return {name: about for about, names in groups.items() for name in names.split()}
+
+
+PRECISION_RULE = (
+    "The precision rule has no pure half-precision mode: in bf16 most updates round away, and in fp16 the weights "
+    "turn to NaN. Use --precision."
+)
+RENAMED = {
+    "model_name_or_path": "model",
+    "model_revision": "revision",
+    "dataset_name": "data",
+    "dataset_train_split": "dataset_split",
+    "test_split_size": "eval_fraction",
+    "chat_template_path": "chat_template",
+}
+# The run sets these itself. As flags or keys they are translated or passed over, and --trainer_args refuses them.
+DECIDED = _by_field(
+    {
+        PRECISION_RULE: "bf16 fp16 dtype",
+        "It is chosen from the memory budget. Set --batch_size and --max_memory.": (
+            "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps auto_find_batch_size "
+            "gradient_checkpointing gradient_checkpointing_kwargs activation_checkpointing "
+            "activation_checkpointing_kwargs activation_offloading average_tokens_across_devices dataloader_drop_last"
+        ),
+        "Packing and kernels are chosen by --fast and --attention.": (
+            "packing packing_strategy eval_packing padding_free use_liger_kernel liger_kernel_config torch_compile "
+            "torch_compile_backend torch_compile_mode use_cpu attn_implementation"
+        ),
+        "Use --method.": "use_peft load_in_4bit use_bnb_nested_quant bnb_4bit_quant_storage lora_task_type",
+        "Use --strategy.": "fsdp fsdp_config ignore_bias_buffers",
+        "The rows are prepared before TRL sees them. See --chat_template, --train_on, --columns and --max_length.": (
+            "chat_template_path dataset_text_field dataset_kwargs eos_token completion_only_loss assistant_only_loss "
+            "shuffle_dataset dataset_test_split dataset_streaming streaming"
+        ),
+        "The reference is computed once for each pair.": "precompute_ref_log_probs precompute_ref_batch_size",
+        "The run looks after its checkpoints and logs every step itself. See --save_steps.": (
+            "save_only_model save_on_each_node enable_jit_checkpoint logging_nan_inf_filter logging_strategy "
+            "logging_steps include_num_input_tokens_seen"
+        ),
+    }
+)
+# These ask for something that a run cannot do. They are refused, except as a flag or key that `is_harmless`.
+UNSUPPORTED = _by_field(
+    {
+        PRECISION_RULE: "bf16_full_eval fp16_full_eval accelerator_config",
+        f"Give dtype, attn_implementation and revision as keys of their own. {PRECISION_RULE}": "model_init_kwargs",
+        "QLoRA holds the base in 4-bit NF4. Take --method qlora or lora.": "load_in_8bit bnb_4bit_quant_type",
+        "Name layers with --lora_target_modules.": "lora_target_parameters",
+        "Use --strategy zero2, zero3 or fsdp, which keep the precision rule.": "deepspeed parallelism_config",
+        "List the data sets after --data, and weigh them with --data_weights.": "datasets",
+        "A row that is too long keeps its start. See --max_length.": "truncation_mode",
+        "The reference is the model at its start.": "sync_ref_model",
+        "The same command goes on from the last checkpoint in --output_dir. To start from another, use --adapter.": (
+            "resume_from_checkpoint ignore_data_skip"
+        ),
+        "It needs whole logits or padded rows, which the trainers do not make.": (
+            "label_smoothing_factor neftune_noise_alpha"
+        ),
+        "Optimizers that update layer by layer step before the guards have seen the gradients.": "optim_target_modules",
+        "It would be stored in run.json. Run `hf auth login`, or set HF_TOKEN.": "hub_token",
+        "Upload the finished folder with `hf upload`.": "push_to_hub",
+    }
+)
+# Nothing reads these. As flags or keys they are passed over, and --trainer_args warns of them.
+UNUSED = _by_field(
+    {
+        "the rows are tokenized and batched without TRL's data loader": (
+            "dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor "
+            "dataloader_multiprocessing_context dataloader_in_order remove_unused_columns label_names "
+            "length_column_name dataset_num_proc"
+        ),
+        "evaluation keeps no predictions": (
+            "prediction_loss_only eval_do_concat_batches eval_use_gather_object eval_accumulation_steps "
+            "include_for_metrics batch_eval_metrics"
+        ),
+        "only TRL's own scripts read it": "do_train do_eval do_predict local_rank",
+        "every step is logged": "logging_first_step",
+        "the run plans its memory itself": "torch_empty_cache_steps",
+        "the reference is the model at its start": "ref_model_mixup_alpha ref_model_sync_steps",
+        "the Trainer uploads nothing": "hub_strategy hub_always_push hub_revision hub_private_repo hub_model_id",
+    }
+)
+# The rest reach TRL as they are, through --trainer_args.
+CHOICES = {*("lr_scheduler_type", "optim", "eval_strategy", "save_strategy", "log_level", "log_level_replica")}
+CHOICES |= {"train_sampling_strategy", "ddp_backend", "loss_type", "f_divergence_type"}
+TEXT = CHOICES | {"run_name", "project", "trackio_space_id", "trackio_bucket_id", "pad_token", "hub_model_id"}
+DPO_ONLY = {"loss_weights", "ld_alpha", "f_divergence_type", "f_alpha_divergence_coef", "use_weighting", "discopop_tau"}
+FORWARDED = {
+    *(TEXT | DPO_ONLY),
+    *("lr_scheduler_kwargs", "warmup_steps", "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
+    *("max_grad_norm", "tf32", "use_cache", "log_on_each_node", "disable_tqdm", "trackio_static_space_id", "debug"),
+    *("eval_steps", "eval_delay", "eval_on_start", "save_total_limit"),
+    *("restore_callback_states_from_checkpoint", "full_determinism", "data_seed", "skip_memory_metrics"),
+    *("ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers", "ddp_static_graph", "ddp_timeout"),
+    *("router_aux_loss_coef", "pad_to_multiple_of", "disable_dropout", "center_rewards_coefficient"),
+}
+# Flags of ours that --trainer_args takes too, as it did before they were flags.
+ALSO_TRAINER_ARGS = {"load_best_model_at_end", "metric_for_best_model", "greater_is_better"}
+DPO_FLAGS = {"beta", "loss_type", "label_smoothing"}
+
+_HARMLESS = {"truncation_mode": "keep_start", "bnb_4bit_quant_type": "nf4", "resume_from_checkpoint": "true"}
+_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = _by_field(
+    {
+        ("above 0", lambda x: 0 < x < math.inf): (
+            "beta discopop_tau adam_epsilon eval_steps ddp_timeout ddp_bucket_cap_mb pad_to_multiple_of"
+        ),
+        ("of 0 or more", lambda x: 0 <= x < math.inf): (
+            "weight_decay warmup_steps eval_delay save_total_limit data_seed router_aux_loss_coef "
+            "center_rewards_coefficient"
+        ),
+        ("from 0 to below 1", lambda x: 0 <= x < 1): "adam_beta1 adam_beta2 label_smoothing",
+        ("from 0 to 1", lambda x: 0 <= x <= 1): "ld_alpha",
+        ("that is finite", math.isfinite): "f_alpha_divergence_coef loss_weights lr_scheduler_kwargs optim_args",
+        ("such as 1, or 0 for no clipping", lambda x: not math.isnan(x)): "max_grad_norm",
+    }
+)
+
+
+def known(flags: Collection[str]) -> set[str]:
+    """The fields of TRL that a recipe with these `flags` takes besides them."""
+    names = {*DECIDED, *UNSUPPORTED, *UNUSED, *FORWARDED} - {*flags, *RENAMED}
+    return names if DPO_FLAGS.issubset(flags) else names - DPO_ONLY
+
+
+def is_off(text: str) -> bool:
+    return text.lower() in ("", "false", "no", "off", "none", "null", "0", "0.0", "[]", "{}")
+
+
+def is_harmless(key: str, text: str) -> bool:
+    """Whether this value of an UNSUPPORTED field asks only for what a run does anyway."""
+    return is_off(text) or text.lower() == _HARMLESS.get(key)
+
+
+def check_numbers(key: str, value: object, label: str) -> None:
+    """Refuses a number that makes no sense for the field `key`, also one inside a list or a mapping."""
+    if key not in _RANGES:
+        return
+    wanted, holds = _RANGES[key]
+    for word in re.findall(r"[\w.+-]+", str(value)):
+        try:
+            number = float(word)
+        except ValueError:
+            continue
+        if not holds(number):
+            raise InputError(f"{label} is {value}.", f"Give a number {wanted}.")

@@ -1,0 +1,89 @@
+"""Finds the settings that a run accepts though they change nothing, given its other settings."""
+
+import copy
+import dataclasses
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from fa2_recipes import console
+from fa2_recipes.config import TrainConfig, trl_fields
+from fa2_recipes.config.fields import key_values
+from fa2_recipes.config.lora import LoraFlags
+from fa2_recipes.runs import rehearsal
+
+Reasons = Iterator[tuple[str, str]]
+
+_SMOOTHED = ("robust", "udpo", "aot", "aot_unpaired", "exo_pair")
+_NO_WARMUP = ("constant", "reduce_lr_on_plateau", "greedy")
+
+
+def warn(config: TrainConfig, config_class: type, settings: dict[str, Any]) -> list[str]:
+    """Warns of each flag or --trainer_args key that was set and does nothing. Returns their names."""
+    args = config_class(**settings)
+    changed = [field.name for field in dataclasses.fields(config) if getattr(config, field.name) != field.default]
+    given = {*changed, *key_values("trainer_args", config.trainer_args)}
+    reasons: dict[str, str] = {}
+    for found in (_adapter(config, args), _loss(args), _optimizer(args), _timing(args), trl_fields.UNUSED.items()):
+        reasons = dict(found) | reasons
+    idle = {name: reason for name, reason in reasons.items() if name in given}
+    for reason in dict.fromkeys(idle.values()):
+        names = [f"--{name}" for name in idle if idle[name] == reason]
+        console.warn(f"{', '.join(names)} {'has' if len(names) == 1 else 'have'} no effect: {reason}")
+    unread = _unread_optim_args(args)
+    if unread:
+        console.warn(f"--optim_args {','.join(unread)} has no effect with --optim {args.optim.value}")
+    return sorted({*idle, *["optim_args"] * (bool(unread) and len(unread) == len(args.optim_args.split(",")))})
+
+
+def _adapter(config: TrainConfig, args: Any) -> Reasons:
+    names = inspect.get_annotations(LoraFlags)
+    if config.method == "full":
+        yield from dict.fromkeys(names, "--method full trains no adapter").items()
+    elif config.adapter:
+        yield from dict.fromkeys(names, "--adapter keeps its own settings").items()
+    elif getattr(args, "disable_dropout", False):
+        yield "lora_dropout", "TRL turns dropout off in this recipe, unless --disable_dropout is false"
+
+
+def _loss(args: Any) -> Reasons:
+    if not hasattr(args, "f_divergence_type"):
+        return
+    if not set(args.loss_type) & set(_SMOOTHED):
+        yield "label_smoothing", f"only the losses {', '.join(_SMOOTHED)} use it"
+    if "discopop" not in args.loss_type:
+        yield "discopop_tau", "only --loss_type discopop uses it"
+    if args.f_divergence_type != "alpha_divergence":
+        yield "f_alpha_divergence_coef", "only --f_divergence_type alpha_divergence uses it"
+
+
+def _optimizer(args: Any) -> Reasons:
+    for name in ("adam_beta1", "adam_beta2", "adam_epsilon"):
+        if _same_optimizer(args, name, getattr(args, name) / 2 + 0.25e-3):
+            yield name, f"--optim {args.optim.value} is not given Adam's settings"
+    schedule = args.lr_scheduler_type.value
+    if schedule in _NO_WARMUP:
+        yield "warmup_steps", f"--lr_scheduler_type {schedule} has no warm-up"
+    if schedule.startswith("constant"):
+        yield "lr_scheduler_kwargs", f"--lr_scheduler_type {schedule} has no options"
+
+
+def _timing(args: Any) -> Reasons:
+    if args.max_steps > 0:
+        yield "num_train_epochs", "--max_steps takes its place"
+    if args.eval_strategy != "steps":
+        yield "eval_steps", f"--eval_strategy is {args.eval_strategy.value}"
+    if args.save_strategy != "steps":
+        yield "save_steps", f"--save_strategy is {args.save_strategy.value}"
+
+
+def _unread_optim_args(args: Any) -> list[str]:
+    """transformers reads only some of these KEY=VALUE pairs, and for some optimizers only."""
+    pairs = args.optim_args.split(",") if args.optim_args else []
+    return [pair for pair in pairs if _same_optimizer(args, "optim_args", ",".join(p for p in pairs if p != pair))]
+
+
+def _same_optimizer(args: Any, name: str, value: Any) -> bool:
+    other = copy.copy(args)
+    setattr(other, name, value)
+    return rehearsal.optimizer_of(other) == rehearsal.optimizer_of(args)
