@@ -21,6 +21,8 @@ class TrainConfig(ScoringFlags, LoraFlags, DataConfig):
     """The run folder. Default: runs/RECIPE-MODEL. The same command resumes the run in it."""
     overwrite: bool = False
     """Start again, removing what an earlier run wrote in the folder."""
+    allow_changed_base: bool = False
+    """Go on although the base model's files are not those that --adapter or the resumed run was trained on."""
 
     method: Literal["qlora", "lora", "full"] = "qlora"
     """qlora trains an adapter on a 4-bit base, lora on a 16-bit base, and full trains every weight."""

@@ -103,7 +103,7 @@ CHOICES |= {"train_sampling_strategy", "ddp_backend", "loss_type", "f_divergence
 TEXT = CHOICES | {"run_name", "project", "trackio_space_id", "trackio_bucket_id", "pad_token", "hub_model_id"}
 DPO_ONLY = {"loss_weights", "ld_alpha", "f_divergence_type", "f_alpha_divergence_coef", "use_weighting", "discopop_tau"}
 FORWARDED = {
-    *(TEXT | DPO_ONLY),
+    *(TEXT - {"hub_model_id"} | DPO_ONLY),
     *("lr_scheduler_kwargs", "warmup_steps", "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
     *("max_grad_norm", "tf32", "use_cache", "log_on_each_node", "disable_tqdm", "trackio_static_space_id", "debug"),
     *("eval_steps", "eval_delay", "eval_on_start", "save_total_limit"),

@@ -88,7 +88,9 @@ def flag_words(name: str, value: Any, kind: Any) -> list[str]:
 
 def trl_word(key: str, value: Any) -> str:
     """`value` as --trainer_args takes it for the field `key` of TRL's config."""
-    return fields.as_word(value if key in trl_fields.TEXT else _meant(value))
+    word = fields.as_word(value if key in trl_fields.TEXT else _meant(value))
+    # YAML 1.1 reads 1e-6 as text, and the values in this mapping have no field whose type would mend that.
+    return re.sub(r'"(\d+(\.\d+)?[eE][-+]?\d+)"', r"\1", word) if key == "lr_scheduler_kwargs" else word
 
 
 def _meant(value: Any) -> Any:
