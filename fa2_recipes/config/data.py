@@ -1,19 +1,45 @@
 """The flags that say which rows are read and how they are rendered."""
 
+import io
+import math
+import os
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, Self
 
 from fa2_recipes.config.model import ModelConfig, require
+from fa2_recipes.errors import InputError
+
+
+class InMemory(str):
+    """Rows that were given in Python. As text, which is how run.json stores it, it is "<DataFrame of 300 rows>"."""
+
+    rows: Any
+
+    @classmethod
+    def of(cls, rows: Any) -> Self:
+        size = f" of {len(rows):,} row{'s' * (len(rows) != 1)}" if not isinstance(rows, Mapping) else ""
+        named = cls(f"<{type(rows).__name__}{size}>")
+        named.rows = rows
+        return named
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # `dataclasses.asdict` would copy every row.
 
 
 @dataclass(kw_only=True)
 class DataConfig(ModelConfig):
     data: tuple[str, ...] = ()
-    """Files, folders, globs or Hub data sets. Also --dataset_name. Left out: the bundled sample."""
+    """Files, folders, globs or Hub data sets. Also --dataset_name. Left out: the bundled sample.
+    In Python, also a Path, a Dataset, a DataFrame or a list of dicts."""
+    data_weights: tuple[float, ...] = ()
+    """The share of each name in --data among the training rows, as in: 3 1. Rows are repeated to reach it."""
     dataset_config: str | None = None
     """The configuration of a Hub data set that has several."""
     dataset_split: str | None = None
     """The split of --data to train on, where it has splits. Default: train."""
+    encoding: str | None = None
+    """The encoding of the text files, such as utf-8 or cp1252. Default: detected."""
     columns: tuple[str, ...] = ()
     """Names columns that cannot be recognised, as in: prompt=ticket chosen=good."""
     eval_data: tuple[str, ...] = ()
@@ -24,8 +50,13 @@ class DataConfig(ModelConfig):
     """The share of --data that is held out. Default: 0.05, at most 500 rows. 0 turns evaluation off."""
     chat_template: str | None = None
     """A Jinja file, another model's name, or `none` to join the turns as they are. Default: the model's own."""
-    train_on: Literal["answers", "all"] = "answers"
-    """What the SFT loss covers: the assistant's turns, or every token."""
+    chat_template_kwargs: tuple[str, ...] = ()
+    """Variables of the chat template, as in: enable_thinking=false. They become the saved template's defaults."""
+    special_tokens: tuple[str, ...] = ()
+    """New or existing tokens that the data may hold as real tokens. Their embedding rows are trained."""
+    train_on: Literal["answers", "turns", "all"] = "answers"
+    """What the SFT loss covers. answers: the assistant's turns, in one row a chat. turns: each of them exactly as
+    at inference, with its reasoning. all: every token."""
     max_length: int | None = None
     """The most tokens in a row. Default: 4,096, or the model's limit if that is lower."""
     skip_bad_rows: bool = False
@@ -36,10 +67,10 @@ class DataConfig(ModelConfig):
     """Fixes the held-out split, the order of the rows and the adapter's first values."""
 
     def __post_init__(self) -> None:
+        self.data, self.eval_data = _sources("data", self.data), _sources("eval_data", self.eval_data)
         super().__post_init__()
-        for name in ("data", "columns", "eval_data"):
-            if isinstance(value := getattr(self, name), str):
-                setattr(self, name, (value,))
+        if isinstance(self.columns, str):
+            self.columns = (self.columns,)
         require(
             self.eval_fraction is None or 0 <= self.eval_fraction < 1,
             f"--eval_fraction is {self.eval_fraction}.",
@@ -55,8 +86,60 @@ class DataConfig(ModelConfig):
             f"--max_length is {self.max_length}.",
             "Give at least 2 tokens, or leave it out.",
         )
-        require(self.train_on in ("answers", "all"), f"--train_on is {self.train_on!r}.", "Give answers or all.")
         require(0 <= self.seed < 2**32, f"--seed is {self.seed}.", "Give a whole number from 0 to 4294967295.")
         for pair in self.columns:
             role, _, column = pair.partition("=")
             require(bool(role and column), f"--columns got {pair!r}.", "Write --columns prompt=ticket answer=reply.")
+        for pair in self.chat_template_kwargs:
+            is_pair = "=" in pair and pair.partition("=")[0].isidentifier()
+            require(is_pair, f"--chat_template_kwargs got {pair!r}.", "Write KEY=VALUE, as in enable_thinking=false.")
+        for token in self.special_tokens:
+            is_token = bool(token) and token == token.strip() and token.isprintable()
+            require(is_token, f"--special_tokens got {token!r}.", "Give printable text with no space around it.")
+        self._check_weights()
+        self._check_encoding()
+
+    def _check_weights(self) -> None:
+        require(
+            len(self.data_weights) in (0, len(self.data)),
+            f"--data_weights has {len(self.data_weights)} values, and --data has {len(self.data)}.",
+            "Give one weight for each name after --data.",
+        )
+        for weight in self.data_weights:
+            fix = "Give numbers above 0. To do without a source, leave it out of --data."
+            require(0 < weight < math.inf, f"--data_weights holds {weight}.", fix)
+
+    def _check_encoding(self) -> None:
+        try:
+            io.TextIOWrapper(io.BytesIO(), "utf-8" if self.encoding is None else self.encoding)
+        except (LookupError, ValueError) as error:
+            fix = "Give a name that Python knows, such as utf-8, utf-16, cp1252 or shift_jis."
+            raise InputError(f"--encoding {self.encoding} is unknown.", fix) from error
+
+
+def _sources(flag: str, value: Any) -> tuple[str, ...]:
+    """One source or a list of them, each as a name."""
+    is_several = isinstance(value, list | tuple) and not (value and _is_row(value[0]))
+    names = []
+    for source in value if is_several else [] if value is None else [value]:
+        if isinstance(source, str | os.PathLike):
+            names.append(source if isinstance(source, str) else os.fspath(source))
+        elif isinstance(source, list | tuple | Mapping) or _is_table(source):
+            names.append(InMemory.of(source))
+        else:
+            fix = "Give a path, a Dataset, a DataFrame or a list of dicts. For a stream, give list(stream)."
+            raise InputError(f"--{flag} got an object of type {type(source).__name__}.", fix)
+    return tuple(names)
+
+
+def _is_row(item: Any) -> bool:
+    """A row is a dict, or a bare list of messages."""
+    if isinstance(item, list) and item and isinstance(item[0], Mapping):
+        return "role" in item[0] or "from" in item[0]
+    return isinstance(item, Mapping) and type(item).__name__ != "DatasetDict"
+
+
+def _is_table(source: Any) -> bool:
+    """Told by the class's name, so that a Config imports neither `datasets` nor pandas."""
+    kinds = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(source).__mro__}
+    return isinstance(source, Sized) and bool(kinds & {("datasets", "Dataset"), ("pandas", "DataFrame")})

@@ -1,12 +1,15 @@
-"""Loads the tokenizer, and gives it the chat template that training and inference share."""
+"""Loads the tokenizer, and gives it the special tokens and the chat template that training and inference share."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from fa2_recipes import hub
 from fa2_recipes.config.model import ModelConfig
+from fa2_recipes.data.tokens import variables
 from fa2_recipes.errors import InputError
 
+_NAMED = "tokens_in_data"
 PLAIN = (
     "{% for message in messages %}"
     "{% if message['role'] == 'assistant' %}"
@@ -42,18 +45,43 @@ def load(config: ModelConfig, architecture: Any) -> tuple[Any, str]:
     if tokenizer.pad_token is None:
         # Labels come from spans and never from ids, so a pad that equals EOS hides no end of turn.
         tokenizer.pad_token = tokenizer.eos_token
-    choice = getattr(config, "chat_template", None)
+    origin = _choose_template(tokenizer, getattr(config, "chat_template", None), owner)
+    pairs = getattr(config, "chat_template_kwargs", ())
+    variables.set_defaults(tokenizer, variables.parse(pairs))
+    _add_tokens(tokenizer, getattr(config, "special_tokens", ()))
+    return tokenizer, origin + f", with {' '.join(pairs)}" * bool(pairs)
+
+
+def _choose_template(tokenizer: Any, choice: str | None, owner: str) -> str:
+    """Sets the template that --chat_template names, and says where it comes from."""
     if choice is None and tokenizer.chat_template:
-        return tokenizer, f"the {owner}'s own"
+        return f"the {owner}'s own"
     bos = "{{ bos_token }}" if adds_bos(tokenizer) else ""
     if choice is None:
         tokenizer.chat_template = bos + PLAIN
-        return tokenizer, f"a plain one that ends each answer in {tokenizer.eos_token}, as the {owner} has none"
+        return f"a plain one that ends each answer in {tokenizer.eos_token}, as the {owner} has none"
     if choice.lower() == "none":
         tokenizer.chat_template = bos + JOINED
-        return tokenizer, f"none: the turns are joined as they are, and each answer ends in {tokenizer.eos_token}"
+        return f"none: the turns are joined as they are, and each answer ends in {tokenizer.eos_token}"
     tokenizer.chat_template = _named_template(choice)
-    return tokenizer, f"from {choice}"
+    return f"from {choice}"
+
+
+def _add_tokens(tokenizer: Any, tokens: Sequence[str]) -> None:
+    """Adds those of `tokens` that are new, and lists them all in the settings that are saved with the tokenizer."""
+    from tokenizers import AddedToken
+
+    if tokens:
+        added, vocabulary = tokenizer.get_added_vocab(), tokenizer.get_vocab()
+        # A word of the ordinary vocabulary keeps its id, and decoding must not skip it.
+        new = (AddedToken(one, special=one not in vocabulary, normalized=False) for one in tokens if one not in added)
+        tokenizer.add_tokens(list(new))
+        tokenizer.init_kwargs[_NAMED] = list(dict.fromkeys([*named(tokenizer), *tokens]))
+
+
+def named(tokenizer: Any) -> list[str]:
+    """The tokens that --special_tokens has named, in this run or in the one that saved the tokenizer."""
+    return list(tokenizer.init_kwargs.get(_NAMED, ()))
 
 
 def adds_bos(tokenizer: Any) -> bool:

@@ -1,0 +1,80 @@
+"""The variables of a chat template, such as `enable_thinking`, which --chat_template_kwargs or a column sets."""
+
+import json
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import takewhile
+from typing import Any
+
+import jinja2
+from jinja2 import meta
+
+from fa2_recipes.errors import InputError, did_you_mean
+
+# transformers sets these itself, or takes them as options of `apply_chat_template`.
+_RESERVED = re.compile(
+    r"messages|conversation|tools|chat_template|add_generation_prompt|continue_final_message|tokenize|padding"
+    r"|truncation|max_length|return_\w+|tokenizer_kwargs|self|raise_exception|strftime_now|(bos|eos|pad|unk)_token"
+)
+_SIGNATURE = "{#- the default in training #}"
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+
+
+def parse(pairs: Sequence[str]) -> dict[str, Any]:
+    """KEY=VALUE words as variables. A value is read as JSON where it is JSON, and else as text."""
+    return {key: _value(text) for key, _, text in (pair.partition("=") for pair in pairs)}
+
+
+def _value(text: str) -> Any:
+    try:
+        return _WORDS[text.lower()] if text.lower() in _WORDS else json.loads(text, parse_constant=str)
+    except ValueError:
+        return text
+
+
+def read_by(tokenizer: Any) -> set[str]:
+    """The variables that the tokenizer's chat template takes from its caller."""
+    sources = tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[])
+    return {name for source in sources for name in _undeclared(source) if not _RESERVED.fullmatch(name)}
+
+
+@lru_cache(maxsize=8)
+def _undeclared(source: str) -> set[str]:
+    plain = re.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", source)  # Only transformers knows this tag.
+    try:
+        return meta.find_undeclared_variables(jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain))
+    except jinja2.TemplateSyntaxError as error:
+        cause = f"Even on a plain question and answer, the chat template fails: {error.message}"
+        raise InputError(cause, "Give another one with --chat_template.") from error
+
+
+def has_default(source: str, name: str) -> bool:
+    """Whether `set_defaults` has set `name` in a template, in this run or in an earlier one."""
+    ours = takewhile(lambda line: line.startswith("{%- if ") and line.endswith(_SIGNATURE), source.splitlines())
+    return any(line.startswith(f"{{%- if {name} ") for line in ours)
+
+
+def set_defaults(tokenizer: Any, variables: dict[str, Any]) -> None:
+    """Writes `variables` into the template as its defaults, so that whatever serves the model uses them too."""
+    if not variables:
+        return
+    known = read_by(tokenizer)
+    for name in variables:
+        if name not in known:
+            fix = f"{did_you_mean(name, known)} Leave it out, or give a --chat_template that reads it."
+            raise InputError(f"--chat_template_kwargs sets {name}, which the chat template does not take.", fix.strip())
+    lines = (
+        f"{{%- if {name} is not defined %}}{{%- set {name} = {value!r} %}}{{%- endif %}}{_SIGNATURE}\n"
+        for name, value in variables.items()
+    )
+    start = "".join(lines)
+
+    def with_defaults(source: str) -> str:
+        return start + source.removeprefix(start)
+
+    template = tokenizer.chat_template
+    if isinstance(template, dict):
+        tokenizer.chat_template = {name: with_defaults(source) for name, source in template.items()}
+    else:
+        tokenizer.chat_template = with_defaults(template)
