@@ -2,9 +2,10 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
@@ -19,6 +20,48 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 
 
 _drawing: list[Console] = []
+
+
+class _Surviving:
+    """A text stream that discards its output once writing fails, as on a closed pipe or terminal."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        with self._discarding():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._discarding():
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    @contextmanager
+    def _discarding(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:
+            # Also for libraries that hold the stream itself, and for Python's flush at exit.
+            with suppress(OSError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+@contextmanager
+def surviving(*names: str) -> Iterator[None]:
+    """Inside, the loss of `sys.stdout` or `sys.stderr` raises nothing. Example: `surviving("stdout", "stderr")`."""
+    streams = {name: stream for name in names if (stream := getattr(sys, name))}
+    for name, stream in streams.items():
+        setattr(sys, name, _Surviving(stream))
+    try:
+        yield
+    finally:
+        for name, stream in streams.items():
+            _Surviving(stream).flush()
+            setattr(sys, name, stream)
 
 
 @contextmanager
@@ -42,7 +85,8 @@ def terminal(*, stderr: bool = True) -> Console:
     if stderr and _drawing:
         return _drawing[0]
     quiet = os.environ.get("RANK", "0") != "0"
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, quiet=quiet)
+    file: Any = _Surviving(sys.stderr) if stderr and sys.stderr else None
+    return Console(file=file, stderr=stderr, markup=False, emoji=False, highlight=False, quiet=quiet)
 
 
 def say(topic: str, message: str, style: str = "bold cyan") -> None:

@@ -1,12 +1,14 @@
 """Finds a model or an adapter by name, and says why when it cannot. Loads no weights."""
 
+import glob
 import json
-import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fa2_recipes import identity, records
+from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.model import ModelConfig
 from fa2_recipes.errors import InputError, first_line
 
@@ -15,17 +17,65 @@ if TYPE_CHECKING:
 
 
 def base_name(config: ModelConfig) -> str:
-    """The base model: `--model`, or else the one that `--adapter` was trained on."""
+    """The base model: `--model`, or else the one that `--adapter` was trained on, wherever that lies now."""
     name = config.model or adapter_settings(str(config.adapter)).get("base_model_name_or_path")
     if not name:
         raise InputError(f"The adapter {config.adapter} does not name its base model.", "Add --model.")
+    if not config.model and (run := _adapters_run(config)):
+        return identity.locate(*run)
     return name
 
 
 def base_revision(config: ModelConfig) -> str | None:
+    """The revision to load. A run that goes on, and the adapter of a run, keep the commit that they recorded."""
+    name = base_name(config)
+    if Path(name).is_dir():
+        return config.revision
+    earlier = [record for record in _earlier_runs(config, name) if record["config"].get("revision") == config.revision]
+    if config.revision is None and (run := _adapters_run(config)):
+        earlier.append(run[1])
+    for record in earlier:
+        if record.get("base_model") == name and (commit := identity.commit(record)):
+            return commit
     if config.revision is None and config.adapter and not config.model:
         return adapter_settings(config.adapter).get("revision")
     return config.revision
+
+
+def _adapters_run(config: ModelConfig) -> tuple[Path, dict[str, Any]] | None:
+    """The run that wrote `--adapter`. None also if the user has named another base in its adapter_config.json."""
+    if not config.adapter or not (run := identity.run_of(config.adapter)):
+        return None
+    is_checkpoint = run[0] != Path(config.adapter).resolve()
+    named = adapter_settings(config.adapter).get("base_model_name_or_path")
+    return run if is_checkpoint or named == run[1]["base_model"] else None
+
+
+def _earlier_runs(config: ModelConfig, base: str) -> Iterator[dict[str, Any]]:
+    """The records that a training command may go on with. The tokenizer is loaded before its folder is opened."""
+    if not isinstance(config, TrainConfig):
+        return
+    # The default folder is named after the recipe, which the flags do not say.
+    default = sorted(Path("runs").glob(f"*-{glob.escape(Path(base).name)}"))
+    for folder in [Path(config.output_dir).expanduser()] if config.output_dir else default:
+        with suppress(InputError):
+            record = records.read_run(folder)
+            is_ours = config.output_dir or record["config"].get("data") == list(config.data)
+            begun_so = record["config"].get("overwrite") and record["status"] != "finished"
+            if is_ours and (begun_so or not config.overwrite):
+                yield record
+
+
+def is_recorded_base(config: ModelConfig) -> bool:
+    """Whether `--adapter` comes from a run whose record settles if the base is right. Raises if it is not."""
+    if not (run := _adapters_run(config)):
+        return False
+    name = base_name(config)
+    name = str(Path(name).resolve()) if Path(name).is_dir() else name
+    is_same = identity.matches(run[1], name)
+    if is_same is False:
+        identity.refuse(identity.compare(*run, name), getattr(config, "allow_changed_base", False))
+    return is_same is not None
 
 
 def adapter_settings(adapter: str) -> dict[str, Any]:
@@ -78,13 +128,13 @@ def base_identity(config: ModelConfig) -> str:
     path = find_file(name, "config.json", base_revision(config))
     if path is None or not Path(name).is_dir():
         return path.parent.name if path else ""
-    checksum = zlib.crc32(path.read_bytes())
-    for weights in sorted([*path.parent.glob("*.safetensors"), *path.parent.glob("pytorch_model*.bin")]):
-        with weights.open("rb") as file:
-            for part in range(16):
-                file.seek(weights.stat().st_size * part // 16)
-                checksum = zlib.crc32(file.read(2**16), checksum)
-    return f"{checksum:08x}"
+    return identity.sampled_checksum(path.parent)
+
+
+def base_checksum(config: ModelConfig) -> str | None:
+    """A hash of all the base's weights. For a model on the Hub, ask once they have been fetched."""
+    path = find_file(base_name(config), "config.json", base_revision(config))
+    return identity.checksum(path.parent) if path else None
 
 
 def model_config(config: ModelConfig) -> "PreTrainedConfig":

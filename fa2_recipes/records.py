@@ -1,10 +1,12 @@
-"""Reads and writes a run folder's run.json and metrics.jsonl. Needs no torch."""
+"""Reads and writes a run folder's run.json and metrics.jsonl, and lists its checkpoints. Needs no torch."""
 
 import json
 import math
 import os
 import platform
+import re
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -14,7 +16,7 @@ from fa2_recipes import __version__
 from fa2_recipes.errors import InputError, first_line
 
 FORMAT_VERSION = 1
-RUN, METRICS = "run.json", "metrics.jsonl"
+RUN, METRICS, MANIFEST = "run.json", "metrics.jsonl", "manifest.json"
 _SECTIONS = {"status": str, "task": str, "config": dict, "data": dict, "audit": list, "results": dict, "files": list}
 _LIBRARIES = "torch transformers trl peft bitsandbytes accelerate datasets triton flash_attn deepspeed"
 
@@ -73,6 +75,36 @@ def rewind_metrics(folder: Path, step: int) -> None:
     """Drops what came after `step`, because those steps will be run again."""
     kept = (entry for entry in read_metrics(folder) if entry["step"] <= step)
     write_whole(folder / METRICS, "".join(json.dumps(entry) + "\n" for entry in kept))
+
+
+def checkpoints(folder: Path) -> list[tuple[int, Path]]:
+    """The steps and the folders of a run's checkpoints, newest first, whole or not."""
+    named = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in folder.iterdir())
+    return sorted(((int(found[1]), path) for found, path in named if found), reverse=True)
+
+
+def checkpoint_damage(checkpoint: Path) -> str | None:
+    """What is wrong with a checkpoint's files, or None if all are as they were written."""
+    try:
+        expected = json.loads((checkpoint / MANIFEST).read_bytes())
+        if not isinstance(expected, dict) or not expected:
+            return f"{MANIFEST} is damaged"
+        with ThreadPoolExecutor(8) as pool:
+            found = dict(zip(expected, pool.map(checksum, map(checkpoint.joinpath, expected)), strict=True))
+    except OSError as error:
+        return f"{Path(error.filename or checkpoint).name} cannot be read"
+    except ValueError:
+        return f"{MANIFEST} is damaged"
+    return next((f"{name} is not as it was written" for name in expected if found[name] != expected[name]), None)
+
+
+def make_readable(path: Path) -> None:
+    """Gives a file the mode that the umask allows. safetensors writes files that only their owner can read."""
+    umask = os.umask(0o077)
+    os.umask(umask)
+    # Some network drives have no modes.
+    with suppress(PermissionError):
+        path.chmod(0o666 & ~umask)
 
 
 def write_whole(path: Path, text: str) -> None:

@@ -14,6 +14,8 @@ from fa2_recipes import hardware, processes
 from fa2_recipes.parallel import sharding
 
 WEIGHTS, OPTIMIZER = "trainable.safetensors", "optimizer.pt"
+Rename = Callable[[dict[str, Tensor], nn.Module], dict[str, Tensor]]
+"""Gives the weights of an older checkpoint the names that they have in the model now."""
 
 
 class Strategy:
@@ -77,15 +79,28 @@ class Strategy:
         if processes.rank() == 0:
             torch.save(stored, folder / OPTIMIZER)
 
-    def restore(self, folder: Path, model: nn.Module, optimizer: Any) -> None:
+    def restore(self, folder: Path, model: nn.Module, optimizer: Any, rename: Rename) -> None:
         """Reads the trainable weights and the optimizer's state from a checkpoint."""
-        values = load_file(folder / WEIGHTS)
-        with torch.no_grad():
-            for name, weight in model.named_parameters():
-                if weight.requires_grad:
-                    weight.copy_(sharding.like(weight, values[name]))
+        self.restore_weights(folder, model, rename)
         stored = torch.load(folder / OPTIMIZER, map_location="cpu")
-        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        weights: dict[int, Tensor] = {}
+        for group, ours in zip(stored["param_groups"], optimizer.param_groups, strict=True):
+            if len(group["params"]) > len(ours["params"]):
+                # Format 1 listed the towers of a multimodal model, which never got a gradient or a state.
+                group["params"] = [index for index in group["params"] if index in stored["state"]]
+            weights |= zip(group["params"], ours["params"], strict=True)
         for index, state in stored["state"].items():
             state |= {name: sharding.like(weights[index], v) for name, v in state.items() if torch.is_tensor(v)}
         optimizer.load_state_dict(stored)
+
+    def restore_weights(self, folder: Path, model: nn.Module, rename: Rename) -> None:
+        """Reads only the trainable weights."""
+        values = rename(load_file(folder / WEIGHTS), model)
+        for name, weight in model.named_parameters():
+            if weight.requires_grad:
+                self.assign(weight, values[name])
+
+    def assign(self, weight: nn.Parameter, values: Tensor) -> None:
+        """Sets a trainable weight to whole fp32 `values`."""
+        with torch.no_grad():
+            weight.copy_(sharding.like(weight, values))

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from fa2_recipes import processes
 from fa2_recipes.architecture import base_of
 from fa2_recipes.errors import InputError
-from fa2_recipes.parallel.strategy import Strategy
+from fa2_recipes.parallel.strategy import Rename, Strategy
 
 _TAG = "zero"
 
@@ -60,10 +60,17 @@ class Zero2(Strategy):
 
         return safe_get_full_fp32_param(weight)
 
+    def assign(self, weight: nn.Parameter, values: Tensor) -> None:
+        import deepspeed
+
+        deepspeed.utils.safe_set_full_fp32_param(weight, values.to(self._zero.engine.device))
+        with deepspeed.zero.GatheredParameters(weight, modifier_rank=0):
+            weight.data.copy_(values)
+
     def save(self, folder: Path, model: nn.Module, optimizer: Any) -> None:
         self._zero.engine.save_checkpoint(folder, _TAG, save_latest=False, exclude_frozen_parameters=True)
 
-    def restore(self, folder: Path, model: nn.Module, optimizer: Any) -> None:
+    def restore(self, folder: Path, model: nn.Module, optimizer: Any, rename: Rename) -> None:
         if (count := len(list((folder / _TAG).glob("*optim_states.pt")))) != processes.count():
             raise InputError(f"{folder} holds ZeRO shards for {count} processes.", f"Start {count} processes.")
         self._zero.engine.load_checkpoint(folder, _TAG, load_module_strict=False)

@@ -1,40 +1,41 @@
 """Decides whether a folder may be used for a run: afresh, to resume, or not at all."""
 
 import fnmatch
-import json
 import re
+import shlex
 import shutil
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from fa2_recipes import cli, records
+from fa2_recipes import console, records
 from fa2_recipes.config import TrainConfig
+from fa2_recipes.data import Prepared
 from fa2_recipes.errors import InputError, Stopped
-from fa2_recipes.runs import storage
-from fa2_recipes.runs.settings import ONLY_LOGGING
+from fa2_recipes.runs import comparison, storage
 
-LOCK = ".lock"
+LOCK, REPLACED = ".lock", ".replaced"
 _ELSEWHERE = "Give another --output_dir"
 # The names that a run may write, besides its checkpoints.
 _WRITTEN = (
     "metrics.jsonl report.html README.md adapter_* model*.safetensors* config.json generation_config.json tokenizer* "
-    "chat_template.jinja special_tokens_map.json"
+    "chat_template.jinja special_tokens_map.json *processor_config.json modeling_reward.py held_out_rows.json "
+    "held_out_answers.json held_out_scores.json"
 )
-# The rows, the adapter and the base's files are compared themselves, so their names may change too.
-_MAY_CHANGE = {"output_dir", "overwrite", "max_memory", "report_to", "save_steps"}
-_MAY_CHANGE |= {"data", "eval_data", "adapter", "revision"}
 
 
 class RunFolder:
     """Used by the first process only. Nothing in the folder changes until `begin`."""
 
-    def __init__(self, path: Path, config: TrainConfig) -> None:
-        self.path, self.config = path, config
+    def __init__(self, path: Path, config: TrainConfig, rows: Prepared) -> None:
+        self.path, self.config, self._rows = path, config, rows
+        self.earlier: dict[str, Any] | None = None
+        """The record that the folder held."""
         self._lock = FileLock(path / LOCK, timeout=0)
         self._is_new = not path.exists()
-        self._earlier: dict[str, Any] | None = None
+        self._damaged: list[Path] = []
+        self._has_moved_earlier = False
 
     def open(self, record: dict[str, Any]) -> tuple[int, Path] | None:
         """Locks the folder. Returns the step and the checkpoint to resume from, if there is one."""
@@ -46,33 +47,47 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"Cannot write in {self.path}: {error.strerror}.", f"{_ELSEWHERE}.") from error
         if (self.path / records.RUN).exists():
-            self._earlier = records.read_run(self.path)
+            self.earlier = records.read_run(self.path)
         self._check_strangers()
-        if self._earlier is None:
+        if self.earlier is None:
             return None
-        finished = self._earlier["status"] == "finished"
-        if not self.config.overwrite and (finished or storage.checkpoints(self.path)):
-            self._check_same(self._earlier, record)
-            if finished:
-                raise Stopped(f"{self.path} is already finished. --overwrite trains it again.", 0)
-            if checkpoint := storage.latest_checkpoint(self.path):
-                record |= {name: self._earlier[name] for name in ("audit", "results")}
-                return checkpoint
+        if self._is_meant_to_go_on(self.earlier, record) and (checkpoint := self._resumable(self.earlier, record)):
+            record |= {name: self.earlier[name].copy() for name in ("audit", "results")}
+            record["files"] = sorted({*record["files"], *self.earlier["files"]})
+            return checkpoint
         self._check_inputs(record)
         return None
 
     def begin(self, record: dict[str, Any], step: int | None) -> None:
-        """Removes what the earlier run wrote after `step`, or all of it."""
-        if step is None:
-            # First, so that a crash in between leaves no finished run that lacks its weights.
-            if self._earlier:
-                records.write_run(self.path, self._earlier | {"status": "interrupted"})
-            for path in self._owned():
-                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-        elif self._earlier:
-            record["files"] = self._earlier["files"]
+        """Clears away what the earlier run wrote after `step`, or all of it. No weights are deleted yet."""
+        for path in self._damaged:
+            console.say(
+                "run", f"{path} is set aside as {storage.set_aside(path)}, for you to mend or delete"
+            )
+        if step is None and self.earlier:
+            self._clear(self.earlier)
         records.write_run(self.path, record)
+        self._metrics_before = (self.path / records.METRICS).read_text() if records.read_metrics(self.path) else ""
         records.rewind_metrics(self.path, -1 if step is None else step)
+
+    def undo(self, record: dict[str, Any]) -> bool:
+        """For a run that ends before it has taken a step: puts back the run that it was to replace or to extend."""
+        if self._has_moved_earlier:
+            _remove(self._owned(record))
+            for path in sorted((self.path / REPLACED).iterdir(), key=lambda path: path.name == records.RUN):
+                path.replace(self.path / path.name)
+            (self.path / REPLACED).rmdir()
+        elif self.earlier and self.earlier["status"] == "finished" and not self.config.overwrite:
+            records.write_whole(self.path / records.METRICS, self._metrics_before)
+            records.write_run(self.path, self.earlier)
+        else:
+            return False
+        return True
+
+    def drop_replaced(self) -> None:
+        """Deletes the run that --overwrite moved aside. Call it once the new run has something whole."""
+        self._has_moved_earlier = False
+        shutil.rmtree(self.path / REPLACED, ignore_errors=True)
 
     def close(self) -> None:
         if self._lock.is_locked:
@@ -80,15 +95,68 @@ class RunFolder:
                 shutil.rmtree(self.path, ignore_errors=True)
             self._lock.release()
 
-    def _owned(self) -> list[Path]:
-        if self._earlier is None:
+    def _is_meant_to_go_on(self, earlier: dict[str, Any], record: dict[str, Any]) -> bool:
+        finished, has_checkpoints = earlier["status"] == "finished", bool(records.checkpoints(self.path))
+        if not self.config.overwrite:
+            return finished or has_checkpoints
+        # The very command that began this run is given again, as from a shell's history or by a scheduler.
+        return (
+            has_checkpoints
+            and not finished
+            and bool(earlier["config"].get("overwrite"))
+            and earlier.get("recipe_checksum", record["recipe_checksum"]) == record["recipe_checksum"]
+            and comparison.planned_steps(earlier) == comparison.planned_steps(record)
+            and not comparison.changes(earlier, record, self.config)
+            and not comparison.base_change(earlier, record)
+        )
+
+    def _resumable(self, earlier: dict[str, Any], record: dict[str, Any]) -> tuple[int, Path] | None:
+        self._check_same(earlier, record)
+        finished, steps = earlier["status"] == "finished", comparison.planned_steps(earlier)
+        if finished and comparison.planned_steps(record) == steps:
+            raise Stopped(f"{self.path} is already finished. --overwrite trains it again.", 0)
+        for step, path in records.checkpoints(self.path):
+            if (damage := records.checkpoint_damage(path)) is None:
+                if self.config.overwrite:
+                    console.say(
+                        "run", "--overwrite began this very run, so it goes on; delete the folder to restart"
+                    )
+                return step, path
+            console.warn(f"{path} is ignored: {damage}")
+            self._damaged.append(path)
+        if finished:
+            start = "--model" if self.config.method == "full" else "--adapter"
+            raise InputError(
+                f"{self.path} finished after {steps:,} steps, and holds no whole checkpoint to go on from.",
+                f"Train its result further with {start} {shlex.quote(str(self.path))} and another --output_dir. "
+                "A run with --save_steps keeps its last checkpoint, and can be made longer.",
+            )
+        return None
+
+    def _clear(self, earlier: dict[str, Any]) -> None:
+        """Moves the earlier run's files to `REPLACED` if it has weights, and else deletes them."""
+        owned = self._owned(earlier)
+        if not any(path.is_dir() or path.suffix == ".safetensors" for path in owned):
+            _remove(owned)
+            return
+        self.drop_replaced()
+        (self.path / REPLACED).mkdir()
+        shutil.copy(self.path / records.RUN, self.path / REPLACED)
+        self._has_moved_earlier = True
+        # First, so that a crash in between leaves no finished run that lacks its weights.
+        records.write_run(self.path, earlier | {"status": "interrupted"})
+        for path in owned:
+            path.rename(self.path / REPLACED / path.name)
+
+    def _owned(self, record: dict[str, Any] | None) -> list[Path]:
+        if record is None:
             return []
         # By listing the folder, so that a name in run.json can never reach outside it.
-        named = [path for path in self.path.iterdir() if path.name in self._earlier["files"]]
-        return [path for _, path in storage.checkpoints(self.path)] + named
+        named = [path for path in self.path.iterdir() if path.name in record["files"]]
+        return [path for _, path in records.checkpoints(self.path)] + named
 
     def _check_strangers(self) -> None:
-        owned = self._owned()
+        owned = self._owned(self.earlier)
         for path in sorted(self.path.iterdir()):
             clashes = any(fnmatch.fnmatchcase(path.name, name) for name in _WRITTEN.split())
             if (clashes or re.fullmatch(r"checkpoint-\d+", path.name)) and path not in owned:
@@ -96,7 +164,7 @@ class RunFolder:
                 raise InputError(cause, f"{_ELSEWHERE}, or move it away.")
 
     def _check_inputs(self, record: dict[str, Any]) -> None:
-        config, owned = self.config, [path.resolve() for path in self._owned()]
+        config, owned = self.config, [path.resolve() for path in (*self._owned(self.earlier), self.path / REPLACED)]
         for name in filter(
             None, (record["base_model"], config.adapter, config.chat_template, *config.data, *config.eval_data)
         ):
@@ -106,28 +174,17 @@ class RunFolder:
                 raise InputError(f"This run reads {name}, which starting afresh would remove.", f"{_ELSEWHERE}.")
 
     def _check_same(self, earlier: dict[str, Any], record: dict[str, Any]) -> None:
-        before, now = _decisive(earlier), _decisive(json.loads(json.dumps(record, default=str)))
-        # A flag that only one of two releases has is no change.
-        changes = [
-            f"{key} was {before[key]} and is now {now[key]}" for key in now if before.get(key, now[key]) != now[key]
-        ]
-        if earlier["data"].get("fingerprint") != record["data"]["fingerprint"]:
-            changes.append("the data's rows or tokens differ")
-        if earlier.get("base_identity") != record["base_identity"]:
-            changes.append(
-                f"the base's files were {earlier.get('base_identity')} and are now {record['base_identity']}"
-            )
-        if earlier.get("adapter_checksum") != record["adapter_checksum"]:
-            changes.append("the weights of --adapter differ")
+        changes, base = comparison.changes(earlier, record, self.config), comparison.base_change(earlier, record)
+        fix = f"Restore the old settings to resume. {_ELSEWHERE}, or add --overwrite, to start anew."
+        if base and self.config.allow_changed_base:
+            console.warn(f"{base}. It is taken, as --allow_changed_base asks")
+        elif base:
+            changes.append(base)
+            fix += " --model may name a copy of the original base, and --allow_changed_base takes this one."
         if changes:
-            cause = f"{self.path} holds another run: {'; '.join(changes)}."
-            raise InputError(
-                cause, f"Restore the old settings to resume. {_ELSEWHERE}, or add --overwrite, to start anew."
-            )
+            raise InputError(f"{self.path} holds another run: {'; '.join(changes)}.", fix)
 
 
-def _decisive(record: dict[str, Any]) -> dict[str, Any]:
-    config = record["config"] | {"model": record["base_model"]}
-    extra = cli.key_values("trainer_args", config["trainer_args"])
-    config["trainer_args"] = {key: value for key, value in extra.items() if key not in ONLY_LOGGING}
-    return {"the recipe": record["task"]} | {f"--{key}": config[key] for key in config if key not in _MAY_CHANGE}
+def _remove(paths: list[Path]) -> None:
+    for path in paths:
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)

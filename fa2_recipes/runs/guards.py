@@ -2,17 +2,17 @@
 
 import math
 import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import DefaultFlowCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from fa2_recipes import console, processes
 from fa2_recipes.errors import GuardError, Stopped
+from fa2_recipes.runs.signals import Signals
+from fa2_recipes.training.checkpoints import Checkpoints
 from fa2_recipes.training.loop import StepLoop
 
 # The loss scale starts at 65,536 and halves at each skip. After this many it is below 1, and not the cause.
@@ -69,57 +69,65 @@ class FiniteGuard(TrainerCallback):
 
 
 class Checkpointing(TrainerCallback):
-    """Asks for a checkpoint on the clock and on SIGTERM or Ctrl-C. All processes decide together."""
+    """Asks for a checkpoint on the clock, and saves one and stops on a signal. All processes decide together.
 
-    def __init__(self) -> None:
-        self._signal = self._stopping = 0
+    It must be the last callback, so that the others have seen a step when it stops the run.
+    """
+
+    def __init__(self, trainer: Checkpoints, signals: Signals, evaluated: set[int]) -> None:
+        """`evaluated` holds the steps whose evaluation is in metrics.jsonl."""
+        self._trainer, self._signals, self._evaluated = trainer, signals, evaluated
         self._saved_at = self._stepped_at = time.monotonic()
-
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        if threading.current_thread() is not threading.main_thread():
-            yield
-            return
-        handlers = {number: signal.signal(number, self._hear) for number in (signal.SIGTERM, signal.SIGINT)}
-        try:
-            yield
-        finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
-
-    def _hear(self, number: int, _frame: Any) -> None:
-        # A launcher passes on the Ctrl-C that its processes got too, so there a second one is no impatience.
-        if self._signal == number == signal.SIGINT and processes.count() == 1:
-            raise KeyboardInterrupt
-        self._signal = number
+        self._has_ended = False
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
         # A resumed Trainer would save and evaluate as often as the checkpoint says, not as the flags now do.
         state.compute_steps(args, state.max_steps)
+        if state.global_step and state.global_step not in self._evaluated:
+            # A signal may have cut short the evaluation after the checkpoint's step.
+            flow, control = DefaultFlowCallback(), TrainerControl()
+            flow.on_step_end(args, state, control)
+            if control.should_training_stop or float(state.epoch).is_integer():
+                flow.on_epoch_end(args, state, control)
+            args.eval_on_start = control.should_evaluate
 
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._signals.has_unsaved_step = True
+
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **_: Any
+    ) -> None:
+        if "loss" not in logs:
+            return
         now = time.monotonic()
         due = now - self._saved_at + 2 * (now - self._stepped_at) >= CHECKPOINT_SECONDS
         self._stepped_at = now
-        signals, dues = zip(*processes.gather((self._signal, due)), strict=True)
-        if state.global_step >= state.max_steps:
-            # The finished model is saved next. A checkpoint here would leave a resumed run no step to end on.
-            control.should_save = False
-        elif max(signals):
-            self._stopping = max(signals)
-            console.say("run", f"got {signal.Signals(self._stopping).name}: saving a checkpoint")
-            control.should_save = True
-        else:
-            control.should_save |= any(dues)
+        numbers, dues = zip(*processes.gather((self._signals.number, due)), strict=True)
+        self._stop_on(max(numbers))
+        # Saved here, since the Trainer's own request would wait for an evaluation, and may be withdrawn after it.
+        if any(dues) and state.global_step < state.max_steps:
+            self._trainer.save_checkpoint()
 
-    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        control.should_save &= state.global_step < state.max_steps
+    def on_save(self, *_: Any, **__: Any) -> None:
+        self._saved_at, self._signals.has_unsaved_step = time.monotonic(), False
+        self._stop_on(self._signals.anywhere())
 
-    def on_save(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
-        self._saved_at = time.monotonic()
-        if self._stopping:
-            raise Stopped(f"stopped after step {state.global_step}. The same command goes on.", 128 + self._stopping)
+    def on_prediction_step(self, *_: Any, **__: Any) -> None:
+        if not self._has_ended:
+            self._stop_on(self._signals.anywhere())
 
-    def on_prediction_step(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
-        if state.global_step == 0 and (number := max(processes.gather(self._signal))):
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._has_ended = True
+
+    def _stop_on(self, number: int) -> None:
+        if not number:
+            return
+        step = self._trainer.state.global_step
+        if step == 0:
             raise Stopped("stopped before the first step.", 128 + number)
+        if self._trainer.saved_step != step:
+            console.say("run", f"got {signal.Signals(number).name}: saving a checkpoint")
+            self._trainer.save_checkpoint()
+        overwrite = self._trainer.recipe.overwrite
+        again = "Run it again to go on, with or without --overwrite." if overwrite else "The same command goes on."
+        raise Stopped(f"stopped after step {step}. {again}", 128 + number)

@@ -73,6 +73,23 @@ class Reporter(TrainerCallback):
             console.say("step", f"{state.global_step}/{state.max_steps}: {text}")
 
 
+class ScheduleNote(TrainerCallback):
+    """Says what becomes of the learning rate when a resumed run has been made longer."""
+
+    def __init__(self, steps_before: int) -> None:
+        self._steps_before = steps_before
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, optimizer: Any, **__: Any) -> None:
+        if state.max_steps > self._steps_before:
+            last = next((entry["learning_rate"] for entry in reversed(state.log_history) if "loss" in entry), 0)
+            console.say(
+                "schedule",
+                f"the {args.lr_scheduler_type.value} schedule now spans {state.max_steps:,} steps, not "
+                f"{self._steps_before:,}: after a learning rate of {last:.2e}, step {state.global_step + 1:,} takes "
+                f"{optimizer.param_groups[0]['lr']:.2e}, as in a run that was this long from the start",
+            )
+
+
 def held_out(entry: dict[str, Any]) -> str:
     accuracy = entry.get("eval_rewards/accuracies", entry.get("eval_accuracy"))
     text = "loss not finite" if entry["eval_loss"] is None else f"loss {entry['eval_loss']:.4f}"

@@ -1,6 +1,7 @@
 """Writes folders that appear whole or not at all, and checkpoints that can prove that they are whole."""
 
 import errno
+import itertools
 import json
 import re
 import shutil
@@ -8,10 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fa2_recipes import console, processes, records
+from fa2_recipes import processes, records
 from fa2_recipes.errors import GuardError, first_line
 
-STAGING, MANIFEST = ".staging", "manifest.json"
+STAGING = ".staging"
 _NO_ROOM = re.compile("No space left|quota exceeded|File too large|file write failed|unexpected pos|iostream error")
 
 
@@ -48,53 +49,41 @@ def staging(folder: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def staged_checkpoint(folder: Path, keep: int | None, step: int) -> Iterator[Path]:
-    """Yields the folder to write `checkpoint-STEP` in. Older checkpoints go only once this one is in place."""
+def staged_checkpoint(folder: Path, step: int, keep: int | None, spared: int | None) -> Iterator[Path]:
+    """Yields the folder to write `checkpoint-STEP` in. Every process must enter.
+
+    Once that is in place, all but the newest `keep` checkpoints are deleted, but never the one of step `spared`.
+    """
+    name = f"checkpoint-{step}"
     with staging(folder) as parent:
         yield parent
         processes.gather(None)
+        files = sorted(path for path in (parent / name).rglob("*") if path.is_file())
+        own = files[processes.rank() :: processes.count()]
+        checksums = processes.gather({str(path.relative_to(parent / name)): _sealed(path) for path in own})
         if processes.rank() == 0:
-            _publish(parent / f"checkpoint-{step}", folder)
-            older = [path for number, path in checkpoints(folder) if number < step]
-            for path in older[keep - 1 :] if keep else ():
-                path.rename(parent / path.name)
+            _publish(parent / name, {file: value for some in checksums for file, value in some.items()}, folder)
+            older = [(number, path) for number, path in records.checkpoints(folder) if number < step]
+            for number, path in older[keep - 1 :] if keep else ():
+                if number != spared:
+                    path.rename(parent / path.name)
 
 
-def _publish(written: Path, folder: Path) -> None:
-    files = sorted(path for path in written.rglob("*") if path.is_file())
-    (written / MANIFEST).write_text(
-        json.dumps({str(path.relative_to(written)): records.checksum(path) for path in files})
-    )
-    for path in (*files, written / MANIFEST, written, folder / records.METRICS):
+def _sealed(path: Path) -> str:
+    records.make_readable(path)
+    records.flush(path)
+    return records.checksum(path)
+
+
+def _publish(written: Path, checksums: dict[str, str], folder: Path) -> None:
+    (written / records.MANIFEST).write_text(json.dumps(checksums))
+    for path in (written / records.MANIFEST, written, folder / records.METRICS):
         records.flush(path)
-    target = folder / written.name
-    if target.exists():
-        target.rename(written.with_name("damaged"))
-    written.rename(target)
+    written.rename(folder / written.name)
     records.flush(folder)
 
 
-def checkpoints(folder: Path) -> list[tuple[int, Path]]:
-    """Steps and folders, newest first, whole or not."""
-    named = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in folder.iterdir())
-    return sorted(((int(found[1]), path) for found, path in named if found), reverse=True)
-
-
-def latest_checkpoint(folder: Path) -> tuple[int, Path] | None:
-    for step, path in checkpoints(folder):
-        if (damage := _damage(path)) is None:
-            return step, path
-        console.warn(f"{path} is ignored: {damage}")
-    return None
-
-
-def _damage(checkpoint: Path) -> str | None:
-    try:
-        for name, expected in json.loads((checkpoint / MANIFEST).read_bytes()).items():
-            if records.checksum(checkpoint / name) != expected:
-                return f"{name} is not as it was written"
-    except OSError as error:
-        return f"{Path(error.filename).name} cannot be read"
-    except ValueError:
-        return f"{MANIFEST} is damaged"
-    return None
+def set_aside(checkpoint: Path) -> Path:
+    """Renames a damaged checkpoint, so that no run reads or deletes it. Returns its new path."""
+    names = (f"damaged-{checkpoint.name}" + (f"-{count}" if count > 1 else "") for count in itertools.count(1))
+    return checkpoint.rename(next(path for path in map(checkpoint.with_name, names) if not path.exists()))

@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import GenerationConfig, Trainer
 from typing_extensions import override
 
 from fa2_recipes import processes
 from fa2_recipes.errors import GuardError
+from fa2_recipes.models.adapter_names import fit_weights
 from fa2_recipes.parallel import sharding
 from fa2_recipes.parallel.strategy import WEIGHTS
 from fa2_recipes.training.loop import StepLoop
@@ -24,7 +26,20 @@ SCHEDULER = "scheduler.pt"
 class Checkpoints(StepLoop):
     staged_checkpoint: Callable[[int], AbstractContextManager[Path]] | None = None
     """Given a step, yields a folder to write `checkpoint-STEP` in, and publishes it once that is whole."""
+    kept_step: int | None = None
+    """A step whose checkpoint is never deleted, such as the best one."""
+    saved_step: int | None = None
+    """The step of the last checkpoint that was written or restored."""
     _staging: Path | None = None
+
+    def save_checkpoint(self) -> None:
+        """Writes a checkpoint now, between two steps. Every process must call it."""
+        self._save_checkpoint(self.model_wrapped, None)
+        self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+
+    def load_weights(self, checkpoint: Path) -> None:
+        """Takes the trainable weights from a checkpoint, and nothing else. Every process must call it."""
+        self.strategy.restore_weights(checkpoint, self.model, fit_weights)
 
     @override
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -78,15 +93,17 @@ class Checkpoints(StepLoop):
         """For a subclass's own state. Runs on the first process."""
 
     def load_extras(self, folder: Path) -> None:
-        """Reads what `save_extras` wrote."""
+        """Reads what `save_extras` wrote. Runs on every process, before the weights are restored."""
 
     @override
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         if self.staged_checkpoint is None:
             self._write_checkpoint(Path(self.args.output_dir), model, trial)
             return
-        with self.staged_checkpoint(self.state.global_step) as staging:
-            self._write_checkpoint(staging, model, trial)
+        if self.saved_step != self.state.global_step:
+            with self.staged_checkpoint(self.state.global_step) as staging:
+                self._write_checkpoint(staging, model, trial)
+            self.saved_step = self.state.global_step
 
     def _write_checkpoint(self, parent: Path, model: nn.Module, trial: Any) -> None:
         self._staging = parent
@@ -102,6 +119,9 @@ class Checkpoints(StepLoop):
 
     @override
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if self.staged_checkpoint is not None:
+            # The Trainer has just named the staging folder here, and would delete other checkpoints in its favour.
+            self.state.best_model_checkpoint = None
         self.strategy.save(Path(output_dir), self.model, self.optimizer)
         if processes.rank() == 0:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER))
@@ -113,9 +133,22 @@ class Checkpoints(StepLoop):
 
     @override
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
-        self.strategy.restore(Path(checkpoint), self.model, self.optimizer)
-        self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER)))
-        # Making the scheduler has set the first step's rate again.
-        for group, rate in zip(self.optimizer.param_groups, self.lr_scheduler.get_last_lr(), strict=True):
-            group["lr"] = rate
+        self.saved_step = self.state.global_step
+        # First, while the model is still at its start: a DPO run that was made longer needs more of its reference.
         self.load_extras(Path(checkpoint))
+        self.strategy.restore(Path(checkpoint), self.model, self.optimizer, fit_weights)
+        self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER)))
+        rates = self.lr_scheduler.get_last_lr()
+        if isinstance(schedule := self.lr_scheduler, LambdaLR):
+            # Computed anew, because the run may have been made longer.
+            curves = zip(schedule.base_lrs, schedule.lr_lambdas, strict=True)
+            rates = [peak * curve(schedule.last_epoch) for peak, curve in curves]
+            schedule.load_state_dict(schedule.state_dict() | {"_last_lr": rates})
+        # Making the scheduler has set the first step's rate again.
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
+
+
+def read_weights(checkpoint: Path) -> dict[str, torch.Tensor]:
+    """A checkpoint's whole trainable weights, by their modules' names, in any format. Needs no process group."""
+    return load_file(checkpoint / WEIGHTS)

@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -61,6 +62,8 @@ class StepLoop(Trainer):
     accelerator: Any
     control: Any
     optimizer: Any
+    more_metrics: Callable[[], dict[str, float]] | None = None
+    """Called on every process in each evaluation. Its figures join that evaluation's."""
     _is_started = False
     _is_training: bool | None = None
 
@@ -101,6 +104,18 @@ class StepLoop(Trainer):
         finally:
             gc.unfreeze()
             del self.model.zero_grad
+
+    @override
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        # Resumed from the checkpoint of its last step, the Trainer would take one more.
+        self.control.should_training_stop |= self.state.global_step >= self.state.max_steps
+        if not self.control.should_training_stop:
+            super()._run_epoch(*args, **kwargs)
+
+    @override
+    def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> dict[str, float]:
+        # A schedule that follows a metric must also see an evaluation that a resumed run makes up for.
+        return super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler and self.state.global_step == 0)
 
     def _zero_grad(self, set_to_none: bool = True) -> None:
         for weight in self._trainable:
@@ -152,6 +167,8 @@ class StepLoop(Trainer):
             total += weight
             self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
         metrics = {f"{metric_key_prefix}_{name}": value / total for name, value in sums.items()}
+        if self.more_metrics:
+            metrics |= {f"{metric_key_prefix}_{name}": value for name, value in self.more_metrics().items()}
         return EvalLoopOutput(None, None, metrics, len(dataloader.dataset))
 
     def report(self, metrics: dict[str, float]) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from fa2_recipes import architecture, parallel
+from fa2_recipes import architecture, console, parallel
 from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.errors import InputError
@@ -17,11 +17,22 @@ from fa2_recipes.execution.engine import Scores
 from fa2_recipes.training.checkpoints import Checkpoints
 from fa2_recipes.training.loop import Step
 
+_NO_LOGITS = "the trainers never hold whole logits"
+_UNUSED = {
+    "compute_metrics": _NO_LOGITS,
+    "preprocess_logits_for_metrics": _NO_LOGITS,
+    "formatting_func": "data.prepare has rendered the rows",
+}
+
 
 class TrlLoop(Checkpoints):
     def __init__(self, model: nn.Module, args: Any, *, recipe: TrainConfig, **kwargs: Any) -> None:
         """Takes the arguments of TRL's trainer, the recipe's flags, and rows that `data.prepare` made."""
         self.recipe, self.strategy = recipe, parallel.named(recipe.strategy)
+        self._has_own_collator = kwargs.get("data_collator") is not None
+        for name, reason in _UNUSED.items():
+            if kwargs.get(name) is not None:
+                console.warn(f"{name} has no effect, because {reason}")
         # With several GPUs in sight, one process would wrap the model in DataParallel, which TRL refuses.
         args._n_gpu = min(args.n_gpu, 1)
         config = architecture.base_of(model).config
@@ -39,6 +50,12 @@ class TrlLoop(Checkpoints):
                 for name, value in list(vars(module).items()):
                     if isinstance(value, float) and name.endswith(("dropout", "pdrop", "layerdrop")):
                         setattr(module, name, 0.0)
+
+    def start(self) -> None:
+        if not self._is_started:
+            super().start()
+            if self._has_own_collator and self.engine.packed:
+                console.warn("data_collator has no effect, because the rows are packed. --fast false uses it.")
 
     @override
     def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:

@@ -1,0 +1,71 @@
+"""Compares a command with the run that a folder holds, to tell whether the command may go on with that run."""
+
+import dataclasses
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from fa2_recipes import identity
+from fa2_recipes.config import TrainConfig
+from fa2_recipes.config.fields import key_values
+from fa2_recipes.runs.settings import ONLY_LOGGING
+
+Record = dict[str, Any]
+
+# These flags change no weight.
+_MAY_CHANGE = {"output_dir", "overwrite", "max_memory", "report_to", "save_steps", "allow_changed_base"}
+_MAY_CHANGE |= {"push_to_hub", "hub_model_id", "hub_private_repo"}
+# What these name is compared itself: the rows' tokens, the adapter's weights and the base's files.
+_MAY_CHANGE |= {"data", "eval_data", "encoding", "chat_template", "adapter", "model", "revision"}
+_LENGTH = {"max_steps", "num_train_epochs"}
+# What a run did that was stored before a flag existed, where the flag's default does something else.
+OLD_BEHAVIOUR: dict[str, Any] = {}
+
+
+def planned_steps(record: Record) -> int:
+    flags = record["config"]
+    per_epoch = -(-record["data"]["train"] // flags["batch_size"])
+    return flags["max_steps"] if flags["max_steps"] > 0 else math.ceil(flags["num_train_epochs"] * per_epoch)
+
+
+def changes(earlier: Record, record: Record, config: TrainConfig) -> list[str]:
+    """A clause for each difference that would change the weights, but for the base's. More steps are none."""
+    free = _MAY_CHANGE | (_LENGTH if planned_steps(record) >= planned_steps(earlier) else set())
+    # A word of --trainer_args that has since become a flag sets that flag, and is compared as a word.
+    free |= key_values("trainer_args", earlier["config"]["trainer_args"]).keys() - earlier["config"].keys()
+    before = _decisive(earlier["task"], _defaults(config) | OLD_BEHAVIOUR | earlier["config"], free)
+    now = _decisive(record["task"], record["config"], free)
+    found = [f"{key} was {before.get(key)} and is now {now[key]}" for key in now if before.get(key) != now[key]]
+    if earlier["data"].get("fingerprint") != record["data"]["fingerprint"]:
+        found.append("the data's rows or tokens differ")
+    if earlier.get("adapter_checksum") != record["adapter_checksum"]:
+        found.append("the weights of --adapter differ")
+    return found
+
+
+def base_change(earlier: Record, record: Record) -> str:
+    """A clause on how the base differs, or "" if it is the same model, in whatever place."""
+    before, now = earlier["base_model"], record["base_model"]
+    if identity.matches(earlier, now) if Path(now).is_dir() else earlier["base_identity"] == record["base_identity"]:
+        return ""
+    if before != now:
+        return f"--model was {before} and is now {now}, whose files are not known to be the same"
+    if Path(now).is_dir():
+        return f"the base's files were other than those now in {now}, whose checksum has changed"
+    return f"the base's files were those of commit {earlier['base_identity']} and are now {record['base_identity']}"
+
+
+def _defaults(config: TrainConfig) -> dict[str, Any]:
+    return {
+        field.name: field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        for field in dataclasses.fields(config)
+        if field.default is not dataclasses.MISSING or field.default_factory is not dataclasses.MISSING
+    }
+
+
+def _decisive(task: str, flags: dict[str, Any], free: set[str]) -> dict[str, Any]:
+    flags = json.loads(json.dumps(flags, default=str))
+    extra = key_values("trainer_args", flags["trainer_args"])
+    flags["trainer_args"] = {key: value for key, value in extra.items() if key not in ONLY_LOGGING}
+    return {"the recipe": task} | {f"--{key}": value for key, value in flags.items() if key not in free}

@@ -1,0 +1,41 @@
+"""What a run says of itself: its figures for run.json, and its closing lines."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+from fa2_recipes import console, hardware, records
+from fa2_recipes.execution import memory
+from fa2_recipes.runs.progress import held_out
+
+
+def figures(folder: Path) -> dict[str, Any]:
+    """The `results` that follow from metrics.jsonl."""
+    entries = records.read_metrics(folder)
+    steps, evaluations = ([entry for entry in entries if name in entry] for name in ("loss", "eval_loss"))
+    seconds = sum(entry["seconds"] for entry in steps)
+    return {
+        "steps": len(steps),
+        "seconds": seconds,
+        "tokens_per_second": steps[-1]["num_tokens"] / seconds if steps else None,
+        "peak_memory": hardware.peak_memory(),
+        "loss": steps[-1]["loss"] if steps else None,
+        "eval_before": evaluations[0] if evaluations and evaluations[0]["step"] == 0 else None,
+        "eval_after": evaluations[-1] if evaluations and evaluations[-1]["step"] > 0 else None,
+    }
+
+
+def show(folder: Path, record: dict[str, Any]) -> None:
+    results, method, quoted = record["results"], record["config"]["method"], shlex.quote(str(folder))
+    steps = "1 step" if results["steps"] == 1 else f"{results['steps']:,} steps"
+    speed = f"{steps} in {results['seconds']:,.0f} s, {results['tokens_per_second'] or 0:,.0f} tokens/s"
+    peak = f", at most {memory.gib(results['peak_memory'])}" if results["peak_memory"] else ""
+    console.say("finished", f"{speed}{peak}; saved in {folder}", "bold green")
+    if results["eval_before"] and results["eval_after"]:
+        console.say("held out", f"before: {held_out(results['eval_before'])}; after: {held_out(results['eval_after'])}")
+    command = "eval" if results["objective"] == "reward" else "chat"
+    console.say("next", f"python -m fa2_recipes.{command} --run {quoted}")
+    if results["objective"] == "sft":
+        start = "--model" if method == "full" else "--adapter"
+        flag = "" if method == "qlora" else f" --method {method}"
+        console.say("or", f"python -m fa2_recipes.dpo {start} {quoted}{flag} --data PAIRS")
