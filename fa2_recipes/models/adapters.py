@@ -22,7 +22,7 @@ from transformers.pytorch_utils import Conv1D
 from fa2_recipes import console, hub
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.errors import InputError, did_you_mean, first_line
-from fa2_recipes.models import adapter_names
+from fa2_recipes.models import adapter_names, vocabulary
 
 
 def settings(config: TrainConfig, skeleton: PreTrainedModel, *, reward: bool = False) -> LoraConfig | None:
@@ -34,12 +34,6 @@ def settings(config: TrainConfig, skeleton: PreTrainedModel, *, reward: bool = F
     lora.revision = hub.base_revision(config)
     if config.adapter:
         _check_shapes(config, lora, skeleton)
-    elif config.lora_target_modules != ("all-linear",):
-        try:
-            with torch.device("meta"):
-                attach(copy.deepcopy(skeleton), lora)
-        except ValueError as error:
-            raise InputError(f"PEFT refuses this adapter: {first_line(error)}", "Change the --lora flags.") from error
     return lora
 
 
@@ -49,10 +43,13 @@ def attach(model: PreTrainedModel, lora: LoraConfig, adapter: str | None = None)
     lora.base_model_name_or_path = None
     lora.fan_in_fan_out = any(isinstance(module, Conv1D) for module in model.modules())
     adapter_names.fit_settings(lora, model)
-    model = get_peft_model(model, lora)
     if adapter:
-        restore(model, adapter)
-    return model
+        vocabulary.grow(model, vocabulary.size_of(lora, read(adapter, model), model))
+    adapted = get_peft_model(model, lora)
+    vocabulary.expose_bias(model)
+    if adapter:
+        restore(adapted, adapter)
+    return adapted
 
 
 def restore(model: PeftModel, adapter: str) -> None:
@@ -61,7 +58,7 @@ def restore(model: PeftModel, adapter: str) -> None:
     for weight in model.parameters():
         if weight.requires_grad:
             weight.data = weight.data.float()
-    set_peft_model_state_dict(model, _state(model) | read(adapter, model))
+    set_peft_model_state_dict(model, _state(model) | vocabulary.completed(read(adapter, model), model))
 
 
 def _new(config: TrainConfig, skeleton: PreTrainedModel) -> LoraConfig:
@@ -135,9 +132,6 @@ def _stored(config: TrainConfig, skeleton: PreTrainedModel, reward: bool) -> Lor
         raise InputError(f"{adapter} is a {stored.get('peft_type')} adapter.", "Name a LoRA adapter.")
     if stored.get("task_type") == "SEQ_CLS" and not reward:
         raise InputError(f"{adapter} is a reward model's adapter.", "Name one that was trained by sft or dpo.")
-    if stored.get("trainable_token_indices") and skeleton.config.get_text_config().tie_word_embeddings:
-        cause = f"{adapter} trains single tokens of a tied output head, which TRL's loss cannot read."
-        raise InputError(cause, "Merge it into its base with PEFT, and give the result as --model.")
     _check_base(adapter, stored.get("base_model_name_or_path"), hub.base_name(config))
     lora = LoraConfig.from_pretrained(adapter)
     lora.inference_mode = False
@@ -170,12 +164,13 @@ def _check_base(adapter: str, trained_on: str | None, given: str) -> None:
 def _check_shapes(config: TrainConfig, lora: LoraConfig, skeleton: PreTrainedModel) -> None:
     cause = f"{config.adapter} was made for another base than {hub.base_name(config)}"
     fix = "Give the model that it was trained on as --model."
+    stored, skeleton = read(str(config.adapter), skeleton), copy.deepcopy(skeleton)
     try:
         with torch.device("meta"):
-            wanted = _state(attach(copy.deepcopy(skeleton), lora))
+            vocabulary.grow(skeleton, vocabulary.size_of(lora, stored, skeleton))
+            wanted = _state(attach(skeleton, lora))
     except ValueError as error:
         raise InputError(f"{cause}: {first_line(error)}", fix) from error
-    stored = read(str(config.adapter), skeleton)
     for name in wanted.keys() | stored.keys():
         if name in wanted and name in stored:
             if (have := tuple(stored[name].shape)) != (need := tuple(wanted[name].shape)):

@@ -4,25 +4,23 @@ import copy
 from typing import Any
 
 import torch
-from transformers import (
-    PreTrainedModel,
-    set_seed,
-)
+from peft import LoraConfig
+from transformers import PreTrainedModel, set_seed
 
-from fa2_recipes import console, hardware, hub
+from fa2_recipes import console, hub, parallel
 from fa2_recipes.attention import choice
 from fa2_recipes.attention.interface import packing_obstacle
 from fa2_recipes.config import TrainConfig
-from fa2_recipes.errors import InputError
-from fa2_recipes.models import adapters, classes, towers, weights
+from fa2_recipes.data.tokens.special import embedding_rows
+from fa2_recipes.errors import InputError, first_line
+from fa2_recipes.models import adapters, classes, towers, vocabulary, weights
 from fa2_recipes.precision.policy import four_bit_layers
 
 
 def load(config: TrainConfig, dtype: torch.dtype, *, reward: bool = False) -> PreTrainedModel:
     """The model of `config`, with its adapter unless the method is `full`. With `reward`, it has a `score` head."""
-    if config.strategy.startswith("zero") and dtype == torch.float16:
-        cause = "In fp16, DeepSpeed scales and skips steps by itself, where the guards cannot see it."
-        raise InputError(cause, "Take --strategy fsdp or ddp.")
+    strategy = parallel.named(config.strategy)
+    strategy.check(dtype)
     empty = skeleton(config, reward=reward)
     if config.method == "qlora" and any(name.endswith(".dt_proj") for name, _ in empty.named_modules()):
         raise InputError("Mamba layers read their weights directly, so they cannot be 4-bit.", "Take --method lora.")
@@ -33,11 +31,17 @@ def load(config: TrainConfig, dtype: torch.dtype, *, reward: bool = False) -> Pr
     lora = adapters.settings(config, empty, reward=reward)
     if lora and config.adapter:
         console.say("adapter", f"going on from {config.adapter}; its settings (rank {lora.r}) replace the --lora flags")
+    tokens = embedding_rows(config)
+    if config.special_tokens or config.lora_target_modules != ("all-linear",):
+        # So that a refusal comes before the weights are read.
+        with torch.device("meta"):
+            _trainable(copy.deepcopy(empty), lora, tokens)
     set_seed(config.seed)
-    model = _base(config, dtype, stock_attention, reward)
-    # Again, because loading draws more or fewer random numbers with the method and the device.
-    set_seed(config.seed)
-    model = adapters.attach(model, lora, config.adapter) if lora else model
+    with strategy.loading(empty):
+        model = _base(config, dtype, stock_attention, reward, strategy.load_device(config.method == "qlora"))
+        # Again, because loading draws more or fewer random numbers with the method and the device.
+        set_seed(config.seed)
+        model = _trainable(model, lora, tokens, config.adapter)
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     size = f"{trainable:,} weights train; the base has {empty.num_parameters():,}"
     console.say("model", f"{hub.base_name(config)}, {config.method}: {size}")
@@ -58,9 +62,25 @@ def skeleton(config: TrainConfig, *, reward: bool = False) -> PreTrainedModel:
 def trainable_skeleton(config: TrainConfig, *, reward: bool = False) -> PreTrainedModel:
     """What `load` would give, without weights."""
     empty = skeleton(config, reward=reward)
-    lora = adapters.settings(config, empty, reward=reward)
+    lora, tokens = adapters.settings(config, empty, reward=reward), embedding_rows(config)
     with torch.device("meta"):
-        return adapters.attach(empty, lora) if lora else empty
+        return _trainable(empty, lora, tokens)
+
+
+def _trainable(
+    model: PreTrainedModel, lora: LoraConfig | None, tokens: tuple[list[int], int], adapter: str | None = None
+) -> PreTrainedModel:
+    """`model` with rows for all tokens and with its adapter. `tokens` has the ids whose rows train, and the total."""
+    ids, size = tokens
+    vocabulary.grow(model, size)
+    if lora is None:
+        return model
+    lora = copy.deepcopy(lora)
+    vocabulary.train_rows(lora, model, ids)
+    try:
+        return adapters.attach(model, lora, adapter)
+    except ValueError as error:
+        raise InputError(f"PEFT refuses this adapter: {first_line(error)}", "Change the --lora flags.") from error
 
 
 def _check_quantization(config: TrainConfig, stored: dict[str, Any] | None) -> None:
@@ -75,15 +95,16 @@ def _check_quantization(config: TrainConfig, stored: dict[str, Any] | None) -> N
         raise InputError(cause, "Take --method qlora, or name the model that it was made from.")
 
 
-def _base(config: TrainConfig, dtype: torch.dtype, attention: str | None, reward: bool) -> PreTrainedModel:
-    sharded, quantize = config.strategy == "fsdp", config.method == "qlora"
+def _base(
+    config: TrainConfig, dtype: torch.dtype, attention: str | None, reward: bool, device: torch.device
+) -> PreTrainedModel:
+    quantize = config.method == "qlora"
     model, new_head = weights.read(
         hub.base_name(config),
         revision=hub.base_revision(config),
         trust_remote_code=config.trust_remote_code,
         dtype=torch.float32 if config.method == "full" else dtype,
-        # A model that FSDP will shard may not fit one GPU: it moves there a layer at a time.
-        device="cpu" if sharded and not quantize else hardware.device(),
+        device=device,
         reward=reward,
         quantize=quantize,
         attention=attention,

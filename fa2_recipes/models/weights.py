@@ -74,6 +74,11 @@ def read(
         values = torch.randn(weight.shape, generator=torch.Generator().manual_seed(torch.initial_seed()))
         weight.data.copy_(values * getattr(architecture.get_text_config(), "initializer_range", 0.02))
     four_bit.dequantize_head(model, dtype)
+    if (
+        output := model.get_output_embeddings()
+    ) is not None and output.weight is not model.get_input_embeddings().weight:
+        # Some configs claim a tie that their weights do not have, and PEFT believes the config.
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     if isinstance(model, towers.WithoutTowers):
         model.source = place, revision
         for key, weight in model.named_parameters():
