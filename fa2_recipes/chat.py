@@ -1,11 +1,10 @@
-"""Talk to a finished run, with the template and the stop tokens of its training.
+"""Talk to a trained model, with the template and the stop tokens of its training.
 
     python -m fa2_recipes.chat --run runs/my-sft
 
 Each line is one message. /new forgets the conversation, and Ctrl-D ends it.
 """
 
-import math
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,7 +13,7 @@ from typing import Literal
 
 from fa2_recipes import cli, console
 from fa2_recipes.config.model import require
-from fa2_recipes.config.opening import OpenFlags
+from fa2_recipes.config.opening import OpenFlags, check_generation
 from fa2_recipes.errors import InputError
 
 __all__: list[str] = []
@@ -37,9 +36,7 @@ class Config(OpenFlags):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.max_new_tokens > 0, f"--max_new_tokens is {self.max_new_tokens}.", "Give a number above 0.")
-        is_usable = self.temperature == 0 or 1e-3 <= self.temperature < math.inf
-        require(is_usable, f"--temperature is {self.temperature}.", "Give 0, or 0.001 or more.")
+        check_generation(self.max_new_tokens, self.temperature)
         require(self.prompt is None or bool(self.prompt.strip()), "--prompt is empty.", "Give a message.")
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fa2_recipes import cli, console
+from fa2_recipes.config import fields
 from fa2_recipes.config.model import require
 from fa2_recipes.errors import InputError
 
@@ -21,6 +22,7 @@ class Config:
     """The page to write. Default: report.html in the run's folder, or comparison.html here for several runs."""
 
     def __post_init__(self) -> None:
+        fields.check(self)
         require(bool(self.run), "--run names no folder.", "Name the --output_dir of a training run.")
 
 

@@ -1,6 +1,10 @@
 """The flags that name a trained model, for the commands that use one."""
 
+import math
 from dataclasses import dataclass
+
+from fa2_recipes.config import fields
+from fa2_recipes.config.model import require
 
 
 @dataclass(kw_only=True)
@@ -17,4 +21,10 @@ class OpenFlags:
     """Run the Python code that comes with the base model. A run that was trained with this flag keeps it."""
 
     def __post_init__(self) -> None:
-        self.run = str(self.run)
+        fields.check(self)
+
+
+def check_generation(max_new_tokens: int, temperature: float = 0.0) -> None:
+    require(max_new_tokens > 0, f"--max_new_tokens is {max_new_tokens}.", "Give a number above 0.")
+    is_usable = temperature == 0 or 1e-3 <= temperature < math.inf
+    require(is_usable, f"--temperature is {temperature}.", "Give 0, or 0.001 or more.")

@@ -23,7 +23,7 @@ class Conversation:
             finally:
                 print(flush=True)
         if not answer.ended:
-            console.say("cut off", f"after {answer.tokens} tokens; --max_new_tokens sets the limit", "dim")
+            console.say("cut off", f"after {len(answer.ids)} tokens; --max_new_tokens sets the limit", "dim")
         # Templates, like the training data, have no place for an empty answer.
         if answer.text.strip():
             self.turns += [question, {"role": "assistant", "content": answer.text}]

@@ -41,7 +41,7 @@ def evaluate(variants: Variants, held: Rows, answers: int, max_new_tokens: int) 
             written[name] = [one for batch in batches for one in generate(model, tokenizer, batch, max_new_tokens)]
         if prompts:
             figures[name]["ends_by_itself"] = scoring.share([answer.ended for answer in written[name]])
-            figures[name]["answer_tokens"] = {"value": fmean(answer.tokens for answer in written[name])}
+            figures[name]["answer_tokens"] = {"value": fmean(len(answer.ids) for answer in written[name])}
 
     reference: str | None = START if run.flags.get("adapter") else BASE
     if run.task == "dpo" and reference in pairs:

@@ -1,23 +1,37 @@
-"""Generates answers that stop where training ended a turn."""
+"""Generates answers in batches. They stop where training ended a turn."""
 
+import gc
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, TextStreamer
+from peft.helpers import disable_input_dtype_casting
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, TextStreamer
 
-from fa2_recipes import data, hardware
+from fa2_recipes import console, data, hardware, processes
+from fa2_recipes.inference import batches
+
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
 class Answer:
     text: str
-    tokens: int
+    ids: list[int]
+    """Without the stop token."""
     ended: bool
     """Whether the model wrote a stop token, and was not cut off."""
+
+    @classmethod
+    def of(cls, tokenizer: Any, ids: list[int], stops: list[int]) -> "Answer":
+        """The answer that `ids` spell, up to the first of the `stops`."""
+        end = next((at for at, token in enumerate(ids) if token in stops), len(ids))
+        return cls(tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False), ids[:end], ended=end < len(ids))
 
 
 def stop_ids(model: Any, tokenizer: Any) -> list[int]:
@@ -32,6 +46,19 @@ def positions(model: Any) -> int:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
 
 
+@contextmanager
+def predicting(model: Any, dtype: torch.dtype | None) -> Iterator[None]:
+    """No gradients, and autocast if `dtype` is half precision."""
+    half = dtype in (torch.bfloat16, torch.float16)
+    with ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.autocast(hardware.device().type, dtype if half else None, enabled=half))
+        if half:
+            # PEFT would copy each layer's input to fp32, only for autocast to copy it back.
+            stack.enter_context(disable_input_dtype_casting(model))
+        yield
+
+
 def generate(
     model: Any,
     tokenizer: Any,
@@ -39,30 +66,105 @@ def generate(
     max_new_tokens: int,
     temperature: float = 0.0,
     stream: Callable[[str], None] | None = None,
+    *,
+    progress: Callable[[float], None] = lambda _: None,
+    sharded: bool = False,
 ) -> list[Answer]:
-    """One answer to each prompt. `stream` gets the text of a single answer as it grows."""
-    stops, width = stop_ids(model, tokenizer), max(map(len, prompts))
-    ids = [[tokenizer.pad_token_id] * (width - len(prompt)) + prompt for prompt in prompts]
-    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-    settings = GenerationConfig(
-        max_new_tokens=min(max_new_tokens, positions(model) - width),
-        eos_token_id=stops,
-        pad_token_id=tokenizer.pad_token_id,
-        use_cache=True,
-        **({"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {"do_sample": False}),
-    )
-    with _without_own_settings(model):
-        output = model.generate(
-            input_ids=torch.tensor(ids, device=hardware.device()),
-            attention_mask=torch.tensor(mask, device=hardware.device()),
-            generation_config=settings,
-            streamer=stream and _Streamer(tokenizer, stops, stream),
-        )
-    answers = []
-    for new in output[:, width:].tolist():
-        end = next((at for at, token in enumerate(new) if token in stops), len(new))
-        answers.append(Answer(tokenizer.decode(new[:end], clean_up_tokenization_spaces=False), end, end < len(new)))
+    """One answer to each of any number of prompts. A batch that runs out of memory is done again at half the size.
+
+    Args:
+        model: A causal language model, inside `predicting`.
+        tokenizer: Has the chat template, whose end of turn ends an answer.
+        prompts: Token ids. One that leaves the model no position gets an empty answer.
+        max_new_tokens: The most tokens in an answer.
+        temperature: 0 is greedy.
+        stream: Gets the text of a single answer as it grows.
+        progress: Is called at each decoding step with the number of answers that are left, as `progress_bar` wants.
+        sharded: The weights are spread over the processes. All of them must then call with the same prompts.
+    """
+    stops = stop_ids(model, tokenizer)
+    sizes = [(len(prompt), min(max_new_tokens, positions(model) - len(prompt))) for prompt in prompts]
+    waiting = sorted((at for at, (_, limit) in enumerate(sizes) if limit > 0), key=lambda at: -sizes[at][0])
+    room = min(processes.gather(batches.free_memory())) if sharded else batches.free_memory()
+    sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {"do_sample": False}
+    answers = [Answer("", [], ended=False)] * len(prompts)
+    # cuDNN's attention compiles a kernel for each new length, which is at every step.
+    with _without_own_settings(model), sdpa_kernel(_KERNELS):
+        while waiting:
+            batch = waiting[: batches.next_size(model, [sizes[at] for at in waiting], room)]
+            limit = sizes[batch[0]][1]
+            settings = GenerationConfig(
+                max_new_tokens=limit,
+                eos_token_id=stops,
+                pad_token_id=tokenizer.pad_token_id,
+                use_cache=True,
+                **sampling,
+            )
+            try:
+                written = _continued(
+                    model,
+                    [prompts[at] for at in batch],
+                    settings,
+                    logits_processor=LogitsProcessorList([_Counter(progress, len(waiting), len(batch) / limit)]),
+                    streamer=stream and _Streamer(tokenizer, stops, stream),
+                    synced_gpus=sharded,
+                )
+            except torch.OutOfMemoryError:
+                # Shards are gathered by collective calls, from which one process cannot back out alone.
+                if len(batch) == 1 or sharded:
+                    raise
+                written = None
+            if written is None:
+                # Outside the handler, whose traceback holds the batch's tensors.
+                gc.collect()
+                torch.cuda.empty_cache()
+                room = len(batch) // 2 * batches.row_bytes(model, *sizes[batch[0]])
+                console.say("memory", f"ran out with {len(batch):,} answers at once; trying {len(batch) // 2:,}")
+                continue
+            for at, new in zip(batch, written, strict=True):
+                answers[at] = Answer.of(tokenizer, new, stops)
+            del waiting[: len(batch)]
     return answers
+
+
+def _continued(model: Any, prompts: list[list[int]], settings: GenerationConfig, **options: Any) -> list[list[int]]:
+    """The new tokens of one batch, which is padded on the left."""
+    width = max(map(len, prompts))
+    ids = [[settings.pad_token_id] * (width - len(prompt)) + prompt for prompt in prompts]
+    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+    output = model.generate(
+        input_ids=torch.tensor(ids, device=hardware.device()),
+        attention_mask=torch.tensor(mask, device=hardware.device()),
+        generation_config=settings,
+        **options,
+    )
+    return output[:, width:].tolist()
+
+
+@contextmanager
+def progress_bar(label: str, total: int) -> Iterator[Callable[[float], None]]:
+    """Shows a bar on a terminal. Yields a function that takes the number of answers that are left."""
+    terminal = console.terminal()
+    if not terminal.is_terminal:
+        yield lambda _: None
+        return
+    columns = (TextColumn("{task.description}"), BarColumn(20), TaskProgressColumn(), TimeElapsedColumn())
+    bar = Progress(*columns, console=terminal, transient=True, refresh_per_second=2)
+    task = bar.add_task(f"{label}: {total:,} answers", total=total)
+    with console.drawing(bar):
+        yield lambda left: bar.update(task, completed=total - left)
+
+
+class _Counter(LogitsProcessor):
+    """Reports progress at each decoding step. A streamer could too, but would make the host wait for the GPU."""
+
+    def __init__(self, show: Callable[[float], None], left: float, per_step: float) -> None:
+        self._show, self._left, self._per_step = show, left, per_step
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        self._left -= self._per_step
+        self._show(self._left)
+        return scores
 
 
 @contextmanager

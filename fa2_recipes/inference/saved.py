@@ -12,7 +12,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from fa2_recipes import hub, records
+from fa2_recipes import hub, identity, records
 from fa2_recipes.config import DataConfig
 from fa2_recipes.config.model import require
 from fa2_recipes.config.opening import OpenFlags
@@ -69,12 +69,20 @@ class SavedModel:
         """False for a finished run that trained all weights, since its folder is a whole model."""
         return self.method != "full" or self.step is not None
 
+    @property
+    def is_as_finished(self) -> bool:
+        """Whether this is the model that the run's report describes."""
+        is_changed = self._given.allow_changed_base or self.method != self.flags.get("method")
+        return self.step is None and not is_changed
+
     def check_base(self) -> None:
         """Sets `base` and `revision` to the model that training began from. Raises if it is gone or has changed."""
-        self.base = self._given.model or self.base
-        fix = "Put it back, or name its new place with --model."
-        is_gone = Path(self.base).is_absolute() and not Path(self.base).is_dir()
-        require(not is_gone, f"The base model of {self.name} was in {self.base}, which is gone.", fix)
+        if self.run_folder is not None:
+            given = self._given
+            self.base, commit = identity.recorded_base(
+                self.run_folder, self.record, given.model, given.allow_changed_base
+            )
+            self.revision = commit or (self.revision if self.base == self.record["base_model"] else None)
 
     def data_config(self, **changes: Any) -> DataConfig:
         """The run's data flags, with the tokenizer and the template that it saved."""
@@ -105,8 +113,7 @@ class SavedModel:
     def _open_run(self) -> None:
         record = records.read_run(self.folder)
         if (status := record["status"]) != "finished":
-            steps = [int(n) for path in self.folder.iterdir() if (n := path.name.removeprefix("checkpoint-")).isdigit()]
-            newest = f"Give --run {self.folder / f'checkpoint-{max(steps)}'}, or let" if steps else "Let"
+            newest = next((f"Give --run {path}, or let" for _, path in records.checkpoints(self.folder)), "Let")
             raise InputError(
                 f"The run in {self.name} {_UNFINISHED.get(status, f'has the status {status!r}')}, "
                 "so it has no trained model.",
@@ -128,6 +135,8 @@ class SavedModel:
         self._read_record(run_folder, records.read_run(run_folder))
         fix = f"Take another checkpoint in {run_folder}. A run keeps only its newest ones."
         require(self.folder.is_dir(), f"There is no folder {self.name}.", fix)
+        if damage := records.checkpoint_damage(self.folder):
+            raise InputError(f"{self.name} is damaged: {damage}.", fix)
         if self.method != "full":
             self._copy = tempfile.TemporaryDirectory(prefix="fa2_recipes-")
             try:

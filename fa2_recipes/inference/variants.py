@@ -2,20 +2,22 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model_state_dict
-from safetensors.torch import load_file
 from transformers import PreTrainedModel, set_seed
 from transformers.utils import logging as transformers_logging
 
 from fa2_recipes import console, data, hardware, hub, precision, records
+from fa2_recipes.data.tokens import special
 from fa2_recipes.errors import InputError, first_line
+from fa2_recipes.inference.generation import predicting
 from fa2_recipes.inference.saved import SavedModel
-from fa2_recipes.models import adapter_names, adapters, weights
+from fa2_recipes.models import adapter_names, adapters, vocabulary, weights
 from fa2_recipes.precision.policy import DTYPES, dtype_name
+from fa2_recipes.training.checkpoints import read_weights
 
 BASE, START, TUNED = "base", "start", "tuned"
 _INITS_IN_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
@@ -52,6 +54,7 @@ class Variants:
         self.tokenizer = data.load_tokenizer(run.data_config())
         if not sys.stderr.isatty():
             transformers_logging.disable_progress_bar()
+        hardware.avoid_fragmentation()
         self._start: str | None = None
         self._whole_base: PreTrainedModel | None = None
         self._shares_base = False
@@ -86,9 +89,8 @@ class Variants:
     @contextmanager
     def use(self, name: str) -> Iterator[Any]:
         """Yields one of the three, without gradients and under the autocast of training."""
-        half = self._dtype in (torch.bfloat16, torch.float16)
         try:
-            with self._switch(name) as model, torch.no_grad(), _autocast(self._dtype if half else None):
+            with self._switch(name) as model, predicting(model, self._dtype):
                 yield model
         except torch.OutOfMemoryError as error:
             fix = "Free the GPU, give shorter texts, or run on the CPU with CUDA_VISIBLE_DEVICES= before the command."
@@ -106,7 +108,8 @@ class Variants:
                 adapters.restore(self.model, str(self.run.folder))
         elif not self._shares_base:
             if self._whole_base is None:
-                self.run.check_base()
+                if not self.run.needs_base:
+                    self.run.check_base()
                 self._whole_base = self._cast(self._load(self.run.base, self.run.revision))
             yield self._whole_base
         else:
@@ -129,12 +132,15 @@ class Variants:
         )
         if new_head and name != run.base:
             raise InputError(f"{name} lacks its score head.", "Restore it from a copy.")
+        if run.method == "full":
+            # An adapter adds the rows of its --special_tokens itself.
+            vocabulary.grow(model, special.vocabulary_size(self.tokenizer, model.config))
         model.config.pad_token_id = model.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
         return model
 
     def _from_checkpoint(self) -> PreTrainedModel:
         # Read before the base, since a run that is still going removes its older checkpoints.
-        trained = load_file(self.run.folder / "trainable.safetensors")
+        trained = read_weights(self.run.folder)
         model = self._load(self.run.base, self.run.revision)
         for name, values in adapter_names.fit_weights(trained, model).items():
             model.get_parameter(name).data.copy_(values)
@@ -164,7 +170,3 @@ class Variants:
         if self._dtype:
             precision.cast_frozen(model, self._dtype)
         return model.eval()
-
-
-def _autocast(dtype: torch.dtype | None) -> AbstractContextManager[Any]:
-    return torch.autocast(hardware.device().type, dtype, enabled=dtype is not None)

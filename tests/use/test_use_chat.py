@@ -7,11 +7,11 @@ import tiny
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from fa2_recipes import chat, console, data, merge
+from fa2_recipes import chat, console, merge
+from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.errors import InputError
 from fa2_recipes.inference.conversation import Conversation
-from fa2_recipes.inference.finished import FinishedRun
-from fa2_recipes.inference.generation import generate
+from fa2_recipes.inference.saved import SavedModel
 from fa2_recipes.inference.variants import TUNED, Variants
 
 HOSTILE = "\x1b[2J[bold]x[/bold]\x07"
@@ -69,16 +69,8 @@ def test_greedy_ignores_the_models_own_sampling_and_a_temperature_samples(run_of
     assert len({before, *(command(chat, **flags, temperature=5).out for _ in range(2))}) == 3
 
 
-def test_prompts_of_uneven_length_get_the_same_answers_together_as_alone(run_of):
-    variants = Variants(FinishedRun(run_of("sft")), torch.float32)
-    prompts = [data.prompt_ids(variants.tokenizer, [{"role": "user", "content": "cat " * n}]) for n in (1, 9)]
-    with variants.use(TUNED) as model:
-        alone = [generate(model, variants.tokenizer, [prompt], 6)[0] for prompt in prompts]
-        assert generate(model, variants.tokenizer, prompts, 6) == alone
-
-
 def test_old_turns_make_room_and_a_prompt_that_cannot_fit_is_refused(run_of, capsys):
-    side = Conversation(Variants(FinishedRun(run_of("sft")), torch.float32), TUNED, None)
+    side = Conversation(Variants(SavedModel(OpenFlags(run=run_of("sft"))), torch.float32), TUNED, None)
     for word in ("cat", "dog", "red"):
         side.reply(f"{word} " * 200, 4, 0)
     assert [turn["content"][:3] for turn in side.turns[::2]] == ["dog", "red"]

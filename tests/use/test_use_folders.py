@@ -40,7 +40,7 @@ UNUSABLE = {
     "was interrupted": edit("run.json", status="interrupted"),
     "failed, so it has no trained model": edit("run.json", status="failed"),
     "lacks the recipe": edit("run.json", results={}),
-    "which is gone": edit("run.json", base_model="/no/such/model"),
+    "which is gone": edit("run.json", base_model="/no/such/model", config={"method": "qlora"}),
     "has lost its adapter_model.safetensors": remove("adapter_model.safetensors"),
     "has lost its chat_template.jinja": remove("chat_template.jinja"),
     "adapter_model.safetensors is damaged": cut("adapter_model.safetensors"),
