@@ -38,20 +38,21 @@ def reporting() -> Iterator[None]:
     """Wraps a whole command."""
     # On a CPU, importing bitsandbytes asks for an inference kernel from the Hub that training must not use anyway.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    try:
-        yield
-    except Stopped as stop:
-        console.say("run", stop.cause)
-        sys.exit(stop.exit_code)
-    except RecipeError as error:
-        console.fail(str(error))
-        sys.exit(error.exit_code)
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except BrokenPipeError:
-        # The reader (`| head`) has left. Python would fail again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
+    with console.surviving("stderr"):
+        try:
+            yield
+        except Stopped as stop:
+            console.say("run", stop.cause)
+            sys.exit(stop.exit_code)
+        except RecipeError as error:
+            console.fail(str(error))
+            sys.exit(error.exit_code)
+        except KeyboardInterrupt:
+            sys.exit(130)
+        except BrokenPipeError:
+            # The reader (`| head`) has left. Python would fail again when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(141)
 
 
 def parse(config_class: type[C], argv: Sequence[str] | None = None, description: str | None = None) -> C:

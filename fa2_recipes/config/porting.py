@@ -95,7 +95,7 @@ def _batch_size(port: _Port) -> None:
         "per_device_train_batch_size": port.trl.get("per_device_train_batch_size", _TRL_MICRO_BATCH),
         "gradient_accumulation_steps": port.trl.get("gradient_accumulation_steps", 1),
         # `plan` is told the number of processes. A launcher sets WORLD_SIZE.
-        "processes": " ".join(port.flags.get("processes", ())) or os.environ.get("WORLD_SIZE", 1),
+        "processes": " ".join(port.flags.get("processes", ())) or os.environ.get("WORLD_SIZE", "1"),
     }
     if not counts.keys() & port.trl.keys():
         return

@@ -39,11 +39,13 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         lines: dict[str, int] = {}
-        for key, _ in node.value:
+        for key, value in node.value:
             if (name := str(key.value)) in lines:
                 problem = f"the key {name!r} is repeated from line {lines[name]}"
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark, note="Keep one of the two.")
             lines[name] = key.start_mark.line + 1
+            if value.value == "" and value.tag.endswith(":null"):
+                console.warn(f"The key {name!r} on line {lines[name]} has no value, so it keeps its default.")
         return super().construct_mapping(node, deep)
 
 
