@@ -1,24 +1,27 @@
 """FSDP2: each decoder layer, and the rest of the model as one unit, is sharded over the processes."""
 
+from pathlib import Path
+from typing import Any
+
 import torch
+import torch.distributed.checkpoint as dcp
 from accelerate import Accelerator
-from torch import nn
+from torch import Tensor, nn
+from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from fa2_recipes import hardware, processes
-from fa2_recipes.architecture import base_of
-from fa2_recipes.parallel.strategy import Strategy
+from fa2_recipes.parallel import files, loading, sharding
+from fa2_recipes.parallel.strategy import Rename, Strategy
 from fa2_recipes.precision.policy import four_bit_layers
 
 
 class Fsdp(Strategy):
+    """Each process writes its own part of a checkpoint, and any number of processes can read it."""
+
     name = "fsdp"
     shards_weights = shards_state = places_model = True
-
-    def load_device(self, quantize: bool) -> torch.device:
-        # The model may not fit one GPU: it moves there a layer at a time.
-        return hardware.device() if quantize else torch.device("cpu")
 
     def wrap(self, model: nn.Module, accelerator: Accelerator, dtype: torch.dtype) -> None:
         """Shards `model` in place.
@@ -26,9 +29,6 @@ class Fsdp(Strategy):
         Accelerate's own FSDP2 set-up reduces gradients in half precision, and on a CPU it silently runs DDP. So the
         sharding is done here, and accelerate adds autocast, the optimizer's wrapper and loss scaling.
         """
-        for _, layer in four_bit_layers(model):
-            # FSDP shards floating-point tensors only. The bytes stay as they are.
-            layer.weight.data, layer.quant_storage = layer.weight.data.flatten().view(dtype)[:, None], dtype
         everything_trains = all(weight.requires_grad for weight in model.parameters())
         policy = MixedPrecisionPolicy(
             # Whole layers travel in the compute dtype. Beside an adapter they are in it already, or are 4-bit.
@@ -38,9 +38,62 @@ class Fsdp(Strategy):
             cast_forward_inputs=False,
         )
         mesh = init_device_mesh(hardware.device().type, (processes.count(),))
-        layer_classes = base_of(model)._no_split_modules or ()
-        layers = [module for module in model.modules() if type(module).__name__ in layer_classes]
-        for module in (*reversed(layers), model):
+        for module, weights in sharding.units(model).items():
+            loading.make_whole(weights, own_rows_only=True)
+            for _, layer in four_bit_layers(module):
+                if not isinstance(layer.weight, dtensor.DTensor):
+                    # FSDP shards floating-point tensors only. The bytes stay as they are.
+                    layer.weight.data, layer.quant_storage = layer.weight.data.flatten().view(dtype)[:, None], dtype
             fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+            for weight in weights:
+                # FSDP has put new parameters in their place. Whatever still refers to these must not keep them whole.
+                weight.data = weight.data.new_empty(0)
         # Marked as prepared, the model gets no DDP wrapper from the Trainer.
         accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
+
+    def save(self, folder: Path, model: nn.Module, optimizer: Any) -> None:
+        stored, shards = optimizer.state_dict(), _weights(model)
+        # The optimizer's own dicts must stay as they are.
+        stored["state"] = {index: dict(state) for index, state in stored["state"].items()}
+        for index, state in stored["state"].items():
+            for name, value in state.items():
+                if isinstance(value, dtensor.DTensor):
+                    dim = getattr(value.placements[0], "dim", None)
+                    shards[f"state.{index}.{name}"] = value.redistribute(placements=_placements(dim))
+                    state[name] = {"shape": value.shape, "dtype": value.dtype, "sharded_dim": dim}
+        with files.plain_errors():
+            dcp.save(shards, checkpoint_id=folder / files.SHARDS)
+        if processes.rank() == 0:
+            torch.save(stored, folder / files.OPTIMIZER)
+
+    def restore_weights(self, folder: Path, model: nn.Module, rename: Rename) -> None:
+        if not (folder / files.SHARDS).is_dir():
+            super().restore_weights(folder, model, rename)
+            return
+        with files.plain_errors():
+            dcp.load(_weights(model), checkpoint_id=folder / files.SHARDS)
+
+    def restore_state(self, folder: Path, states: dict[int, dict[str, Any]], weights: dict[int, Any]) -> None:
+        shards = {}
+        for index, state in states.items():
+            for name, value in state.items():
+                if isinstance(value, dict) and "sharded_dim" in value:
+                    layout = _placements(value["sharded_dim"])
+                    state[name] = dtensor.empty(
+                        value["shape"], dtype=value["dtype"], device_mesh=weights[index].device_mesh, placements=layout
+                    )
+                    shards[f"state.{index}.{name}"] = state[name]
+                elif torch.is_tensor(value):
+                    # Format 1 holds whole tensors.
+                    state[name] = sharding.like(weights[index], value)
+        if shards:
+            with files.plain_errors():
+                dcp.load(shards, checkpoint_id=folder / files.SHARDS)
+
+
+def _weights(model: nn.Module) -> dict[str, Tensor]:
+    return {files.WEIGHT_PREFIX + name: w.detach() for name, w in model.named_parameters() if w.requires_grad}
+
+
+def _placements(dim: int | None) -> list[dtensor.Placement]:
+    return [dtensor.Replicate() if dim is None else dtensor.Shard(dim)]

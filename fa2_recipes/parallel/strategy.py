@@ -1,19 +1,18 @@
 """What a strategy does for a run, in the order in which it is asked: load, wrap, backward, clip, save, restore."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from accelerate import Accelerator
-from safetensors.torch import load_file
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from fa2_recipes import hardware, processes
-from fa2_recipes.parallel import sharding
+from fa2_recipes.parallel import files, loading, sharding
 
-WEIGHTS, OPTIMIZER = "trainable.safetensors", "optimizer.pt"
 Rename = Callable[[dict[str, Tensor], nn.Module], dict[str, Tensor]]
 """Gives the weights of an older checkpoint the names that they have in the model now."""
 
@@ -38,10 +37,9 @@ class Strategy:
         """Where the weights are read to."""
         return hardware.device()
 
-    @contextmanager
-    def loading(self, skeleton: nn.Module) -> Iterator[None]:
-        """Wraps reading the weights and attaching the adapter. `skeleton` is the base model without weights."""
-        yield
+    def loading(self, skeleton: nn.Module | None = None) -> AbstractContextManager[None]:
+        """Wraps reading the weights and attaching the adapter. Sharded weights are placeholders until `wrap`."""
+        return loading.in_shards() if self.shards_weights and processes.count() > 1 else nullcontext()
 
     def wrap(self, model: nn.Module, accelerator: Accelerator, dtype: torch.dtype) -> None:
         """Prepares `model` in place, before its first forward pass."""
@@ -65,37 +63,41 @@ class Strategy:
         """Clips the gradients to `max_norm`, and returns their norm before that."""
         return sharding.whole(accelerator.clip_grad_norm_(weights, max_norm))
 
-    def whole(self, weight: nn.Parameter) -> Tensor:
-        """The whole fp32 value of a trainable weight."""
+    def whole(self, weight: Tensor) -> Tensor:
+        """The whole value of one of the model's tensors. If it trains, that is fp32."""
         return sharding.whole(weight)
 
+    def collect(self, weights: dict[str, Any]) -> dict[str, Tensor]:
+        """The whole `weights` in the first process's host memory. The others get an empty dict."""
+        gathered = ((name, self.whole(weight)) for name, weight in weights.items())
+        return {name: values.detach().cpu() for name, values in gathered if processes.rank() == 0}
+
     def save(self, folder: Path, model: nn.Module, optimizer: Any) -> None:
-        """Writes the optimizer's state into a checkpoint."""
-        stored = optimizer.state_dict()
-        stored["state"] = {
-            index: {name: sharding.collected(value) for name, value in state.items()}
-            for index, state in stored["state"].items()
-        }
+        """Writes the trainable weights, by their modules' names, and the optimizer's state into a checkpoint."""
+        weights = self.collect({name: weight for name, weight in model.named_parameters() if weight.requires_grad})
         if processes.rank() == 0:
-            torch.save(stored, folder / OPTIMIZER)
+            save_file(weights, folder / files.WEIGHTS)
+            torch.save(optimizer.state_dict(), folder / files.OPTIMIZER)
 
     def restore(self, folder: Path, model: nn.Module, optimizer: Any, rename: Rename) -> None:
         """Reads the trainable weights and the optimizer's state from a checkpoint."""
         self.restore_weights(folder, model, rename)
-        stored = torch.load(folder / OPTIMIZER, map_location="cpu")
+        stored = torch.load(folder / files.OPTIMIZER, map_location="cpu")
         weights: dict[int, Tensor] = {}
         for group, ours in zip(stored["param_groups"], optimizer.param_groups, strict=True):
             if len(group["params"]) > len(ours["params"]):
                 # Format 1 listed the towers of a multimodal model, which never got a gradient or a state.
                 group["params"] = [index for index in group["params"] if index in stored["state"]]
             weights |= zip(group["params"], ours["params"], strict=True)
-        for index, state in stored["state"].items():
-            state |= {name: sharding.like(weights[index], v) for name, v in state.items() if torch.is_tensor(v)}
+        self.restore_state(folder, stored["state"], weights)
         optimizer.load_state_dict(stored)
+
+    def restore_state(self, folder: Path, states: dict[int, dict[str, Any]], weights: dict[int, Any]) -> None:
+        """Replaces the stored `states` of the optimizer, in place, by this process's part of them."""
 
     def restore_weights(self, folder: Path, model: nn.Module, rename: Rename) -> None:
         """Reads only the trainable weights."""
-        values = rename(load_file(folder / WEIGHTS), model)
+        values = rename(files.read_weights(folder), model)
         for name, weight in model.named_parameters():
             if weight.requires_grad:
                 self.assign(weight, values[name])

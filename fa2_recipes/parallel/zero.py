@@ -4,18 +4,20 @@ Through accelerate, DeepSpeed steps inside the last backward pass, before any gu
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from accelerate import Accelerator
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from fa2_recipes import processes
 from fa2_recipes.architecture import base_of
 from fa2_recipes.errors import InputError
+from fa2_recipes.parallel import files, loading, sharding
 from fa2_recipes.parallel.strategy import Rename, Strategy
 
 _TAG = "zero"
@@ -25,6 +27,9 @@ class Zero2(Strategy):
     name = "zero2"
     stage: ClassVar[int] = 2
     shards_state = owns_gradients = True
+
+    def __init__(self) -> None:
+        self._until_started = ExitStack()
 
     def check(self, dtype: torch.dtype | None = None) -> None:
         if find_spec("deepspeed") is None:
@@ -36,6 +41,7 @@ class Zero2(Strategy):
     def wrap_optimizer(
         self, model: nn.Module, accelerator: Accelerator, create: Callable[[], Any], dtype: torch.dtype, max_norm: float
     ) -> tuple[nn.Module, torch.optim.Optimizer]:
+        self._until_started.close()
         # Autocast goes inside DeepSpeed's engine, which turns off one that is around it.
         accelerator.prepare_model(model, evaluation_mode=True)
         self._zero = _ZeroOptimizer(model, create(), self.stage, dtype, max_norm)
@@ -55,10 +61,13 @@ class Zero2(Strategy):
         parts = [part for group in self._zero.optimizer.averaged_gradients.values() for part in group or ()]
         return processes.add(torch.nn.utils.get_total_norm(parts).square().to(self._zero.engine.device)).sqrt()
 
-    def whole(self, weight: nn.Parameter) -> Tensor:
-        from deepspeed.utils import safe_get_full_fp32_param
+    def whole(self, weight: Tensor) -> Tensor:
+        import deepspeed
 
-        return safe_get_full_fp32_param(weight)
+        if weight.requires_grad:
+            return deepspeed.utils.safe_get_full_fp32_param(weight)
+        with deepspeed.zero.GatheredParameters([weight]):
+            return weight.clone()
 
     def assign(self, weight: nn.Parameter, values: Tensor) -> None:
         import deepspeed
@@ -69,6 +78,12 @@ class Zero2(Strategy):
 
     def save(self, folder: Path, model: nn.Module, optimizer: Any) -> None:
         self._zero.engine.save_checkpoint(folder, _TAG, save_latest=False, exclude_frozen_parameters=True)
+        # Once more in plain files, which open without DeepSpeed.
+        weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        for index, names in enumerate(files.pieces(weights)):
+            if piece := self.collect({name: weights[name] for name in names}):
+                save_file(piece, folder / (f"trainable-{index}.safetensors" if index else files.WEIGHTS))
+            del piece
 
     def restore(self, folder: Path, model: nn.Module, optimizer: Any, rename: Rename) -> None:
         if (count := len(list((folder / _TAG).glob("*optim_states.pt")))) != processes.count():
@@ -83,16 +98,17 @@ class Zero3(Zero2):
     stage = 3
     shards_weights = True
 
+    def wrap(self, model: nn.Module, accelerator: Accelerator, dtype: torch.dtype) -> None:
+        # The path is checked and the memory planned before DeepSpeed starts, since that hides the weights' shapes.
+        self._until_started.enter_context(loading.gathering_in_forward(model))
+
 
 class _ZeroOptimizer(torch.optim.Optimizer):
     """DeepSpeed keeps fp32 master weights, and gives the modules copies in the compute dtype."""
 
     def __init__(self, model: nn.Module, optimizer: Any, stage: int, dtype: torch.dtype, max_norm: float) -> None:
         import deepspeed
-        from deepspeed.utils import safe_set_full_fp32_param
 
-        # DeepSpeed makes its masters from the copies that it has rounded.
-        exact = {weight: weight.detach().to("cpu", copy=True) for weight in model.parameters() if weight.requires_grad}
         settings = {
             "train_micro_batch_size_per_gpu": 1,
             "gradient_clipping": max_norm,
@@ -103,9 +119,23 @@ class _ZeroOptimizer(torch.optim.Optimizer):
             "zero_allow_untested_optimizer": True,
             "steps_per_print": 2**62,
         }
+        # DeepSpeed makes its masters from the copies that it has rounded, so each process keeps its exact rows.
+        exact: dict[nn.Parameter, tuple[Tensor, torch.Size]] = {}
+        partitioned: Any = None
+        for weight in model.parameters():
+            loading.make_whole([weight])
+            if weight.requires_grad and dtype != torch.float32:
+                exact[weight] = sharding.rows(weight.detach().flatten()).to("cpu", copy=True), weight.shape
+            if stage == 3:
+                # One at a time: DeepSpeed would take the model whole.
+                weight.data = weight.data.to(dtype)
+                if partitioned is None:
+                    deepspeed.zero.Init(nn.ParameterList([partitioned := weight]), config_dict_or_path=settings)
+                partitioned.convert_to_zero_parameters([weight])
         self.engine, self.optimizer, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
-        for weight, values in exact.items():
-            safe_set_full_fp32_param(weight, values.to(self.engine.device))
+        for weight, (rows, shape) in exact.items():
+            values = sharding.join(rows.to(self.engine.device), torch.Size([shape.numel()]))
+            deepspeed.utils.safe_set_full_fp32_param(weight, values.view(shape))
         if stage == 3 and (head := base_of(model).get_output_embeddings()) is not None:
             # TRL reads the head's weight without calling the head, so nothing else would gather it.
             for weight in head.parameters():

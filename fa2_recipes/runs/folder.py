@@ -61,9 +61,7 @@ class RunFolder:
     def begin(self, record: dict[str, Any], step: int | None) -> None:
         """Clears away what the earlier run wrote after `step`, or all of it. No weights are deleted yet."""
         for path in self._damaged:
-            console.say(
-                "run", f"{path} is set aside as {storage.set_aside(path)}, for you to mend or delete"
-            )
+            console.say("run", f"{path} is set aside as {storage.set_aside(path)}, for you to mend or delete")
         if step is None and self.earlier:
             self._clear(self.earlier)
         records.write_run(self.path, record)
@@ -118,9 +116,7 @@ class RunFolder:
         for step, path in records.checkpoints(self.path):
             if (damage := records.checkpoint_damage(path)) is None:
                 if self.config.overwrite:
-                    console.say(
-                        "run", "--overwrite began this very run, so it goes on; delete the folder to restart"
-                    )
+                    console.say("run", "--overwrite began this very run, so it goes on; delete the folder to restart")
                 return step, path
             console.warn(f"{path} is ignored: {damage}")
             self._damaged.append(path)

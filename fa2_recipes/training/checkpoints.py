@@ -1,4 +1,4 @@
-"""Saves and restores a trainer's state in one format, whatever the strategy and the number of processes."""
+"""Saves and restores a trainer's state at the moments and in the places that a run chooses."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
-from transformers import GenerationConfig, Trainer
+from transformers import Trainer
 from typing_extensions import override
 
 from fa2_recipes import processes
 from fa2_recipes.errors import GuardError
 from fa2_recipes.models.adapter_names import fit_weights
-from fa2_recipes.parallel import sharding
-from fa2_recipes.parallel.strategy import WEIGHTS
+from fa2_recipes.parallel.files import read_weights as read_weights
+from fa2_recipes.precision.updates import trained_tensors
+from fa2_recipes.training import model_files
 from fa2_recipes.training.loop import StepLoop
 
 SCHEDULER = "scheduler.pt"
@@ -45,49 +45,24 @@ class Checkpoints(StepLoop):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Writes plain PEFT or transformers files, in fp32. Every process must call it."""
         folder = Path(output_dir or self.args.output_dir)
-        weights = self._trainable_weights()
-        if processes.rank() != 0:
-            return
-        for name, weight in weights.items():
-            if not weight.isfinite().all():
-                fix = "Start again with a lower --learning_rate. Earlier checkpoints are kept."
-                raise GuardError(f"{name} is not finite after step {self.state.global_step}; it was not saved.", fix)
+        self._check_finite()
         folder.mkdir(parents=True, exist_ok=True)
-        if self._staging is not None:
-            # By the modules' own names, since the saved formats rename and merge weights.
-            save_file(weights, folder / WEIGHTS)
-            if not isinstance(self.model, PeftModel):
-                return
-        first_names = self._first_names()
-        state = {name: weights[first] for name, first in first_names.items() if first in weights}
         if isinstance(self.model, PeftModel):
-            self.model.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
-            (folder / "README.md").unlink(missing_ok=True)
+            model_files.save_adapter(self.model, self.strategy, folder)
+        elif self._staging is None:
+            model_files.save_whole(self.model, self.strategy, folder)
         else:
-            buffers = {name: value for name, value in self.model.state_dict().items() if name not in state}
-            self._save_whole(folder, buffers | state)
-        self.processing_class.save_pretrained(folder)
-
-    def _save_whole(self, folder: Path, state: dict[str, torch.Tensor]) -> None:
-        if not self.model.can_generate():
-            self.model.save_pretrained(folder, state_dict=state)
+            # In a checkpoint, the strategy's files hold all weights already.
             return
-        # `save_pretrained` refuses the stray sampling settings that many published models have.
-        generation, self.model.generation_config = self.model.generation_config, GenerationConfig()
-        try:
-            self.model.save_pretrained(folder, state_dict=state)
-        finally:
-            self.model.generation_config = generation
-        generation.to_json_file(folder / "generation_config.json")
+        if processes.rank() == 0:
+            self.processing_class.save_pretrained(folder)
 
-    def _first_names(self) -> dict[str, str]:
-        """For each name of a weight, the first name of the same weight. They differ for tied weights."""
-        first = {weight: name for name, weight in self.model.named_parameters()}
-        return {name: first[weight] for name, weight in self.model.named_parameters(remove_duplicate=False)}
-
-    def _trainable_weights(self) -> dict[str, torch.Tensor]:
-        trainable = ((name, weight) for name, weight in self.model.named_parameters() if weight.requires_grad)
-        return {name: sharding.collected(self.strategy.whole(weight)) for name, weight in trainable}
+    def _check_finite(self) -> None:
+        # A sum is finite only if all its terms are, and needs no tensor of their size.
+        own = [part.name for part in trained_tensors(self.model, self.optimizer) if not part.value().sum().isfinite()]
+        if spoilt := [name for names in processes.gather(own) for name in names]:
+            fix = "Start again with a lower --learning_rate. Earlier checkpoints are kept."
+            raise GuardError(f"{spoilt[0]} is not finite after step {self.state.global_step}; it was not saved.", fix)
 
     def save_extras(self, folder: Path) -> None:
         """For a subclass's own state. Runs on the first process."""
@@ -147,8 +122,3 @@ class Checkpoints(StepLoop):
         # Making the scheduler has set the first step's rate again.
         for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
             group["lr"] = rate
-
-
-def read_weights(checkpoint: Path) -> dict[str, torch.Tensor]:
-    """A checkpoint's whole trainable weights, by their modules' names, in any format. Needs no process group."""
-    return load_file(checkpoint / WEIGHTS)

@@ -1,0 +1,90 @@
+"""Writes a trained model as plain PEFT or transformers files, in fp32."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from peft import PeftModel
+from safetensors import safe_open
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedModel
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import logging as transformers_logging
+
+from fa2_recipes import processes
+from fa2_recipes.parallel import files
+from fa2_recipes.parallel.strategy import Strategy
+
+
+def save_adapter(model: PeftModel, strategy: Strategy, folder: Path) -> None:
+    """Every process must call it, and the first one writes."""
+    state = _with_tied_names(model, strategy.collect({n: w for n, w in model.named_parameters() if w.requires_grad}))
+    if processes.rank() == 0:
+        model.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)
+
+
+def save_whole(model: PreTrainedModel, strategy: Strategy, folder: Path) -> None:
+    """Every process must call it, and the first one writes. A sharded model gets a file for each layer."""
+    weights = dict(model.named_parameters())
+    aliases = dict(model.named_parameters(remove_duplicate=False)).keys() - weights.keys()
+    tensors = {name: weights.get(name, value) for name, value in model.state_dict().items() if name not in aliases}
+    pieces = files.pieces(tensors) if strategy.shards_state else [list(tensors)]
+    paths = [folder / f"model-{index + 1:05}-of-{len(pieces):05}.safetensors" for index in range(len(pieces))]
+    with _without_sampling_settings(model), _without_progress_bars():
+        for index, names in enumerate(pieces):
+            state = _with_tied_names(model, strategy.collect({name: tensors[name] for name in names}))
+            if processes.rank() == 0 and len(pieces) == 1:
+                model.save_pretrained(folder, state_dict=state)
+            elif processes.rank() == 0:
+                # Only one piece goes through the model's own method, which adds the towers of a multimodal model.
+                save = type(model).save_pretrained if index == len(pieces) - 1 else PreTrainedModel.save_pretrained
+                save(model, folder / ".piece", state_dict=state, max_shard_size=2**62)
+                (folder / ".piece" / SAFE_WEIGHTS_NAME).rename(paths[index])
+            del state
+    if processes.rank() == 0 and len(pieces) > 1:
+        shutil.copytree(folder / ".piece", folder, dirs_exist_ok=True)
+        shutil.rmtree(folder / ".piece")
+        _write_index(folder, paths)
+    if processes.rank() == 0 and model.can_generate():
+        model.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def _with_tied_names(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """`state`, with each tied weight under its other names too."""
+    first = {weight: name for name, weight in model.named_parameters()}
+    named = model.named_parameters(remove_duplicate=False)
+    return state | {name: state[first[weight]] for name, weight in named if first[weight] in state}
+
+
+def _write_index(folder: Path, paths: list[Path]) -> None:
+    places = {key: path.name for path in paths for key in safe_open(path, "pt").keys()}  # noqa: SIM118
+    index = {"metadata": {"total_size": sum(path.stat().st_size for path in paths)}, "weight_map": places}
+    (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+
+
+@contextmanager
+def _without_sampling_settings(model: Any) -> Iterator[None]:
+    """`save_pretrained` refuses the stray sampling settings that many published models have."""
+    if not model.can_generate():
+        yield
+        return
+    generation, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        yield
+    finally:
+        model.generation_config = generation
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    was_enabled = transformers_logging.is_progress_bar_enabled()
+    transformers_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            transformers_logging.enable_progress_bar()
