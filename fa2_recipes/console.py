@@ -98,6 +98,15 @@ def warn(message: str) -> None:
     say("warning", message, "bold yellow")
 
 
+def alert(title: str, *lines: str) -> None:
+    """A warning that must not be missed, between two rules. Its lines stay whole, so that a command can be copied."""
+    console = terminal()
+    console.rule(Text(f"WARNING: {title}", "bold red"), characters="!", style="bold red")
+    for line in lines:
+        console.print(Text(plain(line), "bold"), soft_wrap=True)
+    console.rule(characters="!", style="bold red")
+
+
 def fail(message: str) -> None:
     """An error, shown by whichever process met it."""
     console = terminal()

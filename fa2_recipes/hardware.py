@@ -1,11 +1,20 @@
-"""The device that this process trains on."""
+"""The device that this process trains on, and what keeps it from using a GPU well."""
 
+import functools
 import os
 import platform
+import re
+import shutil
+import subprocess
+import sysconfig
 from typing import Any
 
 import psutil
 import torch
+
+from fa2_recipes import console
+
+COMPILER_FIX = "Install gcc and Python's headers, as with `apt-get install gcc python3-dev`."
 
 
 def device() -> torch.device:
@@ -67,3 +76,64 @@ def describe() -> dict[str, Any]:
         "cuda": torch.version.cuda if on_gpu else None,
         "processes": int(os.environ.get("WORLD_SIZE", 1)),
     }
+
+
+def unusable_gpu() -> tuple[str, str] | None:
+    """The cause and the fix, if this machine has an NVIDIA GPU that this build of PyTorch cannot compute on."""
+    build = f"PyTorch {torch.__version__}"
+    if torch.cuda.is_available():
+        major, minor = torch.cuda.get_device_capability(device())
+        built = [int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+        if not built or 10 * major + minor >= min(built):
+            return None
+        return f"{build} has no kernels for the {name()} (compute capability {major}.{minor}).", _install("cu126")
+    if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1") or not shutil.which("nvidia-smi"):
+        return None
+    listing = _nvidia_smi("-L")
+    if "version mismatch" in listing:
+        return "The NVIDIA driver was updated, and the old one is still loaded.", "Restart the machine."
+    if not (gpu := re.match(r"GPU \d+: ([^(\n]+)", listing)):
+        return None
+    cause = f"This machine has a GPU, {gpu[1].strip()}, but {build}"
+    # CUDA 13 needs driver 580 and compute capability 7.5. CUDA 12.6 runs from driver 525, but not on Blackwell.
+    facts = re.search(
+        r"(\d+)\.[\d.]+, (\d+\.\d)", _nvidia_smi("--query-gpu=driver_version,compute_cap", "--format=csv")
+    )
+    driver, capability = (int(facts[1]), float(facts[2])) if facts else (525, 0.0)
+    fix = _install("cu130" if capability >= 10 or (driver >= 580 and capability >= 7.5) else "cu126")
+    if driver < (needed := 580 if capability >= 10 else 525):
+        fix = f"Update the NVIDIA driver from {driver} to {needed} or later. {fix}"
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        fix = f"Check CUDA_VISIBLE_DEVICES, which is {os.environ['CUDA_VISIBLE_DEVICES']}. If that is right: {fix}"
+    reason = f"is built for CUDA {torch.version.cuda} and cannot use it" if torch.version.cuda else "is built for CPUs"
+    return f"{cause} {reason}.", fix
+
+
+def warn_of_unusable_gpu() -> None:
+    if found := unusable_gpu():
+        outcome = "This command will fail." if torch.cuda.is_available() else "This runs on the CPU, many times slower."
+        console.alert("THE GPU IS NOT USED", f"{found[0]} {outcome}", f"Fix: {found[1]}")
+
+
+@functools.cache
+def triton_obstacle() -> str | None:
+    """Why Triton cannot launch kernels here, or None. It compiles a small C module the first time that it runs."""
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if compiler is None or shutil.which(compiler) is None:
+        return "there is no C compiler"
+    command = [compiler, "-fsyntax-only", "-x", "c", f"-I{sysconfig.get_path('include')}", "-"]
+    if subprocess.run(command, input=b"#include <Python.h>\n", capture_output=True).returncode:
+        return f"{compiler} cannot compile against Python.h"
+    return None
+
+
+def _install(build: str) -> str:
+    version, index = torch.__version__.partition("+")[0], f"https://download.pytorch.org/whl/{build}"
+    return f"Run `pip install --force-reinstall torch=={version} --index-url {index}`."
+
+
+def _nvidia_smi(*arguments: str) -> str:
+    try:
+        return subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=30).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return ""

@@ -24,7 +24,7 @@ PROBES = {
     "bf16": "Take --precision fp16 or fp32.",
     "libraries": "Run `pip check`, and reinstall the package that the error names.",
     "bitsandbytes": "Run `pip install --upgrade --force-reinstall --no-deps bitsandbytes`.",
-    "triton": "Triton needs a C compiler and Python's headers (gcc, python3-dev). --fast false trains without it.",
+    "triton": "Triton needs a C compiler and Python's headers (gcc, python3-dev). Without, training is slower.",
     "eager": "Reinstall PyTorch.",
     "sdpa": "Take --attention eager, or reinstall PyTorch.",
     "torch_flash": "Take --attention flash_attn or sdpa.",

@@ -140,7 +140,7 @@ KNOWN = (
         "Triton has no compiler",
         ("Failed to find C compiler", "Python.h: No such file or directory"),
         "Triton compiles a small launcher the first time that it runs.",
-        "Install gcc and Python's headers (python3-dev), or take `--fast false`.",
+        "Install gcc and Python's headers (python3-dev). Without them the recipes leave Triton out, and are slower.",
     ),
     Known(
         "Out of memory",

@@ -5,8 +5,6 @@ import importlib
 import importlib.util
 import json
 import os
-import shutil
-import subprocess
 import sys
 from typing import Any
 
@@ -27,6 +25,8 @@ def _device() -> Check:
 
     from fa2_recipes import hardware
 
+    if unusable := hardware.unusable_gpu():
+        return Check("device", "FAILED", *unusable)
     error = _product_error(torch.float32)
     if hardware.device().type == "cuda":
         (free, total), (major, minor) = torch.cuda.mem_get_info(), torch.cuda.get_device_capability()
@@ -36,11 +36,6 @@ def _device() -> Check:
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         found = f"no GPU, with CUDA_VISIBLE_DEVICES set to {os.environ['CUDA_VISIBLE_DEVICES']!r}"
         return Check("device", "absent", found, "If there is a GPU, unset that variable.")
-    if shutil.which("nvidia-smi") and subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout.startswith(
-        b"GPU"
-    ):
-        fix = "Update the driver, or install a PyTorch for an older CUDA." if torch.version.cuda else PROBES["torch"]
-        return Check("device", "FAILED", "the driver lists a GPU, and PyTorch cannot use it", fix)
     return _judged("device", f"{hardware.name()}, and no GPU: enough for the demo and for small models", error)
 
 
@@ -89,6 +84,8 @@ def _triton() -> Check:
 
     if hardware.device().type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
         return Check("triton", "absent", "its kernels need a GPU, so plain PyTorch stands in")
+    if hardware.device().type == "cuda" and (obstacle := hardware.triton_obstacle()):
+        return Check("triton", "FAILED", obstacle, PROBES["triton"])
     from fa2_recipes.ops import swiglu
 
     dtype = _dtype() if hardware.device().type == "cuda" else torch.float32

@@ -29,6 +29,7 @@ from fa2_recipes.runs.folder import REPLACED, RunFolder
 from fa2_recipes.runs.guards import Checkpointing, FiniteGuard
 from fa2_recipes.runs.progress import Reporter, ScheduleNote
 from fa2_recipes.runs.signals import Signals
+from fa2_recipes.training import machine
 
 
 class Run:
@@ -73,6 +74,7 @@ class Run:
             stack.enter_context(console.surviving("stdout", "stderr"))
             stack.callback(self._folder.close)
             self._owns_group = launch.join(self._config)
+            machine.prepare()
             if self._config.max_memory or hardware.device().type == "cuda":
                 self._check_memory()
             self._resume = processes.on_first(lambda: self._folder.open(self._record))

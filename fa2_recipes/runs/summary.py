@@ -33,6 +33,7 @@ def show(folder: Path, record: dict[str, Any]) -> None:
     console.say("finished", f"{speed}{peak}; saved in {folder}", "bold green")
     if results["eval_before"] and results["eval_after"]:
         console.say("held out", f"before: {held_out(results['eval_before'])}; after: {held_out(results['eval_after'])}")
+    hardware.warn_of_unusable_gpu()
     command = "eval" if results["objective"] == "reward" else "chat"
     console.say("next", f"python -m fa2_recipes.{command} --run {quoted}")
     if results["objective"] == "sft":
