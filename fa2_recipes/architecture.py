@@ -1,5 +1,7 @@
 """Finds a model inside its wrappers and reads sizes off its config, whichever way its family spells them."""
 
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -9,6 +11,22 @@ from transformers import PreTrainedModel
 def base_of(model: nn.Module) -> PreTrainedModel:
     """The transformers model inside PEFT's and other wrappers."""
     return next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+
+
+@contextmanager
+def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Inside, each of these modules computes the given function. Its class and its hooks stay as they are."""
+    before = [(vars(module), vars(module).get("forward")) for module in forwards]
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for attributes, own in before:
+            if own is None:
+                del attributes["forward"]
+            else:
+                attributes["forward"] = own
 
 
 def largest(config: Any, name: str) -> Any:

@@ -42,7 +42,7 @@ def main(config: Config) -> None:
     console.say("path", str(way))
     datasets = [dataset for dataset in (rows.train, rows.eval) if dataset is not None]
     dtype = DTYPES.get(config.precision, torch.bfloat16)
-    footprint, workload = route.needs(model, config, objective, way.path, dtype, datasets, config.processes)
+    footprint, workload = memory.needs(model, config, objective, way, dtype, datasets, config.processes)
     least = memory.least(footprint, workload)
     parts = {
         "weights": footprint.weights,

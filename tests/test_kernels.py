@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 from bitsandbytes.functional import quantize_4bit
-from tiny import attend_with_sums, distance
+from tiny import attend_with_logsumexp, distance
+from torch.nn.functional import gelu as torch_gelu
 from torch.nn.functional import rms_norm as torch_rms_norm
 from torch.nn.functional import silu
 
@@ -16,15 +17,19 @@ from fa2_recipes.attention.backends import Options
 from fa2_recipes.attention.layout import Layout
 from fa2_recipes.ops import (
     attention_backward,
+    attention_forward,
     cells,
+    glu,
+    glu_lora,
     log_softmax,
+    lora_dropout,
     lora_input,
     nf4,
+    norm_weight,
     rms_norm,
     rotary,
     row_sums,
-    swiglu,
-    swiglu_lora,
+    segments,
     tiles,
 )
 
@@ -65,12 +70,22 @@ def assert_close(ours, theirs):
     assert distance(ours, theirs) < TOLERANCE[ours.dtype]
 
 
-@pytest.mark.parametrize("width", [37, 1100])
+def normed(x, weight, offset):
+    return torch_rms_norm(x, x.shape[-1:], None if weight is None else offset + weight.double(), 1e-5)
+
+
+def gated(gate_up, gelu):
+    gate, up = gate_up.chunk(2, dim=1)
+    return (torch_gelu(gate, approximate="tanh") if gelu else silu(gate)) * up
+
+
+@pytest.mark.parametrize(("width", "offset"), [(37, 0.0), (1100, 1.0), (64, None)])
 @pytest.mark.parametrize("adds", [False, True])
-def test_rms_norm(matrix, width, adds):
-    x, dy, residual, weight = matrix(width), matrix(width), matrix(width), matrix(width)[0]
+def test_rms_norm(matrix, width, offset, adds):
+    x, dy, residual = matrix(width), matrix(width), matrix(width)
+    norm = rms_norm.Norm(None, 1e-5) if offset is None else rms_norm.Norm(matrix(width)[0], 1e-5, offset)
     exact = x.double().requires_grad_()
-    y = torch_rms_norm(exact, (width,), weight.double(), 1e-5)
+    y = normed(exact, norm.weight, offset)
     y.backward(dy.double())
     for forward, backward in (
         (rms_norm.forward_reference, rms_norm.backward_reference),
@@ -78,53 +93,73 @@ def test_rms_norm(matrix, width, adds):
     ):
         out, dx = matrix(width), matrix(width)
         copy = x.new_zeros(x.shape)
-        forward(x, weight, 1e-5, out, copy if adds else None)
+        forward(x, norm, out, copy if adds else None, residual if adds else None)
         assert torch.equal(copy, adds * x)
-        backward(dy, x, weight, 1e-5, residual if adds else None, dx)
-        assert_close(out, y)
+        backward(dy, x, norm, residual if adds else None, dx)
+        assert_close(out, y + adds * residual)
         assert_close(dx, exact.grad + adds * residual)
 
 
-@pytest.mark.parametrize(("heads", "size"), [(3, 10), (19, 64)])
-@pytest.mark.parametrize("normed", [False, True])
-def test_rotary(matrix, heads, size, normed):
+@pytest.mark.parametrize(("tokens", "heads", "size"), [(5, 1, 1100), (65, 3, 10)])
+def test_norm_weight(matrix, tokens, heads, size):
+    x, dy = (matrix(heads * size, tokens).unflatten(1, (heads, size)) for _ in range(2))
+    weight = torch.ones(size, dtype=torch.float64, device=DEVICE, requires_grad=True)
+    normed(x.double(), weight, 0.0).backward(dy.double())
+    for grad in (norm_weight.reference, norm_weight.kernel):
+        assert_close(grad(dy, x, 1e-5), weight.grad)
+
+
+@pytest.mark.parametrize(
+    ("heads", "size", "pairs", "interleaved", "offset"),
+    [
+        (3, 10, 5, False, "no norm"),
+        (19, 64, 32, False, 0.0),
+        (5, 512, 256, False, 1.0),
+        (3, 96, 36, False, 1.0),
+        (3, 64, 16, True, "no norm"),
+        (3, 64, 16, True, 0.0),
+        (2, 256, 0, False, "no weight"),
+    ],
+)
+def test_rotary(matrix, heads, size, pairs, interleaved, offset):
     def states():
         return matrix(heads * size).unflatten(1, (heads, size))
 
-    x, dy, angles = states(), states(), torch.randn(5, size // 2, device=DEVICE)
-    norm = (matrix(size)[0], 1e-5) if normed else None
+    x, dy, turns = states(), states(), torch.randn(5, pairs, device=DEVICE)
+    angles = rotary.Angles(turns.cos(), turns.sin(), interleaved) if pairs else None
+    norms = {"no norm": None, "no weight": rms_norm.Norm(None, 1e-5)}
+    norm = norms[offset] if offset in norms else rms_norm.Norm(matrix(size)[0], 1e-5, offset)
     exact = x.double().requires_grad_()
-    y = torch_rms_norm(exact, (size,), norm[0].double(), norm[1]) if normed else exact
-    y = torch.complex(*y.chunk(2, dim=-1)) * torch.polar(torch.ones_like(angles), angles)[:, None]
-    y = torch.cat([y.real, y.imag], dim=-1)
+    y = normed(exact, norm.weight, offset) if norm else exact
+    paired = y[..., : 2 * pairs].unflatten(2, (pairs, 2) if interleaved else (2, pairs))
+    axis = 3 if interleaved else 2
+    turned = torch.complex(*paired.unbind(axis)) * torch.polar(torch.ones_like(turns), turns)[:, None]
+    y = torch.cat([torch.stack([turned.real, turned.imag], axis).flatten(2), y[..., 2 * pairs :]], dim=2)
     y.backward(dy.double())
     for forward, backward in (
         (rotary.forward_reference, rotary.backward_reference),
         (rotary.forward_kernel, rotary.backward_kernel),
     ):
         in_place, dx = states().copy_(x), states()
-        forward(in_place, angles.cos(), angles.sin(), norm, in_place)
-        backward(dy, x, angles.cos(), angles.sin(), norm, dx)
+        forward(in_place, angles, norm, in_place)
+        backward(dy, x, angles, norm, dx)
         assert_close(in_place, y)
         assert_close(dx, exact.grad)
 
 
-@pytest.mark.parametrize("width", [37, 2100])
-def test_swiglu(matrix, width):
+@pytest.mark.parametrize(("width", "gelu"), [(37, False), (2100, False), (2100, True)])
+def test_glu(matrix, width, gelu):
     gate_up, dy = matrix(2 * width), matrix(width)
     exact = gate_up.double().requires_grad_()
-    y = silu(exact[:, :width]) * exact[:, width:]
+    y = gated(exact, gelu)
     y.backward(dy.double())
-    for forward, backward in (
-        (swiglu.forward_reference, swiglu.backward_reference),
-        (swiglu.forward_kernel, swiglu.backward_kernel),
-    ):
-        out, slope, again = matrix(width), matrix(2 * width).copy_(gate_up), matrix(width).copy_(dy)
-        forward(gate_up, out)
-        backward(slope, again)
+    for forward, backward in ((glu.forward_reference, glu.backward_reference), (glu.forward_kernel, glu.backward_kernel)):
+        out, grad, again = matrix(width), matrix(2 * width).copy_(gate_up), matrix(width).copy_(dy)
+        forward(gate_up, out, gelu)
+        backward(grad, again, gelu)
         assert_close(out, y)
         assert_close(again, y)
-        assert_close(slope, exact.grad)
+        assert_close(grad, exact.grad)
 
 
 def needs_tiles(tensor):
@@ -133,35 +168,58 @@ def needs_tiles(tensor):
 
 
 @pytest.mark.parametrize(("tokens", "width", "rank"), [(5, 37, 5), (65, 1104, 16)])
-@pytest.mark.parametrize("gated", [False, True])
-def test_lora_input(matrix, tokens, width, rank, gated):
-    source = matrix(width * (1 + gated), tokens)
+@pytest.mark.parametrize("activation", [None, "silu", "gelu"])
+def test_lora_input(matrix, tokens, width, rank, activation):
+    source, gelu = matrix(width * (2 if activation else 1), tokens), activation == "gelu"
     needs_tiles(source)
     a = source.new_zeros(64, width).T
     a[:, :rank].normal_()
-    exact = silu(source[:, :width].double()) * source[:, width:] if gated else source.double()
+    exact = gated(source.double(), gelu) if activation else source.double()
     for fill in (lora_input.reference, lora_input.kernel):
         values, low = matrix(width, tokens), matrix(64, tokens)
-        fill(source, a, 1.5, values, low)
+        fill(source, a, 1.5, values, low, gelu)
         assert_close(values, exact)
         assert_close(low, 1.5 * exact @ a.double())
 
 
-@pytest.mark.parametrize(("tokens", "width", "rank"), [(5, 37, 5), (1089, 304, 16)])
-def test_swiglu_with_lora(matrix, tokens, width, rank):
-    gate_up, slope, slope_low, x_low = (matrix(count, tokens) for count in (2 * width, width, 64, 64))
+@pytest.mark.parametrize(("tokens", "width", "rank", "adapters"), [(5, 37, 5, 3), (1089, 144, 16, 2), (33, 64, 40, 1)])
+def test_lora_under_dropout(matrix, tokens, width, rank, adapters):
+    x, d_low, start = (matrix(count, tokens) for count in (width, rank * adapters, width))
+    needs_tiles(x)
+    a, masks = torch.randn(rank * adapters, width, device=DEVICE).to(x.dtype), lora_dropout.Masks(2**31 - 5, 0.3, adapters)
+    exact_x, exact_a = x.double().requires_grad_(), a.double().requires_grad_()
+    dropped = [exact_x * masks.factors(adapter, x) for adapter in range(adapters)]
+    image = torch.cat([seen @ own.T for seen, own in zip(dropped, exact_a.chunk(adapters), strict=True)], dim=1)
+    image.backward(d_low.double())
+    for kind in ("reference", "kernel"):
+        drop, project, add_input_grad, a_grad = (
+            getattr(lora_dropout, f"{name}_{kind}") for name in ("drop", "project", "add_input_grad", "a_grad")
+        )
+        out, low, dx = matrix(width, tokens), matrix(rank * adapters, tokens), matrix(width, tokens).copy_(start)
+        drop(x, masks, adapters - 1, out)
+        project(x, a, masks, 1.5, low)
+        add_input_grad(d_low, a, masks, dx)
+        assert_close(out, dropped[-1])
+        assert_close(low, 1.5 * image)
+        assert_close(dx, start + exact_x.grad)
+        assert_close(a_grad(d_low, x, masks), exact_a.grad)
+
+
+@pytest.mark.parametrize(("tokens", "width", "rank", "gelu"), [(5, 37, 5, False), (1089, 304, 16, False), (33, 144, 8, True)])
+def test_glu_with_lora(matrix, tokens, width, rank, gelu):
+    gate_up, dy, dy_low, x_low = (matrix(count, tokens) for count in (2 * width, width, 64, 64))
     needs_tiles(gate_up)
     b = gate_up.new_zeros(2 * width, 64)
     b[:width, :rank].normal_()
     b[width:, rank : 2 * rank].normal_()
     exact = gate_up.double().requires_grad_()
-    active = silu(exact[:, :width]) * exact[:, width:]
-    active.backward(slope.double())
+    active = gated(exact, gelu)
+    active.backward(dy.double())
     db = exact.grad.T @ x_low.double()
-    products = (slope_low[:, :rank].double().T @ active, db[:width, :rank], db[width:, rank : 2 * rank])
-    for backward in (swiglu_lora.reference, swiglu_lora.kernel):
+    products = (dy_low[:, :rank].double().T @ active, db[:width, :rank], db[width:, rank : 2 * rank])
+    for backward in (glu_lora.reference, glu_lora.kernel):
         d, d_low = matrix(2 * width, tokens).copy_(gate_up), matrix(64, tokens)
-        gradients = backward(d, slope, slope_low, x_low, b, rank, 1.5, d_low)
+        gradients = backward(d, dy, dy_low, x_low, b, rank, 1.5, d_low, gelu)
         assert_close(d, exact.grad)
         assert_close(d_low, 1.5 * exact.grad @ b.double())
         for ours, theirs in zip(gradients, products, strict=True):
@@ -199,12 +257,13 @@ def test_cells_take_a_source_that_is_not_contiguous(matrix):
     assert torch.equal(cell, source.to(cell.dtype))
 
 
-@pytest.mark.parametrize("width", [37, 20011])
+@pytest.mark.parametrize(("width", "scale", "softcap"), [(37, 1.0, None), (20011, 1.0, None), (9001, 0.5, 6.0)])
 @pytest.mark.parametrize("gradient", [False, True])
-def test_log_softmax(matrix, width, gradient):
+def test_log_softmax(matrix, width, scale, softcap, gradient):
     logits = matrix(width).mul_(4)
     targets = torch.tensor([0, width - 1, 5, 7, int(logits[4].argmax())], device=DEVICE)
-    exact = logits.double().requires_grad_()
+    raw = logits.double().requires_grad_()
+    exact = softcap * (raw * scale / softcap).tanh() if softcap else raw
     all_log_probs = exact.log_softmax(1)
     log_probs = all_log_probs.gather(1, targets[:, None])[:, 0]
     log_probs.sum().backward()
@@ -212,9 +271,9 @@ def test_log_softmax(matrix, width, gradient):
     fields = (log_probs, entropy, exact.mean(1), (2 * all_log_probs).logsumexp(1), exact.argmax(1) == targets)
     for score in (log_softmax.reference, log_softmax.kernel):
         buffer, out = matrix(width).copy_(logits), torch.full((5, 5), torch.nan, device=DEVICE)
-        score(buffer, targets, out, gradient)
+        score(buffer, targets, out, gradient, scale, softcap)
         torch.testing.assert_close(out, torch.stack(fields, dim=1).float(), atol=1e-4, rtol=1e-5)
-        assert_close(buffer, exact.grad * log_softmax.GRADIENT_SCALE if gradient else logits)
+        assert_close(buffer, raw.grad * log_softmax.GRADIENT_SCALE if gradient else logits)
 
 
 @pytest.mark.parametrize("widths", [(64 * 67, 64, 192), (100, 64, 64)])
@@ -232,20 +291,24 @@ def test_dequantize(matrix, widths):
         assert_close(found, wanted)
 
 
-@pytest.mark.parametrize(("heads", "key_heads", "size", "window"), [(6, 2, 64, None), (2, 2, 128, None), (5, 1, 64, 9)])
-def test_attention_backward(matrix, heads, key_heads, size, window):
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "size", "window", "softcap"),
+    [(6, 2, 64, None, None), (2, 2, 128, None, None), (5, 1, 64, 9, None), (2, 1, 256, 40, 1.5), (4, 1, 512, None, None)],
+)
+def test_attention(matrix, heads, key_heads, size, window, softcap):
     # A row, its twin that borrows more than a block of its keys, and a single token.
     layout = Layout([83, 13, 1], [np.r_[:83], np.r_[:67, 83:96], np.r_[96:97]], torch.device(DEVICE))
     shapes = ((97, heads), (164, 2 * key_heads))
     query, key_value, d_query, d_key_value = (matrix(n * size, rows).unflatten(1, (n, size)) for rows, n in 2 * shapes)
-    if DEVICE == "cuda" and (query.dtype == torch.float32 or not attention_backward.suits(query.device, size)):
+    if DEVICE == "cuda" and not segments.suits(query.device, query.dtype, size):
         pytest.skip("not used in this dtype on this GPU")
-    d_out = torch.randn_like(query).contiguous()
+    d_out, options = torch.randn_like(query).contiguous(), Options(0.1, window, softcap)
     exact = [states.double().requires_grad_() for states in (query, key_value)]
-    out, sums = attend_with_sums("eager", exact[0], *exact[1].chunk(2, dim=1), layout, Options(0.1, window))
+    wanted = attend_with_logsumexp("eager", exact[0], *exact[1].chunk(2, dim=1), layout, options)
 
-    saved = (out.detach().to(query.dtype), sums.detach())
-    attention_backward.kernel(query, key_value, *saved, layout, 0.1, window, d_out, d_query, d_key_value)
+    found = attention_forward.kernel(query, key_value, layout, 0.1, window, softcap)
+    attention_backward.kernel(query, key_value, *found, layout, 0.1, window, softcap, d_out, d_query, d_key_value)
 
-    for ours, theirs in zip((d_query, d_key_value), torch.autograd.grad(out, exact, d_out.double()), strict=True):
+    grads = torch.autograd.grad(wanted[0], exact, d_out.double())
+    for ours, theirs in zip((*found, d_query, d_key_value), (*wanted, *grads), strict=True):
         assert_close(ours, theirs)

@@ -28,27 +28,43 @@ SHAPE = dict(
     head_dim=64, max_position_embeddings=512, initializer_range=0.05,
 )  # fmt: skip
 EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64)
+WINDOWS = dict(sliding_window=7, layer_types=["sliding_attention", "full_attention"])
+# Low caps, which the tiny models' logits reach.
+GEMMA_4 = SHAPE | WINDOWS | dict(global_head_dim=128, final_logit_softcapping=2.0)
 FAMILIES = {
     "llama": SHAPE,
     "mistral": SHAPE | dict(sliding_window=7),
     "qwen2": SHAPE | dict(tie_word_embeddings=True, use_sliding_window=True, sliding_window=7, max_window_layers=1),
     "qwen3": SHAPE,
-    "gemma2": SHAPE | dict(sliding_window=7, attn_logit_softcapping=2.0),
-    "gemma3_text": SHAPE | dict(sliding_window=7, layer_types=["sliding_attention", "full_attention"]),
-    "phi3": SHAPE | dict(sliding_window=7, original_max_position_embeddings=512),
+    "gemma2": SHAPE | dict(sliding_window=7, attn_logit_softcapping=0.5, final_logit_softcapping=2.0),
+    "gemma3_text": SHAPE | WINDOWS,
+    "phi3": SHAPE | dict(sliding_window=7, original_max_position_embeddings=512, partial_rotary_factor=0.75),
     "gpt2": dict(n_embd=128, n_layer=2, n_head=2, n_positions=512, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0),
     "qwen3_moe": SHAPE | EXPERTS,
     "qwen2_moe": SHAPE
     | EXPERTS
     | dict(use_sliding_window=True, sliding_window=7, max_window_layers=2, shared_expert_intermediate_size=64),
     "phimoe": SHAPE | dict(num_local_experts=4, sliding_window=7, router_jitter_noise=0.0),
-    "gemma4_text": SHAPE
+    # As E2B and E4B: per-layer inputs, and later layers that take the keys of earlier ones.
+    "gemma4_text": GEMMA_4
+    | dict(num_hidden_layers=4, layer_types=2 * WINDOWS["layer_types"], num_kv_shared_layers=2, use_double_wide_mlp=True)
+    | dict(vocab_size_per_layer_input=VOCABULARY, hidden_size_per_layer_input=64),
+    # As 12B: the full layers take their values from their keys.
+    "gemma4_unified_text": GEMMA_4 | dict(attention_k_eq_v=True, num_global_key_value_heads=1),
+    "ministral": SHAPE | WINDOWS,
+    "ministral3": SHAPE
     | dict(
-        layer_types=["sliding_attention", "full_attention"],
-        sliding_window=7,
-        vocab_size_per_layer_input=VOCABULARY,
-        hidden_size_per_layer_input=16,
+        rope_parameters=dict(
+            rope_type="yarn", rope_theta=1e4, factor=64.0, original_max_position_embeddings=8, llama_4_scaling_beta=0.3
+        )
     ),
+    "granite": SHAPE
+    | dict(embedding_multiplier=3.0, residual_multiplier=0.4, attention_multiplier=0.2, logits_scaling=2.0),
+    "olmo3": SHAPE | WINDOWS,
+    "smollm3": SHAPE | dict(no_rope_layers=[1, 0]),
+    "glm4": SHAPE,
+    "mixtral": SHAPE | dict(num_local_experts=4, sliding_window=7),
+    "starcoder2": SHAPE | dict(sliding_window=7),
     "mamba": dict(hidden_size=64, num_hidden_layers=2, state_size=4),
     "opt": dict(hidden_size=128, word_embed_proj_dim=128, ffn_dim=192, num_hidden_layers=2, num_attention_heads=2),
     "lfm2": SHAPE | dict(layer_types=["conv", "full_attention"], block_auto_adjust_ff_dim=False),
@@ -78,6 +94,9 @@ def save_model(folder, family="llama", dtype=torch.float32, **changes):
         # Norms of exactly 1 and biases of exactly 0 would hide a path that ignores them.
         if weight.dim() == 1:
             weight.data += 0.1 * torch.randn_like(weight)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.fill_(0.9)
     model.to(dtype).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return str(folder)
@@ -161,6 +180,8 @@ def wake(model):
     for name, weight in model.named_parameters():
         if "lora_B.default" in name:
             weight.data.copy_(0.02 * torch.randn(weight.shape, generator=generator))
+        elif "magnitude" in name:
+            weight.data.mul_(1 + 0.1 * torch.randn(weight.shape, generator=generator).to(weight.device))
 
 
 def step_of(trainer, count=6):
@@ -170,15 +191,33 @@ def step_of(trainer, count=6):
     return float(loss), gradients_of(trainer.model)
 
 
-def attend_with_sums(backend, query, key, value, layout, options):
+def attend_with_logsumexp(backend, query, key, value, layout, options):
     """What a FlashAttention kernel returns, from dense matrices."""
     sums = []
     for q, k in zip(query.split(layout.query_lengths), key.split(layout.key_lengths), strict=True):
         scores = options.scale * torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(q.size(1) // k.size(1), 1))
+        scores = options.softcap * (scores / options.softcap).tanh() if options.softcap else scores
         borrowed = len(k) - len(q)
         seen = torch.ones_like(scores).tril(borrowed).triu(borrowed - (options.window or len(k)) + 1)
         sums.append((scores + seen.log()).logsumexp(2).float())
     return attend_gathered(backend, query, key, value, layout, options).contiguous(), torch.cat(sums, 1)
+
+
+def stock_step_of(trainer, count=6):
+    """The same from the stock modules on padded rows. The trainer stays on that path."""
+    while trainer.engine.packed:
+        trainer.engine.step_down("for the comparison")
+    trainer.engine.use(trainer.engine.plan)
+    return step_of(trainer, count)
+
+
+def assert_same_step(found, wanted, tolerance=2e-4):
+    """Each weight's gradient is held to `tolerance`, but for those that are zero except for rounding."""
+    assert found[0] == pytest.approx(wanted[0], rel=2e-5)
+    least = 1e-3 * max(float(grad.norm()) for grad in wanted[1].values())
+    assert least > 0 and found[1].keys() == wanted[1].keys()
+    gaps = {name: float((found[1][name] - grad).norm()) / max(float(grad.norm()), least) for name, grad in wanted[1].items()}
+    assert {name: gap for name, gap in gaps.items() if not gap < tolerance} == {}
 
 
 def gradients_of(model):

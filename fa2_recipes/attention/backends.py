@@ -41,10 +41,10 @@ def attend_gathered(
     return BACKENDS[backend](query, key, value, layout, options)
 
 
-def attend_with_sums(
+def attend_with_logsumexp(
     backend: str, query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options
 ) -> tuple[Tensor, Tensor]:
-    """From a FlashAttention kernel: what `attend_gathered` gives, and the softmax's log-sums as `[heads, tokens]`."""
+    """From a FlashAttention kernel: what `attend_gathered` gives, and the softmax's logsumexp as `[heads, tokens]`."""
     if backend == "flash_attn":
         return _flash_attn(query, key, value, layout, options, return_attn_probs=True)[:2]
     from torch.nn.attention.varlen import AuxRequest

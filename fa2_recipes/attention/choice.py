@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from fa2_recipes import architecture, hardware
+from fa2_recipes import architecture, hardware, internals
 from fa2_recipes.attention.backends import BACKENDS, FLASH, Options, attend, unsupported
 from fa2_recipes.attention.layout import Layout
 from fa2_recipes.errors import InputError, first_line
@@ -52,8 +52,7 @@ def _model_obstacle(backend: str, model: PreTrainedModel, packed: bool) -> str |
         return None
     if backend == "torch_flash":
         return "torch_flash serves packed rows only"
-    supported = model._supports_sdpa if backend == "sdpa" else model._supports_flash_attn
-    return None if supported else f"{type(model).__name__} does not support {backend}"
+    return None if internals.supports(model, backend) else f"{type(model).__name__} does not support {backend}"
 
 
 @functools.cache

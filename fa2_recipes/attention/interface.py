@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
+from fa2_recipes import internals
 from fa2_recipes.architecture import largest
 from fa2_recipes.attention.backends import Options, attend
 
@@ -16,17 +18,39 @@ _NAME = "fa2_recipes_packed"
 _PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
 
 
+class _Unpackable(NotImplementedError):
+    """The model's attention needs something that packing does not give it."""
+
+
 def packing_obstacle(model: PreTrainedModel) -> str | None:
     """Why the rows of a packed micro-batch could reach each other in `model`, or None. Needs no weights."""
     config = model.config.get_text_config()
     other_layers = set(getattr(config, "layer_types", None) or ()) - _PACKABLE_LAYERS
-    if other_layers or getattr(model, "_is_stateful", False):
-        return f"it has {', '.join(sorted(other_layers)) or 'recurrent'} layers"
+    if other_layers:
+        return f"it has {', '.join(sorted(other_layers))} layers"
     # A model that does not support FlashAttention may keep anything in its mask, which packing replaces.
-    if model.is_remote_code() or not (model.is_backend_compatible() and model._supports_flash_attn):
+    if model.is_remote_code() or not (model.is_backend_compatible() and internals.supports(model, "flash_attn")):
         return "it has attention code of its own"
-    if not getattr(config, "is_causal", True):
+    if not all(getattr(owner, "is_causal", True) for owner in (config, *model.get_decoder().modules())):
         return "its attention is not causal"
+    return _dry_run(model) if all(weight.is_meta for weight in model.parameters()) else None
+
+
+class _Reached(Exception):
+    """A dry run has come to an attention that can be packed."""
+
+
+def _dry_run(model: PreTrainedModel) -> str | None:
+    """Runs a model without weights up to its first attention, to see now what the self-check would refuse later."""
+    ids = torch.zeros(1, 2, dtype=torch.long, device="meta")
+    try:
+        with torch.no_grad(), packed_attention(model):
+            model.base_model(input_ids=ids, position_ids=ids, use_cache=False, packed_layout=None)
+    except _Unpackable as error:
+        return str(error)
+    except (_Reached, RuntimeError, TypeError, ValueError):
+        # Some code needs values, and cannot run here. The self-check decides for it.
+        pass
     return None
 
 
@@ -34,13 +58,8 @@ def packing_obstacle(model: PreTrainedModel) -> str | None:
 def packed_attention(model: PreTrainedModel) -> Iterator[None]:
     """Inside, the model needs `packed_layout` and `packed_backend` with each call. Outside, it is as it was."""
     AttentionInterface.register(_NAME, _forward)
-    config = model.config.get_text_config()
-    stock = config._attn_implementation
-    config._attn_implementation = _NAME
-    try:
+    with internals.using_attention(model.config.get_text_config(), _NAME):
         yield
-    finally:
-        config._attn_implementation = stock
 
 
 @contextmanager
@@ -71,10 +90,12 @@ def _forward(
 ) -> tuple[Tensor, None]:
     # No mask function is registered under our name, so transformers builds no mask: the layout stands in for it.
     if "packed_layout" not in kwargs:
-        raise NotImplementedError("its layers do not hand their arguments on to attention")
+        raise _Unpackable("its layers do not hand their arguments on to attention")
     if attention_mask is not None or kwargs.get("s_aux") is not None or kwargs.get("position_bias") is not None:
-        raise NotImplementedError("its attention has a mask, a bias or sinks of its own")
+        raise _Unpackable("its attention has a mask, a bias or sinks of its own")
     options = Options(kwargs.get("scaling"), _window(module, kwargs), kwargs.get("softcap"), kwargs.get("dropout", 0.0))
+    if query.is_meta:
+        raise _Reached
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
     return attend(kwargs["packed_backend"], query, key, value, kwargs["packed_layout"], options)[None], None
 
@@ -84,5 +105,5 @@ def _window(module: Any, kwargs: dict[str, Any]) -> int | None:
     if "sliding_window" in kwargs or not (window := largest(module.config, "sliding_window")):
         return kwargs.get("sliding_window")
     if not (kinds := getattr(module.config, "layer_types", None)):
-        raise NotImplementedError("it has a sliding window that it does not hand to attention")
+        raise _Unpackable("it has a sliding window that it does not hand to attention")
     return window if kinds[module.layer_idx] == "sliding_attention" else None

@@ -58,6 +58,8 @@ class Packed:
             keys.append(np.concatenate([keys[-1][:shared], own]) if shared else own)
             slots.append(place * width + np.arange(len(tokens.scored)))
             total += end - shared
+        self.places = [keys[at] for at in sorted(range(len(keys)), key=lambda at: arranged[at][0])]
+        """For each sequence in TRL's order, where its tokens lie."""
         next_ids = np.concatenate(labels)
         self.input_ids = upload(np.concatenate(ids), device)[None]
         self.position_ids = upload(np.concatenate(positions), device)[None]

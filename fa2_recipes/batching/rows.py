@@ -1,5 +1,6 @@
 """Rows of tokens, and the order in which the optimizer steps take them."""
 
+import copy
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,9 @@ import numpy as np
 from datasets import Dataset
 
 from fa2_recipes.data.tokens import IGNORED
+
+CHAT = "chat"
+"""The column that tells which rows are turns of one chat. They begin alike, so they are kept together."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,17 @@ class Row:
     def length(self) -> int:
         """Its useful tokens. A pair's prompt counts twice, as it does in a padded batch."""
         return sum(len(sequence.ids) for sequence in self.sequences)
+
+    def pooled(self, pad: int | None) -> "Row":
+        """The row for a score head, which reads each sequence at its last token that is not `pad`."""
+        row = copy.copy(self)
+        ends = [int(np.flatnonzero(tokens.ids != pad).max(initial=0)) + 1 for tokens in self.sequences]
+        # A position is scored if the next token has a label, so one is added. It is never computed.
+        row.sequences = [
+            Tokens(np.append(tokens.ids[:end], 0), np.append(np.full(end, IGNORED), 0))
+            for tokens, end in zip(self.sequences, ends, strict=True)
+        ]
+        return row
 
     @cached_property
     def key(self) -> str:
@@ -81,7 +96,14 @@ class Steps:
         """Each step's `rows`, and `upcoming`, which fetches the next step's ahead of time."""
         order = np.arange(len(self.dataset))
         if self.seed is not None:
-            np.random.default_rng([self.seed, self.epoch]).shuffle(order)
+            generator = np.random.default_rng([self.seed, self.epoch])
+            if CHAT in self.dataset.column_names:
+                chats = np.split(
+                    order, np.flatnonzero(np.diff(np.asarray(self.dataset.with_format("arrow")[CHAT]))) + 1
+                )
+                order = np.concatenate([chats[index] for index in generator.permutation(len(chats))])
+            else:
+                generator.shuffle(order)
 
         @lru_cache(maxsize=1)
         def rows_at(start: int) -> list[Row]:

@@ -1,12 +1,16 @@
 """Splits a step's rows among the processes, and each process's rows into micro-batches."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from fa2_recipes import hardware
 from fa2_recipes.batching.packing import Packed, packed_length, shared_length
-from fa2_recipes.batching.rows import Row
+from fa2_recipes.batching.rows import CHAT, Row
+
+Unit = tuple[Row, ...]
+"""Rows that go into one micro-batch together: a single row, or the turns of a chat."""
 
 
 @dataclass
@@ -31,39 +35,50 @@ def split(rows: list[Row], capacity: int, packed: bool, processes: int = 1) -> l
     """Equally many micro-batches for each process. Only a row that is alone in one may pass `capacity` tokens."""
     if processes == 1 and size(rows, packed) <= capacity:
         return [[MicroBatch(rows)]]
-    shared, costs = _costs(rows) if packed else (0, {row: row.length for row in rows})
-    shares = _balanced(rows, costs, processes)
     if packed:
+        shared, costs = _costs(rows, capacity, processes)
+        shares = _balanced(list(costs), costs, processes)
         count = max(-(-sum(costs.values()) // (processes * capacity)), 1)
         while True:
-            groups = [_balanced(share, costs, count) for share in shares]
-            parts = (part for group in groups for part in group if len(part) > 1)
-            if all(shared + sum(costs[row] for row in part) <= capacity for part in parts):
+            spread = [_balanced(share, costs, count) for share in shares]
+            parts = (part for group in spread for part in group if len(part) > 1)
+            if all(shared + sum(costs[unit] for unit in part) <= capacity for part in parts):
                 break
             count += 1
+        groups = [[_rows_of(part) for part in group] for group in spread]
     else:
-        groups = [_by_width(share, capacity) for share in shares]
+        costs = {(row,): row.length for row in rows}
+        groups = [_by_width(_rows_of(share), capacity) for share in _balanced(list(costs), costs, processes)]
     batches = [[MicroBatch(part) for part in group if part] for group in groups]
     count = max(map(len, batches))
-    filler = MicroBatch([min(rows, key=costs.__getitem__)], filler=True)
+    filler = MicroBatch([min(costs, key=costs.__getitem__)[0]], filler=True)
     return [group + [filler] * (count - len(group)) for group in batches]
 
 
-def _costs(rows: list[Row]) -> tuple[int, dict[Row, int]]:
-    """The beginning that all rows share, and what each adds to it."""
+def _costs(rows: list[Row], capacity: int, processes: int) -> tuple[int, dict[Unit, int]]:
+    """The beginning that all rows share, and what each unit adds to it."""
     first = rows[0].sequences[0]
     shared = min(shared_length(first, sequence) for row in rows for sequence in row.sequences)
-    return shared, {row: packed_length([row]) - shared for row in rows}
+    chats = [tuple(turns) for _, turns in itertools.groupby(rows, key=lambda row: row.fields.get(CHAT, row))]
+    units: list[Unit] = []
+    for chat in chats:
+        stays_whole = len(chat) == 1 or (len(chats) >= processes and packed_length(chat) <= capacity)
+        units += [chat] if stays_whole else [(row,) for row in chat]
+    return shared, {unit: packed_length(unit) - shared for unit in units}
 
 
-def _balanced(rows: list[Row], costs: dict[Row, int], count: int) -> list[list[Row]]:
-    """Gives each row, longest first, to the lightest of `count` groups."""
-    groups: list[list[Row]] = [[] for _ in range(count)]
+def _rows_of(units: list[Unit]) -> list[Row]:
+    return [row for unit in units for row in unit]
+
+
+def _balanced(units: list[Unit], costs: dict[Unit, int], count: int) -> list[list[Unit]]:
+    """Gives each unit, longest first, to the lightest of `count` groups."""
+    groups: list[list[Unit]] = [[] for _ in range(count)]
     loads = [0] * count
-    for row in sorted(rows, key=costs.__getitem__, reverse=True):
+    for unit in sorted(units, key=costs.__getitem__, reverse=True):
         lightest = loads.index(min(loads))
-        groups[lightest].append(row)
-        loads[lightest] += costs[row]
+        groups[lightest].append(unit)
+        loads[lightest] += costs[unit]
     return groups
 
 

@@ -1,6 +1,7 @@
 """What the rest of the package needs to know about a training objective."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -17,5 +18,5 @@ class Objective:
     """Whether the loss compares the model with its state at the start."""
     mean_over: Literal["tokens", "rows"] = "rows"
     """What a step's loss is a mean over. It weighs the micro-batches, and the steps of an evaluation."""
-    per_token_metrics: tuple[str, ...] = ()
-    """The metrics that are means over tokens. The others are means over rows."""
+    per_token_metrics: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """The metrics that are means over tokens, and which of a row's sequences they count. The others are over rows."""

@@ -1,128 +1,135 @@
-"""The bytes that training takes, counted from a model's shapes. Needs no weights and no GPU."""
+"""The bytes that training takes: a sum over the model's weights and its layers' parts. Needs no weights and no GPU."""
 
+import itertools
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import cached_property
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from fa2_recipes.architecture import base_of, head_size, largest
+from fa2_recipes import parallel
+from fa2_recipes.architecture import base_of
+from fa2_recipes.config import TrainConfig
+from fa2_recipes.config.objective import Objective
+from fa2_recipes.execution import route
+from fa2_recipes.fused import frozen, sizes
+from fa2_recipes.fused.linear import in_use
+from fa2_recipes.fused.sizes import Sizes, Units
 
-Path = Literal["fused", "packed", "padded"]
-
-# Two weights a byte, and a byte of scale for each 64.
-_NF4_BYTES = 0.5 + 1 / 64
 # cuBLAS's workspaces and the many small tensors.
 _SUNDRIES = 100 * 2**20
 
 
 @dataclass(frozen=True)
 class Footprint:
-    layers: int
+    parts: tuple[Sizes, ...]
+    """Those of each layer."""
     weights: int
     """The frozen and the trainable weights."""
     state: int
     """Gradients and Adam's two moments."""
     scratch: int
     """Buffers whose size does not follow the tokens."""
-    cacheable: int
-    """One layer's weights, ready for the fused products. 0 on the other paths."""
-    kept: int
-    """Per token and layer: the activations that the backward pass needs."""
-    boundary: int
-    """Per token and layer: the input from which they can be recomputed."""
-    working: int
-    """Per token: what lives only during one layer's backward pass."""
+    buffers: tuple[int, ...]
+    """The fused blocks' dense weights, for each number of layers that keep theirs. Empty on the other paths."""
     head: int
     """Per token: what lives only while the head runs."""
+    logits: int
+    """The same for the fused head's logits, which are sized for 1,024 to 16,384 tokens."""
     layer_weights: int
     """The number of weights in one layer."""
 
+    @property
+    def layers(self) -> int:
+        return len(self.parts)
+
     def need(self, tokens: int, recomputed: int, cached: int = 0, offload: bool = False) -> int:
         """The peak for one micro-batch. The first layers are recomputed, so the kept ones are freed before that."""
-        stored = (self.layers - recomputed) * self.kept + min(recomputed, 2 if offload else recomputed) * self.boundary
-        working = max(self.working + self.kept * (recomputed == self.layers), self.head)
-        # The layers that are not cached share one layer's buffers.
-        buffers = min(cached + 1, self.layers) * self.cacheable
-        return self.weights + self.state + self.scratch + buffers + tokens * (stored + working)
+        stored, working = self._per_token[recomputed, offload]
+        head = tokens * self.head + min(max(tokens, 1024), 16384) * self.logits
+        fixed = self.weights + self.state + self.scratch + (self.buffers[cached] if self.buffers else 0)
+        return int(fixed + tokens * stored + max(tokens * working, head))
+
+    @cached_property
+    def _per_token(self) -> dict[tuple[int, bool], tuple[float, float]]:
+        """What the forward pass leaves, and the most that the backward pass adds to that."""
+        table = {}
+        for recomputed, offload in itertools.product(range(self.layers + 1), (False, True)):
+            again, kept = self.parts[:recomputed], self.parts[recomputed:]
+            # Two of the offloaded inputs are on the device at a time.
+            away = sum(sorted(layer.offloadable for layer in again)[:-2]) if offload else 0
+            held = sum(layer.kept for layer in kept)
+            working = [layer.working for layer in kept] + [layer.kept + layer.working - held for layer in again]
+            table[recomputed, offload] = held + sum(layer.boundary for layer in again) - away, max(working)
+        return table
 
 
 def measure(
     model: nn.Module,
-    *,
-    path: Path,
+    config: TrainConfig,
+    objective: Objective,
+    way: route.Route,
     dtype: torch.dtype,
-    quantized: bool,
-    keys_per_token: float = 1.0,
-    copies: int = 0,
-    weight_shards: int = 1,
-    state_shards: int = 1,
+    keys_per_token: float,
+    processes: int,
 ) -> Footprint:
-    """`model` holds its adapter, and may be on the meta device. `copies` counts more copies of what trains."""
-    config, unit = base_of(model).config.get_text_config(), dtype.itemsize
-    layers, hidden, vocabulary = config.num_hidden_layers, config.hidden_size, config.vocab_size
-    heads, width = largest(config, "num_attention_heads") or 1, head_size(config)
-    queries, keys = heads * width, (largest(config, "num_key_value_heads") or heads) * width
-    inner = _inner_width(config)
-
+    """`model` holds its adapter, and may be on the meta device."""
+    base, strategy, unit = base_of(model), parallel.named(config.strategy), dtype.itemsize
+    text = base.config.get_text_config()
+    layers, hidden = text.num_hidden_layers, text.hidden_size
+    table = text.vocab_size * hidden
     trainable = sum(_count(weight) for weight in model.parameters() if weight.requires_grad)
-    frozen = sum(_count(weight) for weight in model.parameters() if not weight.requires_grad)
-    linear = [
-        _count(module.weight)
-        for module in model.modules()
+    others = sum(_count(weight) for weight in model.parameters() if not weight.requires_grad)
+    head = base.get_output_embeddings()
+    of_head = set(head.modules()) if head is not None else set()
+    matrices = [
+        module.in_features * module.out_features if isinstance(module, nn.Linear) else module.weight.numel()
+        for name, module in model.named_modules()
         if isinstance(module, nn.Linear | Conv1D) and not module.weight.requires_grad
-        if _count(module.weight) != vocabulary * hidden
+        if module not in of_head and "score" not in name.split(".")
     ]
-    in_4_bits = sum(linear) if quantized else 0
-    weights = in_4_bits * _NF4_BYTES + (frozen - in_4_bits) * unit + 4 * trainable
-    gathered = 2 * keys * keys_per_token if keys_per_token > 1 else 0
-    # Attention's backward pass: dq with its fp32 accumulator, and dk and dv for every query head.
-    attention = 4 * queries + unit * (2 * queries + 2 * (queries + keys) * keys_per_token)
+    form = frozen.FourBit if config.method == "qlora" else frozen.Frozen
+    weights = form.nbytes(sum(matrices), dtype) + (others - sum(matrices)) * unit + 4 * trainable
+    layer_weights = max(others + trainable - table, 1) // layers + 1
 
-    if path == "fused":
-        kept = unit * (4 * hidden + 2 * queries + 2 * keys + gathered + 2 * inner + 256)
-        kept += unit * (queries + keys) if config.model_type == "qwen3" else 0
-        # Those gradients are then copied into buffers that exist already.
-        attention += unit * (queries + 2 * keys + gathered)
-        # SwiGLU's backward pass has 1.4 bytes of partial sums for each of its values.
-        working = max(unit * (inner + 2 * hidden) + 1.4 * inner, attention - unit * 2 * inner)
-        head = unit * (vocabulary // 4 + 4 * hidden)
-        # A micro-batch's gradients exist beside the sum of the earlier ones.
-        scratch, cacheable = 4.0 * trainable, 1.05 * unit * sum(linear) / layers
+    embeddings = in_use(base.get_input_embeddings())
+    embeddings_train = isinstance(embeddings, nn.Embedding) and embeddings.weight.requires_grad
+    units = Units(unit, 4 if embeddings_train else unit, keys_per_token)
+    # The gradients of a trained head and of trained embeddings are each made apart, and then added.
+    scratch = 8.0 * table if embeddings_train or any(w.requires_grad for m in of_head for w in m.parameters()) else 0.0
+    buffers: tuple[int, ...] = ()
+    if way.path == "fused":
+        fused = route.fuse(model, way, dtype)
+        parts = tuple(layer.sizes(units) for layer in fused.layers)
+        buffers = tuple(fused.buffer_bytes(cached) for cached in range(layers + 1))
+        # A block's gradients exist for a moment beside the sum of the earlier ones.
+        scratch += 4 * min(trainable // layers, layer_weights)
     else:
-        # Norms keep their input in fp32, and more copies when their own weights train.
-        kept = unit * (3 * hidden + 2 * queries + 2 * keys + gathered + 4 * inner) + (8 if frozen else 22) * hidden
-        head = 16 * hidden
-        working = max(unit * 4 * inner, attention) + 12 * hidden
-        # Autocast's copies of what trains, a dequantized weight, and the tiles of TRL's head.
-        scratch = unit * (trainable * (unit < 4) + 2 * max(linear, default=0) + 2**12 * min(vocabulary, 2**15))
-        # A trainable head's gradient is made apart, and then added.
-        scratch += 4 * vocabulary * hidden if trainable >= vocabulary * hidden else 0
-        cacheable = 0
-    if weight_shards > 1:
+        parts = (sizes.stock_layer(text, model, units),) * layers
+        # Autocast's copies of what trains, and a dequantized weight.
+        scratch += unit * (trainable * (unit < 4) + 2 * max(matrices, default=0))
+    has_logits = objective.head == "tokens"
+    if has_logits and not way.fuses_head:
+        # The tiles of TRL's head.
+        scratch += unit * 2**12 * min(text.vocab_size, 2**15)
+    if strategy.shards_weights and processes > 1:
         # The embeddings, the head and two layers are whole at a time.
-        scratch = scratch / weight_shards + 4 * 2 * vocabulary * hidden + 2 * weights / layers
+        scratch, weights = scratch / processes + 8 * table + 2 * weights / layers, weights / processes
+    # A reference keeps the adapter's first values, and DDP keeps buckets of gradients.
+    copies = (objective.needs_reference and route.keeps_start(config)) + (processes > 1 and not strategy.shards_state)
     return Footprint(
-        layers=layers,
-        weights=int(weights / weight_shards) + 4 * trainable * copies,
-        state=12 * trainable // state_shards,
+        parts=parts,
+        weights=int(weights) + 4 * trainable * copies,
+        state=12 * trainable // (processes if strategy.shards_state else 1),
         scratch=int(scratch) + _SUNDRIES,
-        cacheable=int(cacheable),
-        kept=int(kept),
-        boundary=hidden * (4 if frozen == 0 else unit),
-        working=int(working),
-        head=head,
-        layer_weights=max(frozen + trainable - vocabulary * hidden, 1) // layers + 1,
+        buffers=buffers,
+        head=(units.stream + 3 * unit if way.fuses_head else 16) * hidden,
+        logits=unit * text.vocab_size // 4 if has_logits and way.fuses_head else 0,
+        layer_weights=layer_weights,
     )
 
 
 def _count(weight: torch.Tensor) -> int:
     quantized = getattr(weight, "quant_state", None)
     return quantized.shape.numel() if quantized else getattr(weight, "ds_numel", weight.numel())
-
-
-def _inner_width(config: Any) -> int:
-    dense = largest(config, "intermediate_size") or 4 * config.hidden_size
-    experts = largest(config, "num_experts_per_tok")
-    return experts * (largest(config, "moe_intermediate_size") or dense) if experts else dense

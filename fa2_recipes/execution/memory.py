@@ -3,19 +3,24 @@
 import itertools
 from dataclasses import dataclass
 
+import torch
 from datasets import Dataset
+from torch import nn
 
 from fa2_recipes.batching.rows import Row, Steps, longest
 from fa2_recipes.batching.splitting import size
+from fa2_recipes.config import TrainConfig
+from fa2_recipes.config.objective import Objective
 from fa2_recipes.errors import InputError
-from fa2_recipes.execution.footprint import Footprint
+from fa2_recipes.execution.footprint import Footprint, measure
+from fa2_recipes.execution.route import Route
 
 # Past 16,384 tokens the products get no faster.
 _CAPACITIES = (16384, 12288, 8192, 6144, 4096, 3072, 2048, 1536, 1024, 512, 256, 64)
 # The rest of the budget is for the allocator's gaps and the count's error.
 _USABLE = 0.96
 # What each choice costs in time, against a forward and backward pass of 1.
-# The fused layers offload beside their own work. The plain modules wait for each copy.
+# The fused blocks offload beside their own work. The stock modules wait for each copy.
 _RECOMPUTING, _OFFLOADING_BESIDE, _OFFLOADING = 0.4, 0.04, 0.3
 # With fewer tokens times weights than this, a fast GPU finishes a layer before Python has launched the next.
 _LEAST_WORK = 4e11
@@ -98,9 +103,23 @@ class Plan:
         layers, offload = self.recompute(tokens)
         total = self.footprint.layers
         fixed = _LAUNCHING + _DEQUANTIZING * (1 - self.cached / total)
-        offloading = offload * (_OFFLOADING_BESIDE if self.footprint.cacheable else _OFFLOADING)
+        offloading = offload * (_OFFLOADING_BESIDE if self.footprint.buffers else _OFFLOADING)
         waiting = max(_LEAST_WORK / (tokens * self.footprint.layer_weights), 1)
         return (1 + _RECOMPUTING * layers / total + offloading) * waiting + fixed / tokens
+
+
+def needs(
+    model: nn.Module,
+    config: TrainConfig,
+    objective: Objective,
+    route: Route,
+    dtype: torch.dtype,
+    datasets: list[Dataset],
+    processes: int,
+) -> tuple[Footprint, Workload]:
+    """What a plan is made from. `model` holds its adapter, and may be on the meta device."""
+    workload = Workload(datasets, config.batch_size, processes, packed=route.path != "padded")
+    return measure(model, config, objective, route, dtype, workload.keys_per_token, processes), workload
 
 
 def least(footprint: Footprint, workload: Workload) -> int:
@@ -114,7 +133,7 @@ def choose(footprint: Footprint, workload: Workload, budget: int, most_tokens: i
     plans = []
     for capacity in (capacity for capacity in _CAPACITIES if capacity <= max(most_tokens, _CAPACITIES[-1])):
         worst = size(workload.worst(capacity), workload.packed)
-        for cached in range(footprint.layers + 1 if footprint.cacheable else 1):
+        for cached in range(footprint.layers + 1 if footprint.buffers else 1):
             plan = Plan(footprint, budget, capacity, cached)
             if plan.peak(worst) <= _USABLE * budget:
                 plans.append(plan)
@@ -125,9 +144,14 @@ def choose(footprint: Footprint, workload: Workload, budget: int, most_tokens: i
 
 def too_little(footprint: Footprint, workload: Workload, budget: int, *, measured: bool = False) -> InputError:
     tokens = size(workload.worst(1), workload.packed)
-    needed = "more, though the count gave" if measured else "about"
+    estimate = gib(least(footprint, workload))
+    cause = (
+        f"Out of memory at the smallest settings. The estimate was {estimate}"
+        if measured
+        else f"It needs about {estimate}"
+    )
     return InputError(
-        f"Training does not fit in {gib(budget)}. It needs {needed} {gib(least(footprint, workload))}: "
+        f"Training does not fit in {gib(budget)}. {cause}: "
         f"{gib(footprint.weights)} of weights, {gib(footprint.state)} of gradients and optimizer state, "
         f"and the rest for the longest row ({tokens:,} tokens).",
         "Raise --max_memory, lower --max_length, take --method qlora, or share the model with --strategy fsdp.",

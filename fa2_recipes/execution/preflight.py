@@ -14,8 +14,9 @@ from fa2_recipes.models.loading import trainable_skeleton
 def check_memory(config: TrainConfig, objective: Objective, datasets: list[Dataset]) -> None:
     model = trainable_skeleton(config, reward=objective.head == "score")
     dtype = torch.float32 if config.precision == "fp32" else torch.bfloat16
-    path = route.choose(model, config, objective).path
-    needs = route.needs(model, config, objective, path, dtype, datasets, processes.count())
+    needs = memory.needs(
+        model, config, objective, route.choose(model, config, objective), dtype, datasets, processes.count()
+    )
     budget = parse_size(config.max_memory) if config.max_memory else min(processes.gather(hardware.available_memory()))
     if budget < memory.least(*needs):
         raise memory.too_little(*needs, budget)

@@ -1,65 +1,85 @@
-"""Which path a model takes, and how much memory it needs there. `plan` and the trainers both ask here."""
+"""Which path a model takes. `plan` and the trainers both ask here, and it needs no weights."""
 
+import importlib.util
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
 
 import torch
-from datasets import Dataset
 from torch import nn
+from transformers import PreTrainedModel
 
-from fa2_recipes.architecture import base_of
+from fa2_recipes import hardware, parallel
+from fa2_recipes.architecture import base_of, largest
 from fa2_recipes.attention.interface import packing_obstacle
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.objective import Objective
-from fa2_recipes.execution import footprint, memory
-from fa2_recipes.fused.coverage import fusing_obstacle
+from fa2_recipes.fused import coverage
+from fa2_recipes.models import families
+
+if TYPE_CHECKING:
+    from fa2_recipes.fused.model import FusedModel
+
+_NAMES = {"fused": "packed rows, fused blocks", "packed": "packed rows", "padded": "stock TRL, padded rows"}
 
 
 @dataclass(frozen=True)
 class Route:
-    path: footprint.Path
+    path: Literal["fused", "packed", "padded"]
     reason: str
+    fuses_head: bool = False
 
     def __str__(self) -> str:
-        name = {"fused": "packed rows, fused layers", "packed": "packed rows", "padded": "stock TRL, padded rows"}
-        return f"{name[self.path]}: {self.reason}"
+        return f"{_NAMES[self.path]}: {self.reason}"
 
 
 def choose(model: nn.Module, config: TrainConfig, objective: Objective) -> Route:
+    base = base_of(model)
     if not config.fast:
         return Route("padded", "--fast is false")
-    if objective.head == "score":
-        return Route("padded", "the score head pools whole rows")
-    if obstacle := packing_obstacle(base_of(model)):
+    if obstacle := packing_obstacle(base):
         return Route("padded", f"the model cannot be packed safely, as {obstacle}")
-    if obstacle := fusing_obstacle(model, base_of(model), config.strategy):
-        return Route("packed", obstacle)
-    return Route("fused", "they cover this model and its adapter")
+    if objective.head == "score" and not hasattr(base, "score"):
+        return Route("padded", "the model has a score head of its own kind")
+    family, text = families.of(base.config), base.config.get_text_config()
+    if family is None or base.is_remote_code():
+        return Route("packed", f"the {text.model_type} family has no description for the fused blocks")
+    if feature := family.undescribed(text):
+        return Route("packed", f"the fused blocks do not cover {feature}")
+    if parallel.named(config.strategy).owns_gradients:
+        return Route("packed", f"the fused blocks do not run under --strategy {config.strategy}")
+    if obstacle := _triton_obstacle():
+        return Route("packed", f"the fused blocks need Triton, and {obstacle}")
+    layers = coverage.survey(base, family)
+    stock = coverage.stock_parts(layers)
+    if all(one.obstacle for parts in layers for one in parts):
+        return Route("packed", f"the fused blocks do not cover {'; '.join(stock)}")
+    obstacle = _head_obstacle(base) if objective.head == "tokens" else None
+    stock += [f"the head, for {obstacle}"] if obstacle else []
+    return Route("fused", f"these stay stock: {'; '.join(stock)}" if stock else "they cover every part", not obstacle)
 
 
-def needs(
-    model: nn.Module,
-    config: TrainConfig,
-    objective: Objective,
-    path: footprint.Path,
-    dtype: torch.dtype,
-    datasets: list[Dataset],
-    processes: int,
-) -> tuple[footprint.Footprint, memory.Workload]:
-    workload = memory.Workload(datasets, config.batch_size, processes, packed=path != "padded")
-    # DPO keeps the adapter's first values, and DDP keeps buckets of gradients.
-    copies = (objective.needs_reference and keeps_start(config)) + (processes > 1 and config.strategy == "ddp")
-    return footprint.measure(
-        model,
-        path=path,
-        dtype=dtype,
-        quantized=config.method == "qlora",
-        keys_per_token=workload.keys_per_token,
-        copies=copies,
-        weight_shards=processes if config.strategy in ("fsdp", "zero3") else 1,
-        state_shards=processes if config.strategy != "ddp" else 1,
-    ), workload
+def fuse(model: nn.Module, route: Route, dtype: torch.dtype) -> "FusedModel":
+    """The blocks of a fused `route`. Only this imports Triton."""
+    from fa2_recipes.fused.model import FusedModel
+
+    base = base_of(model)
+    family = families.of(base.config)
+    assert family is not None
+    return FusedModel(base, family, dtype, scored_only=route.fuses_head)
 
 
 def keeps_start(config: TrainConfig) -> bool:
-    """Whether DPO can keep the first values of what trains, and so compute its reference a step at a time."""
-    return config.method != "full" and config.strategy == "ddp"
+    """Whether a run can keep the first values of what trains, and so compute its reference a step at a time."""
+    return config.method != "full" and not parallel.named(config.strategy).shards_state
+
+
+def _head_obstacle(base: PreTrainedModel) -> str | None:
+    # TRL's head also computes the balancing loss.
+    has_routers = largest(base.config.get_text_config(), "num_experts_per_tok")
+    return "the routers' balancing loss" if has_routers else coverage.head_obstacle(base)
+
+
+def _triton_obstacle() -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "it is not installed"
+    return hardware.triton_obstacle() if hardware.device().type == "cuda" else None

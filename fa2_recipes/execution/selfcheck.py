@@ -1,39 +1,56 @@
-"""Compares a fast path with the plain modules on real tokens, before any training relies on it."""
+"""Compares a fast path with the stock modules on real tokens, before any training relies on it.
 
-from typing import TYPE_CHECKING
+Two passes of the stock modules whose inputs differ by one rounding show how much of a difference is only rounding.
+The fast path may differ by a few times that, in its scores and in the gradient of each kind of weight.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fa2_recipes import console, hardware, processes
+from fa2_recipes.architecture import replaced_forwards
 from fa2_recipes.batching.rows import IGNORED, Row
 from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.errors import first_line
+from fa2_recipes.execution import exposing, route
+from fa2_recipes.execution.runner import Runner
 
-if TYPE_CHECKING:
-    from fa2_recipes.execution.engine import Engine
+_TOKENS, _WINDOW = 48, 16
+_TIMES_ROUNDING = 4
+# What is allowed on top of that, in fp32 and in half precision.
+_FLOOR = {4: 2e-3, 2: 2e-2}
+# The number of values that are compared of each weight's gradient.
+_SAMPLE = 4096
+_SCORES = "scores"
 
-_TOKENS = 48
+Outcome = dict[str, Tensor]
+"""The scores, and a sample of the gradients of each kind of weight."""
 
 
-def settle(engine: "Engine", rows: list[Row]) -> None:
-    """Leaves `engine` on the fastest path that agrees with the plain modules."""
-    engine.model.eval()
-    while engine.packed:
-        fault = _anywhere(_fault(engine, _probes(rows), engine.config.attention))
-        if fault and engine.fused and any(processes.gather(engine.fused.attend.own_backward)):
-            engine.fused.remove()
-            engine.fused = None
-            if not _anywhere(_fault(engine, _probes(rows), engine.attention.backend)):
-                console.warn(f"attention's backward pass in Triton failed its self-check, as {fault}; it is left out")
-                return
-        if fault is None:
-            return
-        reason = f"the {engine.route.path} path failed its self-check, as {fault}"
-        if engine.route.path == "fused":
+def settle(runner: Runner, rows: list[Row]) -> None:
+    """Leaves `runner` on the fastest path that agrees with the stock modules."""
+    runner.model.eval()
+    probes = _probes(rows)
+    while runner.packed and (fault := _anywhere(_fault(runner, probes))):
+        kernels = runner.fused.attention_kernels().values() if runner.fused else ()
+        if any(processes.gather(any(one.own_backward for one in kernels))):
+            runner.own_attention = False
+            if not _anywhere(_fault(runner, probes)):
+                console.warn(f"attention in Triton failed its self-check, as {fault}; it is left out")
+                break
+        reason = f"the {runner.route.path} path failed its self-check, as {fault}"
+        if runner.route.path == "fused":
             console.warn(reason)
-        engine.step_down(reason)
+        runner.step_down(reason)
+    # The blocks that were checked have the short windows.
+    runner.fuse()
 
 
 def _anywhere(fault: str | None) -> str | None:
@@ -41,65 +58,111 @@ def _anywhere(fault: str | None) -> str | None:
 
 
 def _probes(rows: list[Row]) -> list[Row]:
-    """Three short rows from the ends of real ones. Two begin alike, so that one borrows keys."""
-    first, second = (np.resize(row.sequences[0].ids[-_TOKENS:], _TOKENS).tolist() for row in (rows[0], rows[-1]))
+    """Three short rows from the first token and the end of real ones. Two begin alike, so that one borrows keys."""
+    first, second = (
+        [int(ids[0]), *np.resize(ids[1 - _TOKENS :], _TOKENS - 1).tolist()]
+        for ids in (rows[0].sequences[0].ids, rows[-1].sequences[0].ids)
+    )
     prompt = _TOKENS // 4
-    texts = (first, first[:prompt] + second[prompt:-5], second[3:])
+    texts = (first, first[:prompt] + second[prompt:-5], second[:1] + second[4:])
     return [Row({"input_ids": ids, "labels": [IGNORED] * prompt + ids[prompt:]}) for ids in texts]
 
 
-def _fault(engine: "Engine", rows: list[Row], attention: str) -> str | None:
-    fused = engine.route.path == "fused"
+def _fault(runner: Runner, rows: list[Row]) -> str | None:
+    """What is wrong with the runner's path, if anything. Only the fused path has a backward pass of its own."""
+    batch, is_fused = MicroBatch(rows), runner.route.path == "fused"
     errors: tuple[type[Exception], ...] = (NotImplementedError,)
-    if fused:
-        from fa2_recipes.fused import attending
-        from fa2_recipes.fused.decoder import FusedModel
-        from fa2_recipes.ops.dispatch import KERNEL_ERRORS
+    with ExitStack() as stack:
+        if is_fused:
+            from fa2_recipes.ops.dispatch import KERNEL_ERRORS
 
-        errors = KERNEL_ERRORS
-        attend = attending.choose(attention, engine.attention.backend, engine.base)
-        engine.fused = FusedModel(engine.base, engine.dtype, attend)
-    # The packed path's gradients come from autograd. Only the fused path has a backward pass of its own.
-    with torch.set_grad_enabled(fused):
-        plain = _outcome(engine, _plain(engine, rows))
+            # A description that does not fit the stock layer shows as any of the last three.
+            errors = (*KERNEL_ERRORS, AttributeError, KeyError, TypeError)
+            stack.enter_context(exposing.short_windows(runner.base, _WINDOW))
+        stack.enter_context(torch.set_grad_enabled(is_fused))
         try:
-            fast = _outcome(engine, _fast(engine, rows))
-            passes = [fast[0]]
-            if engine.objective.needs_reference and engine.fused and engine.fused.adapter_is_blank():
-                # The reference of a new adapter has a pass of its own.
-                with torch.no_grad(), engine.fused.without_adapter():
-                    passes.append(_fast(engine, rows))
+            runner.fuse()
+            blank = _without_adapter(runner, batch)
+            if runner.fused:
+                stack.enter_context(exposing.moved_adapter(runner.model))
+                stack.enter_context(exposing.same_dropout(runner.fused, batch.packed))
+            found = _outcome(runner, lambda: _fast(runner, batch), runner.running)
         except errors as error:
+            runner.model.zero_grad()
             return first_line(error)
-    exact = engine.dtype == torch.float32
-    # A row that sees another moves log-probabilities by about their spread. Rounding moves them by far less.
-    gap = float((torch.stack(passes) - plain[0]).square().mean(1).max().sqrt() / plain[0].std().clamp(min=0.5))
-    if not gap <= (1e-3 if exact else 0.2):
-        return f"its log-probabilities are off by {gap:.1%} of their spread" if plain[0].isfinite().all() else None
-    gap = float((fast[1] - plain[1]).norm() / plain[1].norm().clamp(min=1e-30)) if fused else 0.0
-    return None if gap <= (1e-2 if exact else 0.3) else f"its gradients are off by {gap:.1%}"
+        wanted = rounded = _outcome(runner, lambda: _stock(runner, rows))
+        if runner.dtype != torch.float32:
+            with exposing.rounded_again(runner.base.get_input_embeddings(), runner.dtype):
+                rounded = _outcome(runner, lambda: _stock(runner, rows))
+    if not all(values.isfinite().all() for values in wanted.values()):
+        # The model or the rows are at fault, which the guards will say.
+        return None
+    rounding, floor = _gaps(rounded, wanted), _FLOOR[runner.dtype.itemsize]
+    gaps = [*_gaps(found, wanted).items(), *(_gaps(*blank).items() if blank else ())]
+    for name, gap in gaps:
+        if not gap <= floor + _TIMES_ROUNDING * rounding[name]:
+            what = "its scores are" if name == _SCORES else f"its gradients of {name} are"
+            return f"{what} off by {gap:.1%}, where rounding explains {rounding[name]:.1%}"
+    return None
 
 
-def _fast(engine: "Engine", rows: list[Row]) -> Tensor:
-    with engine.running(), engine.autocast():
-        scores = engine.scores(engine.model, MicroBatch(rows))
-    return scores["log_probs"][scores["label_mask"]]
+def _gaps(found: Outcome, wanted: Outcome) -> dict[str, float]:
+    """Scores against their spread, and gradients against their size."""
+    sizes = {name: float(values.norm()) for name, values in wanted.items() if name != _SCORES}
+    # Some gradients are zero but for rounding, as that of a key's bias.
+    least = 1e-3 * max(sizes.values(), default=0) + 1e-30
+    sizes[_SCORES] = float(wanted[_SCORES].std().clamp(min=0.5)) * len(wanted[_SCORES]) ** 0.5
+    return {name: float((found[name] - wanted[name]).norm()) / max(sizes[name], least) for name in wanted}
 
 
-def _plain(engine: "Engine", rows: list[Row]) -> Tensor:
-    """Each row alone, with no mask to get wrong."""
-    log_probs = []
-    for row in rows:
-        ids, labels = (torch.tensor([row.fields[name]], device=hardware.device()) for name in ("input_ids", "labels"))
-        with engine.autocast():
-            outputs = engine.model(input_ids=ids, labels=labels, fused_lm_head=True)
-        log_probs.append(outputs.log_probs[outputs.label_mask])
-    return torch.cat(log_probs)
+def _without_adapter(runner: Runner, batch: MicroBatch) -> tuple[Outcome, Outcome] | None:
+    """A new adapter's reference has a pass of its own. Gives its scores, and those of the usual pass."""
+    has_pass = runner.objective.needs_reference and route.keeps_start(runner.config)
+    if not (has_pass and runner.fused and runner.fused.adapter_is_blank()):
+        return None
+    with torch.no_grad(), runner.running():
+        usual = _fast(runner, batch)
+        with runner.fused.without_adapter():
+            return {_SCORES: _fast(runner, batch)}, {_SCORES: usual}
 
 
-def _outcome(engine: "Engine", log_probs: Tensor) -> tuple[Tensor, Tensor]:
-    gradients = [log_probs.new_zeros(1)]
-    if log_probs.requires_grad:
-        weights = [weight for weight in engine.model.parameters() if weight.requires_grad]
-        gradients = [gradient.flatten() for gradient in torch.autograd.grad(log_probs.mean(), weights)]
-    return log_probs.detach(), torch.cat(gradients).float()
+def _fast(runner: Runner, batch: MicroBatch) -> Tensor:
+    with runner.autocast():
+        scores = runner.scores(runner.model, batch)
+    return scores["log_probs" if runner.objective.head == "tokens" else "logits"][scores["label_mask"]]
+
+
+def _stock(runner: Runner, rows: list[Row]) -> Tensor:
+    """Padded on the right, which a causal model needs no mask for."""
+    ids, labels = (
+        torch.tensor([(row.fields[name] + [fill] * _TOKENS)[:_TOKENS] for row in rows], device=hardware.device())
+        for name, fill in (("input_ids", 0), ("labels", IGNORED))
+    )
+    base = runner.base
+
+    def score_each_token(**_: object) -> Tensor:
+        with torch.autocast(ids.device.type, runner.dtype, enabled=runner.dtype != torch.float32):
+            return base.score(base.base_model(input_ids=ids, use_cache=False).last_hidden_state)
+
+    if runner.objective.head == "score":
+        with replaced_forwards({base: score_each_token}):
+            return runner.model(input_ids=ids)[:, :-1, 0][labels[:, 1:] != IGNORED]
+    with runner.autocast():
+        outputs = runner.model(input_ids=ids, labels=labels, fused_lm_head=True)
+    return outputs.log_probs[outputs.label_mask]
+
+
+def _outcome(runner: Runner, forward: Callable[[], Tensor], around: Callable[[], Any] = nullcontext) -> Outcome:
+    with around():
+        scores = forward().float()
+        if not scores.requires_grad:
+            return {_SCORES: scores}
+        scores.mean().backward()
+    samples = defaultdict(list)
+    for name, weight in runner.model.named_parameters():
+        if weight.requires_grad:
+            grad = exposing.local(torch.zeros_like(weight) if weight.grad is None else weight.grad).flatten()
+            kind = re.sub(r"^.*\.\d+\.|^base_model\.model\.|\.default", "", name)
+            samples[kind].append(grad[:: len(grad) // _SAMPLE | 1].to(torch.float32, copy=True))
+            weight.grad = None
+    return {_SCORES: scores.detach()} | {kind: torch.cat(parts) for kind, parts in samples.items()}

@@ -1,4 +1,4 @@
-"""Attention for the fused layers, with a backward pass that writes into their buffers."""
+"""Attention's kernels for the fused blocks, with a backward pass that writes into the blocks' buffers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,53 +6,77 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
-from fa2_recipes import architecture, hardware
-from fa2_recipes.attention.backends import FLASH, Options, attend_gathered, attend_with_sums
+from fa2_recipes import hardware
+from fa2_recipes.attention.backends import FLASH, Options, attend_gathered, attend_with_logsumexp
+from fa2_recipes.attention.choice import kernel_obstacle
 from fa2_recipes.attention.layout import Layout
-from fa2_recipes.ops import attention_backward, row_sums
+from fa2_recipes.ops import attention_backward, attention_forward, row_sums, segments
+
+TRITON = "triton"
 
 Backward = Callable[[Tensor, Tensor, Tensor], None]
 """Takes the output's gradient, and then fills those of `query` and of `key_value`."""
 
 
 @dataclass(frozen=True)
-class Attention:
+class Kernels:
     """`key_value` is `[tokens, heads, head size]`, with the keys' heads and then the values'."""
 
     backend: str
-    own_backward: bool
+    """The forward pass: one of the back ends, or `TRITON`."""
+    own_backward: bool = False
     """Whether the backward pass is `ops.attention_backward`, and not the back end's."""
 
+    def __str__(self) -> str:
+        mixed = self.own_backward and self.backend != TRITON
+        return f"{self.backend} with its backward pass in Triton" if mixed else self.backend
+
     def forward(self, query: Tensor, key_value: Tensor, layout: Layout, options: Options) -> Tensor:
-        key, value = layout.gather(key_value).chunk(2, dim=1)
+        key_value = layout.gather(key_value)
+        if self.backend == TRITON:
+            return self._with_logsumexp(query, key_value, layout, options)[0]
+        key, value = key_value.chunk(2, dim=1)
         return attend_gathered(self.backend, query, key, value, layout, options)
 
     def with_backward(
         self, query: Tensor, key_value: Tensor, layout: Layout, options: Options
     ) -> tuple[Tensor, Backward]:
         key_value = layout.gather(key_value)
-        key, value = key_value.chunk(2, dim=1)
         backward: Backward
         if self.own_backward:
-            assert options.scale is not None
-            out, sums = attend_with_sums(self.backend, query, key, value, layout, options)
-            backward = partial(
-                attention_backward.kernel, query, key_value, out, sums, layout, options.scale, options.window
-            )
+            out, logsumexp = self._with_logsumexp(query, key_value, layout, options)
+            backward = partial(attention_backward.kernel, query, key_value, out, logsumexp, layout, *_numbers(options))
         else:
-            q, k, v = (states.detach().requires_grad_() for states in (query, key, value))
+            q, k, v = (states.detach().requires_grad_() for states in (query, *key_value.chunk(2, dim=1)))
             with torch.enable_grad():
                 out = attend_gathered(self.backend, q, k, v, layout, options)
             backward = partial(_by_autograd, out, (q, k, v))
         return out, partial(_by_token, backward, layout) if layout.shares_keys else backward
 
+    def _with_logsumexp(
+        self, query: Tensor, key_value: Tensor, layout: Layout, options: Options
+    ) -> tuple[Tensor, Tensor]:
+        if self.backend == TRITON:
+            return attention_forward.kernel(query, key_value, layout, *_numbers(options))
+        key, value = key_value.chunk(2, dim=1)
+        return attend_with_logsumexp(self.backend, query, key, value, layout, options)
 
-def choose(requested: str, backend: str, model: PreTrainedModel) -> Attention:
-    """A back end that was asked for by name does both passes."""
-    suits = attention_backward.suits(hardware.device(), architecture.head_size(model.config))
-    return Attention(backend, own_backward=suits and backend in FLASH and requested == "auto")
+
+def choose(is_free: bool, backend: str, dtype: torch.dtype, head_size: int, softcap: float | None) -> Kernels:
+    """The kernels for one layer. `backend` serves every layer, and does both passes unless the choice `is_free`."""
+    device = hardware.device()
+    if not is_free:
+        return Kernels(backend)
+    for flash in [backend] if backend in FLASH else FLASH:
+        if kernel_obstacle(flash, dtype, head_size, Options(softcap=softcap)) is None:
+            return Kernels(flash, attention_backward.is_faster(device, dtype, head_size))
+    return Kernels(TRITON, own_backward=True) if segments.suits(device, dtype, head_size) else Kernels(backend)
+
+
+def _numbers(options: Options) -> tuple[float, int | None, float | None]:
+    assert options.scale is not None
+    return options.scale, options.window, options.softcap
 
 
 def _by_token(backward: Backward, layout: Layout, d_out: Tensor, d_query: Tensor, d_key_value: Tensor) -> None:
@@ -62,6 +86,6 @@ def _by_token(backward: Backward, layout: Layout, d_out: Tensor, d_query: Tensor
 
 
 def _by_autograd(out: Tensor, inputs: tuple[Tensor, ...], d_out: Tensor, d_query: Tensor, d_key_value: Tensor) -> None:
-    slopes = torch.autograd.grad(out, inputs, d_out)
-    for target, slope in zip((d_query, *d_key_value.chunk(2, dim=1)), slopes, strict=True):
-        target.copy_(slope)
+    grads = torch.autograd.grad(out, inputs, d_out)
+    for target, grad in zip((d_query, *d_key_value.chunk(2, dim=1)), grads, strict=True):
+        target.copy_(grad)

@@ -1,22 +1,26 @@
 """Keeps a layer's weights in the buffers that its products read."""
 
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from fa2_recipes.fused.frozen import Frozen, form_of
 from fa2_recipes.fused.projection import Projection
-from fa2_recipes.ops import cells, nf4
+from fa2_recipes.ops import cells
 
 
 @dataclass
 class Slot:
-    """A buffer for each projection of a layer, and whose weights they hold now."""
+    """A buffer for each projection of a layer. Layers of one shape can take turns in it."""
 
     buffers: list[Tensor]
     ranks: list[list[int]]
-    """Say which cells an adapter has written. The others are zero."""
+    """The LoRA ranks last written to the buffers. Their adapter cells are zeroed when these change."""
     frozen: object = None
-    adapter: object = None
+    trained: object = None
+    """The marks of the loaders whose frozen and trained weights the buffers hold now."""
 
 
 class Loader:
@@ -24,37 +28,50 @@ class Loader:
 
     def __init__(self, projections: list[Projection], slot: Slot) -> None:
         # A slot that pointed back at its loader would hold its memory until the garbage is collected.
-        self._slot, self._mark = slot, object()
+        self.slot, self._mark = slot, object()
         self._projections, self._ranks = projections, [projection.ranks for projection in projections]
-        self._plain, quantized = [], []
+        self._first_base, self._bound_to = projections[0].members[0].base, None
         for projection, buffer in zip(projections, slot.buffers, strict=True):
             projection.use(buffer)
-            for base, cell in zip(projection.bases, projection.frozen_cells, strict=True):
-                if (state := getattr(base.weight, "quant_state", None)) is None:
-                    self._plain.append((cell, base.weight))
-                else:
-                    quantized.append((base.weight.data, state, cell))
-        self._dequantize = nf4.dequantizer(quantized)
-        self._write_adapter = cells.writer(
-            [cell for projection in projections for cell in projection.adapter_cells],
-            [weight for projection in projections for weight in projection.weights],
-        )
 
-    def load_frozen(self) -> None:
-        if self._slot.frozen is not self._mark:
-            self._slot.frozen = None
-            self._dequantize()
-            for cell, weight in self._plain:
-                cell.copy_(weight)
-            self._slot.frozen = self._mark
-
-    def load(self, *, adapter_changed: bool) -> None:
-        self.load_frozen()
-        if adapter_changed or self._slot.adapter is not self._mark:
-            self._slot.adapter = None
-            if self._slot.ranks != self._ranks:
+    def load(self, *, refresh: bool) -> None:
+        """With `refresh`, the trained weights are written again even if the slot has them: they may have changed."""
+        slot = self.slot
+        if self._bound_to is not self._first_base.weight:
+            self._bind()
+        if slot.frozen is not self._mark:
+            slot.frozen = None
+            for write in self._write_frozen:
+                write()
+            slot.frozen = self._mark
+        if refresh or slot.trained is not self._mark:
+            slot.trained = None
+            if slot.ranks != self._ranks:
                 for projection in self._projections:
                     projection.clear_adapter()
-                self._slot.ranks = self._ranks
-            self._write_adapter()
-            self._slot.adapter = self._mark
+                slot.ranks = self._ranks
+            self._write_trained()
+            slot.trained = self._mark
+        if refresh:
+            for projection in self._projections:
+                projection.refresh()
+
+    def _bind(self) -> None:
+        """Prepares the launches. Not in the constructor: under FSDP the weights are whole only while the layer runs."""
+        frozen: dict[type[Frozen], list[tuple[object, Tensor]]] = defaultdict(list)
+        trained = []
+        for projection in self._projections:
+            bases = [member.base for member in projection.members]
+            for base, cell in zip(bases, projection.base_cells, strict=True):
+                if base.weight.requires_grad:
+                    trained.append((cell, base.weight))
+                else:
+                    frozen[form_of(base)].append((base, cell))
+            trained += zip(projection.adapter_cells, (half.weight for half in projection.halves), strict=True)
+            biases = zip(projection.bias_cells, (base.bias for base in bases), strict=False)
+            trained += [(cell, bias) for cell, bias in biases if bias is not None]
+        self._write_frozen: list[Callable[[], object]] = [
+            form.writer([base for base, _ in pairs], [cell for _, cell in pairs]) for form, pairs in frozen.items()
+        ]
+        self._write_trained = cells.writer([cell for cell, _ in trained], [weight for _, weight in trained])
+        self._bound_to = self._first_base.weight

@@ -1,61 +1,81 @@
-"""What the fused layers cover."""
+"""Which parts of a model the fused blocks cover. Needs no weights."""
 
-import importlib.util
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from peft import PeftModel
 from peft.tuners.lora import LoraLayer
-from torch import nn
 from transformers import PreTrainedModel
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+from fa2_recipes.fused.linear import Linear, in_use, uncovered
+from fa2_recipes.models.families.description import Attention, Family, LayerInput, Mlp, Part
+
+ACTIVATIONS = {"silu": False, "swish": False, "gelu_pytorch_tanh": True, "gelu_new": True}
+"""Those that the kernels have, and whether each is GELU."""
+
+_NAMES = {Attention: "attention", Mlp: "the MLP", LayerInput: "the per-layer input"}
 
 
-def projections(layer: Any) -> dict[str, list[nn.Module]]:
-    """A decoder layer's linear modules, grouped by the input that they share."""
-    attention, mlp = layer.self_attn, layer.mlp
-    return {
-        "qkv": [attention.q_proj, attention.k_proj, attention.v_proj],
-        "out": [attention.o_proj],
-        "gate_up": [mlp.gate_proj, mlp.up_proj],
-        "down": [mlp.down_proj],
-    }
+@dataclass
+class Found:
+    """One part of one layer."""
+
+    part: Part
+    inputs: list[Linear]
+    output: list[Linear]
+    obstacle: str | None
+    """What keeps it stock."""
 
 
-def fusing_obstacle(model: nn.Module, base: PreTrainedModel, strategy: str) -> str | None:
-    """Why the fused layers would not compute what the plain modules do, or None. Needs no weights."""
-    if importlib.util.find_spec("triton") is None:
-        return "the fused layers need Triton, which is not installed"
-    uncovered = next(_uncovered(model, base, strategy), None)
-    return uncovered and f"the fused layers do not cover {uncovered}"
+def survey(base: PreTrainedModel, family: Family) -> list[list[Found]]:
+    """The parts of each decoder layer, in the order in which the layer runs them."""
+    config, layers = base.config.get_text_config(), base.get_decoder().layers
+    found = [[_find(layer, part, family, config) for part in _parts(layer, family)] for layer in layers]
+    attention = [parts[0] for parts in found]
+    if any(family.attention.reuses_keys(layer.get_submodule(family.attention.module)) for layer in layers):
+        # A fused and a stock layer could not hand keys to each other.
+        obstacle = next((one.obstacle for one in attention if one.obstacle), None)
+        for one in attention:
+            one.obstacle = one.obstacle or obstacle
+    return found
 
 
-def _uncovered(model: nn.Module, base: PreTrainedModel, strategy: str) -> Iterator[str]:
-    config = base.config
-    if config.model_type not in FAMILIES:
-        yield f"the {config.model_type} family"
-    if not isinstance(model, PeftModel):
-        yield "full fine-tuning"
-    if strategy != "ddp":
-        yield f"--strategy {strategy}"
-    if config.hidden_act != "silu":
-        yield f"the activation {config.hidden_act}"
-    if config.attention_dropout:
-        yield "attention dropout"
-    covered = set()
-    groups = [group for layer in base.model.layers for group in projections(layer).values()]
-    adapted = [[module for module in group if isinstance(module, LoraLayer)] for group in groups]
-    if any(len({module.scaling.get("default") for module in group}) > 1 for group in adapted):
-        yield "LoRA scales that differ among q, k and v, or between gate and up"
-    for module in (module for group in adapted for module in group):
-        if list(module.lora_A) != ["default"]:
-            yield "several adapters"
-        if module.lora_variant:
-            yield "DoRA and other variants of LoRA"
-        if getattr(module.lora_dropout["default"], "p", 0):
-            yield "LoRA dropout"
-        covered |= {module.lora_A["default"].weight, module.lora_B["default"].weight}
-    for name, weight in model.named_parameters():
-        if weight.requires_grad and weight not in covered:
-            yield f"training {name.removeprefix('base_model.model.')}"
+def head_obstacle(base: PreTrainedModel) -> str | None:
+    """What keeps the output head stock."""
+    head = base.get_output_embeddings()
+    if isinstance(head, LoraLayer) or getattr(head, "quant_state", None) is not None:
+        return "an adapter or 4-bit weights"
+    return "a bias" if head.bias is not None else None
+
+
+def stock_parts(layers: list[list[Found]]) -> list[str]:
+    """In words: each kind of part that stays stock, in how many layers, and why."""
+    reasons = [(_NAMES[type(one.part)], one.obstacle) for parts in layers for one in parts if one.obstacle]
+    return [
+        f"{name} in {reasons.count((name, why))} of {len(layers)} layers, for {why}"
+        for name, why in dict.fromkeys(reasons)
+    ]
+
+
+def _parts(layer: Any, family: Family) -> list[Part]:
+    has_own_input = family.layer_input and hasattr(layer, family.layer_input.output)
+    return [family.attention, family.mlp, *([family.layer_input] if family.layer_input and has_own_input else [])]
+
+
+def _find(layer: Any, part: Part, family: Family, config: Any) -> Found:
+    module = in_use(layer.get_submodule(part.module))
+    if not all(hasattr(module, name) for name in (part.inputs[0], part.output)):
+        return Found(part, [], [], "its experts" if hasattr(module, "experts") else "its unknown projections")
+    inputs = [Linear(getattr(module, name)) for name in part.inputs if getattr(module, name, None) is not None]
+    output = [Linear(getattr(module, part.output))]
+
+    def obstacles() -> Iterator[str]:
+        yield from uncovered(inputs)
+        yield from uncovered(output)
+        if isinstance(part, Attention):
+            if getattr(module, "attention_dropout", 0):
+                yield "its dropout"
+        elif family.activation(config) not in ACTIVATIONS:
+            yield f"the activation {family.activation(config)}"
+
+    return Found(part, inputs, output, next(obstacles(), None))

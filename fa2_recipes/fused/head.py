@@ -1,51 +1,128 @@
-"""The frozen output head and its log-softmax, in two matrix products and without ever holding all the logits."""
+"""The final norm, and the output head with its log-softmax. The logits never exist all at once."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fa2_recipes.ops import log_softmax
+from fa2_recipes.fused.context import Context
+from fa2_recipes.fused.norm import Norm
+from fa2_recipes.fused.projection import Grads
+from fa2_recipes.ops import log_softmax, rms_norm
+
+Transform = tuple[float, float | None]
+"""The logits' scale and soft cap."""
 
 
-def score_tokens(hidden: Tensor, weight: Tensor, targets: Tensor, tokens: int) -> dict[str, Tensor]:
+def final_norm(norm: Norm, context: Context, x: Tensor) -> Tensor:
+    """`x` is `[1, tokens, hidden]`. The result has the compute dtype."""
+    return _FinalNorm.apply(norm, context, x, *(getattr(owner, name) for owner, name in norm.trainable))
+
+
+def score_tokens(
+    hidden: Tensor, weight: Tensor, targets: Tensor, transform: Transform, tokens: int
+) -> dict[str, Tensor]:
     """TRL's per-token fields. The logits of about a quarter of the micro-batch's `tokens` exist at a time."""
     chunk = min(max(tokens // 1024, 1) * 256, 4096) if hidden.is_cuda else 128
     # Even chunks, as a small last one would still read all the weights. Unaligned ones would compile a new kernel.
     count = math.ceil(len(hidden) / chunk)
     chunk = 16 * math.ceil(len(hidden) / count / 16)
-    log_probs, rest = _Head.apply(hidden, weight, targets, chunk)
+    function = _TrainedHead if weight.requires_grad and torch.is_grad_enabled() else _FrozenHead
+    with torch.autocast(hidden.device.type, enabled=False):
+        log_probs, rest = function.apply(hidden, weight, targets, transform, chunk)
     fields = dict(zip(log_softmax.FIELDS, (log_probs, *rest.unbind(1)), strict=True))
     return fields | {"is_top1": fields["is_top1"].bool(), "label_mask": torch.ones_like(targets, dtype=torch.bool)}
 
 
-class _Head(torch.autograd.Function):
+def _chunks(
+    hidden: Tensor, weight: Tensor, fields: Tensor, gradient: bool, targets: Tensor, transform: Transform, chunk: int
+) -> Iterator[tuple[slice, Tensor]]:
+    """Fills `fields`. Yields each chunk's rows and, with `gradient`, that of their log-probabilities by the logits."""
+    buffer = hidden.new_empty(min(chunk, len(hidden)), len(weight))
+    for start in range(0, len(hidden), chunk):
+        rows = slice(start, start + chunk)
+        logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(targets[rows])])
+        log_softmax.score(logits, targets[rows], fields[rows], gradient, *transform)
+        yield rows, logits
+
+
+def _new_fields(hidden: Tensor) -> Tensor:
+    return hidden.new_empty(len(hidden), len(log_softmax.FIELDS), dtype=torch.float32)
+
+
+def _outputs(ctx: Any, fields: Tensor) -> tuple[Tensor, Tensor]:
+    rest = fields[:, 1:].clone()
+    ctx.mark_non_differentiable(rest)
+    return fields[:, 0].clone(), rest
+
+
+def _scaled(rows: Tensor, grad: Tensor) -> Tensor:
+    return torch.mul(rows, grad[:, None] / log_softmax.GRADIENT_SCALE, out=torch.empty_like(rows))
+
+
+class _FrozenHead(torch.autograd.Function):
     """Whatever the loss, a token's gradient is a number times the gradient of its log-probability.
 
     That direction is known as soon as the logits are, so they are never computed a second time.
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, chunk: int) -> tuple[Tensor, Tensor]:
-        training = ctx.needs_input_grad[0]
-        weight = weight.to(hidden.dtype)
-        fields = hidden.new_empty(len(hidden), len(log_softmax.FIELDS), dtype=torch.float32)
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
+        training, weight, fields = ctx.needs_input_grad[0], weight.to(hidden.dtype), _new_fields(hidden)
         directions = torch.empty_like(hidden) if training else hidden
-        buffer = hidden.new_empty(min(chunk, len(hidden)), len(weight))
-        for start in range(0, len(hidden), chunk):
-            rows = slice(start, start + chunk)
-            logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(targets[rows])])
-            log_softmax.score(logits, targets[rows], fields[rows], training)
+        for rows, d_logits in _chunks(hidden, weight, fields, training, *settings):
             if training:
-                torch.mm(logits, weight, out=directions[rows])
+                torch.mm(d_logits, weight, out=directions[rows])
         ctx.save_for_backward(directions)
-        rest = fields[:, 1:].clone()
-        ctx.mark_non_differentiable(rest)
-        return fields[:, 0].clone(), rest
+        return _outputs(ctx, fields)
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor, _: Tensor) -> tuple[Tensor, None, None, None]:
-        (directions,) = ctx.saved_tensors
-        scale = slope[:, None] / log_softmax.GRADIENT_SCALE
-        return torch.mul(directions, scale, out=torch.empty_like(directions)), None, None, None
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Any, ...]:
+        return _scaled(ctx.saved_tensors[0], grad), None, None, None, None
+
+
+class _TrainedHead(torch.autograd.Function):
+    """The weight's gradient needs each token's share of the loss, so the backward pass computes the logits again."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
+        weight, fields, ctx.settings = weight.to(hidden.dtype), _new_fields(hidden), settings
+        for _ in _chunks(hidden, weight, fields, False, *settings):
+            pass
+        ctx.save_for_backward(hidden, weight)
+        return _outputs(ctx, fields)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Any, ...]:
+        hidden, weight = ctx.saved_tensors
+        directions, scaled = torch.empty_like(hidden), _scaled(hidden, grad)
+        d_weight = torch.zeros_like(weight, dtype=torch.float32)
+        for rows, d_logits in _chunks(hidden, weight, _new_fields(hidden), True, *ctx.settings):
+            torch.mm(d_logits, weight, out=directions[rows])
+            if hidden.is_cuda and hidden.dtype != torch.float32:
+                torch.addmm(d_weight, d_logits.T, scaled[rows], out_dtype=torch.float32, out=d_weight)
+            else:
+                d_weight.addmm_(d_logits.T.float(), scaled[rows].float())
+        return _scaled(directions, grad), d_weight, None, None, None
+
+
+class _FinalNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, norm: Norm, context: Context, x: Tensor, *weights: Tensor) -> Tensor:
+        hidden = x.new_empty(x.shape, dtype=context.dtype)
+        rms_norm.forward(x[0], norm.now, hidden[0])
+        ctx.norm, ctx.context, ctx.weights = norm, context, weights
+        ctx.save_for_backward(x)
+        return hidden
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
+        x, context, ctx.context = ctx.saved_tensors[0][0], ctx.context, None
+        if context.offloader:
+            context.offloader.prefetch()
+        grads: Grads = {}
+        dx = context.new_grad(x)
+        ctx.norm.backward(dy[0].contiguous(), x, None, dx, grads)
+        return None, None, dx[None], *(grads[weight] for weight in ctx.weights)

@@ -9,140 +9,181 @@ So the adapter is added inside the product's fp32 accumulator. It is never added
 would round a small adapter away, and it costs no pass over the output.
 """
 
+import itertools
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from peft.tuners.lora import LoraLayer
-from torch import Tensor, nn
+from torch import Tensor
 
-from fa2_recipes.ops import lora_input, swiglu, swiglu_lora, tiles
+from fa2_recipes import hardware
+from fa2_recipes.fused.linear import Linear
+from fa2_recipes.ops import glu, lora_dropout, lora_input, tiles
+from fa2_recipes.ops.lora_dropout import Masks
+
+Grads = dict[Tensor, Tensor]
+"""The gradient of each trainable weight."""
 
 
 class Wide(NamedTuple):
-    """Activations with spare columns, and views of the two parts."""
+    """Activations with spare columns, and views of the two parts. Without such columns, `low` is None."""
 
     whole: Tensor
     values: Tensor
-    low: Tensor
+    low: Any
+
+    @staticmethod
+    def empty(like: Tensor, tokens: int, width: int, spare: int, dtype: torch.dtype) -> "Wide":
+        whole = like.new_empty(tokens, width + spare, dtype=dtype)
+        return Wide(whole, *whole.split_with_sizes([width, spare], dim=1)) if spare else Wide(whole, whole, None)
 
 
-def rank_of(modules: list[nn.Module]) -> int:
-    return sum(module.r["default"] for module in modules if isinstance(module, LoraLayer))
+@dataclass(slots=True)
+class Memo:
+    """What a projection notes about one micro-batch."""
+
+    masks: Masks | None
+    keep: bool = False
+    """Whether the backward pass will read the results of this forward pass."""
+    unscaled: Any = None
+    d_unscaled: Any = None
+    """DoRA's output before its gain, and that output's gradient."""
 
 
 class Projection:
-    def __init__(self, modules: list[Any], spare: int, dtype: torch.dtype) -> None:
-        self.bases = [getattr(module, "base_layer", module) for module in modules]
-        self.widths = [module.out_features for module in modules]
-        self.ranks = [rank_of([module]) for module in modules]
-        self.inputs, self.outputs, self.spare = modules[0].in_features, sum(self.widths), spare
-        adapted = [module for module in modules if isinstance(module, LoraLayer)]
-        self.weights = [half["default"].weight for module in adapted for half in (module.lora_A, module.lora_B)]
-        self.scale = adapted[0].scaling["default"] if adapted else 1.0
-        self.dtype, self.device = dtype, self.bases[0].weight.device
-        self.bias = None if self.bases[0].bias is None else torch.cat([base.bias for base in self.bases]).to(dtype)
+    keeps_output = False
+    """Whether the backward pass needs the forward product's result."""
+
+    def __init__(self, members: list[Linear], spare: int, dtype: torch.dtype, number: int) -> None:
+        """`number` tells it from the model's other projections, so that it gets dropout masks of its own."""
+        self.members, self.spare, self.dtype, self._number = members, spare, dtype, number
+        self.adapted = [member for member in members if member.rank]
+        self.widths, self.ranks = [member.base.out_features for member in members], [member.rank for member in members]
+        self.inputs, self.outputs, self.rank = members[0].base.in_features, sum(self.widths), sum(self.ranks)
+        self.columns = [slice(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(self.widths)])]
+        self.scale, self.rate = (self.adapted[0].scale, self.adapted[0].rate) if self.adapted else (1.0, 0.0)
+        self.halves = [half for member in members for half in member.halves]
+        bases = ((member.base, name) for member in members for name in ("weight", "bias"))
+        self._trained = [(base, name) for base, name in bases if getattr(getattr(base, name), "requires_grad", False)]
+        self.trainable: list[tuple[Any, str]] = [(half, "weight") for half in self.halves] + self._trained
         # Whether the kernels that compute LoRA's products in passing can take this adapter.
-        self.is_tiled = tiles.suits(self.device, dtype) and all(0 < rank <= tiles.RANK for rank in self.ranks)
+        self.is_tiled = tiles.suits(hardware.device(), dtype) and all(0 < rank <= tiles.RANK for rank in self.ranks)
+        self.is_tiled &= not self._trained
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        """Projections of one shape can share a buffer."""
-        return self.inputs, *self.widths
-
-    def new_buffer(self, device: torch.device) -> Tensor:
-        return torch.zeros(self.outputs + self.spare, self.inputs + self.spare, dtype=self.dtype, device=device)
+    def buffer_shape(self) -> tuple[int, int]:
+        return self.outputs + self.spare, self.inputs + self.spare
 
     def use(self, buffer: Tensor) -> None:
-        """The caller fills `frozen_cells` and `adapter_cells`. Views are made once, as each costs the host its time."""
+        """The caller fills the cells. Views are made once, because each costs the host time."""
         top, bottom = buffer.split([self.outputs, self.spare])
-        self._forward_weight, self._backward_weight = top.T, buffer[:, : self.inputs]
-        self._frozen_weight = self._forward_weight[: self.inputs]
-        self._a, self._b = bottom[:, : self.inputs].T, top[:, self.inputs :]
-        self.frozen_cells = top[:, : self.inputs].split(self.widths)
-        self.adapter_cells = self._cells(self._a.T, self._b)
+        self._forward_weight, self.backward_weight = top.T, buffer[:, : self.inputs]
+        self._base, self._base_t = top[:, : self.inputs], top[:, : self.inputs].T
+        self._a, self._a_t, self.b = (
+            bottom[: self.rank, : self.inputs],
+            bottom[:, : self.inputs].T,
+            top[:, self.inputs :],
+        )
+        self.base_cells, self.adapter_cells = self._base.split(self.widths), self._cells(self._a, self.b)
+        self._bias = None if all(member.base.bias is None for member in self.members) else top.new_zeros(self.outputs)
+        self.bias_cells = [] if self._bias is None else list(self._bias[None].split(self.widths, dim=1))
 
     def clear_adapter(self) -> None:
-        self._a.zero_()
-        self._b.zero_()
+        self._a_t.zero_()
+        self.b.zero_()
 
-    def wide(self, tokens: int, width: int) -> Wide:
-        whole = torch.empty(tokens, width + self.spare, dtype=self.dtype, device=self.device)
-        return Wide(whole, *whole.split_with_sizes([width, self.spare], dim=1))
+    def refresh(self) -> None:
+        """Runs once the buffer holds the weights of a new forward pass."""
 
-    def prepare(self, x: Wide) -> None:
+    def masks(self, seed: int | None) -> Masks | None:
+        if seed is None or not self.rate:
+            return None
+        return Masks((seed + self._number * 1_000_003) % 2**31, self.rate, len(self.adapted))
+
+    def lower(self, x: Wide, memo: Memo) -> None:
         """Before `forward`: fills `x.low`."""
-        x.low.addmm_(x.values, self._a, beta=0, alpha=self.scale)
-
-    def prepared(self, source: Tensor) -> Wide:
-        """An input for `forward` that holds `source`, or its SwiGLU if `source` is twice as wide."""
-        x = self.wide(len(source), self.inputs)
-        if self.is_tiled:
-            lora_input.fill(source, self._a, self.scale, x.values, x.low)
-            return x
-        if source.size(1) == self.inputs:
-            x.values.copy_(source)
+        if x.low is None or not self.rank:
+            return
+        if memo.masks:
+            lora_dropout.project(x.values, self._a, memo.masks, self.scale, x.low.zero_()[:, : self.rank])
         else:
-            swiglu.forward(source, x.values)
-        self.prepare(x)
+            x.low.addmm_(x.values, self._a_t, beta=0, alpha=self.scale)
+
+    def input_from(self, source: Tensor, memo: Memo, adapted: bool, gelu: bool) -> Wide:
+        """An input for `forward` that holds `source`, or its gated activation if `source` is twice as wide."""
+        spare, is_gated = self.spare if adapted and self.rank else 0, source.size(1) != self.inputs
+        if not (spare or is_gated):
+            return Wide(source, source, None)
+        x = Wide.empty(source, len(source), self.inputs, spare, self.dtype)
+        if spare and self.is_tiled and not memo.masks:
+            lora_input.fill(source, self._a_t, self.scale, x.values, x.low, gelu)
+            return x
+        if is_gated:
+            glu.forward(source, x.values, gelu)
+        else:
+            x.values.copy_(source)
+        self.lower(x, memo)
         return x
 
-    def forward(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        """`x` is the whole of a prepared input. Given one without spare columns, this leaves the adapter out."""
-        if self.bias is None:
-            return torch.mm(x, self._weight_for(x), out=out)
-        return torch.addmm(self.bias, x, self._weight_for(x), out=out)
+    def forward(self, x: Wide, memo: Memo, out: Tensor | None = None) -> Tensor:
+        """Given an input without spare columns, this leaves the adapter out."""
+        if self._bias is None:
+            return torch.mm(*self._factors(x), out=out)
+        return torch.addmm(self._bias, *self._factors(x), out=out)
 
-    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+    def add_to(self, residual: Tensor, x: Wide, memo: Memo) -> None:
         """Adds the result of `forward` in place."""
-        return (residual if self.bias is None else residual.add_(self.bias)).addmm_(x, self._weight_for(x))
+        (residual if self._bias is None else residual.add_(self._bias)).addmm_(*self._factors(x))
 
-    def backward(self, dy: Wide, *, needed: bool = True) -> Tensor:
-        """The input's gradient, if `needed`. Also fills `dy.low`."""
-        dy.low.addmm_(dy.values, self._b, beta=0, alpha=self.scale)
-        return torch.mm(dy.whole, self._backward_weight) if needed else dy.low
+    def backward(self, dy: Wide, memo: Memo, needed: bool = True) -> Any:
+        """Fills `dy.low`, and returns the input's gradient if that is `needed`."""
+        if self.rank:
+            dy.low.addmm_(dy.values, self.b, beta=0, alpha=self.scale)
+        return self.input_grad(dy, memo) if needed else None
 
-    def add_gradients(self, gradients: dict[Tensor, Tensor], dy: Wide, x: Tensor, x_low: Tensor) -> None:
+    def input_grad(self, dy: Wide, memo: Memo) -> Tensor:
+        if self.rank and not memo.masks:
+            return torch.mm(dy.whole, self.backward_weight)
+        dx = torch.mm(dy.values, self._base)
+        if memo.masks:
+            lora_dropout.add_input_grad(dy.low[:, : self.rank], self._a, memo.masks, dx)
+        return dx
+
+    def add_grads(self, grads: Grads, dy: Wide, x: Tensor, x_low: Any, memo: Memo) -> None:
         """After `backward`. `x` and `x_low` are the two parts of the forward pass's input."""
-        if self.weights:
-            rank = -(-sum(self.ranks) // 8) * 8
-            da, db = _product(dy.low[:, :rank].T, x), _product(dy.values.T, x_low[:, :rank])
-            # A block of `db` is copied out, so that the blocks between projections are freed.
-            gradients.update(zip(self.weights, (cell.contiguous() for cell in self._cells(da, db)), strict=True))
+        if self.rank:
+            cells = self._cells(self.a_grad(dy, x, memo), self.b_grad(dy, x_low))
+            # A block of B's gradient is copied out, so that the blocks between projections are freed.
+            grads.update((half.weight, cell.contiguous()) for half, cell in zip(self.halves, cells, strict=True))
+        if self._trained:
+            names = {name for _, name in self._trained}
+            for name in names:
+                whole = product(dy.values.T, x) if name == "weight" else dy.values.sum(0, dtype=torch.float32)
+                parts = zip(self.members, whole.split(self.widths), strict=True)
+                grads.update((getattr(member.base, name), part) for member, part in parts)
 
-    def backward_gated(
-        self, down: "Projection", dy: Wide, active_low: Tensor, y: Wide, x: Wide, gradients: dict[Tensor, Tensor]
-    ) -> Tensor:
-        """The backward pass of `down` after SwiGLU after this projection, which made `y` of `x`. Overwrites `y`."""
-        slope = down.backward(dy)
-        rank = down.ranks[0]
-        if not (self.is_tiled and self.ranks == [rank, rank]):
-            swiglu.backward(y.values, slope)
-            down.add_gradients(gradients, dy, slope, active_low)
-            del slope
-            dx = self.backward(y)
-            self.add_gradients(gradients, y, x.values, x.low)
-            return dx
-        a_down, b_gate, b_up = swiglu_lora.backward(y.values, slope, dy.low, x.low, self._b, rank, self.scale, y.low)
-        del slope
-        a_gate, a_up = _product(y.low[:, : 2 * tiles.RANK].T, x.values)[: 2 * rank].chunk(2)
-        b_down = _product(dy.values.T, active_low[:, : tiles.RANK])[:, :rank].contiguous()
-        gradients.update(zip(self.weights + down.weights, (a_gate, b_gate, a_up, b_up, a_down, b_down), strict=True))
-        return torch.mm(y.whole, self._backward_weight)
+    def a_grad(self, dy: Wide, x: Tensor, memo: Memo) -> Tensor:
+        if memo.masks:
+            return lora_dropout.a_grad(dy.low[:, : self.rank], x, memo.masks)
+        return product(dy.low[:, : -(-self.rank // 8) * 8].T, x)
 
-    def _weight_for(self, x: Tensor) -> Tensor:
-        return self._frozen_weight if x.size(1) == self.inputs else self._forward_weight
+    def b_grad(self, dy: Wide, x_low: Tensor) -> Tensor:
+        return product(dy.values.T, x_low[:, : -(-self.rank // 8) * 8])
+
+    def _factors(self, x: Wide) -> tuple[Tensor, Tensor]:
+        return (x.whole, self._forward_weight) if self.rank and x.low is not None else (x.values, self._base_t)
 
     def _cells(self, a: Tensor, b: Tensor) -> list[Tensor]:
-        """Where each of `weights` lies in the stacked A and in the block-diagonal B."""
-        found, row, first = [], 0, 0
-        for width, rank in zip(self.widths, self.ranks, strict=True):
+        """Where each of `halves` lies in the stacked A and in the block-diagonal B."""
+        found, first = [], 0
+        for columns, rank in zip(self.columns, self.ranks, strict=True):
             if rank:
-                found += [a[first : first + rank], b[row : row + width, first : first + rank]]
-            row, first = row + width, first + rank
+                found += [a[first : first + rank], b[columns, first : first + rank]]
+            first += rank
         return found
 
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
+def product(left: Tensor, right: Tensor) -> Tensor:
     """A matrix product that stays in fp32 after its sum."""
     if left.is_cuda and left.dtype != torch.float32:
         return torch.mm(left, right, out_dtype=torch.float32)

@@ -16,8 +16,9 @@ from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.objective import Objective
 from fa2_recipes.errors import InputError
 from fa2_recipes.execution import route
-from fa2_recipes.execution.engine import Scores
+from fa2_recipes.execution.runner import Scores
 from fa2_recipes.objectives.reference import Reference
+from fa2_recipes.objectives.weighting import weighted
 from fa2_recipes.training.loop import Step, trained_tokens
 from fa2_recipes.training.trl_loop import TrlLoop
 
@@ -25,7 +26,7 @@ OBJECTIVE = Objective(
     "dpo",
     rows="dpo",
     needs_reference=True,
-    per_token_metrics=("entropy", "mean_token_accuracy", "logits/chosen", "logits/rejected"),
+    per_token_metrics={"entropy": (0, 1), "mean_token_accuracy": (0,), "logits/chosen": (0,), "logits/rejected": (1,)},
 )
 
 
@@ -58,8 +59,11 @@ class DPOTrainer(TrlLoop, trl.DPOTrainer):
         self._reference.save(folder)
 
     def load_extras(self, folder: Path) -> None:
+        """Runs while the model still has its first weights, so a run that was made longer gets its new pairs too."""
         self._reference.load(folder)
-        self._is_precomputed = True
+        if not route.keeps_start(self.recipe):
+            with self.engine.running():
+                self._precompute(self.model_wrapped)
 
     def padded_scores(self, model: nn.Module, rows: list[Row]) -> Scores:
         inputs = self.data_collator([row.fields for row in rows])
@@ -94,12 +98,12 @@ class DPOTrainer(TrlLoop, trl.DPOTrainer):
             self.loss_weights = weights
         if self._whole is not None:
             # The value is the whole step's loss, and the gradient that loss's with respect to these rows.
-            whole_loss, slopes = self._whole
-            slope = torch.cat([slopes[row][side] for side in (0, 1) for row in batch.rows])
-            term = (scores["log_probs"][scores["label_mask"]] * slope).sum() * len(step.rows) / len(batch.rows)
+            whole_loss, grads = self._whole
+            grad = torch.cat([grads[row][side] for side in (0, 1) for row in batch.rows])
+            term = (scores["log_probs"][scores["label_mask"]] * grad).sum() * len(step.rows) / len(batch.rows)
             loss = whole_loss + term - term.detach()
             loss = loss + self.router_aux_loss_coef * scores["aux_loss"] if self.aux_loss_enabled else loss
-        return loss * share, self.weighted(metrics, step, batch)
+        return loss * share, weighted(self.objective, metrics, step, batch)
 
     def _pair_loss(self, scores: Scores, rows: list[Row]) -> tuple[Tensor, dict[str, float]]:
         """On the host: the GPU would stand idle for TRL's hundred tiny operations, and for each metric's copy."""
@@ -110,7 +114,7 @@ class DPOTrainer(TrlLoop, trl.DPOTrainer):
         return loss.to(self.args.device), metrics
 
     def _whole_step(self, model: nn.Module, step: Step) -> tuple[float, dict[Row, tuple[Tensor, Tensor]]]:
-        """One more forward pass, for a loss that is no sum over pairs: its value, and its slope at each token."""
+        """One more forward pass, for a loss that is no sum over pairs: its value, and its grad at each token."""
         count, place = len(step.rows), {row: index for index, row in enumerate(step.rows)}
         device = self.args.device
         lengths = torch.tensor([len(row.sequences[side].scored) for side in (0, 1) for row in step.rows], device=device)
@@ -130,19 +134,20 @@ class DPOTrainer(TrlLoop, trl.DPOTrainer):
         with torch.enable_grad():
             whole["log_probs"] = whole["log_probs"].clone().requires_grad_()
             loss, _ = self._pair_loss(whole, step.rows)
-            (slope,) = torch.autograd.grad(loss, whole["log_probs"])
-        return loss.item(), {row: (slope[i, mask[i]], slope[count + i, mask[count + i]]) for row, i in place.items()}
+            (grad,) = torch.autograd.grad(loss, whole["log_probs"])
+        return loss.item(), {row: (grad[i, mask[i]], grad[count + i, mask[count + i]]) for row, i in place.items()}
 
     def _precompute(self, model: nn.Module) -> None:
         """Where the start is too large to keep: every pair that the run will meet, before the first update."""
         self._is_precomputed = True
-        console.say("reference", "computing it for all pairs first, so that no second model is needed")
-        limit = self.state.max_steps or None
-        steps = itertools.islice(self.get_train_dataloader(), limit)
+        steps = itertools.islice(self.get_train_dataloader(), self.args.max_steps if self.args.max_steps > 0 else None)
         held_out = self.get_eval_dataloader() if self.eval_dataset is not None else ()
+        missing = (inputs["rows"] for inputs in itertools.chain(steps, held_out))
         training = self.model.training
         self.set_mode(model, training=True)
-        for inputs in itertools.chain(steps, held_out):
-            self._reference.compute(model, self.engine.split(inputs["rows"]))
+        for count, rows in enumerate(rows for rows in missing if not self._reference.knows(rows)):
+            if count == 0:
+                console.say("reference", "computing it for all pairs first, so that no second model is needed")
+            self._reference.compute(model, self.engine.split(rows))
             self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
         self.set_mode(model, training)

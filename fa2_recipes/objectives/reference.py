@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from fa2_recipes import processes
 from fa2_recipes.batching.rows import Row
 from fa2_recipes.batching.splitting import MicroBatch
-from fa2_recipes.execution.engine import Engine, Scores
+from fa2_recipes.execution.engine import Engine
+from fa2_recipes.execution.runner import Scores
 
 if TYPE_CHECKING:
-    from fa2_recipes.fused.decoder import FusedModel
+    from fa2_recipes.fused.model import FusedModel
 
 _FILE = "reference.json"
 
@@ -31,7 +32,7 @@ class Reference:
         self._queued: list[tuple[MicroBatch, Scores]] = []
         self._has_moved = False
         self._at_start: Callable[[], AbstractContextManager[None]] = nullcontext
-        if engine.fused and engine.fused.adapter_is_blank():
+        if keeps_start and engine.fused and engine.fused.adapter_is_blank():
             self._at_start = partial(self._without_adapter, engine.fused)
         elif keeps_start:
             trainable = (weight for weight in engine.model.parameters() if weight.requires_grad)
@@ -60,7 +61,10 @@ class Reference:
         self._known = json.loads((folder / _FILE).read_text())
 
     def _without_adapter(self, fused: "FusedModel") -> AbstractContextManager[None]:
-        """Leaving a new adapter out is faster, but may round otherwise than the policy. So it stays until it moves."""
+        """A new adapter starts at zero, so the reference skips LoRA's products.
+
+        That rounds differently from the policy's pass, so it begins only once the adapter has moved.
+        """
         self._has_moved = self._has_moved or not fused.adapter_is_blank()
         return fused.without_adapter() if self._has_moved else nullcontext()
 

@@ -6,11 +6,14 @@ from torch import Tensor, nn
 from fa2_recipes.batching.rows import Row
 from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.config.objective import Objective
-from fa2_recipes.execution.engine import Scores
+from fa2_recipes.execution.runner import Scores
+from fa2_recipes.objectives.weighting import weighted
 from fa2_recipes.training.loop import Step
 from fa2_recipes.training.trl_loop import TrlLoop
 
-OBJECTIVE = Objective("sft", rows="sft", mean_over="tokens", per_token_metrics=("entropy", "mean_token_accuracy"))
+OBJECTIVE = Objective(
+    "sft", rows="sft", mean_over="tokens", per_token_metrics={"entropy": (0,), "mean_token_accuracy": (0,)}
+)
 
 
 class SFTTrainer(TrlLoop, trl.SFTTrainer):
@@ -25,4 +28,4 @@ class SFTTrainer(TrlLoop, trl.SFTTrainer):
     def share_of_loss(self, model: nn.Module, step: Step, batch: MicroBatch) -> tuple[Tensor, dict[str, float]]:
         scores = self.scores(model, batch)
         loss, metrics = self.trl_loss(scores, {"attention_mask": scores["label_mask"]})
-        return loss * step.token_share(batch), self.weighted(metrics, step, batch)
+        return loss * step.token_share(batch), weighted(self.objective, metrics, step, batch)

@@ -1,4 +1,7 @@
-"""All that TRL reads off a row of logits, and in its place the gradient of the target's log-probability."""
+"""All that TRL reads off a row of logits, and in its place the gradient of the target's log-probability.
+
+The logits are first multiplied by `scale`, and then squashed to `softcap * tanh(logits / softcap)` if a cap is given.
+"""
 
 import torch
 import triton
@@ -12,8 +15,12 @@ FIELDS = ("log_probs", "entropy", "mean_logits", "log_sum_sq_probs", "is_top1")
 GRADIENT_SCALE = 256.0
 
 
-def reference(logits: Tensor, targets: Tensor, out: Tensor, gradient: bool) -> None:
-    """Fills `out`, fp32 `[rows, 5]`, with `FIELDS`. With `gradient`, overwrites `logits`."""
+def reference(
+    raw: Tensor, targets: Tensor, out: Tensor, gradient: bool, scale: float = 1.0, softcap: float | None = None
+) -> None:
+    """Fills `out`, fp32 `[rows, 5]`, with `FIELDS`. With `gradient`, overwrites `raw`."""
+    logits = raw.float() * scale
+    logits = softcap * (logits / softcap).tanh() if softcap else logits
     log_probs = logits.log_softmax(1, dtype=torch.float32)
     probs = log_probs.exp()
     target = log_probs.gather(1, targets[:, None])[:, 0]
@@ -22,13 +29,16 @@ def reference(logits: Tensor, targets: Tensor, out: Tensor, gradient: bool) -> N
     top = target >= log_probs.amax(1)
     out.copy_(torch.stack([target, entropy, logits.mean(1, dtype=torch.float32), squares, top], dim=1))
     if gradient:
-        logits.copy_(probs.scatter_(1, targets[:, None], target.expm1()[:, None]).mul_(-GRADIENT_SCALE))
+        grad = probs.scatter_(1, targets[:, None], target.expm1()[:, None]).mul_(-GRADIENT_SCALE * scale)
+        raw.copy_(grad * (1 - (logits / softcap).square()) if softcap else grad)
 
 
-def kernel(logits: Tensor, targets: Tensor, out: Tensor, gradient: bool) -> None:
+def kernel(
+    logits: Tensor, targets: Tensor, out: Tensor, gradient: bool, scale: float = 1.0, softcap: float | None = None
+) -> None:
     block = min(triton.next_power_of_2(logits.size(1)), 8192)
     _log_softmax[(len(logits),)](
-        *(logits, logits.stride(0), targets, out, GRADIENT_SCALE),
+        *(logits, logits.stride(0), targets, out, GRADIENT_SCALE, None if scale == 1 else scale, softcap),
         WIDTH=logits.size(1),
         BLOCK=block,
         GRADIENT=gradient,
@@ -37,18 +47,31 @@ def kernel(logits: Tensor, targets: Tensor, out: Tensor, gradient: bool) -> None
 
 
 @triton.jit
-def _log_softmax(logits, stride, targets, out, scale, WIDTH: tl.constexpr, BLOCK: tl.constexpr, GRADIENT: tl.constexpr):  # type: ignore[no-untyped-def]
+def _logits(raw, scale, softcap):  # type: ignore[no-untyped-def]
+    x = raw.to(tl.float32)
+    if scale is not None:
+        x *= scale
+    if softcap is not None:
+        x = softcap * (2 * tl.sigmoid(x * (2 / softcap)) - 1)
+    return x
+
+
+@triton.jit
+def _log_softmax(  # type: ignore[no-untyped-def]
+    logits, stride, targets, out, gradient_scale, scale, softcap,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, GRADIENT: tl.constexpr,
+):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     logits += row * stride
     target = tl.load(targets + row)
-    chosen = tl.load(logits + target).to(tl.float32)
+    chosen = _logits(tl.load(logits + target), scale, softcap)
     # Sums of exp(x - top) are kept for each lane, and rescaled whenever the top rises.
     top = chosen
     others, weighted = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
     squares, total = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
     for start in range(0, WIDTH, BLOCK):
         column = start + tl.arange(0, BLOCK)
-        x = tl.load(logits + column, mask=column < WIDTH, other=0).to(tl.float32)
+        x = _logits(tl.load(logits + column, mask=column < WIDTH, other=0), scale, softcap)
         counts = (column < WIDTH) & (column != target)
         higher = tl.maximum(top, tl.max(tl.where(counts, x, top)))
         shrink, e = tl.exp(top - higher), tl.exp(tl.where(counts, x - higher, -float("inf")))
@@ -69,9 +92,13 @@ def _log_softmax(logits, stride, targets, out, scale, WIDTH: tl.constexpr, BLOCK
     if GRADIENT:
         for start in range(0, WIDTH, BLOCK):
             column = start + tl.arange(0, BLOCK)
-            x = tl.load(logits + column, mask=column < WIDTH, other=0).to(tl.float32)
-            slope = tl.where(column == target, rest, -tl.exp(x - top))
-            tl.store(logits + column, slope * (scale / mass), mask=column < WIDTH)
+            x = _logits(tl.load(logits + column, mask=column < WIDTH, other=0), scale, softcap)
+            grad = tl.where(column == target, rest, -tl.exp(x - top)) * (gradient_scale / mass)
+            if scale is not None:
+                grad *= scale
+            if softcap is not None:
+                grad *= 1 - x * x * (1 / (softcap * softcap))
+            tl.store(logits + column, grad, mask=column < WIDTH)
 
 
 score = by_device(kernel, reference)

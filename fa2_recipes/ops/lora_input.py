@@ -1,6 +1,6 @@
 """Writes a projection's input into its buffer, and in the same pass the low-rank image `scale * input @ a`.
 
-The input is `source` itself, or its SwiGLU if `source` is twice as wide. Only the first `RANK` columns of `a` may be
+The input is `source` itself, or its gated activation if `source` is twice as wide. Only the first `RANK` columns of `a` may be
 other than zero.
 """
 
@@ -9,22 +9,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fa2_recipes.ops import swiglu
+from fa2_recipes.ops import glu
 from fa2_recipes.ops.dispatch import by_device
+from fa2_recipes.ops.glu import activate
 from fa2_recipes.ops.tiles import RANK, once
 
 _ROWS = 16
 
 
-def reference(source: Tensor, a: Tensor, scale: float, values: Tensor, low: Tensor) -> None:
+def reference(source: Tensor, a: Tensor, scale: float, values: Tensor, low: Tensor, gelu: bool = False) -> None:
     if source.shape == values.shape:
         values.copy_(source)
     else:
-        swiglu.forward_reference(source, values)
+        glu.forward_reference(source, values, gelu)
     low.copy_(scale * torch.mm(values.float(), a.float()))
 
 
-def kernel(source: Tensor, a: Tensor, scale: float, values: Tensor, low: Tensor) -> None:
+def kernel(source: Tensor, a: Tensor, scale: float, values: Tensor, low: Tensor, gelu: bool = False) -> None:
     """`a` is contiguous along its first dimension."""
     tokens, width = values.shape
     gated = source.size(1) != width
@@ -32,6 +33,7 @@ def kernel(source: Tensor, a: Tensor, scale: float, values: Tensor, low: Tensor)
         *(source, source.stride(0), a, a.stride(1), scale, values, values.stride(0), low, low.stride(0), tokens),
         WIDTH=width,
         GATED=gated,
+        GELU=gelu,
         RANK=RANK,
         SPARE=low.size(1),
         ROWS=_ROWS,
@@ -44,7 +46,7 @@ def kernel(source: Tensor, a: Tensor, scale: float, values: Tensor, low: Tensor)
 @triton.jit(do_not_specialize=["tokens"])
 def _fill(  # type: ignore[no-untyped-def]
     source, source_stride, a, a_stride, scale, values, values_stride, low, low_stride, tokens,
-    WIDTH: tl.constexpr, GATED: tl.constexpr, RANK: tl.constexpr, SPARE: tl.constexpr,
+    WIDTH: tl.constexpr, GATED: tl.constexpr, GELU: tl.constexpr, RANK: tl.constexpr, SPARE: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row, rank = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, RANK)[None, :]
@@ -55,8 +57,8 @@ def _fill(  # type: ignore[no-untyped-def]
         sources = source + row * source_stride + column[None, :]
         x = tl.load(sources, mask=inside, other=0)
         if GATED:
-            gate, up = x.to(tl.float32), tl.load(sources + WIDTH, mask=inside, other=0).to(tl.float32)
-            x = once((gate * tl.sigmoid(gate) * up).to(x.dtype))
+            active, _ = activate(x.to(tl.float32), GELU)
+            x = once((active * tl.load(sources + WIDTH, mask=inside, other=0).to(tl.float32)).to(x.dtype))
         tl.store(values + row * values_stride + column[None, :], x, mask=inside)
         weights = tl.load(a + column[:, None] + rank * a_stride, mask=(column < WIDTH)[:, None], other=0)
         image = tl.dot(x, weights, image)

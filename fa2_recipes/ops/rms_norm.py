@@ -1,10 +1,11 @@
-"""RMS norm with a frozen weight.
+"""RMS norm of each row of a matrix.
 
-The forward pass can also write a contiguous `copy` of its input, for the next product to add to. The backward pass also
-adds the residual's gradient.
+The forward pass can add a `residual` to its result, and write a contiguous `copy` of its input for the next product to
+add to. The backward pass can add the residual's gradient.
 """
 
 import functools
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -13,31 +14,44 @@ from torch import Tensor
 from fa2_recipes.ops.dispatch import by_device
 
 
-def forward_reference(x: Tensor, weight: Tensor, eps: float, out: Tensor, copy: Tensor | None = None) -> None:
+class Norm(NamedTuple):
+    """Multiplies the normalized values by `offset + weight`, or by 1 if there is no weight."""
+
+    weight: Tensor | None
+    eps: float
+    offset: float = 0.0
+
+    def gain(self) -> Tensor | float:
+        return 1.0 if self.weight is None else self.offset + self.weight.float()
+
+
+def forward_reference(
+    x: Tensor, norm: Norm, out: Tensor, copy: Tensor | None = None, residual: Tensor | None = None
+) -> None:
     if copy is not None:
         copy.copy_(x)
     x = x.float()
-    out.copy_(x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight)
+    y = x * (x.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * norm.gain()
+    out.copy_(y if residual is None else y + residual)
 
 
-def backward_reference(dy: Tensor, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, out: Tensor) -> None:
-    x, dy = x.float(), dy.float() * weight
-    scale = (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+def backward_reference(dy: Tensor, x: Tensor, norm: Norm, residual: Tensor | None, out: Tensor) -> None:
+    x, dy = x.float(), dy.float() * norm.gain()
+    scale = (x.square().mean(-1, keepdim=True) + norm.eps).rsqrt()
     dx = scale * (dy - x * scale.square() * (dy * x).mean(-1, keepdim=True))
     out.copy_(dx if residual is None else dx + residual)
 
 
-def forward_kernel(x: Tensor, weight: Tensor, eps: float, out: Tensor, copy: Tensor | None = None) -> None:
-    _forward[(len(x),)](x, x.stride(0), weight, eps, out, out.stride(0), copy, **_shape(x.size(1)))
+def forward_kernel(
+    x: Tensor, norm: Norm, out: Tensor, copy: Tensor | None = None, residual: Tensor | None = None
+) -> None:
+    added = (None, 0) if residual is None else (residual, residual.stride(0))
+    _forward[(len(x),)](x, x.stride(0), *norm, *added, out, out.stride(0), copy, **_shape(x.size(1)))
 
 
-def backward_kernel(dy: Tensor, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, out: Tensor) -> None:
-    added = dy if residual is None else residual
-    _backward[(len(x),)](
-        *(dy, dy.stride(0), x, x.stride(0), weight, eps, added, added.stride(0), out, out.stride(0)),
-        ADD=residual is not None,
-        **_shape(x.size(1)),
-    )
+def backward_kernel(dy: Tensor, x: Tensor, norm: Norm, residual: Tensor | None, out: Tensor) -> None:
+    added = (None, 0) if residual is None else (residual, residual.stride(0))
+    _backward[(len(x),)](dy, dy.stride(0), x, x.stride(0), *norm, *added, out, out.stride(0), **_shape(x.size(1)))
 
 
 @functools.cache
@@ -47,30 +61,37 @@ def _shape(width: int) -> dict[str, int]:
 
 
 @triton.jit
-def _forward(x, x_stride, weight, eps, out, out_stride, copy, WIDTH: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def _forward(  # type: ignore[no-untyped-def]
+    x, x_stride, weight, eps, offset, residual, residual_stride, out, out_stride, copy,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside = column < WIDTH
     values = tl.load(x + row * x_stride + column, mask=inside, other=0).to(tl.float32)
     if copy is not None:
         tl.store(copy + row * WIDTH + column, values, mask=inside)
-    scale = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
-    gain = tl.load(weight + column, mask=inside, other=0).to(tl.float32)
-    tl.store(out + row * out_stride + column, values * scale * gain, mask=inside)
+    y = values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
+    if weight is not None:
+        y *= offset + tl.load(weight + column, mask=inside, other=0).to(tl.float32)
+    if residual is not None:
+        y += tl.load(residual + row * residual_stride + column, mask=inside, other=0).to(tl.float32)
+    tl.store(out + row * out_stride + column, y, mask=inside)
 
 
 @triton.jit
 def _backward(  # type: ignore[no-untyped-def]
-    dy, dy_stride, x, x_stride, weight, eps, residual, residual_stride, out, out_stride,
-    ADD: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    dy, dy_stride, x, x_stride, weight, eps, offset, residual, residual_stride, out, out_stride,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside = column < WIDTH
     values = tl.load(x + row * x_stride + column, mask=inside, other=0).to(tl.float32)
-    slope = tl.load(dy + row * dy_stride + column, mask=inside, other=0).to(tl.float32)
-    slope *= tl.load(weight + column, mask=inside, other=0).to(tl.float32)
+    grad = tl.load(dy + row * dy_stride + column, mask=inside, other=0).to(tl.float32)
+    if weight is not None:
+        grad *= offset + tl.load(weight + column, mask=inside, other=0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
-    dx = scale * (slope - values * (scale * scale * tl.sum(slope * values) / WIDTH))
-    if ADD:
+    dx = scale * (grad - values * (scale * scale * tl.sum(grad * values) / WIDTH))
+    if residual is not None:
         dx += tl.load(residual + row * residual_stride + column, mask=inside, other=0).to(tl.float32)
     tl.store(out + row * out_stride + column, dx, mask=inside)
 

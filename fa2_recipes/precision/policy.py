@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fa2_recipes import console, hardware
+from fa2_recipes import console, hardware, internals
 from fa2_recipes.errors import InputError
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -111,9 +111,7 @@ def frozen_weights(model: nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, 
     """Each frozen floating-point weight, with the dtype that it should have when arithmetic runs in `dtype`."""
     # 4-bit weights may be stored in a float tensor, which is how FSDP shards them.
     packed = {id(layer.weight) for _, layer in four_bit_layers(model)}
-    keep = {name for module in model.modules() for name in getattr(module, "_keep_in_fp32_modules_strict", None) or ()}
-    if dtype == torch.float16:
-        keep |= {name for module in model.modules() for name in getattr(module, "_keep_in_fp32_modules", None) or ()}
+    keep = {name for module in model.modules() for name in internals.fp32_patterns(module, dtype)}
     for name, weight in model.named_parameters():
         if weight.requires_grad or not weight.is_floating_point() or id(weight) in packed or _REFERENCE.search(name):
             continue

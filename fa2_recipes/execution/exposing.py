@@ -1,0 +1,98 @@
+"""Changes a model for the length of the self-check, so that a few short rows show what whole runs would."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from fa2_recipes.architecture import replaced_forwards
+from fa2_recipes.batching.packing import Packed
+from fa2_recipes.fused.linear import ADAPTER
+
+if TYPE_CHECKING:
+    from fa2_recipes.fused.model import FusedModel
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This process's part of `tensor`, outside autograd."""
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
+
+
+@contextmanager
+def short_windows(base: Any, window: int) -> Iterator[None]:
+    """Every sliding window is at most `window`, so that short rows reach past it."""
+    owners = (base.config.get_text_config(), *base.get_decoder().modules())
+    before = [(owner, size) for owner in owners if (size := getattr(owner, "sliding_window", None)) and size > window]
+    try:
+        for owner, _ in before:
+            owner.sliding_window = window
+        yield
+    finally:
+        for owner, size in before:
+            owner.sliding_window = size
+
+
+@contextmanager
+def moved_adapter(model: nn.Module) -> Iterator[None]:
+    """Gives values to each B that is zero. Otherwise LoRA would add nothing, and A would get no gradient."""
+    layers: list[Any] = [layer for layer in model.modules() if isinstance(layer, LoraLayer) and ADAPTER in layer.lora_B]
+    weights = [local(layer.lora_B[ADAPTER].weight) for layer in layers]
+    has_values = torch.stack([weight.any() for weight in weights]).tolist() if weights else []
+    blank = [(layer, weight) for layer, weight, moved in zip(layers, weights, has_values, strict=True) if not moved]
+    try:
+        for layer, weight in blank:
+            # About a tenth of a usual layer's output.
+            weight.normal_(std=0.15 / (layer.scaling[ADAPTER] * layer.r[ADAPTER] ** 0.5))
+        yield
+    finally:
+        for _, weight in blank:
+            weight.zero_()
+
+
+@contextmanager
+def same_dropout(fused: "FusedModel", packed: Packed, seed: int = 0) -> Iterator[None]:
+    """LoRA's dropout is on, and the stock modules drop the values that the blocks do.
+
+    The stock modules must get the sequences of `packed`, in TRL's order and padded on the right.
+    """
+
+    def drop(masks: Any, adapter: int, is_narrowed: bool, x: Tensor) -> Tensor:
+        rows = [np.pad(places, (0, x.size(1) - len(places))) for places in packed.places]
+        index = torch.tensor(np.stack(rows), device=x.device)
+        index = torch.searchsorted(packed.scored, index) if is_narrowed else index
+        factors = masks.factors(adapter, x.new_empty(packed.input_ids.size(1), x.size(2)))
+        return (x * factors[index]).to(x.dtype)
+
+    forwards, modes = {}, {}
+    for projection, is_narrowed in fused.projections():
+        for adapter, member in enumerate(projection.adapted if projection.rate else ()):
+            forwards[member.dropout] = partial(drop, projection.masks(seed), adapter, is_narrowed)
+            # DoRA calls its dropout only in training.
+            modes[member.module], member.module.training = member.module.training, True
+    fused.seed = seed
+    try:
+        with replaced_forwards(forwards):
+            yield
+    finally:
+        fused.seed = None
+        for module, mode in modes.items():
+            module.training = mode
+
+
+@contextmanager
+def rounded_again(embeddings: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """Moves the embeddings by about one rounding to `dtype`, so that every later rounding falls differently."""
+
+    def nudge(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+        return (output * (1 + torch.finfo(dtype).eps / 2 * torch.randn_like(output, dtype=torch.float32))).to(
+            output.dtype
+        )
+
+    with embeddings.register_forward_hook(nudge):
+        yield

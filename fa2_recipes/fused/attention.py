@@ -1,0 +1,172 @@
+"""Attention as a block: the merged projection, the heads' norms and rotary embedding, and the output projection."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from fa2_recipes.attention.backends import Options
+from fa2_recipes.fused.block import Block, Call, Forwards
+from fa2_recipes.fused.context import Context
+from fa2_recipes.fused.norm import Norm
+from fa2_recipes.fused.projection import Grads, Projection, Wide
+from fa2_recipes.fused.sizes import Sizes, Units, attention_grads
+from fa2_recipes.models.families.description import Attention, Family
+from fa2_recipes.ops import rms_norm, rotary
+
+
+@dataclass
+class _Heads:
+    """Heads that one launch normalizes and rotates, on their way from the projection's output to attention's input."""
+
+    source: slice
+    target: slice
+    norm: Norm | None
+    over_all: bool
+    """Whether the norm is over all these heads together."""
+    table: int | None
+    """Which of the call's angles they take: 0 for the queries', 1 for the keys'."""
+
+    def forward(self, raw: Tensor, states: Tensor, angles: Any) -> None:
+        x, out, norm = raw[:, self.source], states[:, self.target], self.norm and self.norm.now
+        if norm and self.over_all:
+            rms_norm.forward(x.flatten(1), norm, out.flatten(1))
+            x, norm = out, None
+        rotary.forward(x, self._angles(angles), norm, out)
+
+    def backward(self, d_states: Tensor, raw: Any, angles: Any, grads: Grads) -> Tensor:
+        """Turns these heads of `d_states` into the gradient of their source, and returns them."""
+        grad, norm, angles = d_states[:, self.target], self.norm, self._angles(angles)
+        x = raw[:, self.source] if norm else grad
+        if norm and (norm.trainable or self.over_all):
+            rotary.backward(grad, grad, angles, None, grad)
+            if self.over_all:
+                norm.backward(grad.flatten(1), x.flatten(1), None, grad.flatten(1), grads)
+                return grad
+            norm.add_grad(grads, grad, x)
+            angles = None
+        if norm or angles:
+            rotary.backward(grad, x, angles, norm and norm.now, grad)
+        return grad
+
+    def _angles(self, angles: Any) -> rotary.Angles | None:
+        return None if self.table is None else angles[self.table]
+
+
+class AttentionBlock(Block):
+    def __init__(
+        self, layer: Any, index: int, family: Family, part: Attention, first: Projection, last: Projection
+    ) -> None:
+        super().__init__(layer, index, family, part, first, last)
+        module, self._part = self.module, part
+        self.options = Options(float(module.scaling), part.window(module), part.softcap(module))
+        self._stores, self._reuses = part.stores_keys(module), part.reuses_keys(module)
+        self._values_from_keys = part.values_from_keys(module) and not self._reuses
+        self.head_size = module.head_dim
+        q = self._queries = last.inputs // self.head_size
+        k = (first.outputs // self.head_size - q) // (1 if self._values_from_keys else 2)
+        self._head_count = q + 2 * k
+        self._key_heads = q // module.num_key_value_groups
+        targets = [slice(q), slice(q, q + k), slice(q + k, q + 2 * k)]
+        sources = [*targets[:2], targets[1 if self._values_from_keys else 2]]
+        tables = (0, 1, None) if part.rotates(module) else (None, None, None)
+        self._groups = [
+            _Heads(source, target, Norm(getattr(module, name), family.norm_offset) if name else None, over_all, table)
+            for source, target, name, table in zip(sources[: 3 if k else 1], targets, part.norms, tables, strict=False)
+            for over_all in [part.norms_over == "all heads"]
+        ]
+        # A norm needs its input for the backward pass. Without norms the heads are rotated where they lie.
+        self._in_place = not (self._values_from_keys or any(group.norm for group in self._groups))
+        if self._in_place:
+            self._groups = [group for group in self._groups if group.table is not None]
+            if self._groups and part.query_scale is None:
+                self._groups = [_Heads(slice(q + k), slice(q + k), None, False, 1)]
+        self.trainable += [weight for group in self._groups if group.norm for weight in group.norm.trainable]
+
+    def forwards(self, context: Context) -> Forwards:
+        def forward(hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], **_: Any) -> tuple[Any, None]:
+            shared = context.forward_only[self._reuses] if self._reuses else None
+            result, key_value = self(context, hidden_states, shared, self._angles(context, *position_embeddings))
+            if self._stores:
+                context.forward_only[self._stores] = key_value
+            return result, None
+
+        return super().forwards(context) | {self.module: forward}
+
+    def mix(self, normed: Wide, call: Call, keep: bool) -> Tensor:
+        context = call.context
+        raw = self._by_head(self.first.forward(normed, call.first))
+        states = raw if self._in_place else raw.new_empty(len(raw), self._head_count, self.head_size)
+        for group in self._groups:
+            group.forward(raw, states, call.angles)
+        query, key_value = self._split(states)
+        if self._stores:
+            call.second_output = key_value.clone()
+        inputs = query, call.extra if self._reuses else key_value, context.packed.layout, self.options
+        kernels = context.kernels(self.head_size, self.options.softcap)
+        attended, backward = kernels.with_backward(*inputs) if keep else (kernels.forward(*inputs), None)
+        attended = attended.detach().flatten(1)
+        if self.narrows:
+            attended = attended.index_select(0, context.packed.scored)
+        call.inner = (None if self._in_place else raw, backward, attended) if keep else None
+        return attended
+
+    def mix_backward(self, dy: Wide, d_second: Any, call: Call, grads: Grads, needed: bool) -> tuple[Any, Any]:
+        (raw, backward, attended), call.inner = call.inner, None
+        context, normed = call.context, call.normed
+        tokens = len(normed.values)
+        d_attended = self.last.backward(dy, call.last)
+        self.last.add_grads(grads, dy, attended, call.last_low, call.last)
+        if self.narrows:
+            d_attended = d_attended.new_zeros(tokens, self.last.inputs).index_copy_(
+                0, context.packed.scored, d_attended
+            )
+        d_qkv = context.wide(d_attended, tokens, self.first.outputs)
+        d_raw = d_states = self._by_head(d_qkv.values)
+        if self._values_from_keys:
+            d_states = d_raw.new_empty(tokens, self._head_count, self.head_size)
+        d_query, d_key_value = self._split(d_states)
+        d_extra = call.extra.new_empty(call.extra.shape) if self._reuses else None
+        backward(self._by_head(d_attended), d_query, d_key_value if d_extra is None else d_extra)
+        del backward, attended, d_attended
+        if self._stores:
+            d_key_value += d_second
+        if self._values_from_keys:
+            d_raw.zero_()
+        for group in self._groups:
+            grad = group.backward(d_states, raw, call.angles, grads)
+            if self._values_from_keys:
+                d_raw[:, group.source] += grad
+        d_normed = self.first.backward(d_qkv, call.first, needed)
+        self.first.add_grads(grads, d_qkv, normed.values, normed.low, call.first)
+        return d_normed, d_extra
+
+    def mix_sizes(self, units: Units) -> Sizes:
+        queries, keys = self.last.inputs, self._key_heads * self.head_size
+        states, raw = self._head_count * self.head_size, 0 if self._in_place else self.first.outputs
+        gathered = 2 * keys * units.keys_per_token if units.keys_per_token > 1 else 0
+        # Stored keys stay beside their gradient until this block's backward pass.
+        stored = 4 * keys * units.value if self._stores else 0
+        return Sizes(
+            kept=units.value * (states + raw + gathered + queries) + 4 * self._queries + stored,
+            boundary=stored,
+            working=attention_grads(queries, keys, units) + units.value * (states + gathered),
+        )
+
+    def _angles(self, context: Context, cos: Tensor, sin: Tensor) -> tuple[rotary.Angles, rotary.Angles]:
+        """Those of the queries and of the keys. Layers with the same rotary table share them."""
+        if cos not in context.forward_only:
+            interleaved = self._part.rotary_pairs == "neighbours"
+            queries = keys = rotary.Angles(cos[0].chunk(2, dim=1)[0], sin[0].chunk(2, dim=1)[0], interleaved)
+            if self._part.query_scale:
+                scale = self._part.query_scale(self.module, context.packed.position_ids[0])[:, None]
+                queries = rotary.Angles(keys.cos * scale, keys.sin * scale, interleaved)
+            context.forward_only[cos] = queries, keys
+        return context.forward_only[cos]
+
+    def _by_head(self, values: Tensor) -> Tensor:
+        return values.view(values.size(0), -1, self.head_size)
+
+    def _split(self, states: Tensor) -> tuple[Tensor, Tensor]:
+        query, key_value = states.split_with_sizes([self._queries, self._head_count - self._queries], dim=1)
+        return query, key_value

@@ -1,0 +1,60 @@
+"""The forms in which a linear layer's frozen weight is stored. The blocks multiply by its dense form, in a buffer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Frozen:
+    """A weight that is stored dense. Each other form is a subclass, listed in `FORMS`."""
+
+    @staticmethod
+    def holds(layer: Any) -> bool:
+        return True
+
+    @staticmethod
+    def nbytes(count: int, dtype: torch.dtype) -> float:
+        """The memory of `count` weights, in a run whose arithmetic is in `dtype`."""
+        return count * dtype.itemsize
+
+    @staticmethod
+    def writer(layers: list[Any], cells: list[Tensor]) -> Callable[[], object]:
+        """A function that writes the dense form of each layer's weight into its cell."""
+        from fa2_recipes.ops.cells import writer
+
+        return writer(cells, [layer.weight for layer in layers])
+
+
+class FourBit(Frozen):
+    """bitsandbytes' NF4 or FP4."""
+
+    @staticmethod
+    def holds(layer: Any) -> bool:
+        return _quant_state(layer) is not None
+
+    @staticmethod
+    def nbytes(count: int, dtype: torch.dtype) -> float:
+        # Two weights a byte, and a byte of scale for each 64.
+        return count * (0.5 + 1 / 64)
+
+    @staticmethod
+    def writer(layers: list[Any], cells: list[Tensor]) -> Callable[[], object]:
+        from fa2_recipes.ops.nf4 import dequantizer
+
+        return dequantizer(
+            [(one.weight.data, _quant_state(one), cell) for one, cell in zip(layers, cells, strict=True)]
+        )
+
+
+FORMS = (FourBit, Frozen)
+
+
+def form_of(layer: Any) -> type[Frozen]:
+    return next(form for form in FORMS if form.holds(layer))
+
+
+def _quant_state(layer: Any) -> Any:
+    # FSDP replaces the parameter by a plain one, which leaves only the layer's own copy.
+    return getattr(layer.weight, "quant_state", None) or getattr(layer, "quant_state", None)

@@ -1,0 +1,66 @@
+"""The blocks of one decoder layer."""
+
+import itertools
+from typing import Any
+
+import torch
+
+from fa2_recipes.fused.attention import AttentionBlock
+from fa2_recipes.fused.block import Block
+from fa2_recipes.fused.buffers import Loader, Slot
+from fa2_recipes.fused.coverage import Found
+from fa2_recipes.fused.dora import DoraProjection
+from fa2_recipes.fused.layer_input import LayerInputBlock
+from fa2_recipes.fused.linear import Linear
+from fa2_recipes.fused.mlp import MlpBlock
+from fa2_recipes.fused.projection import Projection
+from fa2_recipes.fused.sizes import Sizes, Units
+from fa2_recipes.fused.stock import StockPart
+from fa2_recipes.models.families.description import Attention, Family, LayerInput, Mlp
+
+_BLOCKS: dict[type, type[Block]] = {Attention: AttentionBlock, Mlp: MlpBlock, LayerInput: LayerInputBlock}
+
+
+class Layer:
+    def __init__(
+        self, module: Any, index: int, family: Family, found: list[Found], spare: int, dtype: torch.dtype
+    ) -> None:
+        self.parts: list[Block | StockPart] = []
+        self.projections: list[Projection] = []
+        config = module.get_submodule(family.attention.module).config
+        for one in found:
+            if one.obstacle is None:
+                first, last = (self._projection(group, index, spare, dtype) for group in (one.inputs, one.output))
+                self.parts.append(_BLOCKS[type(one.part)](module, index, family, one.part, first, last))
+            elif one.part.module:
+                self.parts.append(StockPart(module, index, one.part, config))
+        self.blocks = [part for part in self.parts if isinstance(part, Block)]
+        for before, block in itertools.pairwise(self.parts):
+            if isinstance(before, Block) and isinstance(block, Block):
+                block.follows = before.adds_residual
+        for block in self.blocks[:1]:
+            block.leads = True
+        # Stock code would add the scored tokens' results to all tokens' residuals, or to all tokens' own inputs.
+        self.can_narrow = len(found) == len(self.blocks) == 2 and all(block.adds_residual for block in self.blocks)
+        self.shape = tuple((projection.inputs, *projection.widths) for projection in self.projections)
+        self.buffer_bytes = (
+            sum(rows * width for rows, width in (p.buffer_shape for p in self.projections)) * dtype.itemsize
+        )
+
+    def new_slot(self, device: torch.device) -> Slot:
+        buffers = [torch.zeros(one.buffer_shape, dtype=one.dtype, device=device) for one in self.projections]
+        return Slot(buffers, [projection.ranks for projection in self.projections])
+
+    def use(self, slot: Slot) -> None:
+        if self.blocks:
+            loader = Loader(self.projections, slot)
+            for block in self.blocks:
+                block.loader = loader
+
+    def sizes(self, units: Units) -> Sizes:
+        return Sizes.of_layer([part.sizes(units) for part in self.parts])
+
+    def _projection(self, members: list[Linear], index: int, spare: int, dtype: torch.dtype) -> Projection:
+        kind = DoraProjection if any(member.magnitude is not None for member in members) else Projection
+        self.projections.append(kind(members, spare, dtype, number=16 * index + len(self.projections)))
+        return self.projections[-1]

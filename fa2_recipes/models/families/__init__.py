@@ -1,0 +1,21 @@
+"""The families of models whose layers can be fused. Each file beside this one describes some, in its `FAMILIES`."""
+
+import functools
+import importlib
+import pkgutil
+from typing import Any
+
+from fa2_recipes.models.families.description import Family
+
+
+def of(config: Any) -> Family | None:
+    """The description of a model's text part, if there is one."""
+    return by_model_type().get(config.get_text_config().model_type)
+
+
+@functools.cache
+def by_model_type() -> dict[str, Family]:
+    modules = (importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__))
+    return {
+        name: family for module in modules for family in getattr(module, "FAMILIES", ()) for name in family.model_types
+    }

@@ -1,0 +1,96 @@
+"""How a family of models is described. The defaults are those of Llama."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part:
+    """About half a decoder layer: `x + norm_after(module(norm_before(x)))`. The names are attributes of the layer."""
+
+    module: str
+    norm_before: str | None
+    norm_after: str | None = None
+    dropout_after: str | None = None
+    adds_residual: bool = True
+    """False if the layer does more with the part's result than add it to `x`. The layer then does the adding."""
+    inputs: tuple[str, ...]
+    """The module's projections that read its input, in the order of their outputs. A layer may lack the later ones."""
+    output: str
+    """The module's last projection."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Part):
+    """Each function takes a layer's attention module."""
+
+    module: str = "self_attn"
+    norm_before: str | None = "input_layernorm"
+    inputs: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
+    output: str = "o_proj"
+    norms: tuple[str | None, str | None, str | None] = (None, None, None)
+    """The module's norms of the queries, the keys and the values."""
+    norms_over: Literal["head", "all heads"] = "head"
+    rotary_pairs: Literal["halves", "neighbours"] = "halves"
+    """Which two values of a head rotate together. The width of the model's rotary table says how many do."""
+    rotates: Callable[[Any], bool] = lambda _: True
+    window: Callable[[Any], int | None] = lambda _: None
+    softcap: Callable[[Any], float | None] = lambda _: None
+    query_scale: Callable[[Any, Tensor], Tensor] | None = None
+    """A factor for the queries at each of the given positions."""
+    stores_keys: Callable[[Any], str | None] = lambda _: None
+    """A name under which later layers find this layer's keys and values."""
+    reuses_keys: Callable[[Any], str | None] = lambda _: None
+    """The name of the stored keys and values that this layer takes, having no projections for its own."""
+    values_from_keys: Callable[[Any], bool] = lambda _: False
+    """Whether the key projection's output is also the values, which then have no projection."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mlp(Part):
+    """`output(activation(gate) * up)`. Where a layer has experts in its place, they stay stock."""
+
+    module: str = "mlp"
+    norm_before: str | None = "post_attention_layernorm"
+    inputs: tuple[str, ...] = ("gate_proj", "up_proj")
+    output: str = "down_proj"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerInput(Part):
+    """`output(activation(gate) * the layer's own embedding)`, written out in the layer with no module around it."""
+
+    module: str = ""
+    norm_before: str | None = None
+    activation: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """Each function takes the text model's config."""
+
+    model_types: tuple[str, ...]
+    """Those of the text model. A multimodal wrapper needs no description of its own."""
+    attention: Attention = Attention()
+    mlp: Mlp = Mlp()
+    layer_input: LayerInput | None = None
+    norm_offset: float = 0.0
+    """The RMS norms multiply by this plus their weight."""
+    activation: Callable[[Any], str] = lambda config: config.hidden_act
+    logit_scale: Callable[[Any], float] = lambda _: 1.0
+    logit_softcap: Callable[[Any], float | None] = lambda _: None
+    undescribed: Callable[[Any], str | None] = lambda _: None
+    """Names a feature of this model that the description does not hold for. Nothing is fused then."""
+
+
+def layer_window(module: Any) -> int | None:
+    """For a family whose layers each know their window."""
+    return module.sliding_window
+
+
+def model_window(module: Any) -> int | None:
+    """For a family with one window for all layers."""
+    return getattr(module.config, "sliding_window", None)

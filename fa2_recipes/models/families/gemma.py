@@ -1,0 +1,40 @@
+"""Gemma 2, 3 and 4, which have a norm on both sides of each part."""
+
+from dataclasses import replace
+
+from fa2_recipes.models.families.description import Attention, Family, LayerInput, Mlp, layer_window
+
+_ATTENTION = Attention(norm_after="post_attention_layernorm", window=layer_window)
+
+_GEMMA_2 = Family(
+    model_types=("gemma2",),
+    attention=replace(_ATTENTION, softcap=lambda module: module.attn_logit_softcapping),
+    mlp=Mlp(norm_before="pre_feedforward_layernorm", norm_after="post_feedforward_layernorm"),
+    norm_offset=1.0,
+    activation=lambda config: config.hidden_activation,
+    logit_softcap=lambda config: config.final_logit_softcapping,
+)
+_GEMMA_3 = replace(
+    _GEMMA_2, model_types=("gemma3_text",), attention=replace(_ATTENTION, norms=("q_norm", "k_norm", None))
+)
+_GEMMA_4 = replace(
+    _GEMMA_2,
+    model_types=("gemma4_text", "gemma4_unified_text"),
+    attention=replace(
+        _ATTENTION,
+        norms=("q_norm", "k_norm", "v_norm"),
+        stores_keys=lambda module: module.layer_type if module.store_full_length_kv else None,
+        reuses_keys=lambda module: module.layer_type if module.is_kv_shared_layer else None,
+        values_from_keys=lambda module: module.use_alternative_attention,
+    ),
+    layer_input=LayerInput(
+        inputs=("per_layer_input_gate",),
+        activation="act_fn",
+        output="per_layer_projection",
+        norm_after="post_per_layer_input_norm",
+    ),
+    norm_offset=0.0,
+    undescribed=lambda config: "experts beside the MLP" if getattr(config, "enable_moe_block", False) else None,
+)
+
+FAMILIES = [_GEMMA_2, _GEMMA_3, _GEMMA_4]

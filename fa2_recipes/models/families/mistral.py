@@ -1,0 +1,20 @@
+"""Mistral, Mixtral and Ministral. Mistral 3 is a wrapper around one of these."""
+
+from typing import Any
+
+from torch import Tensor
+
+from fa2_recipes.models.families.description import Attention, Family, layer_window, model_window
+
+
+def _long_context_scale(module: Any, positions: Tensor) -> Tensor:
+    """Ministral 3 sharpens its attention with each multiple of the length that it was first trained on."""
+    rope = module.config.rope_parameters
+    return 1 + rope["llama_4_scaling_beta"] * (positions // rope["original_max_position_embeddings"]).log1p()
+
+
+FAMILIES = [
+    Family(model_types=("mistral", "mixtral"), attention=Attention(window=model_window)),
+    Family(model_types=("ministral",), attention=Attention(window=layer_window)),
+    Family(model_types=("ministral3",), attention=Attention(window=model_window, query_scale=_long_context_scale)),
+]

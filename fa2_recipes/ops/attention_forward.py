@@ -1,0 +1,73 @@
+"""FlashAttention-2's forward pass over segments, for what the installed kernels lack: heads of 512, and soft-capping.
+
+Its reference is eager attention.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fa2_recipes.ops.segments import LOG2_E, Segments, load_keys, logits, tile, visible
+
+
+def kernel(
+    query: Tensor, key_value: Tensor, segments: Segments, scale: float, window: int | None, softcap: float | None
+) -> tuple[Tensor, Tensor]:
+    """The output, and the softmax's logsumexp as `[heads, tokens]`."""
+    tokens, heads, size = query.shape
+    key_heads, settings = key_value.size(1) // 2, tile(query.device, size)
+    out, logsumexp = query.new_empty(query.shape), query.new_empty(heads, tokens, dtype=torch.float32)
+    blocks = -(-segments.longest_query * (heads // key_heads) // settings["BLOCK"])
+    _forward[(blocks * (len(segments.key_offsets) - 1) * key_heads,)](
+        *(query, query.stride(0), key_value, key_value.stride(0), out, logsumexp),
+        *(segments.query_offsets, segments.key_offsets, tokens, blocks, scale, window, softcap),
+        KEY_HEADS=key_heads,
+        GROUP=heads // key_heads,
+        SIZE=size,
+        **settings,
+    )
+    return out, logsumexp
+
+
+@triton.jit(do_not_specialize=["tokens", "blocks", "window"])
+def _forward(  # type: ignore[no-untyped-def]
+    query, query_stride, key_value, key_stride, out, logsumexp, query_offsets, key_offsets, tokens, blocks, scale,
+    window, softcap, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    per_block = tl.num_programs(0) // blocks
+    block, segment = tl.program_id(0) // per_block, tl.program_id(0) % per_block // KEY_HEADS
+    head, column = tl.program_id(0) % KEY_HEADS, tl.arange(0, SIZE)[None, :]
+    first_query, first_key = tl.load(query_offsets + segment), tl.load(key_offsets + segment)
+    queries, keys = tl.load(query_offsets + segment + 1) - first_query, tl.load(key_offsets + segment + 1) - first_key
+    key_value += first_key.to(tl.int64) * key_stride + head * SIZE
+    # The last rows see the most keys, so they start first.
+    first_row, borrowed = (tl.cdiv(queries * GROUP, BLOCK) - 1 - block) * BLOCK, keys - queries
+    if first_row >= 0:
+        row = first_row + tl.arange(0, BLOCK)
+        token, own_head, inside = (
+            first_query.to(tl.int64) + row // GROUP,
+            head * GROUP + row % GROUP,
+            row < queries * GROUP,
+        )
+        q = tl.load(query + (token * query_stride + own_head * SIZE)[:, None] + column, mask=inside[:, None], other=0)
+        # The top starts finite, because a row may see no key of the first block.
+        top, mass = tl.full((BLOCK,), -1e30, tl.float32), tl.zeros((BLOCK,), tl.float32)
+        total = tl.zeros((BLOCK, SIZE), tl.float32)
+        oldest = 0
+        if window is not None:
+            oldest = tl.maximum(first_row // GROUP + borrowed - window + 1, 0)
+        for start in range(oldest, tl.minimum((first_row + BLOCK - 1) // GROUP + borrowed + 1, keys), BLOCK):
+            key = start + tl.arange(0, BLOCK)
+            k, v = load_keys(key_value, key_stride, key, keys, KEY_HEADS, SIZE)
+            scores, _ = logits(tl.dot(q, tl.trans(k)), scale, softcap)
+            scores = tl.where(visible(row[:, None], key[None, :] - borrowed, window, GROUP), scores, -float("inf"))
+            higher = tl.maximum(top, tl.max(scores, 1))
+            shrink, weights = tl.exp2(top - higher), tl.exp2(scores - higher[:, None])
+            mass = mass * shrink + tl.sum(weights, 1)
+            total = tl.dot(weights.to(v.dtype), v, total * shrink[:, None])
+            top = higher
+        mass = tl.where(inside, mass, 1.0)
+        place = ((token * KEY_HEADS * GROUP + own_head) * SIZE)[:, None] + column
+        tl.store(out + place, total / mass[:, None], mask=inside[:, None])
+        tl.store(logsumexp + own_head * tokens + token, (top + tl.log2(mass)) / LOG2_E, mask=inside)
