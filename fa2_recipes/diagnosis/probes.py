@@ -68,10 +68,10 @@ def _bitsandbytes() -> Check:
     original = layer.weight.data.to(hardware.device(), copy=True)
     set_compute_dtype(layer := layer.to(hardware.device()), _dtype())
     weight = dequantize_4bit(layer.weight.data, layer.weight.quant_state).float()
-    inputs, slope = _random(8, 128, dtype=_dtype()).requires_grad_(), _random(8, 128, dtype=_dtype())
+    inputs, grad = _random(8, 128, dtype=_dtype()).requires_grad_(), _random(8, 128, dtype=_dtype())
     outputs = layer(inputs)
-    (gradient,) = torch.autograd.grad(outputs, inputs, slope)
-    errors = (_error(outputs, inputs.float() @ weight.T), _error(gradient, slope.float() @ weight))
+    (gradient,) = torch.autograd.grad(outputs, inputs, grad)
+    errors = (_error(outputs, inputs.float() @ weight.T), _error(gradient, grad.float() @ weight))
     # Four bits are off by about a tenth.
     error = sum(errors) + (_error(weight, original) > 0.2)
     return _judged("bitsandbytes", f"a 4-bit layer runs forward and backward in {dtype_name(_dtype())}", error)
@@ -86,18 +86,18 @@ def _triton() -> Check:
         return Check("triton", "absent", "its kernels need a GPU, so plain PyTorch stands in")
     if hardware.device().type == "cuda" and (obstacle := hardware.triton_obstacle()):
         return Check("triton", "FAILED", obstacle, PROBES["triton"])
-    from fa2_recipes.ops import swiglu
+    from fa2_recipes.ops import glu
 
     dtype = _dtype() if hardware.device().type == "cuda" else torch.float32
-    inputs, slope = _random(8, 256, dtype=dtype), _random(8, 128, dtype=dtype)
+    inputs, grad = _random(8, 256, dtype=dtype), _random(8, 128, dtype=dtype)
     results = []
     for forward, backward in (
-        (swiglu.forward_kernel, swiglu.backward_kernel),
-        (swiglu.forward_reference, swiglu.backward_reference),
+        (glu.forward_kernel, glu.backward_kernel),
+        (glu.forward_reference, glu.backward_reference),
     ):
-        outputs, gradient = torch.empty_like(slope), inputs.clone()
+        outputs, gradient = torch.empty_like(grad), inputs.clone()
         forward(inputs, outputs)
-        backward(gradient, slope.clone())
+        backward(gradient, grad.clone())
         results.append(torch.cat([outputs, gradient], dim=1))
     return _judged("triton", "a kernel runs forward and backward", _error(*results))
 

@@ -12,7 +12,6 @@ from fa2_recipes.batching.splitting import MicroBatch, size, split
 from fa2_recipes.config.train import parse_size
 from fa2_recipes.execution import memory, selfcheck
 from fa2_recipes.execution.runner import Runner
-from fa2_recipes.execution.runner import Scores as Scores
 
 # A CPU gains nothing from larger products, and its caches lose.
 _CPU_TOKENS = 2048

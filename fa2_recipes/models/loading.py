@@ -24,7 +24,7 @@ def load(config: TrainConfig, dtype: torch.dtype, *, reward: bool = False) -> Pr
     empty = skeleton(config, reward=reward)
     if config.method == "qlora" and any(name.endswith(".dt_proj") for name, _ in empty.named_modules()):
         raise InputError("Mamba layers read their weights directly, so they cannot be 4-bit.", "Take --method lora.")
-    packed = config.fast and not reward and packing_obstacle(empty) is None
+    packed = config.fast and packing_obstacle(empty) is None
     attention = choice.choose(config.attention, empty, dtype, packed)
     # Packed passes bring their own attention. Any other call, such as generate, gets the model's usual one.
     stock_attention = None if packed else attention.stock_name

@@ -20,7 +20,8 @@ from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.objective import Objective
 from fa2_recipes.errors import GuardError
-from fa2_recipes.execution.engine import Engine, Scores
+from fa2_recipes.execution.engine import Engine
+from fa2_recipes.execution.runner import Scores
 from fa2_recipes.parallel.strategy import Strategy
 
 
@@ -104,6 +105,7 @@ class StepLoop(Trainer):
         finally:
             gc.unfreeze()
             del self.model.zero_grad
+            self.engine.release()
 
     @override
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:

@@ -13,9 +13,8 @@ from fa2_recipes import architecture, console, parallel
 from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.errors import InputError
-from fa2_recipes.execution.engine import Scores
+from fa2_recipes.execution.runner import Scores
 from fa2_recipes.training.checkpoints import Checkpoints
-from fa2_recipes.training.loop import Step
 
 _NO_LOGITS = "the trainers never hold whole logits"
 _UNUSED = {
@@ -35,11 +34,10 @@ class TrlLoop(Checkpoints):
                 console.warn(f"{name} has no effect, because {reason}")
         # With several GPUs in sight, one process would wrap the model in DataParallel, which TRL refuses.
         args._n_gpu = min(args.n_gpu, 1)
-        config = architecture.base_of(model).config
+        config = architecture.base_of(model).config.get_text_config()
         if args.ddp_find_unused_parameters is None:
-            # An expert, or a vision tower, may get no gradient.
-            text = config.get_text_config()
-            args.ddp_find_unused_parameters = text is not config or hasattr(text, "num_experts_per_tok")
+            # An expert that no token chose gets no gradient.
+            args.ddp_find_unused_parameters = hasattr(config, "num_experts_per_tok")
         try:
             super().__init__(model=model, args=args, **kwargs)
         except (ValueError, NotImplementedError) as error:
@@ -64,15 +62,6 @@ class TrlLoop(Checkpoints):
     @override
     def _precompute_ref_logps(self, dataset: Any, *_: Any) -> Any:
         return dataset
-
-    def weighted(self, metrics: dict[str, float], step: Step, batch: MicroBatch) -> dict[str, float]:
-        """What each of a micro-batch's metrics adds to the step's. Minima and maxima are not weighted."""
-        rows, tokens = step.row_share(batch), step.token_share(batch)
-        per_token = self.objective.per_token_metrics
-        return {
-            name: value * (1 if name.startswith(("min_", "max_")) else tokens if name in per_token else rows)
-            for name, value in metrics.items()
-        }
 
     def report(self, metrics: dict[str, float]) -> None:
         for name, value in metrics.items():
