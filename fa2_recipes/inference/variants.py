@@ -16,8 +16,8 @@ from fa2_recipes.errors import InputError, first_line
 from fa2_recipes.inference.generation import predicting
 from fa2_recipes.inference.saved import SavedModel
 from fa2_recipes.models import adapter_names, adapters, vocabulary, weights
+from fa2_recipes.parallel.files import read_weights
 from fa2_recipes.precision.policy import DTYPES, dtype_name
-from fa2_recipes.training.checkpoints import read_weights
 
 BASE, START, TUNED = "base", "start", "tuned"
 _INITS_IN_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
@@ -54,6 +54,7 @@ class Variants:
         self.tokenizer = data.load_tokenizer(run.data_config())
         if not sys.stderr.isatty():
             transformers_logging.disable_progress_bar()
+        hardware.warn_of_unusable_gpu()
         hardware.avoid_fragmentation()
         self._start: str | None = None
         self._whole_base: PreTrainedModel | None = None

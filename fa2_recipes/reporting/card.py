@@ -18,24 +18,40 @@ _MARKUP = re.compile(r"[\\`*\[\]<>&|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=w
 _NOT_FOR_READERS = ("model", "data", "eval_data", "output_dir", "overwrite", "report_to", "save_steps")
 
 
-def of_model(folder: Path | None, *, base: str, reward: bool, step: int | None, merged_as: str | None) -> str:
+def of_model(
+    folder: Path | None,
+    *,
+    base: str,
+    reward: bool,
+    step: int | None,
+    merged_as: str | None,
+    use: str | None = None,
+    files: Path | None = None,
+) -> str:
     """The card of a model made from the run in `folder`, from its checkpoint at `step`, or from a foreign adapter."""
     if folder is None:
         record = {"status": "finished", "task": "reward" if reward else None, "base_model": base}
-        return render(History(Path(), f"{PurePath(base).name}, fine-tuned", record, []), merged_as)
+        return render(History(Path(), f"{PurePath(base).name}, fine-tuned", record, []), merged_as, use, files)
     (run,) = history.read_all([folder])
-    return render(run if step is None else run.until(step), merged_as)
+    return render(run if step is None else run.until(step), merged_as, use, files)
 
 
-def render(run: History, merged_as: str | None = None) -> str:
-    """The card of the run's own folder, or of the standard model made from it in the dtype `merged_as`."""
+def render(run: History, merged_as: str | None = None, use: str | None = None, files: Path | None = None) -> str:
+    """The card of a run's own folder, or of a model made from it.
+
+    Args:
+        run: What the run recorded.
+        merged_as: The dtype of a model that has the training merged into its weights.
+        use: Trusted Markdown on how to run a GGUF file, in place of the Python example.
+        files: The folder with the model's config files, if that is not the run's.
+    """
     base, reward = str(run.get("base_model")), "reward" in (run.get("task"), run.get("results", "objective"))
     hub_name = base if _HUB_NAME.fullmatch(base) else None
     is_adapter = run.get("config", "method") != "full" and not merged_as
     tags = [run.get("task"), run.get("config", "method")]
     is_ours = bool(run.mapping("config"))
     header = {
-        "library_name": "peft" if is_adapter else "transformers",
+        "library_name": "gguf" if use else "peft" if is_adapter else "transformers",
         "pipeline_tag": "text-classification" if reward else "text-generation",
         **({"base_model": hub_name} if hub_name else {}),
         "tags": ["fa2_recipes", "trl", *(tag for tag in tags if str(tag) in facts.TASKS | facts.METHODS)] * is_ours,
@@ -56,6 +72,8 @@ def render(run: History, merged_as: str | None = None) -> str:
         merged_as=merged_as,
         is_adapter=is_adapter,
         reward=reward,
+        use=use,
+        **_loading(files or run.folder, is_adapter, reward),
         dtype={"bf16": "bfloat16", "fp16": "float16"}.get(str(run.get("results", "precision")), "float32"),
         is_ours=is_ours,
         findings=findings.of(run) if is_ours else [],
@@ -67,6 +85,19 @@ def render(run: History, merged_as: str | None = None) -> str:
             "Versions": facts.versions(run),
         },
     )
+
+
+def _loading(folder: Path, is_adapter: bool, reward: bool) -> dict[str, object]:
+    """What the Python example must do for the model in `folder`."""
+    config = history.read_optional(folder / ("adapter_config.json" if is_adapter else "config.json"))
+    # The adapter of a multimodal model excludes the towers by a pattern.
+    is_multimodal = isinstance(config.get("exclude_modules"), str) if is_adapter else "text_config" in config
+    writer = "AutoModelForImageTextToText" if is_multimodal else "AutoModelForCausalLM"
+    return {
+        "auto": "AutoModelForSequenceClassification" if reward else writer,
+        "has_code": "auto_map" in config,
+        "has_tokens": bool(config.get("trainable_token_indices")),
+    }
 
 
 def _text(value: object) -> str:
