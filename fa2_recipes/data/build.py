@@ -1,35 +1,36 @@
 """Streams sources through layouts, the template and the tokenizer into an Arrow file, and counts what it meets."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 from rich import progress
 
 from fa2_recipes import console
-from fa2_recipes.data.layouts import examples
 from fa2_recipes.data.layouts.columns import Columns
+from fa2_recipes.data.layouts.examples import Reading
 from fa2_recipes.data.readers.reader import Reader
 from fa2_recipes.data.readers.sources import Source
-from fa2_recipes.data.rows import BadRow, Dropped, Row
+from fa2_recipes.data.rows import BadRow, Dropped, Findings, Row
 from fa2_recipes.data.tokens.encode import encode
-from fa2_recipes.data.tokens.sequences import Tokenizing, Tokens, question_key, record_batch, schema
+from fa2_recipes.data.tokens.sequences import Origin, Tokenizing, Tokens, question_key, record_batch, schema
 from fa2_recipes.errors import InputError
 
 BROKEN = "broken"
 _FIRST = 5
-_BATCH_ROWS = 1000
+_BATCH_ROWS = 500
 _BATCH_CHARACTERS = 2_000_000
 _UNUSED_NAMES = 30
 
 
 class _Rendered(NamedTuple):
-    source: int
-    line: int
-    question: int
+    origin: Origin
     sequences: list[list[str]]
-    notes: set[str]
+    is_raw: bool
+    found: Findings
 
 
 class Builder:
@@ -37,7 +38,14 @@ class Builder:
 
     def __init__(self, sources: Sequence[Source], columns: Columns, steps: Tokenizing, skip_bad: bool) -> None:
         self.sources, self.columns, self.steps, self.skip_bad = sources, columns, steps, skip_bad
-        self.facts: dict[str, Any] = {"sources": [], "dropped": {}, "notes": {}, "cut": {}, "top_id": 0}
+        self.facts: dict[str, Any] = {
+            "sources": [],
+            "kept": 0,
+            "top_id": 0,
+            "typed": Counter(),
+            "corrections": Counter(),
+        }
+        self.facts |= {"dropped": {}, "notes": {}, "events": {}}
 
     def write(self, path: Path) -> dict[str, Any]:
         """Writes the kept rows to `path`, and returns the facts."""
@@ -58,9 +66,9 @@ class Builder:
         batch: list[_Rendered] = []
         size = 0
         for index, source in enumerate(self.sources):
-            about = {"unit": "line", "rows": 0, "layouts": {}, "unused_columns": []}
+            about = {"unit": "line", "rows": 0, "layouts": {}, "unused_columns": [], "unused_keys": []}
             self.facts["sources"].append(about)
-            reader = Reader(source, self.columns.known)
+            reader = Reader(source, self.columns.known, self.columns.used)
             for row in reader:
                 if rendered := self._render(index, row, about):
                     batch.append(rendered)
@@ -68,47 +76,66 @@ class Builder:
                 if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
                     yield batch
                     batch, size = [], 0
-            about |= {"format": reader.format, "guessed_encoding": reader.guessed_encoding}
+            guessed = reader.text.encoding if reader.text and reader.text.guessed else ""
+            about |= {"format": reader.format, "is_text": bool(reader.text), "guessed_encoding": guessed}
         yield batch
 
     def _render(self, index: int, row: Row, about: dict[str, Any]) -> _Rendered | None:
         about["rows"] += 1
         about["unit"] = row.unit
+        found = Findings()
         try:
-            layout, cells = examples.recognise(row, self.columns)
-            about["layouts"][layout.title] = about["layouts"].get(layout.title, 0) + 1
-            unused = about["unused_columns"]
-            unused += [name for name in layout.unused if name not in unused][: _UNUSED_NAMES - len(unused)]
-            example = examples.build(layout, cells)
-            notes: set[str] = set()
-            sequences = self.steps.texts(example, notes)
-            return _Rendered(index, row.number, question_key(example), sequences, notes)
+            reading = Reading(row, self.columns, found)
+            about["layouts"][reading.layout.title] = about["layouts"].get(reading.layout.title, 0) + 1
+            found.unused_columns += reading.layout.unused
+            example = reading.example()
+            origin = Origin(index, row.number, about["rows"], question_key(example))
+            return _Rendered(origin, self.steps.texts(example, found), isinstance(example, str), found)
         except Dropped as reason:
             self._count("dropped", str(reason), index, row.number)
+            self.facts["corrections"].update(found.corrections)
         except BadRow as error:
             if not self.skip_bad:
                 skip = " --skip_bad_rows goes on without such rows." if about["rows"] > 1 else ""
                 where = f"{self.sources[index].name} {row.unit} {row.number}"
                 raise InputError(f"{where}: {error.cause}.", error.fix + skip) from error
             self._count("dropped", BROKEN, index, row.number).setdefault("cause", error.cause)
+        finally:
+            for kind, names in (("unused_columns", found.unused_columns), ("unused_keys", found.unused_keys)):
+                if names:
+                    about[kind] = list(dict.fromkeys([*about[kind], *names]))[:_UNUSED_NAMES]
         return None
 
-    def _tokenize(self, batch: list[_Rendered]) -> list[tuple[Tokens, int, int, int]]:
+    def _tokenize(self, batch: list[_Rendered]) -> list[tuple[Tokens, Origin]]:
         encoded = iter(encode(self.steps.template.tokenizer, [pieces for row in batch for pieces in row.sequences]))
         kept = []
-        for row in batch:
+        for origin, sequences, is_raw, found in batch:
             try:
-                made = self.steps.tokens([next(encoded) for _ in row.sequences])
+                made = self.steps.tokens([next(encoded) for _ in sequences], is_raw, found)
             except Dropped as reason:
-                self._count("dropped", str(reason), row.source, row.line)
+                self._count("dropped", str(reason), origin.source, origin.line)
                 continue
-            if made.cut:
-                self._count("cut", "cut", row.source, row.line)
-            for note in sorted(row.notes):
-                self._count("notes", note, row.source, row.line)
-            self.facts["top_id"] = max(self.facts["top_id"], *(int(ids.max()) for ids in made.columns))
-            kept.append((made, row.line, row.source, row.question))
+            self._count_kept(made, origin, is_raw, found)
+            kept += [(tokens, origin) for tokens in made]
+        if kept:
+            ids = np.concatenate([column for tokens, _ in kept for column in tokens.columns])
+            self.facts["top_id"] = max(self.facts["top_id"], int(ids.max()))
         return kept
+
+    def _count_kept(self, made: list[Tokens], origin: Origin, is_raw: bool, found: Findings) -> None:
+        self.facts["kept"] += 1
+        if any(tokens.cut for tokens in made):
+            self._count("events", "cut", origin.source, origin.line)
+        if len(made) > 1:
+            entry = self._count("events", "windows" if is_raw else "turns", origin.source, origin.line)
+            entry["made"] = entry.get("made", 0) + len(made)
+        if found.typed:
+            self._count("events", "typed", origin.source, origin.line)
+            self.facts["typed"].update(found.typed)
+        if found.corrections:
+            self.facts["corrections"].update(found.corrections)
+        for note in sorted(found.notes):
+            self._count("notes", note, origin.source, origin.line)
 
     def _count(self, kind: str, reason: str, source: int, line: int) -> dict[str, Any]:
         entry = self.facts[kind].setdefault(reason, {"count": 0, "first": []})

@@ -14,6 +14,9 @@ import datasets
 import pyarrow as pa
 from filelock import FileLock
 
+from fa2_recipes.data.readers.reader import Reader
+from fa2_recipes.data.readers.sources import Source
+from fa2_recipes.data.tokens.tokenizer import named
 from fa2_recipes.errors import InputError
 
 Facts = dict[str, Any]
@@ -26,11 +29,35 @@ def home() -> Path:
     return Path(root or datasets.config.HF_DATASETS_CACHE).expanduser() / "fa2_recipes"
 
 
+def digest(source: Source, used: Callable[[str], bool]) -> str:
+    """A hash of everything that decides which rows come out of `source`. `used` tells the columns that are read."""
+    content = source.content
+    total = hashlib.sha256(f"{source.suffix} {source.split} {source.encoding}".encode())
+    if isinstance(content, Path):
+        try:
+            with content.open("rb") as file:
+                total.update(hashlib.file_digest(file, "sha256").digest())
+        except OSError as error:
+            raise InputError(f"Cannot read {source.name}: {error.strerror}.", "Check its permissions.") from error
+    elif isinstance(content, datasets.Dataset) and content.format["type"] != "custom":
+        # Its files would not do: a selection or a shuffle keeps them, and one in memory has none.
+        total.update(repr(content.features).encode())
+        columns = [name for name in content.column_names if used(name)]
+        for batch in content.select_columns(columns).with_format("arrow").iter(1000) if columns else ():
+            for part in batch.to_batches():
+                total.update(part.serialize())
+    else:
+        for row in Reader(source, used):
+            total.update(ascii(row).encode())
+    return total.hexdigest()
+
+
 def key(tokenizer: Any, settings: object) -> str:
     """A hash of the settings, the tokenizer with its template, and the code that does the work."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     vocabulary = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
     about = [_code(), settings, type(tokenizer).__name__, tokenizer.chat_template, tokenizer.special_tokens_map]
+    about.append(named(tokenizer))
     return hashlib.sha256(f"{about!r}{vocabulary}".encode(errors="surrogatepass")).hexdigest()[:32]
 
 

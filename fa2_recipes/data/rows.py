@@ -1,6 +1,6 @@
 """What the steps of the data layer hand to each other, and the limits on a row."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 Task = Literal["sft", "dpo"]
@@ -33,7 +33,10 @@ def too_deep() -> BadRow:
 
 
 class Row(NamedTuple):
-    """One record of a source. A reader that can go on after a broken record gives the BadRow as its value."""
+    """One record of a source, placed by its line or its count.
+
+    A reader that can go on after a broken record gives the BadRow as its value.
+    """
 
     number: int
     value: Any
@@ -43,10 +46,29 @@ class Row(NamedTuple):
     """The cells can hold only text, so a list of messages comes spelled out."""
 
 
+@dataclass(slots=True)
+class Findings:
+    """What the steps notice about one row. The summary counts each kind."""
+
+    notes: set[str] = field(default_factory=set)
+    """Each thing that is not trained as the row has it, in words that follow "In 3 rows, "."""
+    unused_columns: list[str] = field(default_factory=list)
+    unused_keys: list[str] = field(default_factory=list)
+    """Keys of its messages that we do not know."""
+    typed: list[str] = field(default_factory=list)
+    """Each control token in its text that stays text."""
+    corrections: set[str] = field(default_factory=set)
+    """What it holds that format 1 rendered otherwise. See corrections.py."""
+
+
 @dataclass
 class Chat:
+    """Each message has `role` and `content`. An answer may add `reasoning_content`, `tool_calls` and `weight`: 0."""
+
     messages: list[Message]
     tools: list[Any] | None = None
+    variables: dict[str, Any] = field(default_factory=dict)
+    """The row's own chat_template_kwargs."""
 
 
 @dataclass
@@ -55,6 +77,7 @@ class Pair:
     chosen: Message
     rejected: Message
     tools: list[Any] | None = None
+    variables: dict[str, Any] = field(default_factory=dict)
 
 
 Example = Chat | Pair | str

@@ -16,7 +16,7 @@ def held_out(questions: np.ndarray, fraction: float | None, seed: int) -> np.nda
         room = min(max(round(total * fraction), 1), total - 1) if fraction else 0
     keys, groups, sizes = np.unique(questions, return_inverse=True, return_counts=True)
     taken = np.zeros(len(keys), bool)
-    for group in np.argsort(_scramble(keys, seed)):
+    for group in np.argsort(scramble(keys, seed)):
         if room == 0:
             break
         if sizes[group] <= room:
@@ -25,7 +25,7 @@ def held_out(questions: np.ndarray, fraction: float | None, seed: int) -> np.nda
     return taken[groups]
 
 
-def _scramble(keys: np.ndarray, seed: int) -> np.ndarray:
+def scramble(keys: np.ndarray, seed: int) -> np.ndarray:
     """SplitMix64. NumPy's generators may change between versions, and a resumed run must hold out the same rows."""
     mixed = keys + np.uint64(seed * 0x9E3779B97F4A7C15 % 2**64)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):

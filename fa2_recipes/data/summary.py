@@ -1,5 +1,6 @@
 """What happened to the rows: as a record for run.json, and in words."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,22 +13,30 @@ from fa2_recipes.data.readers.sources import Source
 Summary = dict[str, Any]
 _BINS = 8
 _SHOWN_SOURCES = 5
+_DIVIDED = {"windows": "windows of raw text", "turns": "rows, as the template writes earlier answers otherwise"}
+_CHECK_ENCODING = "Check its accents with preview, and give --encoding if they are wrong"
+_ABOUT_LOSS = re.compile("loss|mask|train|weight", re.IGNORECASE)
 
 
-def counts(sources: Sequence[Source], facts: dict[str, Any], kept: int) -> Summary:
+def counts(sources: Sequence[Source], facts: dict[str, Any]) -> Summary:
     """The facts of one reading, with the sources' names filled in."""
     named = [{"name": source.name} | about for source, about in zip(sources, facts["sources"], strict=True)]
 
     def placed(entry: dict[str, Any]) -> dict[str, Any]:
         return entry | {"first": [place(named[source], line) for source, line in entry["first"]]}
 
+    events = {name: placed(entry) for name, entry in facts["events"].items()}
+    cut = events.get("cut", {"count": 0, "first": []})
     return {
         "sources": named,
         "layout": "; ".join(dict.fromkeys(title for about in named for title in about["layouts"])),
         "read": sum(about["rows"] for about in named),
-        "kept": kept,
-        "cut": facts["cut"].get("cut", {}).get("count", 0),
-        "first_cut": placed(facts["cut"]["cut"])["first"] if facts["cut"] else [],
+        "kept": facts["kept"],
+        "cut": cut["count"],
+        "first_cut": cut["first"],
+        "divided": {name: events[name] for name in _DIVIDED if name in events},
+        "control_tokens": events["typed"] | {"met": dict(facts["typed"])} if "typed" in events else None,
+        "corrections": dict(sorted(facts["corrections"].items())),
         "dropped": {reason: placed(entry) for reason, entry in facts["dropped"].items()},
         "notes": {note: placed(entry) for note, entry in facts["notes"].items()},
     }
@@ -75,11 +84,19 @@ def warnings(part: Summary, max_length: int) -> list[str]:
         if not source["rows"]:
             lines.append(f"{source['name']} has no rows")
         if encoding := source["guessed_encoding"]:
-            lines.append(f"{source['name']} is not UTF-8 and was read as {encoding}. Check its accents with preview")
+            lines.append(f"{source['name']} is not UTF-8 and was read as {encoding}. {_CHECK_ENCODING}")
     for name in dict.fromkeys(name for source in part["sources"] for name in source["unused_columns"]):
         if may_be_asked(name):
             lines.append(f"The column {name!r} is not used. If it is a part of the question, name it with --columns")
+    for key in dict.fromkeys(key for source in part["sources"] for key in source["unused_keys"]):
+        if _ABOUT_LOSS.search(key):
+            lines.append(f'The message key {key!r} is not used. "weight": 0 keeps an answer out of the loss')
     lines += dropped_lines(part)
+    if typed := part["control_tokens"]:
+        total, met = sum(typed["met"].values()), sorted(typed["met"], key=typed["met"].get, reverse=True)
+        stay = f"{total:,} typed control tokens stay" if total > 1 else "1 typed control token stays"
+        which = f"{' '.join(met[:5])}{' ...' * (len(met) > 5)}; --special_tokens makes one a real token"
+        lines.append(f"In {rows(typed['count'])}, {stay} text ({which}): {_first(typed['first'], typed['count'])}")
     if part["cut"]:
         where = _first(part["first_cut"], part["cut"])
         lines.append(f"{rows(part['cut'])} cut to {max_length:,} tokens, losing the end of an answer: {where}")
@@ -91,11 +108,14 @@ def source_lines(part: Summary) -> list[str]:
     lines = []
     for source in part["sources"][:_SHOWN_SOURCES]:
         if source["rows"]:
-            unused = f"; not used: {', '.join(source['unused_columns'])}" if source["unused_columns"] else ""
+            names = [*source["unused_columns"], *(f"{key} (in messages)" for key in source["unused_keys"])]
+            unused = f"; not used: {', '.join(names)}" if names else ""
             layouts = " and ".join(source["layouts"])
             lines.append(f"{source['name']}: {rows(source['rows'])} of {source['format']}, read as {layouts}{unused}")
     if rest := part["sources"][_SHOWN_SOURCES:]:
         lines.append(f"and {len(rest):,} more with {rows(sum(source['rows'] for source in rest))}: {part['layout']}")
+    for name, entry in part["divided"].items():
+        lines.append(f"{rows(entry['count'])} divided into {entry['made']:,} {_DIVIDED[name]}")
     return lines
 
 

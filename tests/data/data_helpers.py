@@ -1,6 +1,7 @@
 """Tiny real tokenizers, and short ways to write rows and to read what is trained."""
 
 import json
+import re
 from functools import cache
 from importlib.util import find_spec
 from itertools import groupby
@@ -60,6 +61,24 @@ def make_tokenizer(style="smollm2", template=True):
         backend.post_processor = processors.TemplateProcessing(single=f"{bos} $A", special_tokens=special)
     source = (TEMPLATES / f"{style}.jinja").read_text(encoding="utf-8") if template else None
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=bos, eos_token=eos, chat_template=source)
+
+
+def stock_tokenizer(name):
+    """A tokenizer with one of TRL's templates, in which each tag that the template writes is a token."""
+    source = (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")
+    tags = r'<\|[\w"]+\|?>|<\w+\|>|<\uff5c[^<>]+\uff5c>|\[/?[A-Z_]{3,}\]|<\w+_of_\w+>|</?assistant>'
+    backend = Tokenizer.from_str(_vocabulary(False))
+    backend.add_special_tokens(["<bos>", "<eos>", *sorted(set(re.findall(tags, source)))])
+    backend.add_tokens(sorted(set(re.findall(r"</?(?:think|tool_call|tool_response)>", source))))
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<bos>", eos_token="<eos>", chat_template=source)
+
+
+def stock_model(name):
+    """A model folder in the working directory, with `stock_tokenizer`."""
+    tokenizer = stock_tokenizer(name)
+    tokenizer.save_pretrained(name)
+    LlamaConfig(vocab_size=len(tokenizer)).save_pretrained(name)
+    return name
 
 
 def make_model(folder, style="smollm2", template=True, **settings):

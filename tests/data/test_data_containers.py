@@ -150,8 +150,8 @@ def test_a_guessed_encoding_is_announced(prepare, encoding, pair):
 
 def test_one_damaged_byte_breaks_only_its_row(prepare, refusal):
     content = jsonl(ROWS).encode() + b'{"question": "caf\xe9", "answer": "x"}\n'
-    assert "line 4: 'question' holds a damaged character" in refusal(content)
-    assert exchanges(prepare(content, skip_bad_rows=True)) == PAIRS
+    assert "line 4: 'question' holds a damaged character" in refusal(content, encoding="utf-8")
+    assert exchanges(prepare(content, encoding="utf-8", skip_bad_rows=True)) == PAIRS
 
 
 def test_plain_text_is_read_by_paragraph_or_by_line(prepare):

@@ -78,8 +78,10 @@ def test_columns_names_the_rest(prepare, refusal):
 @pytest.mark.parametrize(
     ("row", "expected"),
     [
-        ({"foo": "Q", "bar": "A"}, "--columns prompt=foo answer=bar"),
-        ({"ticket": "Q", "answer": "A"}, "--columns prompt=ticket"),
+        ({"foo": "Q", "bar": "A"}, "--columns prompt=COLUMN answer=COLUMN"),
+        ({"ticket": "Q", "answer": "A"}, "'ticket', 'answer'.\nFix: Name the columns with --columns prompt=COLUMN."),
+        ({"qestion": "Q", "topic": "T", "answer": "A"}, "--columns prompt=qestion."),
+        ({"prompt": "Q", "response1": "A", "response2": "B"}, "--columns answer=COLUMN."),
         ({"ticket": "Q", "text": "A"}, "--columns text=text"),
         ({"user": "ann", "message": "Q", "reply": "A"}, "only who asked"),
         ({"prompt": "P", "question": "Q", "answer": "A"}, "both 'prompt' and 'question'"),
@@ -167,7 +169,8 @@ def test_an_implicit_prompt_is_every_turn_before_the_last(prepare):
 @pytest.mark.parametrize(
     ("row", "expected"),
     [
-        ({"ticket": "Q", "chosen": "A", "rejected": "B"}, "--columns prompt=ticket"),
+        ({"ticket": "Q", "chosen": "A", "rejected": "B"}, "'ticket').\nFix: Name it with --columns prompt=COLUMN."),
+        ({"topic": "T", "prompt": "Q", "first": "A", "second": "B"}, "--columns chosen=COLUMN rejected=COLUMN."),
         ({"chosen": "The sky is blue", "rejected": "The sky is green"}, "no column is known to hold the question"),
         ({"messages": CHAT}, "a chosen and a rejected answer"),
         ({"question": "Q", "answer": "A"}, "train it with sft"),

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fa2_recipes import data
-from fa2_recipes.data.rows import Chat, Dropped, Pair
+from fa2_recipes.data.rows import Chat, Dropped, Findings, Pair
 from fa2_recipes.data.tokens.encode import encode
 from fa2_recipes.data.tokens.sequences import Tokenizing
-from fa2_recipes.data.tokens.template import Template
+from fa2_recipes.data.tokens.template import Setting, Template
 
 MAIN = ["smollm2", "qwen2_5_training", "llama3", "llama3_2", "mistral", "gemma", "gemma3", "qwen3", "phi3"]
 TRIMMING = {"llama3", "llama3_2", "gemma", "gemma3"}
@@ -25,9 +25,9 @@ def tokenize(chosen, example, train_on="answers"):
     """The columns of one row, and the notes on it. `chosen` is a style or a template."""
     chosen = template(chosen) if isinstance(chosen, str) else chosen
     steps = Tokenizing(chosen, "dpo" if isinstance(example, Pair) else "sft", 4096, train_on)
-    notes = set()
-    made = steps.tokens(encode(chosen.tokenizer, steps.texts(example, notes)))
-    return *(column.tolist() for column in made.columns), notes
+    found = Findings()
+    (made,) = steps.tokens(encode(chosen.tokenizer, steps.texts(example, found)), False, found)
+    return *(column.tolist() for column in made.columns), found.notes
 
 
 def spans(style, messages, tools=None):
@@ -59,8 +59,10 @@ def texts(style):
 @given(st.data())
 def test_the_trained_spans_are_exactly_the_answers(style, drawn):
     text, tokenizer = texts(style), template(style).tokenizer
-    exchanges = drawn.draw(st.lists(st.tuples(text, text, st.booleans()), max_size=2))
-    exchanges.append((drawn.draw(text), drawn.draw(text), True))
+    # To a model that reasons, a closing tag in an answer ends its reasoning.
+    said = text.filter(lambda answer: style != "qwen3" or "</think>" not in answer)
+    exchanges = drawn.draw(st.lists(st.tuples(text, said, st.booleans()), max_size=2))
+    exchanges.append((drawn.draw(text), drawn.draw(said), True))
     messages = [system(drawn.draw(text))] if style != "gemma" and drawn.draw(st.booleans()) else []
     expected = []
     for number, (question, answer, trained) in enumerate(exchanges, 1):
@@ -70,7 +72,8 @@ def test_the_trained_spans_are_exactly_the_answers(style, drawn):
 
     assert trained_spans(tokenizer, ids, labels) == expected
     assert all(label in (-100, token) for token, label in zip(ids, labels, strict=True))
-    assert not notes
+    is_rewritten = style == "qwen3" and len(expected) > 1
+    assert ["earlier answer otherwise" in note for note in notes] == [True] * is_rewritten
     # Whatever was typed, the control tokens are those of a chat with harmless text.
     harmless, _, _ = tokenize(style, Chat([turn | {"content": "x"} for turn in messages]))
     added = tokenizer.added_tokens_decoder
@@ -138,7 +141,8 @@ def test_a_template_that_rewrites_history_keeps_the_answers_and_is_reported():
         assistant("Two", reasoning_content="R2"),
     ]
     assert spans("qwen3", messages) == [f"One{END}", f"<think>\nR2\n</think>\n\nTwo{END}"]
-    assert tokenize("qwen3", Chat(messages))[2] == {"the chat template drops reasoning"}
+    dropped, rewritten = sorted(tokenize("qwen3", Chat(messages))[2])
+    assert "drops reasoning in an earlier answer" in dropped and "--train_on turns" in rewritten
 
 
 @pytest.mark.parametrize(
@@ -179,4 +183,4 @@ def test_a_template_that_writes_bos_twice_gives_one():
 
 
 def test_a_date_in_the_template_is_fixed():
-    assert "01 Jan 2025" in template("llama3_2").render([user("Q")], prompt=True)
+    assert "01 Jan 2025" in template("llama3_2").render([user("Q")], Setting(), prompt=True)

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
+from fa2_recipes.data.layouts import masks
+from fa2_recipes.data.layouts.cells import fold
 from fa2_recipes.data.rows import BadRow, Task
 from fa2_recipes.errors import InputError, did_you_mean
 
 ROLES = {
-    "messages": ("messages", "conversations", "conversation", "chat", "dialog", "dialogue"),
-    "system": ("system", "system_prompt", "system_message"),
+    "messages": ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "contents"),
+    "system": ("system", "system_prompt", "system_message", "system_instruction"),
     "history": ("history",),
     "prompt": ("prompt", "question", "instruction", "query", "problem", "user", "human"),
     "input": ("input", "inputs"),
@@ -19,12 +21,25 @@ ROLES = {
     "reasoning": ("reasoning_content",),
     "answer": ("answer", "completion", "response", "output", "outputs", "solution", "reply", "assistant", "target"),
     "chosen": ("chosen", "chosen_response", "response_chosen", "preferred_output", "preferred"),
-    "rejected": ("rejected", "rejected_response", "response_rejected", "non_preferred_output", "dispreferred"),
-    "tools": ("tools", "functions"),
+    "rejected": (
+        *("rejected", "rejected_response", "response_rejected", "non_preferred_output", "dispreferred"),
+        *("rejected_answer", "rejected_messages"),
+    ),
+    "tools": ("tools", "functions", "tool_config"),
+    "chat_template_kwargs": ("chat_template_kwargs",),
     "text": ("text",),
 }
 _ROLE_OF = {name.replace("_", ""): role for role, names in ROLES.items() for name in (role, *names)}
 del _ROLE_OF["reasoning"]  # Such a column often holds a grader's notes, so it is read only when --columns says so.
+# Names with other uses too, each with the roles that must be vacant for it to count.
+_FALLBACKS = {
+    "contents": ("messages", "prompt", "input", "text"),
+    "toolconfig": ("tools",),
+    "systeminstruction": ("system",),
+    "rejectedanswer": ("rejected",),
+    "rejectedmessages": ("rejected",),
+}
+_SETTINGS = ("tools", "chat_template_kwargs")
 _QUESTION = ("system", "history", "prompt", "input", "context")
 # Columns that cannot hold a question, and so may stand beside raw text.
 _BOOKKEEPING = re.compile(
@@ -33,18 +48,14 @@ _BOOKKEEPING = re.compile(
 )
 
 
-@lru_cache(maxsize=4096)
-def fold(name: str) -> str:
-    """A name without its case, spaces and underscores."""
-    return re.sub(r"[\s_\-\ufeff\u200b]", "", name).casefold()
-
-
 @dataclass(frozen=True)
 class Layout:
     name: str
     columns: dict[str, str]
     """The column of each role."""
     unused: tuple[str, ...]
+    verdicts: tuple[str, ...]
+    """The columns that may mark a row as not to be trained."""
 
     @cached_property
     def title(self) -> str:
@@ -73,6 +84,9 @@ class Columns:
     def known(self, name: str) -> bool:
         return fold(name) in _ROLE_OF or fold(name) in self._named_role
 
+    def used(self, name: str) -> bool:
+        return self.known(name) or masks.is_verdict(name)
+
     def require_named(self) -> None:
         """After the last row: a column that no row has used is a mistake in the flag."""
         for role, column in self.named.items():
@@ -82,8 +96,9 @@ class Columns:
     def _layout(self, names: tuple[str, ...], unanswered: bool = False) -> Layout:
         """`unanswered` says that the row's messages end before the answer, which must then be in a column."""
         found: dict[str, list[str]] = {}
-        for name in names:
-            if fold(name) in _ROLE_OF and fold(name) not in self._named_role:
+        for name in sorted(names, key=lambda name: fold(name) in _FALLBACKS):
+            is_free = fold(name) not in self._named_role and not found.keys() & _FALLBACKS.get(fold(name), ())
+            if is_free and fold(name) in _ROLE_OF:
                 found.setdefault(_ROLE_OF[fold(name)], []).append(name)
         named = {self._named_role[fold(name)]: [name] for name in names if fold(name) in self._named_role}
         found |= named
@@ -92,24 +107,26 @@ class Columns:
         for role in roles:
             if len(candidates := found.get(role, [])) > 1:
                 cause = f"both {candidates[0]!r} and {candidates[1]!r} could be the {role}"
-                both = f" To join them, add input={candidates[1]}." if role == "prompt" else ""
-                raise BadRow(cause, f"Say which, as in: --columns {role}={candidates[0]}.{both}")
+                both = " To join them, name the second as input=COLUMN." if role == "prompt" else ""
+                raise BadRow(cause, f"Say which with --columns {role}=COLUMN.{both}")
         columns = {role: found[role][0] for role in roles if role in found}
         strangers = [name for name in names if not self.known(name) and not _is_bookkeeping(name)]
         if strangers and "prompt" not in named and fold(asker := columns.get("prompt", "")) in ("user", "human"):
             cause = f"{asker!r} may hold the question or only who asked it, beside {_listed(strangers)}"
-            raise BadRow(cause, f"Say which is the question, as in: --columns prompt={asker}.")
+            raise BadRow(cause, "Say which is the question with --columns prompt=COLUMN.")
         self._met |= named.keys() & columns.keys()
-        return Layout(title, columns, tuple(name for name in names if name not in columns.values()))
+        others = [name for name in names if name not in columns.values()]
+        verdicts = tuple(filter(masks.is_verdict, others)) if self.task == "sft" else ()
+        return Layout(title, columns, tuple(name for name in others if name not in verdicts), verdicts)
 
     def _sft(self, names: Sequence[str], found: dict[str, list[str]], named: set[str]) -> tuple[str, Sequence[str]]:
         if "text" in named:
             return "raw text", ["text"]
         asked = found.keys() & {"prompt", "input"}
         if "messages" in found and ("messages" in named or "prompt" not in named):
-            return "chats", ["system", "messages", "tools", *(named & {"answer"})]
+            return "chats", ["system", "messages", *_SETTINGS, *(named & {"answer"})]
         if "answer" in found and (asked or "answer" in named):
-            return "questions and answers", [*_QUESTION, "reasoning", "answer", "tools"]
+            return "questions and answers", [*_QUESTION, "reasoning", "answer", *_SETTINGS]
         others = [name for name in names if not _is_bookkeeping(name)]
         if "text" in found and others == found["text"]:
             return "raw text", ["text"]
@@ -121,33 +138,40 @@ class Columns:
         raise self._unknown(names, missing, "SFT needs messages, or a prompt and an answer, or text alone", raw)
 
     def _dpo(self, names: Sequence[str], found: dict[str, list[str]], named: set[str]) -> tuple[str, Sequence[str]]:
+        if "rejected" in found and "chosen" not in found:  # SFT rows with a rejected answer beside them
+            if "answer" in found and ("messages" not in found or "answer" in named):
+                found["chosen"] = found["answer"]
+            elif "messages" in found:
+                return "pairs", ["system", "messages", "rejected", *_SETTINGS]
         if missing := [role for role in ("chosen", "rejected") if role not in found]:
             is_sft = len(missing) == 2 and found.keys() & {"messages", "answer"}
             other = " If each row has one answer, train it with sft." if is_sft else ""
             raise self._unknown(names, missing, "pairs need a chosen and a rejected answer", other)
         # UltraFeedback repeats the chosen chat under `messages`, beside the prompt.
         if "messages" in found and ("messages" in named or not found.keys() & {"prompt", "input"}):
-            return "pairs", ["system", "messages", "chosen", "rejected", "tools"]
-        return "pairs", [*_QUESTION, "chosen", "rejected", "tools"]
+            return "pairs", ["system", "messages", "chosen", "rejected", *_SETTINGS]
+        return "pairs", [*_QUESTION, "chosen", "rejected", *_SETTINGS]
 
     def _unknown(self, names: Sequence[str], missing: Sequence[str], need: str, more: str = "") -> BadRow:
         strangers = [name for name in names if not self.known(name)]
         usual = [name for aliases in ROLES.values() for name in aliases]
-        hints = [f"{name!r}: {hint} " for name in strangers[:20] if (hint := _mistyped(name, usual))]
+        hints = [f"{name!r}: Did you mean {hint}? " for name in strangers[:20] if (hint := _mistyped(name, usual))]
         hints += [
             f"There is no column {column!r}. "
             for role, column in self.named.items()
             if fold(column) not in map(fold, names)
         ]
-        fix = f"{''.join(hints)}Name the columns, as in: {example(missing, strangers)}.{more}"
+        fix = f"{''.join(hints)}Name the columns with {example(missing, strangers)}.{more}"
         return BadRow(f"{need}, but the columns are {_listed(names)}", fix)
 
 
 def example(roles: Sequence[str], strangers: Sequence[str]) -> str:
-    """The --columns flag that gives `roles` to the likeliest of the columns that have none."""
-    spare = iter(name for name in strangers if not _is_bookkeeping(name) and len(name) < 40)
-    pairs = (f"{role}={next(spare, 'COLUMN')}" for role in roles)
-    return "--columns " + " ".join(f'"{pair}"' if " " in pair else pair for pair in pairs)
+    """The --columns flag for `roles`. It names a column only where just one is a misspelling of the role."""
+    pairs = []
+    for role in roles:
+        close = [name for name in strangers if _mistyped(name, ROLES[role])]
+        pairs.append(f"{role}={close[0] if len(close) == 1 and close[0].isalpha() else 'COLUMN'}")
+    return "--columns " + " ".join(pairs)
 
 
 def may_be_asked(name: str) -> bool:
@@ -165,8 +189,10 @@ def _is_bookkeeping(name: str) -> bool:
 
 
 def _mistyped(name: str, usual: Sequence[str]) -> str:
+    """The usual name that `name` may be a misspelling of, or ""."""
     name = name.lower()
-    return did_you_mean(name, (other for other in usual if other[0] == name[:1] and abs(len(other) - len(name)) < 2))
+    alike = [other for other in usual if other[0] == name[:1] and abs(len(other) - len(name)) < 2]
+    return "".join(difflib.get_close_matches(name, alike, n=1, cutoff=0.8))
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -3,142 +3,180 @@
 import re
 from typing import Any
 
-from fa2_recipes.data.layouts import messages
+from fa2_recipes.data import corrections
+from fa2_recipes.data.layouts import masks, messages, parts, preferences, tools
+from fa2_recipes.data.layouts.cells import checked, fold, folded, text, unspell
 from fa2_recipes.data.layouts.columns import Columns, Layout, example, is_answer
-from fa2_recipes.data.readers.json_rows import is_message
-from fa2_recipes.data.rows import BadRow, Chat, Dropped, Example, Message, Pair, Row
+from fa2_recipes.data.readers.shapes import is_chat
+from fa2_recipes.data.rows import BadRow, Chat, Dropped, Example, Findings, Message, Pair, Row
 
 _SPELLED_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value|messages)["']\s*:""")
 _HAS_SPEAKER = re.compile(r"""["'](role|from)["']\s*:""")
 
 
-def recognise(row: Row, columns: Columns) -> tuple[Layout, dict[str, Any]]:
-    """A row's layout, and its cell for each role."""
-    value = row.value
-    if isinstance(value, BadRow):
-        raise value
-    if isinstance(value, list) and value and is_message(value[0]):
-        value = {"messages": value}
-    if not isinstance(value, dict):
-        raise BadRow("the row is not an object with named columns", 'Write it as {"prompt": "...", "answer": "..."}.')
-    try:
-        # A table that mixes layouts has nulls in the columns of the others.
-        layout = columns.layout(tuple(name for name, cell in value.items() if cell is not None))
-    except BadRow:
-        layout = columns.layout(tuple(value))
-    if columns.task == "sft" and "messages" in layout.columns and any(map(is_answer, layout.unused)):
-        name = layout.columns["messages"]
-        if [turn["role"] for turn in messages.conversation(value[name], repr(name))[-1:]] != ["assistant"]:
-            layout = columns.layout(tuple(value), True)
-    cells = {role: value[name] for role, name in layout.columns.items()}
-    if row.flat:
-        for role in cells.keys() & {"prompt", "input", "answer", "chosen", "rejected"}:
-            if _SPELLED_MESSAGES.match(cells[role]) and _HAS_SPEAKER.search(cells[role]):
-                cells[role] = messages.unspell(cells[role], repr(layout.columns[role]))
-    return layout, cells
+def record(row: Row) -> dict[str, Any]:
+    """A row's cells by the name of their column. Raises BadRow."""
+    if isinstance(row.value, BadRow):
+        raise row.value
+    if isinstance(row.value, dict):
+        return row.value
+    if is_chat(row.value):
+        return {"messages": row.value}
+    raise BadRow("the row is not an object with named columns", 'Write it as {"prompt": "...", "answer": "..."}.')
 
 
-def build(layout: Layout, cells: dict[str, Any]) -> Example:
-    """Raises BadRow or Dropped."""
-    names = {role: repr(name) for role, name in layout.columns.items()}
-    if "text" in cells:
-        if not (text := messages.text(cells["text"], names["text"])).strip():
-            raise Dropped("empty text")
-        return text
-    for role in ("prompt", "input"):
-        if isinstance(request := cells.get(role), dict) and "messages" in request:  # OpenAI's preference format
-            cells = {"tools": request.get("tools")} | cells | {role: request["messages"]}
-    prompt = _prompt(cells, names)
-    tools = _tools(cells.get("tools"))
-    if "messages" in cells and cells.keys() & {"answer", "chosen"} and prompt and prompt[-1]["role"] == "assistant":
-        prompt.pop()  # The answer's own column takes the place of the one in the chat.
-    if "chosen" in cells:
-        return _pair(prompt, cells, names, layout, tools)
-    chat = prompt
-    if "answer" in cells:
-        chat = _continued(prompt, cells, names, "answer", layout)
-        if reasoning := messages.text(cells.get("reasoning"), "the reasoning"):
-            chat[-1]["reasoning_content"] = reasoning
-    chat = _with_system(chat, cells, names)
-    _require_substance(chat)
-    return Chat(chat, tools)
+class Reading:
+    """One row and its layout. `example` reads it. Both raise BadRow, and `example` also Dropped."""
 
+    def __init__(self, row: Row, columns: Columns, found: Findings) -> None:
+        self.found = found
+        self.record = preferences.as_columns(record(row)) if columns.task == "dpo" else record(row)
+        self.layout = self._recognise(columns)
+        self.cells = {role: self.record[name] for role, name in self.layout.columns.items()}
+        """The cell for each role."""
+        for role in self.cells.keys() & {"prompt", "input", "answer", "chosen", "rejected"} if row.flat else ():
+            cell = self.cells[role]
+            if isinstance(cell, str) and _SPELLED_MESSAGES.match(cell) and _HAS_SPEAKER.search(cell):
+                self.cells[role] = unspell(cell, self._name(role))
 
-def _prompt(cells: dict[str, Any], names: dict[str, str]) -> list[Message]:
-    if "messages" in cells:
-        return messages.conversation(cells["messages"], names["messages"])
-    turns = _history(cells["history"], names["history"]) if cells.get("history") else []
-    parts = []
-    for role in ("prompt", "input", "context"):
-        if isinstance(cell := cells.get(role), list | dict):
-            turns += messages.conversation(cell, names[role])
-        elif (part := messages.text(cell, names.get(role, ""))).strip():
-            if part.rstrip().endswith("\n\nAssistant:") and (spoken := messages.transcript(part, names[role])):
-                turns += spoken[:-1]
-            else:
-                parts.append(part)
-    if parts and turns and turns[-1]["role"] == "user":
-        turns[-1]["content"] = "\n\n".join([turns[-1]["content"], *parts])
-    elif parts:
-        turns.append({"role": "user", "content": "\n\n".join(parts)})
-    return turns
+    def _recognise(self, columns: Columns) -> Layout:
+        try:
+            # A table that mixes layouts has nulls in the columns of the others.
+            layout = columns.layout(tuple(name for name, cell in self.record.items() if cell is not None))
+        except BadRow:
+            layout = columns.layout(tuple(self.record))
+        if columns.task == "sft" and "messages" in layout.columns and any(map(is_answer, layout.unused)):
+            name = layout.columns["messages"]
+            chat = messages.conversation(self.record[name], repr(name), Findings())
+            if not chat or chat[-1]["role"] != "assistant":
+                layout = columns.layout(tuple(self.record), True)
+        return layout
 
+    def _name(self, role: str) -> str:
+        return repr(self.layout.columns.get(role, role))
 
-def _history(cell: Any, what: str) -> list[Message]:
-    """Earlier turns, as messages or as [question, answer] lists."""
-    cell = messages.unspell(cell, what) if isinstance(cell, str) else cell
-    if isinstance(cell, list) and all(isinstance(turn, list | tuple) and len(turn) == 2 for turn in cell):
-        cell = [{"role": r, "content": c} for turn in cell for r, c in zip(("user", "assistant"), turn, strict=True)]
-    return messages.conversation(cell, what)
+    def _text(self, role: str) -> str:
+        return text(self.cells[role], self._name(role)) if role in self.cells else ""
 
+    def _messages(self, role: str) -> list[Message]:
+        return messages.conversation(self.cells[role], self._name(role), self.found)
 
-def _tools(cell: Any) -> list[Any] | None:
-    if isinstance(cell, str):
-        cell = messages.unspell(cell, "the tools") if cell.strip() else None
-    if not cell:
-        return None
-    tools = [cell] if isinstance(cell, dict) else cell
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise BadRow("the tools are not a list of JSON schemas", 'Write [{"type": "function", "function": {...}}].')
-    tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
-    return messages.checked(tools, "the tools")
+    def example(self) -> Example:
+        cells = self.cells
+        for column in self.layout.verdicts:
+            masks.check_verdict(column, self.record[column], self.found)
+        if "text" in cells:
+            if not (raw := self._text("text")).strip():
+                raise Dropped("empty text")
+            return raw
+        for role in ("prompt", "input"):
+            if isinstance(request := cells.get(role), dict) and "messages" in request:  # OpenAI's preference format
+                cells |= {"tools": cells.get("tools", request.get("tools")), role: request["messages"]}
+        chat = self._messages("messages") if "messages" in cells else self._question()
+        offered, variables = tools.schemas(cells.get("tools")), self._variables()
+        if "rejected" in cells:
+            return Pair(*self._pair(chat), offered, variables)
+        if "answer" in cells:
+            chat = self._continued(chat, "answer")
+            if reasoning := self._text("reasoning"):
+                chat[-1]["reasoning_content"] = reasoning
+        chat = self._with_system(chat)
+        _require_substance(chat)
+        return Chat(chat, offered, variables)
 
+    def _question(self) -> list[Message]:
+        """The earlier turns, then one user turn made of the prompt, the input and the context."""
+        turns = self._history() if self.cells.get("history") else []
+        asked = []
+        for role in ("prompt", "input", "context"):
+            if isinstance(self.cells.get(role), list | dict):
+                turns += self._messages(role)
+            elif (part := self._text(role)).strip():
+                if part.rstrip().endswith("\n\nAssistant:") and (spoken := messages.transcript(part, self._name(role))):
+                    turns += spoken[:-1]
+                else:
+                    asked.append(part)
+        if asked and turns and turns[-1]["role"] == "user":
+            turns[-1]["content"] = "\n\n".join([turns[-1]["content"], *asked])
+        elif asked:
+            turns.append({"role": "user", "content": "\n\n".join(asked)})
+        return turns
 
-def _continued(
-    prompt: list[Message], cells: dict[str, Any], names: dict[str, str], role: str, layout: Layout
-) -> list[Message]:
-    """The whole chat that ends in the answer in `role`, which may repeat the prompt."""
-    cell, what = cells[role], names[role]
-    if isinstance(cell, list | dict):
-        turns = messages.conversation(cell, what) or [{"role": "assistant", "content": ""}]
-    else:
-        answer = messages.text(cell, what)
-        turns = [] if prompt and not answer.startswith("\n\nHuman:") else messages.transcript(answer, what)
-        turns = turns or [{"role": "assistant", "content": answer}]
-    if turns[0]["role"] == "assistant":
-        if not cells.keys() & {"messages", "prompt", "input", "context"}:
-            fix = f"Name it, as in: {example(['prompt'], layout.unused)}."
-            others = f" (the other columns: {', '.join(map(repr, layout.unused[:20]))})" if layout.unused else ""
-            raise BadRow(f"{what} holds only an answer, and no column is known to hold the question{others}", fix)
-        if not prompt:
-            raise Dropped("empty question")
-        return prompt + turns
-    asked = [turn["content"].strip() for turn in turns if turn["role"] == "user"]
-    if not all(any(turn["content"].strip() in one for one in asked) for turn in prompt if turn["role"] == "user"):
-        raise BadRow(f"{what} is a whole chat, but its question is not the row's prompt", "Keep the question once.")
-    system = prompt[:1] if prompt and prompt[0]["role"] == "system" != turns[0]["role"] else []
-    return system + turns
+    def _history(self) -> list[Message]:
+        """Earlier turns, as messages or as [question, answer] lists."""
+        cell, what = self.cells["history"], self._name("history")
+        cell = unspell(cell, what) if isinstance(cell, str) else cell
+        if isinstance(cell, list) and all(isinstance(turn, list | tuple) and len(turn) == 2 for turn in cell):
+            roles = ("user", "assistant")
+            cell = [{"role": role, "content": said} for turn in cell for role, said in zip(roles, turn, strict=True)]
+        return messages.conversation(cell, what, self.found)
 
+    def _variables(self) -> dict[str, Any]:
+        if not (cell := self.cells.get("chat_template_kwargs")):
+            return {}
+        what = self._name("chat_template_kwargs")
+        cell = unspell(cell.strip() or "{}", what) if isinstance(cell, str) else cell
+        if not isinstance(cell, dict):
+            raise BadRow(f"{what} is not an object", 'Write it as {"enable_thinking": false}.')
+        self.found.corrections.add(corrections.SETTINGS)
+        return {key: value for key, value in checked(cell, what).items() if value is not None}
 
-def _with_system(chat: list[Message], cells: dict[str, Any], names: dict[str, str]) -> list[Message]:
-    system = messages.text(cells.get("system"), names.get("system", ""))
-    if not system.strip():
+    def _continued(self, prompt: list[Message], role: str) -> list[Message]:
+        """The whole chat that ends in the answer in `role`, which may repeat the prompt."""
+        what = self._name(role)
+        if "messages" in self.cells and prompt and prompt[-1]["role"] == "assistant":
+            prompt = prompt[:-1]  # The answer's own column takes the place of the one in the chat.
+        if isinstance(self.cells[role], list | dict):
+            turns = self._messages(role) or [{"role": "assistant", "content": ""}]
+        else:
+            answer = self._text(role)
+            turns = [] if prompt and not answer.startswith("\n\nHuman:") else messages.transcript(answer, what)
+            turns = turns or [{"role": "assistant", "content": answer}]
+        if turns[0]["role"] == "assistant":
+            if not self.cells.keys() & {"messages", "prompt", "input", "context"}:
+                unused = self.layout.unused
+                others = f" (the other columns: {', '.join(map(repr, unused[:20]))})" if unused else ""
+                cause = f"{what} holds only an answer, and no column is known to hold the question{others}"
+                raise BadRow(cause, f"Name it with {example(['prompt'], unused)}.")
+            if not prompt:
+                raise Dropped("empty question")
+            return prompt + turns
+        asked = [turn["content"].strip() for turn in turns if turn["role"] == "user"]
+        if not all(any(turn["content"].strip() in one for one in asked) for turn in prompt if turn["role"] == "user"):
+            raise BadRow(f"{what} is a whole chat, but its question is not the row's prompt", "Keep the question once.")
+        system = prompt[:1] if prompt and prompt[0]["role"] == "system" != turns[0]["role"] else []
+        return system + turns
+
+    def _with_system(self, chat: list[Message]) -> list[Message]:
+        if (cell := self.cells.get("system")) is None:
+            return chat
+        message, what = {"role": "system", "content": ""}, self._name("system")
+        if isinstance(cell, dict):  # Vertex gives a message, and Bedrock and Anthropic a list of parts.
+            cell = folded(cell).get("parts", cell.get("content", [cell]))
+        parts.read(message, cell if isinstance(cell, list) else [cell], what, self.found)
+        if not message["content"].strip():
+            return chat
+        if fold(self.layout.columns["system"]) == "systeminstruction":
+            self.found.corrections.add(corrections.SETTINGS)
+        if not chat or chat[0]["role"] != "system":
+            return [message, *chat]
+        if chat[0]["content"].strip() != message["content"].strip():
+            raise BadRow(f"{what} and the first message give different system prompts", "Keep one of them.")
         return chat
-    if not chat or chat[0]["role"] != "system":
-        return [{"role": "system", "content": system}, *chat]
-    if chat[0]["content"].strip() != system.strip():
-        raise BadRow(f"{names['system']} and the first message give different system prompts", "Keep one of them.")
-    return chat
+
+    def _pair(self, prompt: list[Message]) -> tuple[list[Message], Message, Message]:
+        """The turns that both sides share, the chosen answer and the rejected one."""
+        chosen = self._with_system(self._continued(prompt, "chosen") if "chosen" in self.cells else prompt)
+        rejected = self._with_system(self._continued(prompt, "rejected"))
+        for chat in (chosen, rejected):
+            if not chat or chat[-1]["role"] != "assistant":
+                raise Dropped("no answer")
+            _require_substance([turn | {"weight": 0} for turn in chat[:-1]] + [chat[-1]])
+        if _gist(chosen) == _gist(rejected):
+            raise Dropped("chosen equals rejected")
+        if _gist(chosen[:-1]) != _gist(rejected[:-1]):
+            raise Dropped("chosen and rejected differ before the last answer")
+        return chosen[:-1], chosen[-1], rejected[-1]
 
 
 def _require_substance(chat: list[Message]) -> None:
@@ -152,23 +190,6 @@ def _require_substance(chat: list[Message]) -> None:
         turn["content"].strip() for turn in before if turn["role"] == "user"
     ):
         raise Dropped("empty question")
-
-
-def _pair(
-    prompt: list[Message], cells: dict[str, Any], names: dict[str, str], layout: Layout, tools: list[Any] | None
-) -> Pair:
-    chosen, rejected = (
-        _with_system(_continued(prompt, cells, names, role, layout), cells, names) for role in ("chosen", "rejected")
-    )
-    for chat in (chosen, rejected):
-        if chat[-1]["role"] != "assistant":
-            raise Dropped("no answer")
-        _require_substance([turn | {"weight": 0} for turn in chat[:-1]] + [chat[-1]])
-    if _gist(chosen) == _gist(rejected):
-        raise Dropped("chosen equals rejected")
-    if _gist(chosen[:-1]) != _gist(rejected[:-1]):
-        raise Dropped("chosen and rejected differ before the last answer")
-    return Pair(chosen[:-1], chosen[-1], rejected[-1], tools)
 
 
 def _gist(chat: list[Message]) -> list[Message]:

@@ -1,79 +1,32 @@
-"""Brings the many spellings of a message into the one that chat templates read."""
+"""Brings the many spellings of a message into one form: a role, text, reasoning and tool calls."""
 
-import ast
-import datetime
-import decimal
-import json
-import math
 import re
-import warnings
 from typing import Any
 
-from fa2_recipes.data.layouts.columns import fold
-from fa2_recipes.data.readers import json_rows
-from fa2_recipes.data.rows import MAX_CHARACTERS, MAX_DEPTH, MAX_MESSAGES, BadRow, Message, too_deep, too_large
+from fa2_recipes.data.layouts import masks, parts, tools
+from fa2_recipes.data.layouts.cells import first, fold, folded, text, unspell
+from fa2_recipes.data.rows import MAX_MESSAGES, BadRow, Findings, Message
 
+# All names here are folded.
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai", "functioncall"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython", "functionresponse"), "tool"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai", *parts.CALL, *parts.REASONING), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", *parts.RESULT), "tool"),
 }
 _CONTENT = ("content", "value", "text", "parts")
-_REASONING = ("reasoningcontent", "reasoning", "thinking")
-_OTHER_KEYS = {"role", "from", "weight", "name", "toolcalls", "functioncall", "toolcallid", *_REASONING}
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_REASONING = ("reasoningcontent", "reasoning", "thinking", "thought")
+_KEYS = {"role", "from", "name", "toolcalls", "functioncall", "toolcallid", "channel", *_REASONING, *masks.KEYS}
+# The keys of an exchange, which holds a question and its answer in one object.
+_EXCHANGE = {
+    "system": ("system",),
+    "user": ("human", "user", "question", "prompt", "query", "instruction", "input"),
+    "assistant": ("assistant", "gpt", "bot", "answer", "response", "output"),
+}
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
-def text(value: Any, what: str) -> str:
-    """A cell as the text that was typed. An absent one is empty."""
-    if isinstance(value, str):
-        if len(value) > MAX_CHARACTERS:
-            raise too_large()
-        if not value.isascii() and (found := _SURROGATE.search(value)):
-            near = value[max(0, found.start() - 20) : found.start()]
-            cause = f"{what} holds a damaged character, or one in another encoding, after {near!r}"
-            raise BadRow(cause, "Mend the character, and save the file as UTF-8.")
-        return value
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, int | float | decimal.Decimal | datetime.date | datetime.time):
-        return str(value)
-    if isinstance(value, bytes):
-        return text(value.decode("utf-8", "surrogateescape"), what)
-    kind = "an object" if isinstance(value, dict) else f"a {type(value).__name__}"
-    raise BadRow(f"{what} holds {kind}, not text or messages", "Write it as a string, or as messages with roles.")
-
-
-def checked(value: Any, what: str, depth: int = 0) -> Any:
-    """Free-form JSON, such as a tool's schema, within the limits."""
-    if depth > MAX_DEPTH:
-        raise too_deep()
-    if isinstance(value, dict):
-        return {text(key, what): checked(item, what, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [checked(item, what, depth + 1) for item in value]
-    return value if value is None or isinstance(value, int | float) else text(value, what)
-
-
-def unspell(cell: str, what: str) -> Any:
-    """The list or object in a cell, written as JSON or as Python prints it."""
-    try:
-        return json_rows.parse(cell)
-    except BadRow as error:
-        # NumPy prints an array of objects without commas.
-        spelled = cell.strip().replace("}\n {", "}, {")
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                return ast.literal_eval(spelled)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            raise BadRow(f"in {what}, {error.cause}", error.fix) from error
-
-
-def conversation(value: Any, what: str) -> list[Message]:
+def conversation(value: Any, what: str, found: Findings) -> list[Message]:
     """A list of messages, from a list, a single message, or either one spelled out in a cell."""
     if isinstance(value, str):
         value = (transcript(value, what) or unspell(value, what)) if value.strip() else None
@@ -84,87 +37,102 @@ def conversation(value: Any, what: str) -> list[Message]:
         raise BadRow(f"{what} holds no list of messages", 'Write [{"role": "user", "content": "..."}, ...].')
     if len(items) > MAX_MESSAGES:
         raise BadRow(f"{what} has more than the limit of {MAX_MESSAGES:,} messages", "Split it into several rows.")
-    messages = [_message(item, f"message {number} of {what}") for number, item in enumerate(items, 1)]
-    return [message for message in messages if message["role"] != "system" or message["content"].strip()]
+    chat: list[Message] = []
+    for number, item in enumerate(items, 1):
+        _add(chat, item, f"message {number} of {what}", found)
+    return [message for message in chat if message["role"] != "system" or message["content"].strip()]
 
 
 def transcript(value: str, what: str) -> list[Message]:
     """The turns of "Human: ... Assistant: ..." text, or none if `value` is not such text."""
     if not value.lstrip().startswith("Human:") or "\n\nAssistant:" not in value:
         return []
-    parts = _SPEAKER.split(value)[1:]
-    return conversation([{"role": r, "content": c} for r, c in zip(parts[::2], parts[1::2], strict=True)], what)
+    said = _SPEAKER.split(value)[1:]
+    turns = [{"role": role, "content": content} for role, content in zip(said[::2], said[1::2], strict=True)]
+    return conversation(turns, what, Findings())
 
 
-def _message(item: Any, what: str) -> Message:
+def _add(chat: list[Message], item: Any, what: str, found: Findings) -> None:
+    """Appends the messages that `item` stands for."""
     if not isinstance(item, dict):
         raise BadRow(f"{what} is not an object", 'Write each message as {"role": "user", "content": "..."}.')
-    fields = {fold(str(key)): value for key, value in item.items() if value is not None}
-    speaker = text(fields.get("role", fields.get("from")), what)
-    if not speaker:
-        raise BadRow(f"{what} has no role; its keys are {', '.join(map(repr, item))}", "Give it a `role`.")
-    if (role := _ROLES.get(fold(speaker))) is None:
+    is_plain = len(item) == 2 and isinstance(item.get("content"), str) and item.get("role") in ("user", "assistant")
+    if is_plain:
+        _append(chat, {"role": item["role"], "content": text(item["content"], what)})
+        return
+    fields = folded(item)
+    if not (speaker := text(first(fields, "role", "from"), what)):
+        for message in _with_roles(item, fields, what):
+            _add(chat, message, what, found)
+        return
+    if (role := _ROLES.get(kind := fold(speaker))) is None:
         raise BadRow(f"{what} has the unknown role {speaker[:40]!r}", "Use system, user, assistant or tool.")
-    content = next((fields[key] for key in _CONTENT if key in fields), None)
-    calls = fields.get("toolcalls") or fields.get("functioncall")
-    if content is None and not calls and fields.keys() - _OTHER_KEYS and "content" not in item:
+    content_key = next((key for key in _CONTENT if key in fields), "content")
+    content, calls = fields.get(content_key), fields.get("toolcalls") or fields.get("functioncall")
+    unknown = [str(key) for key in item if fold(str(key)) in fields.keys() - _KEYS - {content_key}]
+    if content is None and not calls and unknown and "content" not in item:
         raise BadRow(f"{what} has no content; its keys are {', '.join(map(repr, item))}", "Name its text `content`.")
-    if fold(speaker) == "functioncall":
-        content, calls = None, content
+    found.unused_keys += unknown
+    if kind in parts.CALL:
+        content, calls = None, calls or content
+    elif kind in parts.REASONING or (role == "assistant" and fields.get("channel") == "analysis" and not calls):
+        content = [{"reasoning": content}]
+
     message: Message = {"role": role, "content": ""}
-    if role == "tool" and isinstance(content, dict | list) and not _is_parts(content):
-        message["content"] = json.dumps(checked(content, what), ensure_ascii=False)
+    results = []
+    if role == "tool" and not _has_typed_parts(content):
+        message["content"] = tools.result_text(content, what)
     elif isinstance(content, list):
-        _join_parts(message, content, what)
+        results = parts.read(message, content, what, found)
     else:
         message["content"] = text(content, what)
-    if len(fields) > 2 or calls or content is None:
-        _add_extras(message, fields, calls, what)
-    return message
+    _add_extras(message, fields, calls, what, found)
+    if role == "assistant":
+        _append(chat, message, continues=kind in parts.CALL)
+        chat += results
+    else:  # Anthropic, Bedrock and Vertex send tool results as parts of a user's message.
+        chat += results + [message] * bool(message["content"] or not results)
 
 
-def _is_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content)
+def _has_typed_parts(content: Any) -> bool:
+    """Whether a tool's message holds parts, and not a result that happens to be a list."""
+    return isinstance(content, list) and all(
+        isinstance(part, dict) and parts.kind_of(part) in (*parts.TEXT, *parts.RESULT) for part in content
+    )
 
 
-def _join_parts(message: Message, parts: list[Any], what: str) -> None:
-    for part in parts:
-        part = part if isinstance(part, dict) else {"text": part}
-        kind = part.get("type") or ("text" if "text" in part else ", ".join(map(str, part)))
-        if kind in ("text", "input_text", "output_text") and part.keys() & {"text", "value", "content"}:
-            key, value = "content", part.get("text", part.get("value", part.get("content")))
-        elif kind in ("thinking", "reasoning"):
-            key, value = "reasoning_content", part.get(kind) or part.get("text")
-        else:
-            raise BadRow(f"{what} has a part of type {str(kind)[:40]!r} and no text in it", "Keep only text parts.")
-        message[key] = message.get(key, "") + text(value, what)
+def _with_roles(item: dict[str, Any], fields: dict[str, Any], what: str) -> list[Message]:
+    """The messages behind an object without a role: an item of OpenAI's Responses format, or an exchange."""
+    if "type" in fields and (kind := parts.kind_of(item)) in (*parts.CALL, *parts.RESULT, *parts.REASONING):
+        return [{"role": kind, "content": item if kind in parts.REASONING else [item]}]
+    keys = {role: [key for key in names if key in fields] for role, names in _EXCHANGE.items()}
+    if not (len(keys["user"]) == len(keys["assistant"]) == 1):
+        raise BadRow(f"{what} has no role; its keys are {', '.join(map(repr, item))}", "Give it a `role`.")
+    turns = [{"role": role, "content": fields[key]} for role, names in keys.items() for key in names]
+    taken = {key for names in keys.values() for key in names} | {"role", "from"}
+    turns[-1] = {key: value for key, value in item.items() if fold(str(key)) not in taken} | turns[-1]
+    return turns
 
 
-def _add_extras(message: Message, fields: dict[str, Any], calls: Any, what: str) -> None:
+def _add_extras(message: Message, fields: dict[str, Any], calls: Any, what: str, found: Findings) -> None:
     for key, name in (("name", "name"), ("toolcallid", "tool_call_id")):
         if value := text(fields.get(key), what):
             message[name] = value
     if message["role"] != "assistant":
         return
-    if reasoning := text(next((fields[key] for key in _REASONING if key in fields), None), what):
+    if reasoning := next(filter(None, (text(fields.get(key), what) for key in _REASONING)), ""):
         message["reasoning_content"] = reasoning
     if calls:
-        calls = unspell(calls, what) if isinstance(calls, str) else calls
-        message["tool_calls"] = [_call(call, what) for call in (calls if isinstance(calls, list) else [calls])]
-    weight = text(fields.get("weight", 1), what)
-    if weight in ("0", "0.0", "false"):
+        message["tool_calls"] = tools.calls(calls, what)
+    if masks.is_masked(fields, what, found):
         message["weight"] = 0
-    elif weight not in ("1", "1.0", "true"):
-        raise BadRow(f"{what} has the weight {weight[:40]}", "Give 0 to leave a turn out of the loss, or 1.")
 
 
-def _call(call: Any, what: str) -> dict[str, Any]:
-    function = call.get("function") or call if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not function.get("name"):
-        raise BadRow(f"{what} has a tool call without a name", 'Write {"function": {"name": ..., "arguments": ...}}.')
-    arguments = function.get("arguments") or function.get("parameters") or {}
-    if isinstance(arguments, str):
-        # OpenAI's format spells the arguments out, and templates would quote that string a second time.
-        arguments = unspell(arguments, f"the arguments of {what}")
-    function = {"name": text(function["name"], what), "arguments": checked(arguments, what)}
-    return {"type": "function", "function": function} | ({"id": text(call["id"], what)} if call.get("id") else {})
+def _append(chat: list[Message], message: Message, continues: bool = False) -> None:
+    """Some formats give an answer's reasoning, its words and each of its calls a message. They make one turn."""
+    last = chat[-1] if chat and chat[-1]["role"] == "assistant" == message["role"] else None
+    if last and (continues or ("reasoning_content" in last and not last["content"] and "tool_calls" not in last)):
+        keys = message.keys() & last.keys() & {"content", "reasoning_content", "tool_calls"}
+        last |= message | {key: last[key] + message[key] for key in keys}
+    else:
+        chat.append(message)

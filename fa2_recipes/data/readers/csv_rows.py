@@ -1,20 +1,20 @@
 """Reads rows from CSV and TSV. The header gives the separator, and cells stay the text that was typed."""
 
 import csv
+import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 from fa2_recipes.data.readers.decode import TextFile
-from fa2_recipes.data.rows import MAX_CHARACTERS, BadRow, Row, too_large
+from fa2_recipes.data.rows import MAX_CHARACTERS, BadRow, Row
 
-_SEPARATORS = ",\t;|"
 _TITLE_LINES = 30
+_FENCE = re.compile(r"\s*```\w*\s*")
 _QUOTE_FIX = 'Put double quotes around a cell that holds a separator, a quote or a line break, and write a quote as "".'
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(NamedTuple):
     line: int
     separator: str
     names: list[str]
@@ -25,11 +25,11 @@ class Header:
 
 
 def find_header(head: str, known: Callable[[str], bool]) -> Header:
-    """The first line that names two known columns, or else the likeliest one."""
+    """The first line that names two known columns, or else the likeliest one. Lines above it are titles."""
     candidates = []
     for number, line in enumerate(head.split("\n", _TITLE_LINES)[:_TITLE_LINES], 1):
-        for separator in _SEPARATORS:
-            cells = next(csv.reader([line[:50_000].replace("\0", "")], delimiter=separator, skipinitialspace=True), [])
+        for separator in ",\t;|":
+            cells = next(csv.reader([line[:50_000]], delimiter=separator, skipinitialspace=True), [])
             names = [cell.strip() for cell in cells]
             spaced = 0 < line.count(separator) == line.count(separator + " ")
             candidates.append(Header(number, separator, names, sum(map(known, names)), spaced))
@@ -38,16 +38,15 @@ def find_header(head: str, known: Callable[[str], bool]) -> Header:
 
 def read(file: TextFile, header: Header, known: Callable[[str], bool]) -> Iterator[Row]:
     names = header.names
-    for name in filter(known, names):
-        if names.count(name) > 1:
-            raise BadRow(f"the header on line {header.line} names the column {name!r} twice", "Rename one of them.")
+    if twice := [name for name in names if known(name) and names.count(name) > 1]:
+        raise BadRow(f"the header on line {header.line} names the column {twice[0]!r} twice", "Rename one of them.")
     width = max((index for index, name in enumerate(names, 1) if name), default=0)
     for row in _records(file, header, quoted=not _is_unquoted_tsv(file, header)):
         if isinstance(cells := row.value, BadRow):
             yield row
-        elif not any(cell.strip() for cell in cells) or [cell.strip() for cell in cells] == names:
+        elif not "".join(cells).strip() or _FENCE.fullmatch("".join(cells)) or [c.strip() for c in cells] == names:
             continue
-        elif len(cells) < width or any(cell.strip() for cell in cells[width:]):
+        elif len(cells) < width or "".join(cells[width:]).strip():
             cause = f"the row has {len(cells)} cell{'s' * (len(cells) > 1)}, and the header names {width} columns"
             yield Row(row.number, BadRow(cause, _QUOTE_FIX))
         else:
@@ -59,10 +58,7 @@ def _is_unquoted_tsv(file: TextFile, header: Header) -> bool:
     return (
         header.separator == "\t"
         and any(isinstance(row.value, BadRow) for row in _records(file, header, quoted=True))
-        and all(
-            isinstance(row.value, list) and len(row.value) in (0, len(header.names))
-            for row in _records(file, header, quoted=False)
-        )
+        and all(len(row.value) in (0, len(header.names)) for row in _records(file, header, quoted=False))
     )
 
 
@@ -74,12 +70,9 @@ def _records(file: TextFile, header: Header, quoted: bool) -> Iterator[Row]:
             yield line
 
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(
-        lines(),
-        delimiter=header.separator,
-        skipinitialspace=header.spaced,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        strict=True,
+        lines(), delimiter=header.separator, skipinitialspace=header.spaced, quoting=quoting, strict=True
     )
     while True:
         number = header.line + reader.line_num + 1
@@ -88,11 +81,7 @@ def _records(file: TextFile, header: Header, quoted: bool) -> Iterator[Row]:
         except StopIteration:
             return
         except csv.Error as error:
-            last = header.line + reader.line_num
-            if "field limit" in str(error):
-                yield Row(number, too_large())
-            elif last > number:
+            if header.line + reader.line_num > number:
                 # Skipping this as one row would lose all the rows that the open quote has swallowed.
                 raise BadRow(f"a quote in the row on line {number} is not closed properly", _QUOTE_FIX) from error
-            else:
-                yield Row(number, BadRow("a quoted cell does not end at its closing quote", _QUOTE_FIX))
+            yield Row(number, BadRow("a quoted cell does not end at its closing quote", _QUOTE_FIX))

@@ -1,17 +1,22 @@
 """Reads rows from JSON Lines and from JSON documents, without holding a file in memory."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import IO, Any
 
+from fa2_recipes.data.readers import shapes
 from fa2_recipes.data.readers.decode import TextFile
 from fa2_recipes.data.readers.sources import Source
 from fa2_recipes.data.rows import MAX_CHARACTERS, BadRow, Row, too_deep, too_large
 from fa2_recipes.errors import InputError
 
-_SPACE = re.compile(r"[\s\ufeff\x1a\x1e]*")
+_COMMENT = r"(?:#|//|```).*|/\*(?s:.*?)\*/"
+_SPACE = re.compile(rf"(?:[\s\ufeff\x1a\x1e]+|{_COMMENT})*+")
+# A string, or else what people type and JSON forbids: a comment, a code fence, a trailing comma, a no-break space.
+_TYPED = re.compile(rf'("(?:[^"\\]++|\\.)*+"?)|{_COMMENT}|,(?={_SPACE.pattern}[}}\]])|\xa0')
 _WRAPPER_DEPTH = 3
 _SKETCHED_KEYS = 200
 
@@ -59,42 +64,38 @@ def _invalid(error: Exception, column: int | None = None) -> BadRow:
     rest = error.doc[error.pos : error.pos + 20].split("\n")[0]
     place = f"at {rest!r}, column {column or error.colno}" if rest else "at the end: it is cut short"
     cause = f"this is not valid JSON ({error.msg.removesuffix(' at').removesuffix(' starting')} {place})"
-    return BadRow(cause, "Mend it: JSON takes straight double quotes, and no comments or trailing commas.")
+    return BadRow(cause, "Mend it: JSON takes straight double quotes, and a comma between any two values.")
 
 
-def is_message(value: Any) -> bool:
-    return isinstance(value, dict) and any(str(key).strip().lower() in ("role", "from") for key in value)
+def is_json(head: str) -> bool:
+    """Whether a file that begins with `head` holds JSON objects."""
+    return bool(re.match(rf'(?:{_SPACE.pattern}\[){{0,2}}{_SPACE.pattern}\{{{_SPACE.pattern}"', head))
 
 
-def is_value(line: str) -> bool:
-    """Whether `line` is a whole JSON object or list."""
+def _strict(text: str) -> str:
+    """`text` with spaces in place of what JSON forbids, so that lines and columns stay as they are."""
+    return _TYPED.sub(lambda found: found[1] or re.sub(".", " ", found[0]), text)
+
+
+def _line(line: str) -> Any:
+    """The value on one line, or a BadRow."""
     try:
-        return isinstance(parse(line.strip().removesuffix(",")), dict | list)
-    except BadRow:
-        return False
+        return parse(line.strip().removesuffix(","))
+    except BadRow as error:
+        return error if (strict := _strict(line)) == line else _line(strict)
 
 
 def read(source: Source, file: TextFile, known: Callable[[str], bool]) -> Iterator[Row]:
     """`known` tells a column's name from a wrapper's key."""
-    first = list(islice((line for line in file.lines() if isinstance(line, BadRow) or line.strip()), 3))
-    whole = [isinstance(line, str) and is_value(line) for line in first]
-    starts_document = isinstance(first[0], str) and re.fullmatch(r"\s*(\{|\[.*|.*\[)\s*", first[0])
-    if len(first) > 1 and (whole[0] or (all(whole[1:]) and not starts_document)):
-        source.split.refuse(source.name)
-        return _lines(file)
-    return _document(source, file, known)
-
-
-def _lines(file: TextFile) -> Iterator[Row]:
+    first = list(islice((line for line in file.head.split("\n") if not _SPACE.fullmatch(line)), 3))
+    whole = [isinstance(_line(line), dict | list) for line in first]
+    if len(first) < 2 or not (whole[0] or (all(whole[1:]) and not re.fullmatch(r"\s*(\{|\[.*|.*\[)\s*", first[0]))):
+        yield from _document(source, file, known)
+        return
+    source.split.refuse(source.name)
     for number, line in enumerate(file.lines(), 1):
-        if isinstance(line, BadRow):
-            yield Row(number, line)
-        elif line := line.strip():
-            try:
-                value = parse(line.removesuffix(","))
-            except BadRow as error:
-                value = error
-            yield Row(number, value)
+        if isinstance(line, BadRow) or not _SPACE.fullmatch(line):
+            yield Row(number, line if isinstance(line, BadRow) else _line(line))
 
 
 class _Scanner:
@@ -112,7 +113,7 @@ class _Scanner:
         self.at = to
 
     def _fill(self) -> bool:
-        more = self.file.read(max(1 << 18, len(self.text) - self.at))
+        more = self.file.read(max(1 << 18, len(self.text) - self.at)) + self.file.readline(1 << 16)
         self.text, self.at = self.text[self.at :] + more, 0
         return bool(more)
 
@@ -134,31 +135,29 @@ class _Scanner:
             self._move(self.at + 1)
         return found
 
-    def value(self) -> Any:
+    def value(self, limit: float = MAX_CHARACTERS) -> Any:
         self.peek()
         while True:
             try:
                 value, end = _DECODER.raw_decode(self.text, self.at)
             except json.JSONDecodeError as error:
                 unfinished = error.pos > len(self.text) - 16 or error.msg.startswith("Unterminated")
-                if unfinished and len(self.text) - self.at > MAX_CHARACTERS:
+                rest, ahead = self.text[self.at :], error.pos - self.at
+                if unfinished and len(rest) > limit:
                     raise self._refuse(too_large()) from error
-                ahead = error.pos - self.at
-                if unfinished and self._fill():
-                    continue
-                self._move(self.at + ahead)
-                raise self._refuse(_invalid(error, self.column)) from error
-            except BadRow as error:
-                raise self._refuse(error) from error
-            except (ValueError, RecursionError) as error:
-                raise self._refuse(_invalid(error)) from error
-            length = end - self.at
-            if length > MAX_CHARACTERS:
-                raise self._refuse(too_large())
-            # A number near the end of the buffer may go on in the file.
-            if end < len(self.text) - 2 or not self._fill():
-                self._move(self.at + length)
-                return value
+                if not (unfinished and self._fill()):
+                    self.text, self.at = _strict(rest), 0
+                    if self.text == rest:
+                        self._move(ahead)
+                        raise self._refuse(_invalid(error, self.column)) from error
+            except (BadRow, ValueError, RecursionError) as error:
+                raise self._refuse(error if isinstance(error, BadRow) else _invalid(error)) from error
+            else:
+                length = end - self.at
+                # A number near the end of the buffer may go on in the file.
+                if end < len(self.text) - 2 or not self._fill():
+                    self._move(self.at + length)
+                    return value
 
     def members(self) -> Iterator[str]:
         """Enters a list or an object and stops before each value, which the caller reads. Yields its key."""
@@ -206,7 +205,7 @@ class _Scanner:
 def _document(source: Source, file: TextFile, known: Callable[[str], bool]) -> Iterator[Row]:
     with file.open() as text:
         sketch = _Scanner(source.name, text).sketch()
-    paths = _row_lists(sketch, known, known) or _row_lists(sketch, known, lambda _: True)
+    paths = shapes.row_lists(sketch, known, one_a_line=source.suffix in (".jsonl", ".ndjson"))
     if len(paths) > 1 or (paths and paths[0] and source.split.required):
         names = {".".join(path): path for path in paths}
         paths = [names[source.split.choose(source.name, names)]]
@@ -217,44 +216,6 @@ def _document(source: Source, file: TextFile, known: Callable[[str], bool]) -> I
         while kind := scanner.peek():
             if paths and kind == ("[" if isinstance(sketch, list) else "{"):
                 yield from scanner.rows(paths[0])
-            else:
-                yield from _by_column(Row(scanner.line, scanner.value()))
+            else:  # It may be a whole table, so only its cells have a limit.
+                yield from shapes.by_column(Row(scanner.line, scanner.value(limit=math.inf)), known)
             scanner.take(",")
-
-
-def _row_lists(
-    value: Any, known: Callable[[str], bool], wanted: Callable[[str], bool], path: tuple[str, ...] = ()
-) -> list[tuple[str, ...]]:
-    """The keys that lead to each collection of rows with a `wanted` column."""
-
-    def is_row(item: Any) -> bool:
-        if isinstance(item, list):
-            return bool(item) and is_message(item[0])
-        return isinstance(item, dict) and not is_message(item) and any(map(wanted, item))
-
-    if isinstance(value, list):
-        first = value[0] if value else None
-        return [path] if is_row(first) or not (path or is_message(first)) else []
-    if not isinstance(value, dict):
-        return []
-    inner = {key: _row_lists(item, known, wanted, (*path, key)) for key, item in value.items()}
-    if any(known(key) and not found for key, found in inner.items()):
-        return []  # It has a cell of its own, so it is a row and no wrapper.
-    if paths := [one for found in inner.values() for one in found]:
-        return paths
-    return [path] if value and not path and all(map(is_row, value.values())) else []
-
-
-def _by_column(row: Row) -> Iterator[Row]:
-    """The rows of a table that is stored by column, as pandas and datasets write it. Any other row as it is."""
-    columns = list(row.value.values()) if isinstance(row.value, dict) else []
-    if columns and all(isinstance(column, dict) and column.keys() == columns[0].keys() for column in columns):
-        columns = [[column[key] for key in columns[0] if key.isdigit()] for column in columns]
-    if not columns or not all(
-        isinstance(column, list) and column and len(column) == len(columns[0]) and not isinstance(column[0], dict)
-        for column in columns
-    ):
-        yield row
-        return
-    for count, cells in enumerate(zip(*columns, strict=True), 1):
-        yield Row(count, dict(zip(row.value, cells, strict=True)), "row")

@@ -1,19 +1,20 @@
 """Finds the files and data sets that --data names."""
 
 import glob
-import hashlib
 import os
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import datasets
 
+from fa2_recipes.config.data import InMemory
+from fa2_recipes.data.readers.decode import UNPACK
 from fa2_recipes.errors import InputError, did_you_mean, first_line
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".txt")
-PACKED = (".gz", ".bz2", ".xz")
 _NOT_DATA = re.compile(r"[._~].*|(readme|licen[cs]e|notice|requirements|dataset_infos?)(\..*)?", re.IGNORECASE)
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train|training|test|validation|valid|val|dev|eval)(?![a-z])")
 _HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test")
@@ -55,40 +56,38 @@ class Split:
 @dataclass(frozen=True)
 class Source:
     name: str
-    content: Path | datasets.Dataset
+    content: Any
+    """A Path, a Dataset, a DataFrame or a list of rows."""
     split: Split = Split()
+    encoding: str | None = None
+    group: int = 0
+    """Which of the names after --data it comes from."""
 
     @property
     def suffix(self) -> str:
         return _suffix(self.content) if isinstance(self.content, Path) else ""
 
-    def digest(self) -> str:
-        """A hash of everything that decides which rows come out."""
-        content = self.content
-        paths = [content] if isinstance(content, Path) else [Path(file["filename"]) for file in content.cache_files]
-        total = hashlib.sha256(f"{self.suffix} {self.split}".encode())
-        try:
-            for path in paths:
-                with path.open("rb") as file:
-                    total.update(hashlib.file_digest(file, "sha256").digest())
-        except OSError as error:
-            raise InputError(f"Cannot read {self.name}: {error.strerror}.", "Check its permissions.") from error
-        return total.hexdigest()
 
-
-def find(names: Sequence[str], configuration: str | None, split: Split) -> list[Source]:
+def find(names: Sequence[str], configuration: str | None, split: Split, encoding: str | None) -> list[Source]:
     """The sources behind `names`, in order. A file that is named twice is read once."""
     found: dict[object, Source] = {}
-    for name in names:
+    for group, name in enumerate(names):
         try:
             for source in _expand(name, configuration, split):
-                found.setdefault(source.content.resolve() if isinstance(source.content, Path) else source.name, source)
+                key = source.content.resolve() if isinstance(source.content, Path) else source.name
+                found.setdefault(
+                    group if isinstance(name, InMemory) else key, replace(source, encoding=encoding, group=group)
+                )
         except OSError as error:
             raise InputError(f"Cannot read {name}: {error.strerror}.", "Check the path and its permissions.") from error
     return list(found.values())
 
 
 def _expand(name: str, configuration: str | None, split: Split) -> list[Source]:
+    if isinstance(name, InMemory):
+        return [_one_split(str(name), name.rows, split)]
+    if re.fullmatch(r"<.+>", name):
+        raise InputError(f"The rows {name} were given in Python, and no file holds them.", "Name a file with --data.")
     if not name.strip():
         raise InputError("The name of a data source is empty.", "Name a file, a folder, a glob or a Hub data set.")
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
@@ -115,7 +114,7 @@ def _expand(name: str, configuration: str | None, split: Split) -> list[Source]:
 
 
 def _suffix(path: Path) -> str:
-    return (path.with_suffix("") if path.suffix.lower() in PACKED else path).suffix.lower()
+    return (path.with_suffix("") if path.suffix.lower() in UNPACK else path).suffix.lower()
 
 
 def _folder(name: str, folder: Path, split: Split) -> list[Source]:
@@ -152,11 +151,15 @@ def _saved(name: str, folder: Path, split: Split) -> Source:
         saved = datasets.load_from_disk(str(folder), keep_in_memory=False)
     except (OSError, ValueError, KeyError) as error:
         raise InputError(f"Cannot load {name}: {first_line(error)}", "Save it again with save_to_disk.") from error
-    if isinstance(saved, datasets.Dataset):
+    return _one_split(name, saved, split)
+
+
+def _one_split(name: str, rows: Any, split: Split, configuration: str | None = None) -> Source:
+    if not isinstance(rows, datasets.DatasetDict):
         split.refuse(name)
-        return Source(name, saved)
-    wanted = split.choose(name, list(saved))
-    return Source(f"{name} ({wanted})", saved[wanted])
+        return Source(name, rows)
+    wanted = split.choose(name, list(rows))
+    return Source(f"{name} ({', '.join(filter(None, [configuration, wanted]))})", rows[wanted])
 
 
 def _hub(name: str, configuration: str | None, split: Split) -> Source:
@@ -168,5 +171,4 @@ def _hub(name: str, configuration: str | None, split: Split) -> Source:
             raise InputError(f"Cannot load the data set {name}: {detail}", "Check --dataset_config.") from error
         fix = "Check the spelling, the network and HF_HUB_OFFLINE. For a private or gated one, run `hf auth login`."
         raise InputError(f"{name} is no file or folder, and the Hub did not give it: {detail}", fix) from error
-    wanted = split.choose(name, list(splits))
-    return Source(f"{name} ({', '.join(filter(None, [configuration, wanted]))})", splits[wanted])
+    return _one_split(name, splits, split, configuration)

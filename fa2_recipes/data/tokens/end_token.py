@@ -30,11 +30,11 @@ _TWINS = 0.985
 def warning(config: DataConfig, template: Template) -> str | None:
     eos = template.tokenizer.eos_token
     other = f"give --chat_template a template that ends each answer in {eos}"
-    end = template.ends[0] if template.ends else None
+    end = next(iter(template.ends.tokens), None)
     if end not in template.controls:
         fault = f"ends a turn with {end}, which is no token of this model" if end else "never ends a turn with a token"
         return f"The chat template {fault}, so answers would not stop. To mend that, {other}"
-    if _trains_output_layer(config):
+    if end in config.special_tokens or _trains_output_layer(config):
         return None
     # A model's own EOS under its own template is not worth a request to the Hub.
     remote = end != eos or config.chat_template is not None
@@ -42,8 +42,8 @@ def warning(config: DataConfig, template: Template) -> str | None:
         return None
     return (
         f"The chat template ends a turn with {end}, which the base model never learnt, and LoRA alone cannot teach "
-        "it: answers would not stop. Add --lora_modules_to_save embed_tokens lm_head, or use --method full"
-        + (f", or {other}" if end != eos else "")
+        f"it: answers would not stop. Add --special_tokens '{end}' or --lora_modules_to_save embed_tokens lm_head, "
+        "or use --method full" + (f", or {other}" if end != eos else "")
     )
 
 

@@ -1,189 +1,180 @@
-"""Renders a chat and finds its answers in the text, with or without generation markers in the template.
+"""Renders a chat or a pair as pieces of text, of which every second one is trained.
 
-The text is the prompt of the last answer, exactly as at inference, and then that answer. Earlier answers are found
-inside that prompt, so it does not matter that a template writes them differently once they are history.
+The text before the last answer of a sequence is exactly what the model sees at inference. A template may write
+earlier answers otherwise than the model generates them, and then --train_on turns gives each a sequence of its own.
 """
 
-import json
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable
 
-from fa2_recipes.data.rows import BadRow, Chat, Dropped, Message, Pair
-from fa2_recipes.data.tokens.template import MARK, Template, shared_start
+from fa2_recipes.data import corrections
+from fa2_recipes.data.rows import Chat, Dropped, Findings, Message, Pair
+from fa2_recipes.data.tokens import history as earlier
+from fa2_recipes.data.tokens import omissions
+from fa2_recipes.data.tokens.marks import MARK, marked, shared_start
+from fa2_recipes.data.tokens.template import Setting, Template
 
-Tools = list[Any] | None
+Pieces = list[str]
 _UNSHOWN = "the chat template cannot show the answer"
-# Stands for the white space that ends a message, which a template may keep, trim or escape.
-_SPACE = "\t\r\t"
+_THOUGHT_MARK = "\ud803"
+_REWRITTEN = (
+    "the chat template writes an earlier answer otherwise than the model generates it "
+    "(--train_on turns trains each as it is generated)"
+)
 
 
-def chat_pieces(template: Template, chat: Chat, notes: set[str]) -> list[str]:
-    """The text in pieces, of which every second one is an answer to train on. Adds to `notes` what is left out."""
-    messages, tools = template.adapt(chat.messages), template.protect(chat.tools)
-    trained = [at for at, turn in enumerate(messages) if turn["role"] == "assistant" and "weight" not in turn]
-    last = trained[-1]
-    if trained[0] == 0:
-        notes.add("an answer that opens a chat has no prompt, so it is not trained")
-    if last < len(messages) - 1:
-        notes.add("the turns after the last trained answer are left out")
-    history = messages[:last]
-    prompt = template.render(history, tools, prompt=True)
-    pieces, done = [], 0
-    if len(trained) > 1:
-        for start, end in _earlier_answers(template, history, tools, prompt):
-            pieces += [prompt[done:start], prompt[start:end]]
-            done = end
-        if len(pieces) // 2 < len(trained) - 1 - (trained[0] == 0):
-            notes.add("the chat template shows no whole turn for an earlier answer, so that one is not trained")
-    answer = _answer(template, history, messages[last], tools, prompt)
-    notes.update(_losses(messages[: last + 1], tools, prompt + answer))
-    return [*pieces, prompt[done:], answer]
+class Rendering:
+    """The text of one example. Its methods add to `found` what is left out, and raise BadRow or Dropped."""
 
-
-def pair_pieces(template: Template, pair: Pair, notes: set[str]) -> tuple[str, str, str]:
-    """The text of the prompt, of the chosen answer and of the rejected one."""
-    history, tools = template.adapt(pair.prompt), template.protect(pair.tools)
-    prompt = template.render(history, tools, prompt=True)
-    notes.update(_losses(history, tools, prompt))
-    texts = []
-    for answer in template.adapt([pair.chosen, pair.rejected]):
-        texts.append(_answer(template, history, answer, tools, prompt))
-        notes.update(_losses([answer], None, texts[-1]))
-    return prompt, texts[0], texts[1]
-
-
-def _answer(template: Template, history: list[Message], answer: Message, tools: Tools, prompt: str) -> str:
-    """What the model has to write after `prompt`, up to its end-of-turn token."""
-    whole = template.render([*history, answer], tools)
-    if whole.startswith(prompt):
-        text = whole[len(prompt) :]
-    else:
-        marked = [*history[:-1], _marked(history[-1])]
-        _, found, turn = template.render([*marked, answer], tools).rpartition(MARK)
-        if not found:
-            raise Dropped(_UNSHOWN)
-        text = turn[len(shared_start(_opening(template, history, tools), turn)) :]
-    if template.opens_thought and prompt.rstrip().endswith("<think>"):
-        text = _close_thought(text, answer)
-    text = text[: _last_end(template, text, 0, len(text)) or len(text)]
-    if not _shows(answer, text):
-        raise Dropped(_UNSHOWN)
-    return text
-
-
-def _close_thought(text: str, answer: Message) -> str:
-    """The prompt has opened a thinking block. Some templates then write the answer with no block at all."""
-    if "</think>" in text:
-        return text.lstrip().removeprefix("<think>").lstrip("\n") if text.lstrip().startswith("<think>") else text
-    inline = answer["content"].rpartition("</think>")[0].strip().removeprefix("<think>")
-    thought = (answer.get("reasoning_content") or inline).strip("\n")
-    return f"{thought}\n</think>\n\n" + (text.lstrip("\n") if inline else text)
-
-
-def _shows(answer: Message, text: str) -> bool:
-    """False for a bare tool call that the template leaves out: the turn would teach an empty reply."""
-    if answer["content"].strip() or "tool_calls" not in answer:
-        return bool(text)
-    return all(name in text for name in _names(answer["tool_calls"]))
-
-
-def _marked(message: Message) -> Message:
-    """The mark goes before the closing white space, which the template may trim."""
-    content = message["content"]
-    size = len(content.rstrip())
-    return message | {"content": content[:size] + MARK + content[size:]}
-
-
-def _opening(template: Template, history: list[Message], tools: Tools) -> str:
-    """What the template writes between the last message of `history` and the first token that the model writes."""
-    return template.render([*history[:-1], _marked(history[-1])], tools, prompt=True).rpartition(MARK)[2]
-
-
-def _last_end(template: Template, text: str, start: int, stop: int) -> int:
-    return max((found.end() for found in template.end.finditer(text, start, stop)), default=0)
-
-
-def _earlier_answers(template: Template, history: list[Message], tools: Tools, text: str) -> Iterator[tuple[int, int]]:
-    """The span in `text` of each answer in `history` that is trained."""
-    places = _places(template, history, tools, text)
-    openings: dict[str, str] = {}
-    cursor = 0
-    for at, turn in enumerate(history):
-        if turn["role"] != "assistant":
-            cursor = places.get(at, cursor)
-            continue
-        stop = next((places[later] for later in range(at + 1, len(history)) if later in places), len(text))
-        start = cursor
-        if at:
-            before = history[at - 1]["role"]
-            if before != "assistant" and at - 1 not in places:
-                raise Dropped("the chat template leaves out a turn before an answer")
-            said = history[at - 1]["content"].rstrip()
-            if before not in openings:
-                opening = _opening(template, [*history[: at - 1], history[at - 1] | {"content": said + _SPACE}], tools)
-                skip = _last_end(template, opening, 0, len(opening)) if before == "assistant" else 0
-                openings[before] = opening[skip:]
-            space = history[at - 1]["content"][len(said) :]
-            opening = openings[before].replace(_SPACE, space).replace(_escaped(_SPACE), _escaped(space))
-            start += len(shared_start(opening, text, cursor))
-        said = turn["content"].rpartition("</think>")[2].strip()
-        said_end = found + len(said) if (found := text.find(said, start, stop)) >= 0 else start
-        if at + 1 in places:
-            cursor = _last_end(template, text, start, stop) or said_end
+    def __init__(self, template: Template, example: Chat | Pair, found: Findings) -> None:
+        self.template, self.found = template, found
+        self._setting = template.setting(example.tools, example.variables, found)
+        if isinstance(example, Pair):
+            self.read = template.read([*example.prompt, example.chosen], found)
+            self.read += template.read([*example.prompt, example.rejected], found)[-1:]
         else:
-            cursor = end.end() if (end := template.end.search(text, said_end, stop)) else said_end
-        if at and "weight" not in turn and cursor > start and _shows(turn, text[start:cursor]):
-            yield start, cursor
+            self.read = template.read(example.messages, found)
+        """The messages in the form that is rendered. A pair's end in the chosen and the rejected answer."""
+        self._messages = [template.protect_turn(turn, found) for turn in self.read]
+        self.trained = [at for at, turn in enumerate(self.read) if turn["role"] == "assistant" and "weight" not in turn]
+        """The indices of the answers that are trained."""
 
+    def pair(self) -> list[Pieces]:
+        """The prompt with the chosen answer, and the prompt with the rejected one."""
+        history, answers = self._messages[:-2], self._messages[-2:]
+        setting = self._setting_for(len(self._messages) - 1)
+        prompt = self._prompt(history, setting)
+        return [[prompt, self._trained_answer(history, answer, setting, prompt)] for answer in answers]
 
-def _places(template: Template, history: list[Message], tools: Tools, text: str) -> dict[int, int]:
-    """Where in `text` each message ends that is not an answer."""
-    marked = [
-        turn if turn["role"] == "assistant" else turn | {"content": _numbered(turn, at)}
-        for at, turn in enumerate(history)
-    ]
-    parts = template.render(marked, tools, prompt=True).split(MARK)
-    if "".join(parts[::2]) != text:
-        fix = "Give another template with --chat_template."
-        raise BadRow("the chat template changes the turns so that the earlier answers cannot be found", fix)
-    places, size = {}, 0
-    for part, number in zip(parts[::2], parts[1::2], strict=False):
-        size += len(part)
-        places[int(number)] = size
-    # A template may move the system prompt into a later turn.
-    if history[0]["role"] == "system" and places.get(0, 0) > min(places.values(), default=0):
-        del places[0]
-    return places
+    def answers(self, train_all: bool = False) -> Pieces:
+        """One sequence. With `train_all`, all of it is trained but the answers that are marked otherwise."""
+        self._note_untrained()
+        last = self.trained[-1]
+        history, setting = self._messages[:last], self._setting_for(last)
+        prompt = self._prompt(history, setting)
+        has_masks = train_all and any("weight" in turn for turn in history)
+        pieces, is_masked, done = [], [], 0
+        for span in earlier.answers(self.template, history, setting, prompt) if has_masks or self.trained[1:] else ():
+            masked = "weight" in history[span.index]
+            if has_masks if masked else span.index and self._is_trainable(history, span, setting, prompt):
+                pieces += [prompt[done : span.start], prompt[span.start : span.end]]
+                is_masked += [False, masked]
+                done = span.end
+        pieces += [prompt[done:], self._trained_answer(history, self._messages[last], setting, prompt)]
+        if not train_all:
+            return pieces
+        self.found.corrections.update([corrections.MASKS] * has_masks)
+        placed = zip(pieces, [*is_masked, False, False], strict=True)
+        return [part for piece, masked in placed for part in ((piece, "") if masked else ("", piece))]
 
+    def turns(self) -> list[Pieces]:
+        """Each answer after its own prompt. An answer joins the sequence before it if its prompt begins with that."""
+        self._note_untrained()
+        sequences: list[Pieces] = []
+        text = ""
+        for at in filter(None, self.trained):
+            try:
+                prompt, answer = self.exchange(at)
+            except Dropped:
+                self._note_unshown(self._messages[at])
+                continue
+            if sequences and prompt.startswith(text):
+                sequences[-1] += [prompt[len(text) :], answer]
+            else:
+                sequences.append([prompt, answer])
+            text = prompt + answer
+        if not sequences:
+            raise Dropped(_UNSHOWN)
+        return sequences
 
-def _numbered(message: Message, number: int) -> str:
-    return _marked(message)["content"].replace(MARK, f"{MARK}{number}{MARK}")
+    def exchange(self, at: int) -> Pieces:
+        """The prompt of the answer at index `at`, and that answer."""
+        history, setting = self._messages[:at], self._setting_for(at)
+        prompt = self._prompt(history, setting)
+        return [prompt, self._trained_answer(history, self._messages[at], setting, prompt)]
 
+    def prompt(self) -> str:
+        """The text after which the model answers all the messages."""
+        return self._prompt(self._messages, self._setting)
 
-def _escaped(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)[1:-1]
+    def _setting_for(self, at: int) -> Setting:
+        """Thinking is turned on where the answers to the last question hold reasoning to train."""
+        for turn in reversed(self._messages[: at + 1]) if self.template.reasoning.switch else ():
+            if turn["role"] == "user":
+                break
+            if "reasoning_content" in turn and "weight" not in turn:
+                if (setting := self.template.thinking(self._setting)) is not self._setting:
+                    flag = f"--chat_template_kwargs {self.template.reasoning.switch}=true"
+                    self.found.notes.add(f"thinking is turned on to train reasoning (for chat and eval too: {flag})")
+                return setting
+        return self._setting
 
+    def _prompt(self, history: list[Message], setting: Setting) -> str:
+        prompt = self.template.render(history, setting, prompt=True)
+        self._note(omissions.of_prompt(history, setting.tools, prompt))
+        return prompt
 
-def _names(functions: Tools) -> list[str]:
-    return [str(item["function"].get("name", "")) for item in functions or () if isinstance(item["function"], dict)]
+    def _trained_answer(self, history: list[Message], answer: Message, setting: Setting, prompt: str) -> str:
+        markers = self.template.reasoning.markers
+        if "reasoning_content" in answer and markers and markers.closed_by(prompt):
+            self._note(["drops reasoning"], " where thinking is turned off")
+            answer = {key: value for key, value in answer.items() if key != "reasoning_content"}
+        text = self._answer(history, answer, setting, prompt)
+        if not omissions.is_shown(answer, text):
+            raise Dropped(_UNSHOWN)
+        self._note(omissions.of_answer(answer, text), ", so that part is not trained")
+        return text
 
+    def _answer(self, history: list[Message], answer: Message, setting: Setting, prompt: str) -> str:
+        """What the model has to write after `prompt`, up to its end-of-turn token."""
+        template = self.template
+        if thought := answer.get("reasoning_content", ""):
+            answer = answer | {"reasoning_content": marked(thought, _THOUGHT_MARK)}
+        whole = template.render([*history, answer], setting)
+        if whole.startswith(prompt):
+            text = whole[len(prompt) :]
+        else:
+            before = history[-1] | {"content": marked(history[-1]["content"])}
+            _, found, turn = template.render([*history[:-1], before, answer], setting).rpartition(MARK)
+            if not found:
+                raise Dropped(_UNSHOWN)
+            text = turn[len(shared_start(template.opening(history, setting), turn)) :]
+        text = template.reasoning.completed(prompt, text, "" if _THOUGHT_MARK in text else thought)
+        return template.ends.finished(text.replace(_THOUGHT_MARK, ""), "tool_calls" in answer)
 
-def _losses(messages: list[Message], tools: Tools, text: str) -> Iterator[str]:
-    """A note for each kind of thing that the row holds and the text does not."""
+    def _is_trainable(self, history: list[Message], span: earlier.Span, setting: Setting, prompt: str) -> bool:
+        """Whether the template shows an earlier answer. Notes how it differs from what the model generates."""
+        answer, text = history[span.index], prompt[span.start : span.end]
+        if not omissions.is_shown(answer, text):
+            self._note_unshown(answer)
+            return False
+        hint = " (--train_on turns may train it)" * bool(self.template.reasoning.markers)
+        self._note(omissions.of_answer(answer, text), f" in an earlier answer, so that part is not trained{hint}")
+        if self._is_rewritten(history, span, setting, prompt):
+            self.found.notes.add(_REWRITTEN)
+        return True
 
-    def lost(part: str) -> bool:
-        part = part.strip()[-200:]
-        return part not in text and _escaped(part) not in text
+    def _is_rewritten(self, history: list[Message], span: earlier.Span, setting: Setting, prompt: str) -> bool:
+        """Rendering each answer again would be slow, so the first of a kind decides for all."""
+        before, answer = history[: span.index], history[span.index]
+        asked_again = any(turn["role"] == "user" for turn in history[span.index :])
+        kind = (before[-1]["role"], *answer, bool(answer["content"]), asked_again, repr(setting.variables))
+        if kind not in self.template.rewrites:
+            own_prompt = self.template.render(before, setting, prompt=True)
+            generated = self.template.opening(before, setting) + self._answer(before, answer, setting, own_prompt)
+            is_same = before[-1]["role"] == "assistant" or prompt.startswith(generated, span.after)
+            self.template.rewrites[kind] = not is_same
+        return self.template.rewrites[kind]
 
-    for turn in messages:
-        thought, _, said = turn["content"].rpartition("</think>")
-        if lost(said):
-            yield f"the chat template drops or changes {turn['role']} turns"
-        if (thought or "reasoning_content" in turn) and lost(
-            turn.get("reasoning_content") or thought.rpartition("<think>")[2]
-        ):
-            yield "the chat template drops reasoning"
-        if any(map(lost, _names(turn.get("tool_calls")))):
-            yield "the chat template drops tool calls"
-    if any(map(lost, _names(tools))):
-        yield "the chat template drops the list of tools"
+    def _note_unshown(self, answer: Message) -> None:
+        omitted = omissions.of_answer(answer, "") if "tool_calls" in answer else ["shows no whole turn for an answer"]
+        self._note(omitted, ", so that part is not trained")
+
+    def _note_untrained(self) -> None:
+        if self.trained[0] == 0:
+            self.found.notes.add("an answer that opens a chat has no prompt, so it is not trained")
+        if self.trained[-1] < len(self._messages) - 1:
+            self.found.notes.add("the turns after the last trained answer are left out")
+
+    def _note(self, omitted: Iterable[str], more: str = "") -> None:
+        for what in omitted:
+            self.found.notes.add(f"the chat template {what}{more}")

@@ -1,20 +1,27 @@
 """Makes the token columns of a row, cut to the maximum length."""
 
 import hashlib
+import re
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from fa2_recipes.data.rows import Chat, Dropped, Example, Pair, Task
-from fa2_recipes.data.tokens import IGNORED, render
+from fa2_recipes.data import corrections
+from fa2_recipes.data.rows import Dropped, Example, Findings, Pair, Task
+from fa2_recipes.data.tokens import IGNORED
+from fa2_recipes.data.tokens.render import Pieces, Rendering
 from fa2_recipes.data.tokens.template import Template
 from fa2_recipes.data.tokens.tokenizer import adds_bos
 
 ID_COLUMNS = {"sft": ("input_ids", "labels"), "dpo": ("prompt_ids", "chosen_ids", "rejected_ids")}
 # Text past this many characters for each allowed token is not tokenized, since it would be cut anyway.
 _CHARACTERS_PER_TOKEN = 128
+# Raw text is tokenized in stretches that end before a space, since the tokenizer needs some 100 bytes a character.
+_STRETCH = re.compile(r".{1,200000}(?:\Z|(?<=\S)(?= ))|.{1,200000}", re.DOTALL)
+_NOTHING = "nothing to train on within --max_length"
 
 
 @dataclass
@@ -36,15 +43,15 @@ class Tokenizing:
         self.template, self.task, self.max_length, self.train_on = template, task, max_length, train_on
         self._bos = template.tokenizer.bos_token if adds_bos(template.tokenizer) else ""
 
-    def texts(self, example: Example, notes: set[str]) -> list[list[str]]:
+    def texts(self, example: Example, found: Findings) -> list[Pieces]:
         """Sequences of pieces. In each, every second piece is under the loss."""
+        if isinstance(example, str):
+            return [[piece for stretch in _STRETCH.findall(self._raw(example)) for piece in ("", stretch)]]
+        rendering = Rendering(self.template, example, found)
         if isinstance(example, Pair):
-            prompt, chosen, rejected = render.pair_pieces(self.template, example, notes)
-            sequences = [[prompt, chosen], [prompt, rejected]]
-        elif isinstance(example, Chat):
-            sequences = [render.chat_pieces(self.template, example, notes)]
+            sequences = rendering.pair()
         else:
-            sequences = [["", self._raw(example)]]
+            sequences = rendering.turns() if self.train_on == "turns" else [rendering.answers(self.train_on == "all")]
         return [self._clipped(pieces) for pieces in sequences]
 
     def _raw(self, text: str) -> str:
@@ -63,22 +70,36 @@ class Tokenizing:
             room -= len(clipped[-1])
         return clipped
 
-    def tokens(self, sequences: list[list[list[int]]]) -> Tokens:
-        """Raises Dropped."""
-        return self._sft(sequences[0]) if self.task == "sft" else self._pair(*sequences)
+    def tokens(self, sequences: list[list[list[int]]], is_raw: bool, found: Findings) -> list[Tokens]:
+        """The rows that one example makes. Raises Dropped."""
+        if self.task == "dpo":
+            return [self._pair(*sequences)]
+        made = self._windows(sequences[0], found) if is_raw else [self._sft(pieces) for pieces in sequences]
+        if not (kept := [row for row in made if row.trained]):
+            raise Dropped(_NOTHING)
+        kept[-1].cut |= len(kept) < len(made)
+        return kept
 
     def _sft(self, pieces: list[list[int]]) -> Tokens:
-        whole = [token for piece in pieces for token in piece]
+        whole = list(chain.from_iterable(pieces))
         ids = np.array(whole[: self.max_length], np.int32)
         labels, at = ids.copy(), 0
         for index, piece in enumerate(pieces):
-            if index % 2 == 0 and self.train_on == "answers":
+            if index % 2 == 0:
                 labels[at : at + len(piece)] = IGNORED
             at += len(piece)
         labels[:1] = IGNORED
-        if not (trained := int(np.count_nonzero(labels != IGNORED))):
-            raise Dropped("nothing to train on within --max_length")
-        return Tokens((ids, labels), len(ids), len(ids), trained, len(whole) > len(ids))
+        return Tokens(
+            (ids, labels), len(ids), len(ids), int(np.count_nonzero(labels != IGNORED)), len(whole) > len(ids)
+        )
+
+    def _windows(self, pieces: list[list[int]], found: Findings) -> list[Tokens]:
+        """Each token is trained once. A window's first is not, so that is BOS, or else the last one before it."""
+        ids, step = list(chain.from_iterable(pieces)), self.max_length - 1
+        found.corrections.update([corrections.WINDOWS] * (len(ids) > self.max_length))
+        has_bos = ids[:1] == [self.template.tokenizer.bos_token_id]
+        starts = range(1, len(ids), step)
+        return [self._sft([[ids[0 if has_bos else at - 1]], ids[at : at + step]]) for at in starts]
 
     def _pair(self, first: list[list[int]], second: list[list[int]]) -> Tokens:
         (prompt, chosen), rejected = first, second[1]
@@ -86,7 +107,7 @@ class Tokenizing:
         if not prompt:
             raise Dropped("empty question")
         if room <= 0 or not chosen or not rejected:
-            raise Dropped("nothing to train on within --max_length")
+            raise Dropped(_NOTHING)
         if chosen == rejected:
             raise Dropped("chosen equals rejected")
         if chosen[:room] == rejected[:room]:
@@ -116,14 +137,23 @@ def _hash(content: bytes) -> int:
 def schema(task: Task) -> pa.Schema:
     """The columns for training, then those that only the split, the fingerprint and the summary read."""
     fields = [(name, pa.list_(pa.int32())) for name in ID_COLUMNS[task]]
-    fields += [(name, pa.int64()) for name in ("length", "line", "source", "longest", "trained")]
+    fields += [(name, pa.int64()) for name in ("length", "line", "source", "record", "longest", "trained")]
     return pa.schema([*fields, ("chosen_longer", pa.bool_()), ("question", pa.uint64()), ("digest", pa.uint64())])
 
 
-def record_batch(task: Task, rows: list[tuple[Tokens, int, int, int]]) -> pa.RecordBatch:
-    """`rows` holds the tokens, the line, the source and the question key."""
-    tokens, lines, sources, questions = zip(*rows, strict=True)
-    columns: dict[str, Any] = {"line": lines, "source": sources, "question": questions}
+class Origin(NamedTuple):
+    """Where a row comes from. Several rows may come from one record."""
+
+    source: int
+    line: int
+    record: int
+    """Counts the source's records from 1."""
+    question: int
+
+
+def record_batch(task: Task, rows: list[tuple[Tokens, Origin]]) -> pa.RecordBatch:
+    tokens, origins = zip(*rows, strict=True)
+    columns: dict[str, Any] = dict(zip(Origin._fields, zip(*origins, strict=True), strict=True))
     for index, name in enumerate(ID_COLUMNS[task]):
         arrays = [row.columns[index] for row in tokens]
         offsets = np.cumsum([0, *map(len, arrays)], dtype=np.int32)

@@ -1,5 +1,6 @@
 """Loads the tokenizer, and gives it the special tokens and the chat template that training and inference share."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,8 @@ def load(config: ModelConfig, architecture: Any) -> tuple[Any, str]:
     if tokenizer.pad_token is None:
         # Labels come from spans and never from ids, so a pad that equals EOS hides no end of turn.
         tokenizer.pad_token = tokenizer.eos_token
+    if not tokenizer.chat_template and (file := hub.find_file(name, "chat_template.json", revision)):
+        tokenizer.chat_template = _processor_template(file)
     origin = _choose_template(tokenizer, getattr(config, "chat_template", None), owner)
     pairs = getattr(config, "chat_template_kwargs", ())
     variables.set_defaults(tokenizer, variables.parse(pairs))
@@ -65,6 +68,14 @@ def _choose_template(tokenizer: Any, choice: str | None, owner: str) -> str:
         return f"none: the turns are joined as they are, and each answer ends in {tokenizer.eos_token}"
     tokenizer.chat_template = _named_template(choice)
     return f"from {choice}"
+
+
+def _processor_template(file: Path) -> str:
+    """Some multimodal checkpoints keep their template only in the processor's file, which the tokenizer ignores."""
+    try:
+        return json.loads(file.read_bytes())["chat_template"]
+    except (ValueError, LookupError, TypeError) as error:
+        raise InputError(f"{file} is damaged: it holds no chat template.", "Restore it from a copy.") from error
 
 
 def _add_tokens(tokenizer: Any, tokens: Sequence[str]) -> None:

@@ -1,0 +1,57 @@
+"""Reads the keys and columns which say that an answer must not be trained."""
+
+from typing import Any
+
+from fa2_recipes.data import corrections
+from fa2_recipes.data.layouts.cells import fold
+from fa2_recipes.data.rows import BadRow, Dropped, Findings
+
+# Names are folded. False or 0 under one of the first kind keeps a turn out of the loss, and true or 1 under the second.
+_TRAINED = {"weight", "loss", "lossweight", "lossmask", "lossscale", "steplossmask", "useloss", "label", "learn"}
+_TRAINED |= {"train", "trained", "trainable", "training", "trainon", "dotrain", "shouldtrain", "includeinloss"}
+_TRAINED |= {"computeloss", "calculateloss"}
+_MASKED = {"masked", "ismasked", "mask", "maskloss", "ignore", "ignoreloss", "noloss", "skiploss", "excludefromloss"}
+KEYS = _TRAINED | _MASKED
+_VERDICTS = {"label", "ktotag"}
+_WORDS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+
+
+def is_masked(fields: dict[str, Any], what: str, found: Findings) -> bool:
+    """Whether a message, or a part of one, is to stay out of the loss. `fields` has folded keys."""
+    masked = False
+    for key in sorted(fields.keys() & KEYS):
+        value = fields[key]
+        # Some tools write 1 in a mask for what is trained, and others for what is not.
+        truth = None if key == "mask" and not _is_boolean(value) else _WORDS.get(str(value).strip().lower())
+        if truth is None and key == "weight":
+            raise BadRow(f"{what} has the weight {str(value)[:40]}", "Give 0 to leave a turn out of the loss, or 1.")
+        if truth is None:
+            found.notes.add(f"an answer's {key!r} is neither true nor false, so it has no effect")
+        elif truth == (key in _MASKED):
+            masked = True
+            found.corrections.update([corrections.MASKS] * (key != "weight"))
+    return masked
+
+
+def is_verdict(column: str) -> bool:
+    """Whether a column may say that its row is not to be trained, as the `label` of thumbs-up data does."""
+    return fold(column) in _VERDICTS or fold(column) in KEYS
+
+
+def check_verdict(column: str, value: Any, found: Findings) -> None:
+    """Raises Dropped for a row that is marked as bad. Only true and false count, since 0 may be a class."""
+    truth = _WORDS.get(str(value).strip().lower())
+    is_bad = truth == (fold(column) in _MASKED)
+    if is_bad and (_is_boolean(value) or fold(column) in ("lossweight", "lossmask", "ktotag")):
+        found.corrections.add(corrections.MASKS)
+        raise Dropped(f"{column} is {str(value).strip().lower()}")
+    if not _is_boolean(value):
+        found.unused_columns.append(column)
+        if is_bad:
+            found.notes.add(
+                f"{column!r} is {value}, which may be a class, so the row is trained (true or false decide)"
+            )
+
+
+def _is_boolean(value: Any) -> bool:
+    return str(value).strip().lower() in ("true", "false")

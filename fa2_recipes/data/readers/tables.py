@@ -1,0 +1,78 @@
+"""Reads rows that have types already: Parquet, Arrow, a Dataset, a DataFrame or a list."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import IO, Any
+
+import datasets
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from fa2_recipes.data.readers import shapes
+from fa2_recipes.data.rows import Row
+
+Used = Callable[[str], bool] | None
+"""Which columns to read. None reads all but the binary ones, which hold images or sound."""
+_BATCH = 256
+
+
+def file_rows(binary: IO[bytes], magic: bytes, used: Used) -> Iterator[Row]:
+    if magic.startswith(b"PAR1"):
+        file = pq.ParquetFile(binary)
+        schema = file.schema_arrow
+        batches = file.iter_batches(_BATCH, columns=_wanted(schema, used))
+    else:
+        file = pa.ipc.open_file(binary) if magic == b"ARROW1" else pa.ipc.open_stream(binary)
+        schema = file.schema
+        whole = map(file.get_batch, range(file.num_record_batches)) if magic == b"ARROW1" else file
+        batches = (batch.select(_wanted(schema, used)) for batch in whole)
+    parts = (batch.slice(start, _BATCH) for batch in batches for start in range(0, len(batch), _BATCH))
+    return _numbered((row for part in parts for row in _spell_floats(part).to_pylist()), schema, used)
+
+
+def python_rows(rows: Any, used: Used) -> Iterator[Row]:
+    if isinstance(rows, datasets.Dataset) and rows.format["type"] != "custom":
+        # Through the data set's features, which decode JSON columns.
+        schema = rows.features.arrow_schema
+        return _numbered(rows.with_format(None).select_columns(_wanted(schema, used)), schema, used)
+    if isinstance(rows, Mapping):
+        return shapes.by_column(Row(1, _plain(rows), "row"), lambda _: True)
+    if flat := isinstance(rows, pd.DataFrame):
+        names = rows.columns
+        rows = (dict(zip(names, cells, strict=True)) for cells in rows.itertuples(index=False, name=None))
+    return (Row(number, _plain(row), "row", flat) for number, row in enumerate(rows, 1))
+
+
+def _wanted(schema: pa.Schema, used: Used) -> list[str]:
+    names = [field.name for field in schema if (used(field.name) if used else "binary" not in str(field.type))]
+    return names or schema.names[:1]  # Without a column there would be no row to report.
+
+
+def _numbered(rows: Any, schema: pa.Schema, used: Used) -> Iterator[Row]:
+    unread = dict.fromkeys(schema.names if used else (), "")
+    for number, row in enumerate(rows, 1):
+        yield Row(number, unread | {name: _without_padding(cell) for name, cell in row.items()}, "row")
+
+
+def _without_padding(value: Any) -> Any:
+    """Arrow gives every object in a column the keys of all the others, as nulls: one tool would get another's."""
+    if isinstance(value, dict):
+        return {key: _without_padding(item) for key, item in value.items() if item is not None}
+    return [_without_padding(item) for item in value] if isinstance(value, list) else value
+
+
+def _spell_floats(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Python would widen the float32 0.1 to 0.10000000149011612."""
+    columns = [column.cast(pa.string()) if pa.types.is_float32(column.type) else column for column in batch.columns]
+    return pa.RecordBatch.from_arrays(columns, batch.schema.names)
+
+
+def _plain(value: Any) -> Any:
+    """A value with NumPy's and pandas' types replaced by those of JSON."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if value is pd.NA or value is pd.NaT or (isinstance(value, float) and math.isnan(value)) else value

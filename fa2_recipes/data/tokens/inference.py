@@ -1,0 +1,65 @@
+"""Prompts and answers for generating and scoring, rendered by the code that renders the training rows.
+
+Each function takes a tokenizer from `load_tokenizer`, which carries the run's template variables and special tokens.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+from fa2_recipes.data.layouts import messages as spelling
+from fa2_recipes.data.layouts.tools import schemas
+from fa2_recipes.data.rows import BadRow, Chat, Dropped, Findings, Message
+from fa2_recipes.data.tokens.encode import encode
+from fa2_recipes.data.tokens.render import Rendering
+from fa2_recipes.data.tokens.template import Template
+from fa2_recipes.errors import InputError
+
+
+def stop_token_ids(tokenizer: Any) -> list[int]:
+    """The template's end-of-turn token and EOS."""
+    return _template(tokenizer).stop_token_ids()
+
+
+def prompt_ids(tokenizer: Any, messages: Sequence[Message], tools: list[Any] | None = None) -> list[int]:
+    """The ids after which the model answers `messages`."""
+    with _rendering(tokenizer, messages, tools) as rendering:
+        return encode(tokenizer, [[rendering.prompt()]])[0][0]
+
+
+def answer_ids(tokenizer: Any, messages: Sequence[Message], answer: str) -> tuple[list[int], list[int]]:
+    """The ids of the prompt, and those of `answer` with its end-of-turn token."""
+    with _rendering(tokenizer, [*messages, {"role": "assistant", "content": answer}], None) as rendering:
+        prompt, ids = encode(tokenizer, [rendering.exchange(len(rendering.read) - 1)])[0]
+    return prompt, ids
+
+
+def split_reasoning(tokenizer: Any, texts: Sequence[str]) -> list[tuple[str, str]]:
+    """The reasoning and the visible reply of each generated text, which is decoded with its special tokens."""
+    template = _template(tokenizer)
+    # Some templates have the model write a header, such as gpt-oss's channel, before a reply without reasoning.
+    plain = Chat([{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}])
+    header = template.reasoning.split(Rendering(template, plain, Findings()).exchange(1)[1].partition("Answer")[0])[1]
+    return [(thought, said.removeprefix(header)) for thought, said in map(template.reasoning.split, texts)]
+
+
+def _template(tokenizer: Any) -> Template:
+    """Probing takes some twenty renderings, so the last template is kept while its tokenizer is unchanged."""
+    return _probed(tokenizer, repr(tokenizer.chat_template), len(tokenizer), tokenizer.eos_token)
+
+
+@lru_cache(maxsize=1)
+def _probed(tokenizer: Any, *state: object) -> Template:
+    return Template(tokenizer)
+
+
+@contextmanager
+def _rendering(tokenizer: Any, messages: Sequence[Message], tools: list[Any] | None) -> Iterator[Rendering]:
+    try:
+        chat = Chat(spelling.conversation(list(messages), "the chat", Findings()), schemas(tools))
+        yield Rendering(_template(tokenizer), chat, Findings())
+    except BadRow as error:
+        raise InputError(f"Cannot render the chat: {error.cause}.", error.fix) from error
+    except Dropped as reason:
+        raise InputError(f"Cannot render the chat: {reason}.", "Change it to fit the template.") from reason
