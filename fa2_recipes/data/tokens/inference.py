@@ -28,9 +28,12 @@ def prompt_ids(tokenizer: Any, messages: Sequence[Message], tools: list[Any] | N
         return encode(tokenizer, [[rendering.prompt()]])[0][0]
 
 
-def answer_ids(tokenizer: Any, messages: Sequence[Message], answer: str) -> tuple[list[int], list[int]]:
-    """The ids of the prompt, and those of `answer` with its end-of-turn token."""
-    with _rendering(tokenizer, [*messages, {"role": "assistant", "content": answer}], None) as rendering:
+def answer_ids(
+    tokenizer: Any, messages: Sequence[Message], answer: str | Message, tools: list[Any] | None = None
+) -> tuple[list[int], list[int]]:
+    """The ids of the prompt, and those of `answer` (text, or a whole message) with its end-of-turn token."""
+    last = {"role": "assistant", "content": answer} if isinstance(answer, str) else answer
+    with _rendering(tokenizer, [*messages, last], tools) as rendering:
         prompt, ids = encode(tokenizer, [rendering.exchange(len(rendering.read) - 1)])[0]
     return prompt, ids
 
