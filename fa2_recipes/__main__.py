@@ -17,6 +17,7 @@ COMMANDS = {
     "eval": "compare a finished run with its base",
     "chat": "talk to a finished run",
     "merge": "make a standard model from a finished run",
+    "export": "write a GGUF file for llama.cpp and Ollama, or an adapter for vLLM",
     "report": "write the HTML report of one or more runs",
 }
 

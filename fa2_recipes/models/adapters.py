@@ -24,6 +24,9 @@ from fa2_recipes.config import TrainConfig
 from fa2_recipes.errors import InputError, did_you_mean, first_line
 from fa2_recipes.models import adapter_names, vocabulary
 
+INITS_IN_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+"""Ways to start an adapter that also change the base's own weights."""
+
 
 def settings(config: TrainConfig, skeleton: PreTrainedModel, *, reward: bool = False) -> LoraConfig | None:
     """The adapter to train, or None for full fine-tuning. Raises if it does not fit the model."""
@@ -33,7 +36,7 @@ def settings(config: TrainConfig, skeleton: PreTrainedModel, *, reward: bool = F
     lora.task_type = "SEQ_CLS" if reward else "CAUSAL_LM"
     lora.revision = hub.base_revision(config)
     if config.adapter:
-        _check_shapes(config, lora, skeleton)
+        check_fit(config.adapter, hub.base_name(config), lora, read(config.adapter, skeleton), skeleton)
     return lora
 
 
@@ -132,7 +135,8 @@ def _stored(config: TrainConfig, skeleton: PreTrainedModel, reward: bool) -> Lor
         raise InputError(f"{adapter} is a {stored.get('peft_type')} adapter.", "Name a LoRA adapter.")
     if stored.get("task_type") == "SEQ_CLS" and not reward:
         raise InputError(f"{adapter} is a reward model's adapter.", "Name one that was trained by sft or dpo.")
-    _check_base(adapter, stored.get("base_model_name_or_path"), hub.base_name(config))
+    if not hub.is_recorded_base(config):
+        _check_base(adapter, stored.get("base_model_name_or_path"), hub.base_name(config))
     lora = LoraConfig.from_pretrained(adapter)
     lora.inference_mode = False
     return lora
@@ -161,10 +165,13 @@ def _check_base(adapter: str, trained_on: str | None, given: str) -> None:
     )
 
 
-def _check_shapes(config: TrainConfig, lora: LoraConfig, skeleton: PreTrainedModel) -> None:
-    cause = f"{config.adapter} was made for another base than {hub.base_name(config)}"
+def check_fit(
+    adapter: str, base: str, lora: LoraConfig, stored: dict[str, torch.Tensor], skeleton: PreTrainedModel
+) -> None:
+    """Raises unless the `stored` tensors of `adapter` have the names and shapes that `lora` gives `skeleton`."""
+    cause = f"{adapter} was made for another base than {base}"
     fix = "Give the model that it was trained on as --model."
-    stored, skeleton = read(str(config.adapter), skeleton), copy.deepcopy(skeleton)
+    skeleton = copy.deepcopy(skeleton)
     try:
         with torch.device("meta"):
             vocabulary.grow(skeleton, vocabulary.size_of(lora, stored, skeleton))

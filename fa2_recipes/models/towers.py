@@ -5,9 +5,11 @@ towers' attributes are None. Saving copies their tensors from the checkpoint, bi
 """
 
 import functools
+import json
 from pathlib import Path
 from typing import Any
 
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
@@ -92,6 +94,18 @@ def untouched(model: PreTrainedModel) -> dict[str, Tensor]:
     held = {name for name in model.state_dict() if is_text(model, name)}
     keys = [key for key in checkpoint.weight_keys() if (name := rename(key)) not in held and not name.startswith(heads)]
     return checkpoint.read(keys)
+
+
+def complete(folder: Path, model: PreTrainedModel) -> None:
+    """Adds the towers and the processor's files to a text model that was saved in `folder` as shards with an index."""
+    if tensors := untouched(model):
+        path, shard = folder / "model.safetensors.index.json", "model-towers.safetensors"
+        save_file(tensors, folder / shard, metadata={"format": "pt"})
+        index = json.loads(path.read_bytes())
+        index["weight_map"] |= dict.fromkeys(tensors, shard)
+        index["metadata"]["total_size"] += sum(tensor.nbytes for tensor in tensors.values())
+        path.write_text(json.dumps(index, indent=2) + "\n")
+    copy_processor(model, folder)
 
 
 def copy_processor(model: PreTrainedModel, folder: Path) -> None:

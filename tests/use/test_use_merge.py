@@ -10,10 +10,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, BitsAndBytesConfig
 
 from fa2_recipes import merge, precision, records
+from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.errors import GuardError, InputError
-from fa2_recipes.inference import destination, merging
-from fa2_recipes.inference.drift import Probe
-from fa2_recipes.inference.finished import FinishedRun
+from fa2_recipes.export import destination, merging
+from fa2_recipes.export.drift import Probe
+from fa2_recipes.inference.saved import SavedModel
 from fa2_recipes.inference.variants import Variants
 
 IDS = torch.arange(3, 43).view(2, 20)
@@ -33,6 +34,10 @@ def stock_model(run, auto=AutoModelForCausalLM, **options):
     precision.set_compute_dtype(base, torch.float32)
     precision.cast_frozen(base.requires_grad_(False), torch.float32)
     return PeftModel.from_pretrained(base, run)
+
+
+def opened(run):
+    return Variants(SavedModel(OpenFlags(run=run)), None)
 
 
 def logits(model):
@@ -118,7 +123,7 @@ def test_the_folder_has_the_template_and_stops_where_it_ends_a_turn(run_of, comm
 
 def test_shards_hold_the_same_weights_under_the_published_names(run_of, model_of, tmp_path):
     run = run_of("sft", "qwen3_moe", method="lora")
-    merging.write(Variants(FinishedRun(run), None), tmp_path, torch.float32, shard_bytes=1)
+    merging.write(opened(run), tmp_path, torch.float32, shard_bytes=1)
     places = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
     assert len(set(places.values())) == 5
     assert places.keys() == load_file(f"{model_of('qwen3_moe')}/model.safetensors").keys()
@@ -137,7 +142,7 @@ def test_rounding_is_judged_against_the_last_runs_own_effect(run_of, command, tm
 
 
 def test_the_check_sees_a_merged_model_that_is_wrong_or_not_whole(run_of, model_of, tmp_path):
-    probe = Probe(Variants(FinishedRun(run_of("sft", "gpt2", method="lora")), None))
+    probe = Probe(opened(run_of("sft", "gpt2", method="lora")))
     assert probe.drift(model_of("gpt2")) == pytest.approx(probe.effects()["base"], rel=1e-3)
     assert probe.effects()["base"] > 0.02
     shutil.copytree(model_of("gpt2"), tmp_path / "cut")

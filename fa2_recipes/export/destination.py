@@ -31,12 +31,11 @@ def new_folder(name: str) -> Iterator[Path]:
     except OSError as error:
         raise InputError(f"Cannot write in {target.parent}: {error.strerror}.", _ELSEWHERE) from error
     try:
-        with _stopping_on_sigterm():
+        with _stopping_on_signals():
             yield staging
             for path in staging.iterdir():
                 if path.is_file():
-                    # safetensors lets only the owner read its files.
-                    path.chmod(staging.stat().st_mode & 0o666)
+                    records.make_readable(path)
                 records.flush(path)
             # This fails if the target has been filled in the meantime.
             staging.rename(target)
@@ -49,8 +48,8 @@ def new_folder(name: str) -> Iterator[Path]:
 
 
 @contextmanager
-def _stopping_on_sigterm() -> Iterator[None]:
-    """Left alone, the signal would end the process before it clears its gigabytes away."""
+def _stopping_on_signals() -> Iterator[None]:
+    """Left alone, SIGTERM or SIGHUP would end the process before it clears its gigabytes away."""
 
     def stop(number: int, _frame: object) -> None:
         raise Stopped("stopped before the end. Nothing was left behind.", 128 + number)
@@ -58,8 +57,11 @@ def _stopping_on_sigterm() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    before = signal.signal(signal.SIGTERM, stop)
+    # One that is ignored, as under nohup, stays so.
+    numbers = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
+    before = {number: signal.signal(number, stop) for number in numbers}
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,4 +1,4 @@
-"""How far a merged model is from the adapter model, beside how far training moved that.
+"""How far an exported model is from the trained one (the drift), and how far training moved that (the effect).
 
 Everything computes in fp32, a layer at a time, so the drift is that of the stored weights alone.
 """
@@ -12,15 +12,20 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig
 
-from fa2_recipes import data, hardware
+from fa2_recipes import console, data, hardware
 from fa2_recipes.attention.interface import without_misleading_warnings
 from fa2_recipes.errors import GuardError
-from fa2_recipes.inference import scoring
 from fa2_recipes.inference.generation import positions
+from fa2_recipes.inference.scoring import forward
 from fa2_recipes.inference.variants import BASE, START, TUNED, Variants
 from fa2_recipes.models import classes, towers
 from fa2_recipes.models.weights import usual_attention
 
+# The drift, as a share of training's effect, above which the user is told.
+_MUCH = 0.25
+# Sums in fp32 differ by about this much with their order alone.
+_NOISE = 1e-4
+_AGAINST = {BASE: "the base model", START: "the adapter that the run went on from"}
 _PROBES = (
     (
         "Why is the sky blue?",
@@ -59,7 +64,7 @@ class Probe:
 
     def drift(self, folder: Path) -> float:
         """The distance of the tuned model from the one in `folder`, loaded by plain transformers."""
-        trusted = bool(self._run.flags.get("trust_remote_code"))
+        trusted = self._run.trust_remote_code
         architecture = AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
         with without_misleading_warnings("LOAD REPORT"):
             model, report = classes.model_class(architecture, self._run.task == "reward").from_pretrained(
@@ -73,13 +78,33 @@ class Probe:
         unexpected = (name for name in report["unexpected_keys"] if towers.is_text(model, name))
         if odd := sorted({*report["missing_keys"], *unexpected}):
             raise GuardError(f"The merged model does not load whole: see {odd[0]}.", "Use the run without merging.")
+        return self.distance_to(model)
+
+    def distance_to(self, model: nn.Module) -> float:
+        """The distance of the tuned model from `model`."""
         with torch.no_grad():
             return self._distance(self._output(model))
 
+    def report(self, change: str, drift: float) -> bool:
+        """Prints the effects, and the `drift` that `change` caused. Returns whether that is small beside them."""
+        reward, effects = self._run.task == "reward", self.effects()
+
+        def shown(distance: float) -> str:
+            return f"{distance:.3g}" if reward else f"{100 * distance:.3g}%"
+
+        what = "a reward" if reward else "the next token's probabilities"
+        for name, effect in effects.items():
+            console.say("effect", f"training moved {what} by {shown(effect)} from {_AGAINST[name]}")
+        # The run's own effect is that since its start, and may be far below that of the adapter which it went on from.
+        effect = effects.get(START, effects[BASE])
+        share = f", {drift / effect:.1%} of the run's effect" if effect else ""
+        console.say("drift", f"{change} moved {'it' if reward else 'them'} by {shown(drift)}{share}")
+        return drift <= max(_MUCH * effect, _NOISE)
+
     def _output(self, model: nn.Module) -> Tensor:
         """The rewards, or else the next token's probabilities at each position of the answers."""
-        with _in_fp32(model):
-            logits = scoring.forward(model, self._sequences, self._pad).cpu()
+        with in_fp32(model):
+            logits = forward(model, self._sequences, self._pad).cpu()
         if self._run.task == "reward":
             return logits
         spans = zip(logits, self._starts, self._sequences, strict=True)
@@ -91,7 +116,7 @@ class Probe:
 
 
 @contextmanager
-def _in_fp32(model: nn.Module) -> Iterator[None]:
+def in_fp32(model: nn.Module) -> Iterator[None]:
     """Each layer's weights are fp32 and on the device while it runs, and all others throughout."""
     device = hardware.device()
     stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]

@@ -21,10 +21,12 @@ from transformers.pytorch_utils import Conv1D
 
 from fa2_recipes.errors import InputError
 from fa2_recipes.inference.generation import stop_ids
+from fa2_recipes.inference.saved import SavedModel
 from fa2_recipes.inference.variants import Variants
-from fa2_recipes.models import classes, towers
+from fa2_recipes.models import classes, portable, towers
 from fa2_recipes.models.four_bit import dequantized
 from fa2_recipes.precision.policy import dtype_name, frozen_weights
+from fa2_recipes.reporting import card
 
 SHARD_BYTES = 2 * 10**9
 _LAYER = re.compile(r".*?\.\d+\.")
@@ -58,7 +60,19 @@ def write(variants: Variants, folder: Path, dtype: torch.dtype, shard_bytes: int
     classes.write_class(blank, folder)
     towers.copy_processor(blank, folder)
     config.save_pretrained(folder)
+    write_tokenizer(variants.run, tokenizer, folder)
+
+
+def write_tokenizer(run: SavedModel, tokenizer: Any, folder: Path) -> None:
+    """Saves the tokenizer. It and any config in `folder` get the spelling that transformers 4.57 reads too."""
     tokenizer.save_pretrained(folder)
+    portable.respell(folder, tokenizer, [(str(run.folder), None), (run.base, run.revision)])
+
+
+def write_card(run: SavedModel, folder: Path, merged_as: str | None, use: str | None = None) -> None:
+    """`use` is Markdown that says how to run the model, if transformers does not load it."""
+    facts = {"base": run.base, "reward": run.task == "reward", "step": run.step, "merged_as": merged_as}
+    (folder / card.NAME).write_text(card.of_model(run.run_folder, **facts, use=use, files=folder), encoding="utf-8")
 
 
 def _blank(variants: Variants, model: Any) -> Any:
@@ -66,8 +80,7 @@ def _blank(variants: Variants, model: Any) -> Any:
     config = copy.deepcopy(model.config)
     for name in ("quantization_config", "_pre_quantization_dtype"):
         vars(config).pop(name, None)
-    trusted = bool(variants.run.flags.get("trust_remote_code"))
-    blank = classes.build(config, variants.run.task == "reward", trusted).requires_grad_(False)
+    blank = classes.build(config, variants.run.task == "reward", variants.run.trust_remote_code).requires_grad_(False)
     if isinstance(blank, towers.WithoutTowers):
         blank.source = model.source
     return blank

@@ -1,0 +1,135 @@
+"""Runs llama.cpp's converter and programs. Names and paths reach them as arguments, never through a shell."""
+
+import http.client
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from fa2_recipes.config.model import require
+from fa2_recipes.errors import GuardError
+
+_CONVERTER = "convert_hf_to_gguf.py"
+_CLONE = "Run `git clone https://github.com/ggml-org/llama.cpp`, and add --llama_cpp llama.cpp."
+INSTALL = (
+    "Build llama.cpp in that checkout, or put its programs on the PATH (`conda install -c conda-forge llama.cpp`)."
+)
+
+
+class LlamaCpp:
+    """A checkout of llama.cpp. Its programs may be built in it, or be on the PATH."""
+
+    CONVERTER_TYPES = ("f32", "f16", "bf16", "q8_0")
+    """The types that the converter writes. Each other one needs llama-quantize."""
+
+    def __init__(self, checkout: str | None) -> None:
+        require(bool(checkout), "--format gguf needs llama.cpp's converter, which comes with its source.", _CLONE)
+        self._folder = Path(str(checkout)).expanduser().resolve()
+        require((self._folder / _CONVERTER).is_file(), f"{checkout} holds no {_CONVERTER}.", _CLONE)
+
+    def program(self, name: str) -> str | None:
+        built = os.pathsep.join(str(self._folder / place) for place in ("build/bin", "bin", "."))
+        return shutil.which(name, path=built) or shutil.which(name)
+
+    def check_type(self, kind: str | None) -> None:
+        can_write = kind in (None, *self.CONVERTER_TYPES) or self.program("llama-quantize") is not None
+        require(can_write, f"--quantize {kind} needs the program llama-quantize.", f"{INSTALL} q8_0 needs none.")
+
+    def convert(self, model: Path, file: Path, kind: str, name: str) -> None:
+        """Writes the transformers model in the folder `model` as the GGUF `file`, with tensors of the type `kind`."""
+        options = [f"--outfile={file}", f"--outtype={kind}", f"--model-name={name}"]
+        fix = "Update the checkout, and check that llama.cpp supports this model. `merge` writes a standard model."
+        _run("llama.cpp's converter", [sys.executable, str(self._folder / _CONVERTER), str(model), *options], fix)
+
+    def quantize(self, source: Path, file: Path, kind: str) -> None:
+        command = [str(self.program("llama-quantize")), str(source), str(file), kind.upper()]
+        _run("llama-quantize", command, "Check that it is as new as the checkout, or take --quantize q8_0.")
+
+    @contextmanager
+    def serving(self, file: Path) -> Iterator["Server"]:
+        """Runs llama-server on `file`. It listens on a socket in a private folder, not on the network."""
+        with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+", errors="replace") as log:
+            server = Server(f"{folder}/server.sock")
+            command = [str(self.program("llama-server")), "--model", str(file), "--host", server.path, "--jinja"]
+            process = subprocess.Popen(
+                [*command, "--ctx-size", "2048", "--parallel", "1"],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                # The user's own defaults for the server could name another model or template, or ask for a key.
+                env={key: value for key, value in os.environ.items() if not key.startswith(("LLAMA_ARG", "LLAMA_API"))},
+            )
+            try:
+                while not server.is_ready():
+                    if process.poll() is not None:
+                        log.seek(0)
+                        raise ConnectionError(_failure(log.read()))
+                    time.sleep(0.1)
+                yield server
+            finally:
+                process.kill()
+                process.wait()
+
+
+class Server(http.client.HTTPConnection):
+    """A connection to llama-server. A request that fails raises `ConnectionError`."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__("localhost")
+        self.path = path
+
+    def connect(self) -> None:
+        self.sock = socket.socket(socket.AF_UNIX)
+        self.sock.connect(self.path)
+
+    def is_ready(self) -> bool:
+        with suppress(ConnectionError, FileNotFoundError):
+            return bool(self._ask("health"))
+        return False
+
+    def prompt_ids(self, chat: list[dict[str, str]]) -> list[int]:
+        """The tokens that the file's own template and tokenizer make of `chat`."""
+        text = self._ask("apply-template", messages=chat)["prompt"]
+        return self._ask("tokenize", content=text, add_special=True)["tokens"]
+
+    def greedy(self, prompt: list[int], most: int) -> list[int]:
+        options = {"n_predict": most, "temperature": 0, "repeat_penalty": 1, "cache_prompt": False}
+        return self._ask("completion", prompt=prompt, return_tokens=True, **options)["tokens"]
+
+    def _ask(self, route: str, **body: Any) -> Any:
+        try:
+            self.request("POST" if body else "GET", f"/{route}", json.dumps(body) if body else None)
+            response = self.getresponse()
+            text = response.read().decode(errors="replace")
+        finally:
+            self.close()
+        if response.status != 200:
+            raise ConnectionError(text)
+        return json.loads(text)
+
+
+def _run(what: str, command: list[str], fix: str) -> None:
+    done = subprocess.run(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
+    )
+    if done.returncode:
+        said = _failure(done.stdout)
+        if "No space left" in said or "iostream error" in said:
+            fix = "Make room, or give another --output_dir."
+        elif "No module named" in said:
+            fix = "Install that module in this Python environment."
+        raise GuardError(f"{what} failed with exit code {done.returncode}, so nothing was saved: {said}", fix)
+
+
+def _failure(output: str) -> str:
+    """The last line of a program's output that names an error, or else its last line."""
+    lines = [line.strip() for line in output.splitlines() if line.strip()] or ["it printed nothing"]
+    return next((line for line in reversed(lines) if "error" in line.lower() or "failed" in line), lines[-1])

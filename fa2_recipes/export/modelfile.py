@@ -1,0 +1,99 @@
+"""Writes Ollama's Modelfile. Ollama takes a Go template, which is worked out from what the Jinja template writes."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+
+from fa2_recipes import console
+
+NAME = "Modelfile"
+_SYSTEM, _QUESTION, _ANSWER, _NEXT = (f"Probe{word}Text" for word in ("System", "Question", "Answer", "Next"))
+_CHAT = [
+    {"role": "user", "content": _QUESTION},
+    {"role": "assistant", "content": _ANSWER},
+    {"role": "user", "content": _NEXT},
+]
+
+
+@dataclass(frozen=True)
+class _Frame:
+    """What a chat template writes around the messages of a chat."""
+
+    opening: str
+    after_question: str
+    after_answer: str
+    closing: str
+    """From the last question to where the model begins to write."""
+    before_system: str
+    after_system: str
+    system_is_last: bool
+    """Mistral's templates put the system message before the last question, not the first."""
+
+
+def render(gguf_name: str, tokenizer: Any, stop_ids: list[int]) -> str:
+    """The Modelfile for the file `gguf_name` beside it."""
+    lines = [f"FROM ./{gguf_name}"]
+    if frame := _frame(tokenizer):
+        lines.append(f'TEMPLATE """{_go_template(frame)}"""')
+    else:
+        console.warn(f"The {NAME} has no TEMPLATE, as this chat template has no simple Go form. Add one for Ollama")
+    stops = tokenizer.batch_decode([[index] for index in stop_ids])
+    lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop.isprintable() and '"' not in stop]
+    return "\n".join(lines) + "\n"
+
+
+def _frame(tokenizer: Any) -> _Frame | None:
+    plain, single = _pieces(tokenizer, _CHAT), _pieces(tokenizer, _CHAT[:1])
+    if plain[1::2] != [_QUESTION, _ANSWER, _NEXT] or single != [plain[0], _QUESTION, plain[-1]]:
+        return None
+    opening, after_question, after_answer, closing = plain[::2]
+    pieces = _pieces(tokenizer, [{"role": "system", "content": _SYSTEM}, *_CHAT])
+    if pieces[3:] == plain[1:] and pieces[1:2] == [_SYSTEM]:
+        system = pieces[0], pieces[2], False
+    elif pieces[:4] == plain[:4] and pieces[5:6] == [_SYSTEM] and pieces[7:] == plain[5:] and pieces[4] == after_answer:
+        system = "", pieces[6], True
+    else:
+        # As in training, a template without a system role gets that text at the start of the first question.
+        system = opening, "\n\n", False
+    return _Frame(opening, after_question, after_answer, closing, *system)
+
+
+def _pieces(tokenizer: Any, chat: list[dict[str, str]]) -> list[str]:
+    """The prompt for `chat`, split into the template's own text and the messages. Empty if the template refuses it."""
+    try:
+        text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+    except jinja2.TemplateError:
+        return []
+    if tokenizer.encode("a")[0] == tokenizer.bos_token_id:
+        # Ollama adds it, as the tokenizer does.
+        text = text.removeprefix(tokenizer.bos_token)
+    return re.split(f"({_SYSTEM}|{_QUESTION}|{_ANSWER}|{_NEXT})", text)
+
+
+def _go_template(frame: _Frame) -> str:
+    system = f"{_literal(frame.before_system)}{{{{ $.System }}}}{_literal(frame.after_system)}"
+    if frame.system_is_last:
+        start, before_question = _literal(frame.opening), "{{ if and $last $.System }}" + system + "{{ end }}"
+    else:
+        start, before_question = "{{ if .System }}" + system + "{{ else }}" + _literal(frame.opening) + "{{ end }}", ""
+    return "".join(
+        [
+            start,
+            "{{ range $i, $_ := .Messages }}{{ $last := eq (len (slice $.Messages $i)) 1 }}",
+            '{{ if eq .Role "user" }}' + before_question + "{{ .Content }}",
+            "{{ if $last }}" + _literal(frame.closing) + "{{ else }}" + _literal(frame.after_question) + "{{ end }}",
+            '{{ else if eq .Role "assistant" }}{{ .Content }}',
+            "{{ if not $last }}" + _literal(frame.after_answer) + "{{ end }}",
+            "{{ end }}{{ end }}",
+        ]
+    )
+
+
+def _literal(text: str) -> str:
+    """`text` in a Go template, quoted if it could open an action or close the Modelfile's quotes."""
+    if not re.search(r'[{"\r]', text):
+        return text
+    return '{{ "' + json.dumps(text, ensure_ascii=False)[1:-1].replace('\\"', "\\x22") + '" }}'

@@ -1,0 +1,157 @@
+"""`export --format adapter`: a LoRA adapter as vLLM reads it, and how it fares on the base that vLLM will load.
+
+vLLM passes over keys that it cannot map, and takes one rank and one scale for the whole adapter. So the keys are those
+of the checkpoint's own class, and ranks and scales that differ by layer are worked into the weights.
+"""
+
+import copy
+import gc
+import json
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig
+from peft.tuners.lora import LoraLayer
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.nn.functional import pad
+
+from fa2_recipes import console, data, hub
+from fa2_recipes.config.model import require
+from fa2_recipes.export import answers, drift, merging
+from fa2_recipes.inference.saved import SavedModel
+from fa2_recipes.inference.variants import Variants
+from fa2_recipes.models import adapters, classes
+
+_MERGE = "Make a standard model with `fa2-recipes merge`, and serve that."
+_NOT_SERVED = {
+    "use_dora": "DoRA",
+    "modules_to_save": "whole modules beside LoRA",
+    "trainable_token_indices": "the embedding rows of special tokens",
+    "lora_bias": "biases",
+    "layer_replication": "repeated layers",
+    "alora_invocation_tokens": "activated LoRA",
+}
+# The values that vLLM's --max-lora-rank takes.
+_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+# vLLM takes PEFT's stacks of experts for other families.
+_KEYS_PER_EXPERT = ("qwen3_moe",)
+
+
+def write(run: SavedModel, folder: Path) -> int:
+    """Fills `folder` with the adapter, the tokenizer and a card. Returns the value for --max-lora-rank."""
+    require(run.method != "full", f"{run.name} trained all weights, so it has no adapter.", _MERGE)
+    require(run.task != "reward", f"{run.name} is a reward model, whose score head is no part of LoRA.", _MERGE)
+    lora = LoraConfig.from_pretrained(str(run.folder))
+    for setting, what in _NOT_SERVED.items():
+        require(not getattr(lora, setting), f"{run.name} has trained {what}, which vLLM cannot serve.", _MERGE)
+    is_additive = lora.bias == "none" and not str(lora.init_lora_weights).startswith(adapters.INITS_IN_THE_BASE)
+    require(is_additive, f"{run.name} also changes its base's own weights, which vLLM cannot do.", _MERGE)
+
+    config = run.data_config()
+    base = classes.build(hub.model_config(config), reward=False, trust_remote_code=run.trust_remote_code)
+    stored = adapters.read(str(run.folder), base)
+    adapters.check_fit(run.name, run.base, lora, stored, base)
+    with torch.device("meta"):
+        model = adapters.attach(base, lora)
+    lora = model.peft_config["default"]
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)}
+    if len({(layer.r["default"], layer.scaling["default"]) for layer in layers.values()} | {_usual(lora)}) > 1:
+        lora, stored = _with_one_rank(lora, layers, stored)
+    if base.config.model_type in _KEYS_PER_EXPERT:
+        stored = _by_expert(lora, layers, stored)
+    require(lora.r <= _RANKS[-1], f"{run.name} has the rank {lora.r}, above vLLM's {_RANKS[-1]}.", _MERGE)
+
+    lora.base_model_name_or_path, lora.revision, lora.inference_mode = run.base, run.revision, True
+    lora.task_type = "CAUSAL_LM"
+    lora.save_pretrained(str(folder))
+    weights = {key: value.contiguous().clone() for key, value in stored.items() if ".lora_" in key}
+    save_file(weights, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    merging.write_tokenizer(run, data.load_tokenizer(config), folder)
+    merging.write_card(run, folder, merged_as=None)
+    return min(rank for rank in _RANKS if rank >= lora.r)
+
+
+def compare(run: SavedModel) -> None:
+    """Measures how far a QLoRA adapter drifts on the unquantized base, which is what vLLM loads, and advises."""
+    if run.method != "qlora" or hasattr(hub.model_config(run.data_config()), "quantization_config"):
+        console.say("drift", "not measured: vLLM loads the same base weights that the adapter was trained on")
+        return
+    variants = Variants(run, None)
+    probe, chats = drift.Probe(variants), answers.chats(variants)
+    trained = answers.greedy(variants, chats)
+    del variants
+    gc.collect()
+    unquantized = copy.copy(run)
+    unquantized.method = "lora"
+    served = Variants(unquantized, None)
+    is_small = probe.report("serving it on the 16-bit base", probe.distance_to(served.model))
+    share = answers.report("on the 16-bit base, the adapter", chats, answers.greedy(served, chats), trained)
+    if is_small and share >= answers.ENOUGH:
+        console.say("advice", "the adapter carries over to the 16-bit base")
+    else:
+        console.warn(
+            "The adapter was trained on the base in 4 bits, and answers otherwise on the 16-bit base that vLLM loads. "
+            "`fa2-recipes merge` keeps the trained model. To serve an adapter, train it with --method lora"
+        )
+
+
+def command(run: SavedModel, folder: Path, rank: int) -> str:
+    """How to serve the adapter in `folder`."""
+    module = f"{folder.name}={folder}"
+    if module.count("=") > 1 or "," in module or module.startswith("-"):
+        module = json.dumps({"name": folder.name, "path": str(folder)})
+    words = ["vllm", "serve", run.base, *(["--revision", run.revision] if run.revision else [])]
+    words += ["--enable-lora", "--max-lora-rank", str(rank), "--lora-modules", module]
+    # vLLM would take both from the base, and the run may have trained with others.
+    words += ["--tokenizer", str(folder), "--chat-template", str(folder / "chat_template.jinja")]
+    return shlex.join(words + ["--trust-remote-code"] * run.trust_remote_code)
+
+
+def _usual(lora: LoraConfig) -> tuple[int, float]:
+    return lora.r, lora.lora_alpha / (lora.r**0.5 if lora.use_rslora else lora.r)
+
+
+def _with_one_rank(
+    lora: LoraConfig, layers: dict[str, Any], stored: dict[str, Tensor]
+) -> tuple[LoraConfig, dict[str, Tensor]]:
+    """The same adapter with the highest rank in each layer, filled up with zeros, and with a scale of 1."""
+    rank, weights = max(layer.r["default"] for layer in layers.values()), {}
+    for name, layer in layers.items():
+        keys = [f"{name}.lora_embedding_{x}" if layer.lora_embedding_A else f"{name}.lora_{x}.weight" for x in "AB"]
+        a, b = _unstacked(layer, *(stored[key].float() for key in keys))
+        weights[keys[0]] = pad(a, (0, 0, 0, rank - a.size(1))).flatten(0, 1)
+        weights[keys[1]] = pad(b * layer.scaling["default"], (0, rank - b.size(2))).permute(1, 2, 0).flatten(1)
+    lora = copy.deepcopy(lora)
+    lora.r, lora.lora_alpha, lora.use_rslora, lora.rank_pattern, lora.alpha_pattern = rank, rank, False, {}, {}
+    return lora, weights
+
+
+def _by_expert(lora: LoraConfig, layers: dict[str, Any], stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Gives each expert its own `gate_proj`, `up_proj` and `down_proj`, in the weights and in `lora`."""
+    weights = dict(stored)
+    for name, layer in layers.items():
+        if getattr(layer, "num_experts", 1) > 1:
+            a, b = _unstacked(layer, *(weights.pop(f"{name}.lora_{x}.weight") for x in "AB"))
+            parts = ["gate_proj", "up_proj"] if layer.parameter_name == "gate_up_proj" else [layer.parameter_name]
+            weights |= _expert_keys(name.removesuffix(".base_layer"), parts, a, b)
+    if weights.keys() != stored.keys():
+        lora.target_modules = {key.partition(".lora_")[0].rpartition(".")[2] for key in weights}
+        lora.target_parameters = None
+    return weights
+
+
+def _expert_keys(name: str, parts: list[str], a: Tensor, b: Tensor) -> Iterator[tuple[str, Tensor]]:
+    for expert in range(len(a)):
+        for part, rows in zip(parts, b[expert].chunk(len(parts)), strict=True):
+            yield f"{name}.{expert}.{part}.lora_A.weight", a[expert]
+            yield f"{name}.{expert}.{part}.lora_B.weight", rows
+
+
+def _unstacked(layer: Any, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """A as `[experts, rank, in]` and B as `[experts, out, rank]`. PEFT stores B with the expert as the last index."""
+    experts = getattr(layer, "num_experts", 1)
+    return a.unflatten(0, (experts, -1)), b.unflatten(1, (-1, experts)).permute(2, 0, 1)

@@ -1,0 +1,122 @@
+"""`export --format adapter`. vLLM is not installed, so its way of reading an adapter is written out in `updates`."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+
+import multimodal
+import pytest
+import tiny
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from fa2_recipes import export
+from fa2_recipes.errors import InputError
+
+PLAIN = dict(use_kernels=False, attn_implementation="eager")
+
+
+def updates(folder):
+    """What the adapter adds to each weight, read with one rank and one scale."""
+    config, weights = (
+        json.loads((folder / "adapter_config.json").read_text()),
+        load_file(folder / "adapter_model.safetensors"),
+    )
+    scale = config["lora_alpha"] / (config["r"] ** 0.5 if config["use_rslora"] else config["r"])
+    found = {}
+    for key in (key for key in weights if ".lora_A." in key):
+        a, b = weights[key], weights[key.replace("lora_A", "lora_B")]
+        assert len(a) == config["r"]
+        found[key.removeprefix("base_model.model.").replace("lora_A.", "")] = scale * b @ a
+    return found
+
+
+def foreign(folder, base, **settings):
+    """Saves an adapter as PEFT makes it, and returns its model."""
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(base, **PLAIN), LoraConfig(**settings))
+    tiny.wake(model)
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", dict(target_modules="all-linear", use_rslora=True)),
+        ("llama", dict(target_modules="all-linear", rank_pattern={"q_proj": 12}, alpha_pattern={"up_proj": 3})),
+        ("qwen3_moe", dict(target_modules="all-linear")),
+        ("qwen3_moe", dict(target_modules=["q_proj"], target_parameters=["mlp.experts.down_proj"])),
+    ],
+    ids=["rslora", "patterns", "all of the experts", "part of the experts"],
+)
+def test_the_keys_are_the_checkpoints_and_the_sum_is_pefts(command, model_of, tmp_path, family, settings):
+    model = foreign(tmp_path / "theirs", model_of(family), **settings)
+    command(export, run=tmp_path / "theirs", format="adapter", output_dir=tmp_path / "out")
+
+    model.merge_and_unload().save_pretrained(tmp_path / "merged")
+    base, merged = multimodal.tensors(model_of(family)), multimodal.tensors(tmp_path / "merged")
+    wanted = {key: merged[key] - value for key, value in base.items() if not torch.equal(merged[key], value)}
+    assert tiny.distance(updates(tmp_path / "out"), wanted) < 1e-4
+
+
+def test_an_adapter_of_a_wrappers_text_model_gets_the_wrappers_keys(command, tmp_path):
+    base = multimodal.save_model(tmp_path / "base", "qwen3_5")
+    theirs = foreign(tmp_path / "theirs", base, target_modules="all-linear")
+    command(export, run=tmp_path / "theirs", format="adapter", output_dir=tmp_path / "out")
+
+    assert updates(tmp_path / "out").keys() < multimodal.tensors(base).keys()
+    ours, ids = PeftModel.from_pretrained(multimodal.load(base), tmp_path / "out"), torch.arange(3, 23)[None]
+    assert tiny.distance(ours(input_ids=ids).logits, theirs(input_ids=ids).logits) < 1e-5
+
+
+def test_qlora_is_measured_on_the_16_bit_base(run_of, command, model_of, tmp_path):
+    out = tmp_path / "it's, here"
+    printed = command(export, run=run_of("sft"), format="adapter", output_dir=out).err
+
+    assert float(re.search(r"16-bit base moved them by ([\d.]+)%", printed)[1]) > 1
+    assert (
+        int(re.search(r"answer to (\d+) of 10 fixed chats", printed)[1]) < 9 and "`fa2-recipes merge` keeps" in printed
+    )
+    words = shlex.split(re.search(r"^serve +(.*)", printed, re.MULTILINE)[1])
+    assert words[:6] == ["vllm", "serve", model_of("llama"), "--enable-lora", "--max-lora-rank", "16"]
+    assert json.loads(words[words.index("--lora-modules") + 1]) == {"name": out.name, "path": str(out)}
+    assert tiny.distance(tiny.Finished(out).weights, tiny.Finished(run_of("sft")).weights) == 0
+
+
+def test_lora_needs_no_such_advice(run_of, command, tmp_path):
+    printed = command(export, run=run_of("sft", method="lora"), format="adapter", output_dir=tmp_path / "out").err
+    assert "same base weights" in printed and "warning" not in printed
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        (dict(use_dora=True), "DoRA"),
+        (dict(modules_to_save=["norm"]), "whole modules"),
+        (dict(trainable_token_indices=[3]), "special tokens"),
+        (dict(init_lora_weights="olora"), "its base's own weights"),
+    ],
+)
+def test_what_vllm_would_drop_is_refused(command, model_of, tmp_path, settings, cause):
+    foreign(tmp_path / "theirs", model_of("llama"), target_modules=["q_proj"], **settings)
+    with pytest.raises(InputError, match=cause):
+        command(export, run=tmp_path / "theirs", format="adapter", output_dir=tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["theirs"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--format", "gguf"], "git clone"),
+        (["--format", "gguf", "--llama_cpp", "."], "holds no convert_hf_to_gguf.py"),
+        (["--format", "adapter", "--quantize", "Q4_K_M"], "no effect"),
+    ],
+)
+def test_wrong_flags_are_refused_before_torch_is_imported(run_of, tmp_path, flags, cause):
+    command = [sys.executable, "-X", "importtime", "-m", "fa2_recipes.export", "--run", run_of("sft")]
+    done = subprocess.run([*command, "--output_dir", tmp_path / "out", *flags], capture_output=True, text=True)
+    assert done.returncode == 2 and cause in done.stderr and not re.search(r"\| +torch$", done.stderr, re.MULTILINE)
