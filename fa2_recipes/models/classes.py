@@ -17,6 +17,7 @@ from transformers import (
 from transformers.modeling_layers import GenericForSequenceClassification
 from transformers.models.auto import modeling_auto
 
+from fa2_recipes import internals
 from fa2_recipes.models.towers import without_towers
 
 _SCORER_MODULE = "modeling_reward"
@@ -55,7 +56,7 @@ def build(architecture: Any, reward: bool, trust_remote_code: bool) -> Any:
     chosen = model_class(architecture, reward)
     with torch.device("meta"):
         if issubclass(chosen, PreTrainedModel):
-            return chosen._from_config(architecture)
+            return internals.from_config(chosen, architecture)
         return chosen.from_config(architecture, trust_remote_code=trust_remote_code)
 
 
@@ -96,8 +97,7 @@ def _is_multimodal(architecture: Any) -> bool:
         return False
     if kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return False
+    wrapper = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[kind]
     with torch.device("meta"):
-        model = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[kind]._from_config(
-            copy.deepcopy(architecture), attn_implementation="eager"
-        )
+        model = internals.from_config(wrapper, copy.deepcopy(architecture), attn_implementation="eager")
     return model.get_decoder() in model.base_model.children() and model.get_output_embeddings() in model.children()

@@ -5,17 +5,16 @@ towers' attributes are None. Saving copies their tensors from the checkpoint, bi
 """
 
 import functools
-import json
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from fa2_recipes import hub
+from fa2_recipes.internals import attention_of, set_attention
 from fa2_recipes.models.checkpoint import Checkpoint, renamer
 
 # Not chat_template.json: a processor would prefer it to the template that the run trained with.
@@ -31,14 +30,13 @@ class WithoutTowers(PreTrainedModel):
     """The name and the revision of the checkpoint that holds them. None for a model without weights."""
 
     def __init__(self, config: Any) -> None:
-        attention = config.get_text_config()._attn_implementation
+        attention = attention_of(config.get_text_config())
         # A tower, or the wrapper itself, may refuse the attention that suits the text model.
-        config._attn_implementation = "eager"
-        config.get_text_config()._attn_implementation = attention
+        set_attention(config, "eager")
+        set_attention(config.get_text_config(), attention)
         super().__init__(config)
         decoder = self.get_decoder()
-        config._attn_implementation = {"": decoder.config._attn_implementation}
-        self._supports_flash_attn, self._supports_sdpa = decoder._supports_flash_attn, decoder._supports_sdpa
+        set_attention(config, {"": attention_of(decoder.config)})
         self.towers = []
         for name, module in list(self.base_model.named_children()):
             if module is not decoder and not _reads_tokens(module):
@@ -47,7 +45,7 @@ class WithoutTowers(PreTrainedModel):
 
     def set_attn_implementation(self, attn_implementation: Any, *args: Any, **kwargs: Any) -> None:
         self.get_decoder().set_attn_implementation(attn_implementation, *args, **kwargs)
-        self.config._attn_implementation = {"": self.get_decoder().config._attn_implementation}
+        set_attention(self.config, {"": attention_of(self.get_decoder().config)})
 
     def save_pretrained(self, save_directory: Any, is_main_process: bool = True, **options: Any) -> None:  # type: ignore[override]
         """Writes the whole checkpoint: the text model as it is now, the towers, and the processor's files."""
@@ -94,18 +92,6 @@ def untouched(model: PreTrainedModel) -> dict[str, Tensor]:
     held = {name for name in model.state_dict() if is_text(model, name)}
     keys = [key for key in checkpoint.weight_keys() if (name := rename(key)) not in held and not name.startswith(heads)]
     return checkpoint.read(keys)
-
-
-def complete(folder: Path, model: PreTrainedModel) -> None:
-    """Adds the towers and the processor's files to a text model that was saved in `folder` as shards with an index."""
-    if tensors := untouched(model):
-        path, shard = folder / "model.safetensors.index.json", "model-towers.safetensors"
-        save_file(tensors, folder / shard, metadata={"format": "pt"})
-        index = json.loads(path.read_bytes())
-        index["weight_map"] |= dict.fromkeys(tensors, shard)
-        index["metadata"]["total_size"] += sum(tensor.nbytes for tensor in tensors.values())
-        path.write_text(json.dumps(index, indent=2) + "\n")
-    copy_processor(model, folder)
 
 
 def copy_processor(model: PreTrainedModel, folder: Path) -> None:
