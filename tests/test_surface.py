@@ -2,8 +2,12 @@
 
 import ast
 import dataclasses
+import functools
+import graphlib
 import importlib
 import inspect
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -59,7 +63,20 @@ FLAGS = {
     "report": "run output",
     "doctor": "explain",
 }
-# Imports point down this list only. The names on one line may use each other.
+# The flags added since the first release.
+MORE_DATA = "data_weights=() encoding chat_template_kwargs=() special_tokens=()"
+MORE_TRAIN = MORE_DATA + (
+    " allow_changed_base=False use_dora=False use_rslora=False metric=() max_new_tokens=256 load_best_model_at_end "
+    "metric_for_best_model greater_is_better early_stopping_patience"
+)
+OPENING = "model allow_changed_base=False load_in_4bit trust_remote_code=False"
+MORE_FLAGS = {
+    **dict.fromkeys(("sft", "dpo", "reward", "plan"), MORE_TRAIN),
+    "preview": MORE_DATA,
+    "eval": OPENING,
+    "chat": OPENING,
+}
+# A module imports from its own line and from the lines below it.
 LAYERS = [
     "__main__ sft dpo reward new preview plan doctor eval chat merge report",
     "fast",
@@ -68,9 +85,11 @@ LAYERS = [
     "objectives",
     "training",
     "execution",
-    "fused parallel batching",
-    "precision data attention models",
-    "ops architecture records hardware processes hub",
+    "fused batching",
+    "models",
+    "parallel",
+    "precision attention data",
+    "ops architecture hub identity records hardware processes internals",
     "cli config errors console __init__",
 ]
 
@@ -102,27 +121,61 @@ def test_prepared_rows_keep_their_fields():
     assert {"train", "eval", "tokenizer", "summary"} <= {field.name for field in dataclasses.fields(Prepared)}
 
 
-@pytest.mark.parametrize("command", FLAGS)
+@pytest.mark.parametrize("command", FLAGS | MORE_FLAGS)
 def test_flags_and_their_defaults(command):
     fields = dataclasses.fields(importlib.import_module(f"fa2_recipes.{command}").Config)
     found = {one.name if one.default in (None, dataclasses.MISSING) else f"{one.name}={one.default}" for one in fields}
-    assert found == set(FLAGS[command].split())
+    assert found == {*FLAGS.get(command, "").split(), *MORE_FLAGS.get(command, "").split()}
 
 
+@functools.cache
 def imports():
-    """Each module's path in the package, with each name that it imports."""
+    """Each module's path in the package, with each name that it imports, inside functions too."""
+    found = []
     for path in PACKAGE.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
+                assert not getattr(node, "level", 0), f"{path} has a relative import"
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from ((path.relative_to(PACKAGE).with_suffix(""), prefix + alias.name) for alias in node.names)
+                found += [(path.relative_to(PACKAGE).with_suffix(""), prefix + alias.name) for alias in node.names]
+    return found
+
+
+def module_of(name):
+    """The path of the module that a dotted name is, or is defined in."""
+    parts = name.split(".")[1:]
+    for path in (Path(*parts), Path(*parts, "__init__"), Path(*parts[:-1]), Path(*parts[:-1], "__init__")):
+        if (PACKAGE / f"{path}.py").is_file():
+            return path
+    raise AssertionError(f"{name} is imported, but does not exist")
+
+
+def inner_imports():
+    return [(path, module_of(name)) for path, name in imports() if name.startswith("fa2_recipes.")]
 
 
 def test_imports_point_down():
-    depth = {name: index for index, layer in enumerate(LAYERS) for name in layer.split()} | {"__version__": 9}
-    ours = [(path, name.split(".")[1]) for path, name in imports() if name.startswith("fa2_recipes.")]
-    assert len(ours) > 100
-    assert [(str(path), name) for path, name in ours if depth[name] < depth[path.parts[0]]] == []
+    depth = {name: index for index, layer in enumerate(LAYERS) for name in layer.split()}
+    assert depth.keys() >= {path.relative_to(PACKAGE).with_suffix("").parts[0] for path in PACKAGE.rglob("*.py")}
+    assert len(inner_imports()) > 100
+    assert [f"{a} imports {b}" for a, b in inner_imports() if depth[b.parts[0]] < depth[a.parts[0]]] == []
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3], ids=["packages", "subpackages", "modules"])
+def test_no_imports_form_a_circle(depth):
+    graph = graphlib.TopologicalSorter()
+    for pair in inner_imports():
+        importer, imported = ("/".join(path.parts[:depth]) for path in pair)
+        if importer != imported:
+            graph.add(importer, imported)
+    graph.prepare()  # raises CycleError, with the circle
+
+
+def test_the_commands_parse_their_flags_without_torch():
+    modules = ", ".join(f"fa2_recipes.{command}" for command in FLAGS | MORE_FLAGS)
+    script = f"import sys, {modules}; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert "fa2_recipes.sft" in loaded and not {"torch", "transformers", "datasets", "pandas"} & set(loaded)
 
 
 @pytest.mark.parametrize(
