@@ -1,4 +1,6 @@
-"""python tests/kills.py FOLDER KILLS: kills SFT, and DPO from its adapter, at seeded moments, and restarts them.
+"""PYTHONPATH=tests python tests/runs/kills.py FOLDER KILLS
+
+Kills SFT, and DPO from its adapter, at seeded moments, and restarts them.
 
 Each attempt is a fork, so that the libraries are imported once. Half of the kills wait for a save to be under way.
 """

@@ -1,12 +1,8 @@
 """A run loses nothing: not to a NaN, a signal, a full disk, a damaged checkpoint or another run."""
 
 import json
-import os
 import resource
 import shutil
-import signal
-import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,62 +10,13 @@ import pytest
 import tiny
 import torch
 from filelock import FileLock
-from transformers import TrainerCallback
+from run_helpers import assert_same_run, contents, names
 
-from fa2_recipes import cli, dpo, sft
+from fa2_recipes import cli, dpo, records, sft
 from fa2_recipes import eval as evaluation
-from fa2_recipes.errors import GuardError, InputError, Stopped
-from fa2_recipes.runs import Run, guards
+from fa2_recipes.errors import GuardError, InputError
+from fa2_recipes.runs import guards
 from fa2_recipes.training.loop import Outcome
-
-
-@pytest.fixture
-def at_step(monkeypatch):
-    """Has the next run call `action(trainer)` as it begins a step."""
-
-    def plan(step, action):
-        train = Run.train
-
-        def train_once(run, trainer):
-            class Act(TrainerCallback):
-                def on_step_begin(self, args, state, control, **_):
-                    if state.global_step + 1 == step:
-                        action(trainer)
-
-            monkeypatch.setattr(Run, "train", train)
-            trainer.add_callback(Act())
-            train(run, trainer)
-
-        monkeypatch.setattr(Run, "train", train_once)
-
-    return plan
-
-
-@pytest.fixture
-def interrupted(train, at_step, tmp_path):
-    """Runs to the end of step 3 of 6, and gets SIGTERM."""
-
-    def run(recipe=sft, **flags):
-        at_step(3, lambda _: os.kill(os.getpid(), signal.SIGTERM))
-        with pytest.raises(Stopped):
-            train(recipe, max_steps=6, **flags)
-        return tiny.Finished(tmp_path / "run")
-
-    return run
-
-
-def names(folder, pattern="*"):
-    return sorted(path.name for path in folder.glob(pattern))
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
-
-
-def assert_same_run(one, other):
-    assert tiny.distance(one.weights, other.weights) == 0
-    for name in ("step", "loss", "eval_loss", "learning_rate", "num_tokens"):
-        assert one.series(name) == other.series(name)
 
 
 def nan_loss(trainer):
@@ -125,19 +72,6 @@ def test_in_fp16_a_skipped_step_is_ordinary_and_a_streak_is_not():
         step(torch.inf)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_saves_and_exits(flags_for, at_step, number):
-    flags = flags_for(sft, max_steps=6)
-    at_step(2, lambda _: os.kill(os.getpid(), number))
-    with pytest.raises(SystemExit) as stop:
-        cli.run(sft.main, sft.Config, tiny.argv(**flags))
-
-    run = tiny.Finished(flags["output_dir"])
-    assert stop.value.code == 128 + number and run.record["status"] == "interrupted"
-    assert names(run.folder, "checkpoint-*") == ["checkpoint-2"]
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-
-
 @pytest.mark.parametrize(
     ("recipe", "flags"),
     [
@@ -164,20 +98,6 @@ def test_a_checkpoint_is_written_when_time_has_passed(train, at_step, monkeypatc
     train(sft, max_steps=5)
 
     assert seen == ["checkpoint-3", "checkpoint-4"]
-
-
-@pytest.mark.parametrize("damage", ["truncate", "flip", "remove"])
-def test_a_damaged_checkpoint_is_ignored(train, interrupted, damage, capsys):
-    path = interrupted(save_steps=2).folder / "checkpoint-3" / "optimizer.pt"
-    data = path.read_bytes()
-    path.unlink()
-    if damage != "remove":
-        path.write_bytes(data[:1000] if damage == "truncate" else data[:-1] + bytes([data[-1] ^ 1]))
-    resumed = train(sft, max_steps=6, save_steps=1)
-
-    said = capsys.readouterr().err
-    assert "checkpoint-3 is ignored: optimizer.pt" in said and "going on after step 2" in said
-    assert_same_run(resumed, train(sft, "unbroken", max_steps=6))
 
 
 @pytest.mark.parametrize("room", [100_000, 400_000], ids=["weights", "optimizer"])
@@ -230,36 +150,6 @@ def test_a_finished_run_says_so_and_stays_as_it_is(train, flags_for, capsys):
     assert contents(flags_for(sft)["output_dir"]) == before
 
 
-def test_overwrite_removes_only_what_a_run_wrote_and_only_once_it_starts(train, rows_of):
-    folder = train(sft, method="full", save_steps=1).folder
-    data = shutil.copy(rows_of("sft"), folder / "mine.jsonl")
-    before = contents(folder)
-    with pytest.raises(InputError, match="matches no such module"):
-        train(sft, overwrite=True, lora_target_modules=["qproj"])
-    assert contents(folder) == before
-
-    train(sft, overwrite=True, data=data)
-    assert Path(data).exists() and not names(folder, "checkpoint-*")
-    assert names(folder, "*.safetensors") == ["adapter_model.safetensors"]
-
-
-@pytest.mark.parametrize("inside", ["", "checkpoint-2"])
-def test_overwrite_never_removes_the_runs_own_input(train, inside):
-    folder = train(sft, save_steps=2).folder
-    before = contents(folder)
-    with pytest.raises(InputError, match="which starting afresh would remove"):
-        train(dpo, adapter=folder / inside, overwrite=True)
-    assert contents(folder) == before
-
-
-def test_a_strangers_files_are_not_replaced(train, tmp_path):
-    (tmp_path / "run").mkdir()
-    (tmp_path / "run/README.md").write_text("mine")
-    with pytest.raises(InputError, match=r"README\.md was not written by a run"):
-        train(sft, overwrite=True)
-    assert (tmp_path / "run/README.md").read_text() == "mine"
-
-
 def test_a_second_run_in_the_folder_is_refused(train, at_step, tmp_path):
     def second(_):
         with pytest.raises(InputError, match="Another run is using"):
@@ -279,34 +169,9 @@ def test_the_run_folder_has_the_documented_format(train):
     files = {"adapter_model.safetensors", "adapter_config.json", "tokenizer.json", "chat_template.jinja"}
     assert files | {"run.json", "metrics.jsonl", "report.html", "README.md"} <= set(names(run.folder))
     assert {"format_version", "status", "config", "versions", "hardware", "data", "audit", "results"} <= set(run.record)
-    assert run.record["format_version"] == 1
+    assert run.record["format_version"] == records.FORMAT_VERSION
     assert {"step", "loss", "grad_norm", "learning_rate", "rewards/margins"} <= set(step)
     assert "eval_loss" in evaluation and "loss" not in evaluation
-
-
-def test_runs_that_are_killed_at_random_end_on_the_same_bits(tmp_path):
-    command = [sys.executable, Path(__file__).with_name("kills.py"), tmp_path, "4"]
-    ended = subprocess.run(command, capture_output=True, text=True, timeout=500)
-
-    assert ended.returncode == 0, ended.stdout + ended.stderr[-3000:]
-    assert ended.stdout.count("identical") == 2
-
-
-def test_a_changed_base_is_refused(train, interrupted, tmp_path):
-    model = tiny.save_model(tmp_path / "model")
-    interrupted(model=model)
-    with (tmp_path / "model/model.safetensors").open("r+b") as file:
-        file.seek(-200_000, os.SEEK_END)
-        file.write(bytes(200_000))
-    with pytest.raises(InputError, match="the base's files were"):
-        train(sft, model=model, max_steps=6)
-
-
-def test_a_kept_copy_of_a_checkpoint_is_left_alone(train, interrupted):
-    folder = interrupted().folder
-    shutil.copytree(folder / "checkpoint-3", folder / "checkpoint-3-keep")
-    train(sft, max_steps=6)
-    assert names(folder, "checkpoint-*") == ["checkpoint-3-keep"]
 
 
 def test_a_refusal_leaves_the_users_own_empty_folder(train, tmp_path):

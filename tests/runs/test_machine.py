@@ -1,0 +1,74 @@
+"""A GPU that PyTorch cannot use, and a machine without a C compiler."""
+
+import os
+
+import pytest
+import torch
+from trl.kernels import chunked_logprob
+
+from fa2_recipes import hardware, sft
+from fa2_recipes.training import machine
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="pretends that the GPU is unusable")
+
+
+@pytest.fixture
+def with_gpu(tmp_path, monkeypatch):
+    """Puts an nvidia-smi on the path that lists a GPU."""
+
+    def install(name, driver, capability):
+        listing, facts = f"GPU 0: {name} (UUID: GPU-1)", f"driver_version, compute_cap\n{driver}, {capability}"
+        (tmp_path / "nvidia-smi").write_text(f'#!/bin/sh\n[ "$1" = -L ] && echo "{listing}" || echo "{facts}"\n')
+        (tmp_path / "nvidia-smi").chmod(0o755)
+        monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("name", "driver", "capability", "build", "needs_driver"),
+    [
+        ("NVIDIA A100", "535.104.05", "8.0", "cu126", False),
+        ("Tesla V100", "580.65.06", "7.0", "cu126", False),
+        ("NVIDIA H100", "580.65.06", "9.0", "cu130", False),
+        ("NVIDIA B200", "570.86.10", "10.0", "cu130", True),
+        ("Tesla T4", "470.57.02", "7.5", "cu126", True),
+    ],
+)
+def test_the_fix_suits_the_driver_and_the_gpu(with_gpu, monkeypatch, name, driver, capability, build, needs_driver):
+    with_gpu(name, driver, capability)
+    cause, fix = hardware.unusable_gpu()
+    assert name in cause and "pip install" in fix and f"/whl/{build}`" in fix
+    assert ("Update the NVIDIA driver" in fix) == needs_driver
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert hardware.unusable_gpu() is None
+
+
+def test_a_run_on_the_cpu_beside_a_gpu_warns_at_its_start_and_its_end(with_gpu, train, capsys):
+    with_gpu("NVIDIA A100", "535.104.05", "8.0")
+    train(sft, max_steps=1)
+    for part in capsys.readouterr().err.partition("finished  ")[::2]:
+        assert "WARNING: THE GPU IS NOT USED" in part and "pip install --force-reinstall torch==" in part
+
+
+@pytest.mark.parametrize(("capability", "is_usable"), [((7, 0), False), ((8, 9), True)])
+def test_a_gpu_that_the_build_has_no_kernels_for(monkeypatch, capability, is_usable):
+    answers = dict(is_available=True, device_count=1, get_device_name="GPU", get_device_capability=capability)
+    for name, answer in (answers | dict(get_arch_list=["sm_75", "sm_86", "sm_120", "compute_120"])).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    assert (hardware.unusable_gpu() is None) == is_usable
+
+
+def test_without_a_compiler_trls_head_takes_no_triton(monkeypatch, tmp_path):
+    monkeypatch.setenv("CC", "false")
+    assert hardware.triton_obstacle.__wrapped__() == "false cannot compile against Python.h"
+    monkeypatch.delenv("CC")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert hardware.triton_obstacle.__wrapped__() == "there is no C compiler"
+
+    monkeypatch.setattr(chunked_logprob, "_TRITON_AVAILABLE", True)
+    assert chunked_logprob._use_triton(torch.device("cuda"))
+    machine.turn_off_triton()
+    assert not chunked_logprob._use_triton(torch.device("cuda"))
