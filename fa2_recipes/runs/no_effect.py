@@ -23,9 +23,9 @@ def warn(config: TrainConfig, config_class: type, settings: dict[str, Any]) -> l
     args = config_class(**settings)
     changed = [field.name for field in dataclasses.fields(config) if getattr(config, field.name) != field.default]
     given = {*changed, *key_values("trainer_args", config.trainer_args)}
-    reasons: dict[str, str] = {}
-    for found in (_adapter(config, args), _loss(args), _optimizer(args), _timing(args), trl_fields.UNUSED.items()):
-        reasons = dict(found) | reasons
+    reasons = trl_fields.UNUSED
+    for found in (_adapter(config, args), _loss(args), _optimizer(args), _timing(args), _rows(config, args)):
+        reasons = reasons | dict(found)
     idle = {name: reason for name, reason in reasons.items() if name in given}
     for reason in dict.fromkeys(idle.values()):
         names = [f"--{name}" for name in idle if idle[name] == reason]
@@ -73,8 +73,19 @@ def _timing(args: Any) -> Reasons:
         yield "num_train_epochs", "--max_steps takes its place"
     if args.eval_strategy != "steps":
         yield "eval_steps", f"--eval_strategy is {args.eval_strategy.value}"
+    if args.eval_strategy == "no":
+        yield "eval_delay", "--eval_strategy is no"
     if args.save_strategy != "steps":
         yield "save_steps", f"--save_strategy is {args.save_strategy.value}"
+
+
+def _rows(config: TrainConfig, args: Any) -> Reasons:
+    if not config.metric:
+        yield "max_new_tokens", "answers are generated only for --metric"
+    if config.fast:
+        yield "pad_to_multiple_of", "packed rows are not padded, and only --fast false asks for padded ones"
+    if args.train_sampling_strategy == "sequential":
+        yield "data_seed", "--train_sampling_strategy sequential does not shuffle"
 
 
 def _unread_optim_args(args: Any) -> list[str]:
