@@ -10,13 +10,14 @@ from fa2_recipes.config.data import DataConfig
 from fa2_recipes.config.lora import LoraFlags
 from fa2_recipes.config.model import require
 from fa2_recipes.config.scoring import ScoringFlags
+from fa2_recipes.config.upload import UploadFlags
 from fa2_recipes.errors import InputError
 
 _UNITS = {"kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12, "kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 
 
 @dataclass(kw_only=True)
-class TrainConfig(ScoringFlags, LoraFlags, DataConfig):
+class TrainConfig(UploadFlags, ScoringFlags, LoraFlags, DataConfig):
     output_dir: str | None = None
     """The run folder. Default: runs/RECIPE-MODEL. The same command resumes the run in it."""
     overwrite: bool = False

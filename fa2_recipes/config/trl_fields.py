@@ -75,7 +75,6 @@ UNSUPPORTED = _by_field(
         ),
         "Optimizers that update layer by layer step before the guards have seen the gradients.": "optim_target_modules",
         "It would be stored in run.json. Run `hf auth login`, or set HF_TOKEN.": "hub_token",
-        "Upload the finished folder with `hf upload`.": "push_to_hub",
     }
 )
 # Nothing reads these. As flags or keys they are passed over, and --trainer_args warns of them.
@@ -94,16 +93,16 @@ UNUSED = _by_field(
         "every step is logged": "logging_first_step",
         "the run plans its memory itself": "torch_empty_cache_steps",
         "the reference is the model at its start": "ref_model_mixup_alpha ref_model_sync_steps",
-        "the Trainer uploads nothing": "hub_strategy hub_always_push hub_revision hub_private_repo hub_model_id",
+        "--push_to_hub uploads once, at the end, to the main branch": "hub_strategy hub_always_push hub_revision",
     }
 )
 # The rest reach TRL as they are, through --trainer_args.
 CHOICES = {*("lr_scheduler_type", "optim", "eval_strategy", "save_strategy", "log_level", "log_level_replica")}
 CHOICES |= {"train_sampling_strategy", "ddp_backend", "loss_type", "f_divergence_type"}
-TEXT = CHOICES | {"run_name", "project", "trackio_space_id", "trackio_bucket_id", "pad_token", "hub_model_id"}
+TEXT = CHOICES | {"run_name", "project", "trackio_space_id", "trackio_bucket_id", "pad_token"}
 DPO_ONLY = {"loss_weights", "ld_alpha", "f_divergence_type", "f_alpha_divergence_coef", "use_weighting", "discopop_tau"}
 FORWARDED = {
-    *(TEXT - {"hub_model_id"} | DPO_ONLY),
+    *(TEXT | DPO_ONLY),
     *("lr_scheduler_kwargs", "warmup_steps", "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
     *("max_grad_norm", "tf32", "use_cache", "log_on_each_node", "disable_tqdm", "trackio_static_space_id", "debug"),
     *("eval_steps", "eval_delay", "eval_on_start", "save_total_limit"),
@@ -113,6 +112,7 @@ FORWARDED = {
 }
 # Flags of ours that --trainer_args takes too, as it did before they were flags.
 ALSO_TRAINER_ARGS = {"load_best_model_at_end", "metric_for_best_model", "greater_is_better"}
+ALSO_TRAINER_ARGS |= {"push_to_hub", "hub_model_id", "hub_private_repo"}
 DPO_FLAGS = {"beta", "loss_type", "label_smoothing"}
 
 _HARMLESS = {"truncation_mode": "keep_start", "bnb_4bit_quant_type": "nf4", "resume_from_checkpoint": "true"}

@@ -49,18 +49,22 @@ def write(variants: Variants, folder: Path, dtype: torch.dtype, shard_bytes: int
     config.architectures = [type(blank).__name__]
     config.dtype = config.get_text_config().dtype = dtype
     if variants.run.task != "reward":
-        generation = copy.deepcopy(model.generation_config)
-        stops = stop_ids(model, tokenizer)
-        generation.eos_token_id, generation.pad_token_id = stops, tokenizer.pad_token_id
-        config.get_text_config().eos_token_id = stops[0]
-        # Not `save_pretrained`, which refuses the stray sampling settings that many published models have.
-        generation.to_json_file(folder / "generation_config.json")
+        config.get_text_config().eos_token_id = stop_ids(model, tokenizer)[0]
+        write_generation_config(model, tokenizer, folder)
     if blank.is_remote_code():
         custom_object_save(blank, folder, config=config)
     classes.write_class(blank, folder)
     towers.copy_processor(blank, folder)
     config.save_pretrained(folder)
     write_tokenizer(variants.run, tokenizer, folder)
+
+
+def write_generation_config(model: Any, tokenizer: Any, folder: Path) -> None:
+    """Saves the model's own settings for generation, with the template's end of turn among the stop tokens."""
+    generation = copy.deepcopy(model.generation_config)
+    generation.eos_token_id, generation.pad_token_id = stop_ids(model, tokenizer), tokenizer.pad_token_id
+    # Not `save_pretrained`, which refuses the stray sampling settings that many published models have.
+    generation.to_json_file(folder / "generation_config.json")
 
 
 def write_tokenizer(run: SavedModel, tokenizer: Any, folder: Path) -> None:

@@ -2,7 +2,7 @@
 
 import fnmatch
 import shlex
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,12 @@ from fa2_recipes.errors import GuardError, InputError, first_line
 
 # Left beside a new model, an earlier upload's weights would be loaded in its place.
 _WEIGHTS = ("model*.safetensors*", "adapter_config.json", "adapter_model.safetensors")
+_MORE_TEMPLATES = "additional_chat_templates"
 # Only these leave the machine. A run's records, its report and its held-out rows hold the user's data.
 _MODEL_FILES = (
     *_WEIGHTS, "README.md", "config.json", "generation_config.json", "*processor_config.json", "tokenizer*",
     "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "chat_template.jinja", "*.py", "*.gguf",
-    "Modelfile",
+    "Modelfile", f"{_MORE_TEMPLATES}/*.jinja",
 )  # fmt: skip
 _LOG_IN = "Run `hf auth login` or set HF_TOKEN, with a token that may write."
 
@@ -48,12 +49,13 @@ def prepare(flags: UploadFlags, folder: Path) -> str | None:
         raise InputError(f"Cannot reach the Hub: {first_line(error)}", fix) from error
 
 
-def push(repository: str | None, folder: Path, written: Iterable[str] | None = None) -> None:
+def push(repository: str | None, folder: Path, written: Collection[str] | None = None) -> None:
     """Uploads the model in `folder` to what `prepare` returned. `written` names our files, if others are there too."""
     if repository is None:
         return
-    names = sorted(path.name for path in folder.iterdir() if path.is_file())
-    names = _matching(names if written is None else sorted({*names} & {*written}), _MODEL_FILES)
+    ours = [path for path in folder.iterdir() if written is None or path.name in written]
+    ours += [path for parent in ours if parent.name == _MORE_TEMPLATES for path in parent.iterdir()]
+    names = _matching(sorted(path.relative_to(folder).as_posix() for path in ours if path.is_file()), _MODEL_FILES)
     api = HfApi()
     try:
         earlier = [file.rfilename for file in getattr(_find(repository), "siblings", None) or ()]

@@ -18,6 +18,8 @@ from peft.tuners.lora import LoraLayer
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers import GenerationConfig
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from fa2_recipes import console, data, hub
 from fa2_recipes.config.model import require
@@ -70,7 +72,11 @@ def write(run: SavedModel, folder: Path) -> int:
     lora.save_pretrained(str(folder))
     weights = {key: value.contiguous().clone() for key, value in stored.items() if ".lora_" in key}
     save_file(weights, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-    merging.write_tokenizer(run, data.load_tokenizer(config), folder)
+    tokenizer = data.load_tokenizer(config)
+    merging.write_tokenizer(run, tokenizer, folder)
+    if hub.find_file(run.base, GENERATION_CONFIG_NAME, run.revision):
+        base.generation_config = GenerationConfig.from_pretrained(run.base, revision=run.revision)
+    merging.write_generation_config(base, tokenizer, folder)
     merging.write_card(run, folder, merged_as=None)
     return min(rank for rank in _RANKS if rank >= lora.r)
 
@@ -106,8 +112,9 @@ def command(run: SavedModel, folder: Path, rank: int) -> str:
         module = json.dumps({"name": folder.name, "path": str(folder)})
     words = ["vllm", "serve", run.base, *(["--revision", run.revision] if run.revision else [])]
     words += ["--enable-lora", "--max-lora-rank", str(rank), "--lora-modules", module]
-    # vLLM would take both from the base, and the run may have trained with others.
+    # vLLM would take these from the base, and the run may have trained with another template or end of turn.
     words += ["--tokenizer", str(folder), "--chat-template", str(folder / "chat_template.jinja")]
+    words += ["--generation-config", str(folder)]
     return shlex.join(words + ["--trust-remote-code"] * run.trust_remote_code)
 
 

@@ -20,7 +20,7 @@ _TWO_ROTARY_TABLES = ("gemma3_text", "gemma3n_text", "olmo3")
 _SENTENCEPIECE = "tokenizer.model"
 
 
-def respell(folder: Path, tokenizer: Any, sources: Iterable[tuple[str, str | None]]) -> None:
+def respell(folder: Path, tokenizer: Any, sources: Iterable[tuple[str | None, str | None]]) -> None:
     """Rewrites the files in `folder`, where `tokenizer` was saved.
 
     `sources` are the names and revisions of the models that the tokenizer came from. The first that has a
@@ -32,7 +32,7 @@ def respell(folder: Path, tokenizer: Any, sources: Iterable[tuple[str, str | Non
     for name, revision in sources:
         # A run of all weights outlives its base.
         with suppress(InputError):
-            if path := hub.find_file(name, _SENTENCEPIECE, revision):
+            if name and (path := hub.find_file(name, _SENTENCEPIECE, revision)):
                 (folder / _SENTENCEPIECE).write_bytes(path.read_bytes())
                 return
 

@@ -23,6 +23,8 @@ from fa2_recipes.config import TrainConfig
 from fa2_recipes.data import Prepared
 from fa2_recipes.errors import InputError, Stopped
 from fa2_recipes.execution import preflight
+from fa2_recipes.export import upload
+from fa2_recipes.models import portable
 from fa2_recipes.precision.audit import Audit, check_weights
 from fa2_recipes.runs import comparison, launch, no_effect, settings, storage, summary
 from fa2_recipes.runs.folder import REPLACED, RunFolder
@@ -48,6 +50,7 @@ class Run:
         self._audit = Audit()
         self._signals, self._holding_signals = Signals(), ExitStack()
         self._has_begun = False
+        self._tokenizer_sources = [(config.adapter, None), (base, hub.base_revision(config))]
         # The file of a copied recipe. There is none in a notebook.
         recipe = Path(getattr(sys.modules.get(type(config).__module__), "__file__", None) or "")
         adapter = config.adapter and hub.find_file(config.adapter, "adapter_model.safetensors")
@@ -77,7 +80,14 @@ class Run:
             machine.prepare()
             if self._config.max_memory or hardware.device().type == "cuda":
                 self._check_memory()
-            self._resume = processes.on_first(lambda: self._folder.open(self._record))
+            try:
+                self._resume = processes.on_first(lambda: self._folder.open(self._record))
+            except Stopped:
+                # The run is finished already, but its upload may have failed or not have been asked for.
+                if finished := self._folder.earlier:
+                    upload.push(upload.prepare(self._config, self.output_dir), self.output_dir, finished["files"])
+                raise
+            self._repository = processes.on_first(lambda: upload.prepare(self._config, self.output_dir))
             self._entered = stack.pop_all()
         if not sys.stderr.isatty() or processes.rank():
             transformers_logging.disable_progress_bar()
@@ -155,6 +165,9 @@ class Run:
             if self._owns_group and (error is None or isinstance(error, Stopped)):
                 dist.barrier()
                 dist.destroy_process_group()
+            # Last, so that no other process waits for it. Only the first one's record says that the run is finished.
+            if error is None and self._record["status"] == "finished":
+                upload.push(self._repository, self.output_dir, self._record["files"])
 
     def _record_early_end(self, error: BaseException | None) -> None:
         start = self._resume[0] if self._resume else 0
@@ -198,6 +211,7 @@ class Run:
         self._on_first(self._folder.drop_replaced)
 
     def _publish(self, staging: Path, trainer: Any) -> None:
+        portable.respell(staging, self._rows.tokenizer, self._tokenizer_sources)
         written = sorted(staging.iterdir())
         # The names are recorded first, so that a crash in between leaves no file without an owner.
         self._record["files"] = sorted({*self._record["files"], *(path.name for path in written)})

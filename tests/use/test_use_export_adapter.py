@@ -87,9 +87,12 @@ def test_qlora_is_measured_on_the_16_bit_base(run_of, command, model_of, tmp_pat
     assert tiny.distance(tiny.Finished(out).weights, tiny.Finished(run_of("sft")).weights) == 0
 
 
-def test_lora_needs_no_such_advice(run_of, command, tmp_path):
-    printed = command(export, run=run_of("sft", method="lora"), format="adapter", output_dir=tmp_path / "out").err
+def test_lora_needs_no_such_advice_and_stops_where_it_was_trained_to(run_of, command, model_of, tmp_path):
+    run = run_of("sft", method="lora", model=model_of("llama", eos_token_id=0))
+    printed = command(export, run=run, format="adapter", output_dir=tmp_path / "out").err
     assert "same base weights" in printed and "warning" not in printed
+    assert f"--generation-config {tmp_path / 'out'}" in printed
+    assert json.loads((tmp_path / "out/generation_config.json").read_text())["eos_token_id"] == [2, 0]
 
 
 @pytest.mark.parametrize(
