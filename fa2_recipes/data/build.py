@@ -17,6 +17,7 @@ from fa2_recipes.data.readers.sources import Source
 from fa2_recipes.data.rows import BadRow, Dropped, Findings, Row
 from fa2_recipes.data.tokens.encode import encode
 from fa2_recipes.data.tokens.sequences import Origin, Tokenizing, Tokens, question_key, record_batch, schema
+from fa2_recipes.data.tokens.tokenizer import named
 from fa2_recipes.errors import InputError
 
 BROKEN = "broken"
@@ -44,6 +45,7 @@ class Builder:
             "top_id": 0,
             "typed": Counter(),
             "corrections": Counter(),
+            "unmet_ids": steps.template.tokenizer.convert_tokens_to_ids(named(steps.template.tokenizer)),
         }
         self.facts |= {"dropped": {}, "notes": {}, "events": {}}
 
@@ -120,6 +122,7 @@ class Builder:
         if kept:
             ids = np.concatenate([column for tokens, _ in kept for column in tokens.columns])
             self.facts["top_id"] = max(self.facts["top_id"], int(ids.max()))
+            self.facts["unmet_ids"] = [token for token in self.facts["unmet_ids"] if token not in ids]
         return kept
 
     def _count_kept(self, made: list[Tokens], origin: Origin, is_raw: bool, found: Findings) -> None:

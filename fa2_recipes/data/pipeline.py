@@ -158,7 +158,10 @@ def _read(
         token = steps.template.tokenizer.convert_ids_to_tokens(facts["top_id"])
         cause = f"The rows use the token {token} (id {facts['top_id']}), and the model has {vocabulary:,} embeddings."
         raise InputError(cause, "Use the model's own tokenizer and template, or resize its embeddings first.")
-    return table, record
+    unmet = steps.template.tokenizer.convert_ids_to_tokens(facts["unmet_ids"])
+    return table, record | {
+        "unmet_tokens": [token for token in unmet if token in config.special_tokens and not held_out]
+    }
 
 
 def _fingerprint(*digests: np.ndarray) -> str:

@@ -14,7 +14,7 @@ Summary = dict[str, Any]
 _BINS = 8
 _SHOWN_SOURCES = 5
 _DIVIDED = {"windows": "windows of raw text", "turns": "rows, as the template writes earlier answers otherwise"}
-_CHECK_ENCODING = "Check its accents with preview, and give --encoding if they are wrong"
+_CHECK_ENCODING = "Check its accents with preview, and give --encoding if they are wrong (utf-8 finds a damaged byte)"
 _ABOUT_LOSS = re.compile("loss|mask|train|weight", re.IGNORECASE)
 
 
@@ -88,6 +88,8 @@ def warnings(part: Summary, max_length: int) -> list[str]:
     for name in dict.fromkeys(name for source in part["sources"] for name in source["unused_columns"]):
         if may_be_asked(name):
             lines.append(f"The column {name!r} is not used. If it is a part of the question, name it with --columns")
+        if name in ("enable_thinking", "reasoning_effort"):
+            lines.append(f"The column {name!r} is not used. Put it into an object in a column chat_template_kwargs")
     for key in dict.fromkeys(key for source in part["sources"] for key in source["unused_keys"]):
         if _ABOUT_LOSS.search(key):
             lines.append(f'The message key {key!r} is not used. "weight": 0 keeps an answer out of the loss')
@@ -97,6 +99,8 @@ def warnings(part: Summary, max_length: int) -> list[str]:
         stay = f"{total:,} typed control tokens stay" if total > 1 else "1 typed control token stays"
         which = f"{' '.join(met[:5])}{' ...' * (len(met) > 5)}; --special_tokens makes one a real token"
         lines.append(f"In {rows(typed['count'])}, {stay} text ({which}): {_first(typed['first'], typed['count'])}")
+    if unmet := part["unmet_tokens"]:
+        lines.append(f"No row holds {' '.join(unmet)}, which --special_tokens names. Check the spelling")
     if part["cut"]:
         where = _first(part["first_cut"], part["cut"])
         lines.append(f"{rows(part['cut'])} cut to {max_length:,} tokens, losing the end of an answer: {where}")

@@ -38,7 +38,8 @@ def test_rows_that_cannot_teach_are_counted_by_reason(prepare, capsys):
     assert dropped(prepared) == {
         "empty answer": [1, 2],
         "empty question": [3],
-        "no answer": [4, 5],
+        "no answer": [4],
+        "every answer is marked as not to be trained": [5],
         "nothing to train on within --max_length": [6],
     }
     summary = json.loads(json.dumps(prepared.summary))

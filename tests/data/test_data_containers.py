@@ -39,6 +39,25 @@ SPELLINGS = {
     "cr.jsonl": jsonl(ROWS).replace("\n", "\r"),
     "joined-boms.jsonl": "".join("\ufeff" + jsonl([row]) for row in ROWS),
     "commas.jsonl": jsonl(ROWS).replace("}\n", "},\n"),
+    "fenced.jsonl": f"```jsonl\n{jsonl(ROWS)}```\n",
+    "fenced.json": f"```json\n{json.dumps(ROWS, indent=1)}\n```",
+    "fenced.txt": f"```json\n{json.dumps(ROWS)}\n```",
+    "fenced.csv": f"```csv\n{table()}```\n",
+    "tildes.jsonl": f"~~~json\n{jsonl(ROWS)}~~~\n",
+    "comments.jsonl": "# Asked in May\n" + jsonl(ROWS).replace("}\n", "} // checked\n/* next,\tplease */\n"),
+    "comments.json": "// Asked in May\n" + json.dumps(ROWS, indent=1).replace('",\n', '", # checked\n'),
+    "comments.csv": "# Asked in May, by us\n" + table(),
+    "inner-commas.jsonl": jsonl(ROWS).replace("}\n", ",},\n"),
+    "inner-commas.json": json.dumps(ROWS, indent=1).replace('"\n }', '",\n }').replace("}\n]", "},\n]"),
+    "no-break.jsonl": jsonl(ROWS).replace('": ', '":\xa0'),
+    "no-break.csv": table(header=("question\xa0", "\xa0answer")),
+    "no-newlines.jsonl": "".join(map(json.dumps, ROWS)),
+    "dos.jsonl": jsonl(ROWS) + "\x1a",
+    "packed-unnamed.jsonl": gzip.compress(jsonl(ROWS).encode()),
+    "by-column.jsonl": json.dumps(pd.DataFrame(ROWS).to_dict("list")) + "\n",
+    "pandas-table.json": pd.DataFrame(ROWS).to_json(orient="table"),
+    "bom.csv": table().encode("utf-8-sig"),
+    "mac.csv": table().replace("\r\n", "\r").encode("mac-roman"),
     "pretty.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "array.jsonl": json.dumps(ROWS),
     "array.json": json.dumps(ROWS, indent=1),
@@ -148,6 +167,47 @@ def test_a_guessed_encoding_is_announced(prepare, encoding, pair):
     assert "not UTF-8" in prepared.summary["warnings"][0]
 
 
+def test_encoding_overrules_the_guess(prepare, refusal):
+    prepared = prepare(table().encode("cp850"), "a.csv", encoding="cp850")
+    assert (exchanges(prepared), prepared.summary["warnings"]) == (PAIRS, [])
+    assert "--encoding" in refusal(name="a.csv", encoding="utf-8")
+    assert "--encoding" in refusal(name="a.csv", encoding="utf-16")
+    assert "unknown" in refusal(name="a.csv", encoding="ansi-ish")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "é",
+        '<meta charset="windows-1252"> café',
+        "# -*- coding: cp1252 -*-\ncafé",
+        "\x1b[31mred\x1b[0m é",
+        "+AGEAYg- ~{abcd~}",
+        *("x" * shift + "日本語" * 120_000 for shift in range(3)),
+        "x" * 1_100_000 + "é",
+    ],
+    ids=lambda text: ascii(text[:12]),
+)
+def test_utf8_is_never_taken_for_another_encoding(text):
+    assert [row.value["answer"] for row in read_back("a.csv", table(rows=[("Q", text)]))] == [text]
+
+
+def test_parquet_reads_only_the_columns_in_use(prepare):
+    pq.write_table(pa.Table.from_pylist([row | {"scan": "x" * 100} for row in ROWS]), "a.parquet")
+    scan = pq.read_metadata("a.parquet").row_group(0).column(2)
+    with Path("a.parquet").open("r+b") as file:
+        file.seek(scan.dictionary_page_offset)
+        file.write(b"\xff" * scan.total_compressed_size)
+    prepared = prepare(name="a.parquet")
+    assert (exchanges(prepared), prepared.summary["sources"][0]["unused_columns"]) == (PAIRS, ["scan"])
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+def test_a_table_by_column_may_be_longer_than_a_row(name):
+    columns = {"question": ["q" * 100_000] * 170, "answer": ["a"] * 170}
+    assert len(read_back(name, json.dumps(columns) + "\n")) == 170
+
+
 def test_one_damaged_byte_breaks_only_its_row(prepare, refusal):
     content = jsonl(ROWS).encode() + b'{"question": "caf\xe9", "answer": "x"}\n'
     assert "line 4: 'question' holds a damaged character" in refusal(content, encoding="utf-8")
@@ -161,6 +221,15 @@ def test_plain_text_is_read_by_paragraph_or_by_line(prepare):
 
 def test_a_single_row_is_not_taken_for_a_wrapper(prepare):
     assert exchanges(prepare([ROWS[0] | {"documents": [{"text": "a source"}]}])) == PAIRS[:1]
+    chat = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
+    for name in ("a.jsonl", "a.json"):
+        for row in (
+            {"messages": chat, "examples": ROWS},
+            {"conversation": [{"human": "Q", "assistant": "A"}]},
+            {"prompt": chat[:1], "completion": chat[1:]},
+            {"contents": [{"role": turn["role"], "parts": [{"text": turn["content"]}]} for turn in chat]},
+        ):
+            assert exchanges(prepare([row], name)) == [("Q", "A")]
 
 
 def test_rows_are_placed_by_line_or_else_counted(prepare):

@@ -85,7 +85,8 @@ class Columns:
         return fold(name) in _ROLE_OF or fold(name) in self._named_role
 
     def used(self, name: str) -> bool:
-        return self.known(name) or masks.is_verdict(name)
+        """Whether a table's column is read. Vertex keeps both sides of a pair in `completions`."""
+        return self.known(name) or (masks.is_verdict(name) if self.task == "sft" else name == "completions")
 
     def require_named(self) -> None:
         """After the last row: a column that no row has used is a mistake in the flag."""

@@ -63,8 +63,10 @@ class Reading:
 
     def example(self) -> Example:
         cells = self.cells
+        lists = [name for name in self.layout.verdicts if "messages" in cells and isinstance(self.record[name], list)]
         for column in self.layout.verdicts:
-            masks.check_verdict(column, self.record[column], self.found)
+            if column not in lists:
+                masks.check_verdict(column, self.record[column], self.found)
         if "text" in cells:
             if not (raw := self._text("text")).strip():
                 raise Dropped("empty text")
@@ -80,6 +82,8 @@ class Reading:
             chat = self._continued(chat, "answer")
             if reasoning := self._text("reasoning"):
                 chat[-1]["reasoning_content"] = reasoning
+        for column in lists:
+            masks.apply_list(column, self.record[column], chat, self.found)
         chat = self._with_system(chat)
         _require_substance(chat)
         return Chat(chat, offered, variables)
@@ -182,7 +186,8 @@ class Reading:
 def _require_substance(chat: list[Message]) -> None:
     answers = [at for at, turn in enumerate(chat) if turn["role"] == "assistant" and "weight" not in turn]
     if not answers:
-        raise Dropped("no answer")
+        is_masked = any("weight" in turn for turn in chat)
+        raise Dropped("every answer is marked as not to be trained" if is_masked else "no answer")
     if not all(chat[at]["content"].strip() or "tool_calls" in chat[at] for at in answers):
         raise Dropped("empty answer")
     before = chat[: answers[-1]]

@@ -4,16 +4,17 @@ from typing import Any
 
 from fa2_recipes.data import corrections
 from fa2_recipes.data.layouts.cells import fold
-from fa2_recipes.data.rows import BadRow, Dropped, Findings
+from fa2_recipes.data.rows import BadRow, Dropped, Findings, Message
 
 # Names are folded. False or 0 under one of the first kind keeps a turn out of the loss, and true or 1 under the second.
 _TRAINED = {"weight", "loss", "lossweight", "lossmask", "lossscale", "steplossmask", "useloss", "label", "learn"}
 _TRAINED |= {"train", "trained", "trainable", "training", "trainon", "dotrain", "shouldtrain", "includeinloss"}
-_TRAINED |= {"computeloss", "calculateloss"}
+_TRAINED |= {"computeloss", "calculateloss", "istrainable", "istrained", "totrain", "withloss", "hasloss"}
 _MASKED = {"masked", "ismasked", "mask", "maskloss", "ignore", "ignoreloss", "noloss", "skiploss", "excludefromloss"}
 KEYS = _TRAINED | _MASKED
-_VERDICTS = {"label", "ktotag"}
-_WORDS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+# In a column of one of these names, 0 may be a class or a measurement.
+_AMBIGUOUS = {"label", "loss", "mask"}
+_WORDS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
 
 
 def is_masked(fields: dict[str, Any], what: str, found: Findings) -> bool:
@@ -35,14 +36,14 @@ def is_masked(fields: dict[str, Any], what: str, found: Findings) -> bool:
 
 def is_verdict(column: str) -> bool:
     """Whether a column may say that its row is not to be trained, as the `label` of thumbs-up data does."""
-    return fold(column) in _VERDICTS or fold(column) in KEYS
+    return fold(column) in KEYS or fold(column) == "ktotag"
 
 
 def check_verdict(column: str, value: Any, found: Findings) -> None:
-    """Raises Dropped for a row that is marked as bad. Only true and false count, since 0 may be a class."""
+    """Raises Dropped for a row that is marked as bad."""
     truth = _WORDS.get(str(value).strip().lower())
     is_bad = truth == (fold(column) in _MASKED)
-    if is_bad and (_is_boolean(value) or fold(column) in ("lossweight", "lossmask", "ktotag")):
+    if is_bad and (_is_boolean(value) or fold(column) not in _AMBIGUOUS):
         found.corrections.add(corrections.MASKS)
         raise Dropped(f"{column} is {str(value).strip().lower()}")
     if not _is_boolean(value):
@@ -51,6 +52,19 @@ def check_verdict(column: str, value: Any, found: Findings) -> None:
             found.notes.add(
                 f"{column!r} is {value}, which may be a class, so the row is trained (true or false decide)"
             )
+
+
+def apply_list(column: str, values: list[Any], chat: list[Message], found: Findings) -> None:
+    """Masks the answers of `chat` by a column that holds a value for each message, or for each answer."""
+    answers = [turn for turn in chat if turn["role"] == "assistant"]
+    turns = chat if len(values) == len(chat) else answers
+    if len(values) != len(turns):
+        found.notes.add(f"{column!r} has no effect, as it holds no value for each message or each answer")
+        return
+    for turn, value in zip(turns, values, strict=True):
+        if turn["role"] == "assistant" and is_masked({fold(column): value}, repr(column), found):
+            turn["weight"] = 0
+            found.corrections.add(corrections.MASKS)
 
 
 def _is_boolean(value: Any) -> bool:

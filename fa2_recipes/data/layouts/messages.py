@@ -106,7 +106,8 @@ def _with_roles(item: dict[str, Any], fields: dict[str, Any], what: str) -> list
     if "type" in fields and (kind := parts.kind_of(item)) in (*parts.CALL, *parts.RESULT, *parts.REASONING):
         return [{"role": kind, "content": item if kind in parts.REASONING else [item]}]
     keys = {role: [key for key in names if key in fields] for role, names in _EXCHANGE.items()}
-    if not (len(keys["user"]) == len(keys["assistant"]) == 1):
+    is_one_turn = len(fields.keys() - masks.KEYS) == 1 and any(keys.values())
+    if not (is_one_turn or len(keys["user"]) == len(keys["assistant"]) == 1):
         raise BadRow(f"{what} has no role; its keys are {', '.join(map(repr, item))}", "Give it a `role`.")
     turns = [{"role": role, "content": fields[key]} for role, names in keys.items() for key in names]
     taken = {key for names in keys.values() for key in names} | {"role", "from"}

@@ -1,4 +1,4 @@
-"""Opens a file as text. Its name gives the compression, and chardet or --encoding the encoding."""
+"""Opens a file as text. chardet finds the encoding, unless --encoding names it."""
 
 import bz2
 import gzip
@@ -12,15 +12,17 @@ import chardet
 
 from fa2_recipes.data.rows import MAX_CHARACTERS, BadRow, too_large
 
-UNPACK: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_UNPACK: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip.open, b"BZh": bz2.open, b"\xfd7z": lzma.open}
 # What editors and spreadsheets save in. Among all of chardet's encodings, a short file matches rare ones by chance.
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", *(f"utf-{bits}{end}" for bits in (16, 32) for end in ("", "-le", "-be")))
-_LEGACY = (*(f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))), "gb18030", "big5", "euc-jp", "koi8-r")
+_PAGES = (f"cp{page}" for page in (850, 874, 932, 949, *range(1250, 1259)))
+_LEGACY = (*_PAGES, "mac-roman", "gb18030", "big5", "euc-jp", "koi8-r")
 _HEAD = 1 << 20
 
 
 def open_bytes(path: Path) -> IO[bytes]:
-    return UNPACK.get(path.suffix.lower(), open)(path, "rb")
+    with path.open("rb") as file:
+        return _UNPACK.get(file.read(3), open)(path, "rb")
 
 
 class TextFile:

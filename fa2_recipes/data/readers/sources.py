@@ -11,7 +11,6 @@ from typing import Any
 import datasets
 
 from fa2_recipes.config.data import InMemory
-from fa2_recipes.data.readers.decode import UNPACK
 from fa2_recipes.errors import InputError, did_you_mean, first_line
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".txt")
@@ -114,7 +113,7 @@ def _expand(name: str, configuration: str | None, split: Split) -> list[Source]:
 
 
 def _suffix(path: Path) -> str:
-    return (path.with_suffix("") if path.suffix.lower() in UNPACK else path).suffix.lower()
+    return (path.with_suffix("") if path.suffix.lower() in (".gz", ".bz2", ".xz") else path).suffix.lower()
 
 
 def _folder(name: str, folder: Path, split: Split) -> list[Source]:
