@@ -30,12 +30,14 @@ def cases():
     """Every pairing. `make test` takes a few of each family's, which between them have every setting."""
     for at, family in enumerate(FAMILIES):
         for place, setting in enumerate(SETTINGS):
-            if family in EXPERTS and "dora" in setting or family in EXPERTS and "dropout" in setting:
+            if (family in EXPERTS and "dora" in setting) or (family in EXPERTS and "dropout" in setting):
                 continue
             for recipe in (sft, dpo):
                 is_quick = (at + place) % len(SETTINGS) == (0 if recipe is sft else 3)
                 marks = () if is_quick else pytest.mark.slow
-                yield pytest.param(family, setting, recipe, marks=marks, id=f"{family}-{setting}-{recipe.__name__[12:]}")
+                yield pytest.param(
+                    family, setting, recipe, marks=marks, id=f"{family}-{setting}-{recipe.__name__[12:]}"
+                )
 
 
 def assert_as_stock(trainer, count=6):
@@ -65,7 +67,9 @@ def assert_as_stock(trainer, count=6):
 def test_each_family_and_setting(flags_for, model_of, family, setting, recipe):
     # The balancing loss of experts depends on which tokens are computed together.
     more = ["router_aux_loss_coef=0", *(["disable_dropout=false"] if recipe is dpo else [])]
-    trainer = tiny.trainer_of(recipe, **flags_for(recipe, model=model_of(family), trainer_args=more, **SETTINGS[setting]))
+    trainer = tiny.trainer_of(
+        recipe, **flags_for(recipe, model=model_of(family), trainer_args=more, **SETTINGS[setting])
+    )
 
     assert (trainer.engine.route.reason == "they cover every part") == (family not in EXPERTS)
     assert_as_stock(trainer)
@@ -94,7 +98,9 @@ def test_a_reward_model(flags_for, model_of, family, setting):
         dict(lora_target_modules=["k_proj", "gate_proj"], lora_dropout=0.2),
         dict(lora_target_modules=["gate_proj", "up_proj", "o_proj"]),
         dict(lora_target_modules=["all-linear", "embed_tokens"]),
-        dict(lora_target_modules=["q_proj"], method="lora", lora_modules_to_save=["input_layernorm", "norm", "up_proj"]),
+        dict(
+            lora_target_modules=["q_proj"], method="lora", lora_modules_to_save=["input_layernorm", "norm", "up_proj"]
+        ),
         dict(special_tokens=["<tool>"]),
         dict(lora_r=5),
         dict(lora_r=40),

@@ -12,9 +12,10 @@ from transformers import AutoModelForCausalLM
 from fa2_recipes import dpo, hardware, sft
 from fa2_recipes.models import weights
 
+# test_blocks.py has the gradients of every described family.
 PATHS = {
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), "fused"),
-    **dict.fromkeys(("gemma2", "gemma3_text", "phi3", "gpt2", "qwen3_moe", "qwen2_moe", "gemma4_text"), "packed"),
+    **dict.fromkeys(("llama", "gemma4_text", "qwen3_moe"), "fused"),
+    **dict.fromkeys(("gpt2", "starcoder2", "qwen2_moe"), "packed"),
     "lfm2": "padded",
 }
 
@@ -39,7 +40,9 @@ def test_bf16_passes_the_audit_and_the_adapter_loads_in_plain_peft(train, model_
     run = train(dpo, model=model_of(family), precision="bf16")
 
     assert run.record["results"]["execution"]["path"] == PATHS[family]
-    assert all(row["ok"] for row in run.record["audit"])
+    audit = {row["check"]: row["found"] for row in run.record["audit"]}
+    assert audit["policy pass"] == audit["evaluation pass"] == "autocast bf16, attention in bf16"
+    assert {weight.dtype for weight in run.weights.values()} == {torch.float32}
     balancing = 0.001 * run.series("aux_loss")[0] if family.endswith("moe") else 0
     assert run.series("loss")[0] == pytest.approx(math.log(2) + balancing, abs=1e-6)
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model_of(family)), run.folder)

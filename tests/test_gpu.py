@@ -5,12 +5,15 @@ import math
 import pytest
 import tiny
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fa2_recipes import dpo, reward, sft
 from fa2_recipes.attention import choice
 from fa2_recipes.errors import InputError
 
 pytestmark = pytest.mark.gpu
+
+CONSTANT_RATE = ["lr_scheduler_type=constant", "warmup_steps=0"]
 
 
 def needs(backend):
@@ -20,14 +23,22 @@ def needs(backend):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("backend", ["flash_attn", "torch_flash"])
-@pytest.mark.parametrize(("family", "path"), [("mistral", "fused"), ("phi3", "packed")])
+@pytest.mark.parametrize(("family", "path"), [("mistral", "fused"), ("starcoder2", "packed")])
 @pytest.mark.parametrize("recipe", [sft, dpo])
 def test_packed_training_follows_padded_fp32(train, model_of, recipe, family, path, backend, precision, capfd):
     needs(backend)
-    flags = dict(model=model_of(family), max_steps=8, learning_rate=3e-4)
+    flags = dict(model=model_of(family), max_steps=8, learning_rate=3e-4, trainer_args=CONSTANT_RATE)
     run = train(recipe, attention=backend, precision=precision, **flags)
     said = capfd.readouterr().err
-    exact = train(recipe, "exact", fast=False, **flags)
+    # Loss scaling may skip steps. The run in fp32 then leaves out the same ones.
+    skipped = iter([norm is None for norm in run.series("grad_norm")])
+
+    def skip(optimizer, *_):
+        if next(skipped):
+            optimizer.zero_grad()
+
+    with register_optimizer_step_pre_hook(skip):
+        exact = train(recipe, "exact", fast=False, **flags)
 
     execution = run.record["results"]["execution"]
     assert (execution["path"], execution["attention"]) == (path, backend)
@@ -36,9 +47,7 @@ def test_packed_training_follows_padded_fp32(train, model_of, recipe, family, pa
     assert "warning" not in said.lower() and "[transformers]" not in said
     assert run.series("loss")[0] == pytest.approx(exact.series("loss")[0], rel=1e-6 if recipe is dpo else 5e-3)
     assert run.series("eval_loss")[-1] < run.series("eval_loss")[0]
-    # Loss scaling may skip a step, after which the two runs no longer take the same updates.
-    if None not in run.series("grad_norm"):
-        assert run.series("eval_loss") == pytest.approx(exact.series("eval_loss"), rel=0.03)
+    assert run.series("eval_loss") == pytest.approx(exact.series("eval_loss"), rel=0.03)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -54,7 +63,7 @@ def test_our_backward_pass_of_attention_matches_the_back_ends(flags_for, model_o
         trainer = tiny.trainer_of(dpo, **flags)
         tiny.wake(trainer.model)
         results.append(tiny.step_of(trainer)[1])
-        assert trainer.engine.fused.attend.own_backward == (attention == "auto")
+        assert trainer.engine.fused.attention_kernels()[64].own_backward == (attention == "auto")
         assert trainer.engine.attention.backend == backend
 
     assert tiny.distance(*results) < (2e-2 if precision == "bf16" else 3e-3)
@@ -82,10 +91,11 @@ def test_dpo_from_an_adapter_at_a_tiny_rate_moves_nearly_every_value(train):
     assert torch.cat([(run.weights[name] != old).flatten() for name, old in start.weights.items()]).float().mean() > 0.9
 
 
-def test_new_batch_shapes_compile_nothing(flags_for, monkeypatch):
+@pytest.mark.parametrize(("family", "changes"), [("llama", {}), ("gemma4_text", dict(global_head_dim=512))])
+def test_new_batch_shapes_compile_nothing(flags_for, model_of, monkeypatch, family, changes):
     import triton
 
-    trainer = tiny.trainer_of(dpo, **flags_for(dpo, precision="bf16"))
+    trainer = tiny.trainer_of(dpo, **flags_for(dpo, model=model_of(family, **changes), precision="bf16"))
     tiny.step_of(trainer, 2)
     # From here on the reference leaves the adapter out.
     tiny.wake(trainer.model)

@@ -153,7 +153,10 @@ def test_glu(matrix, width, gelu):
     exact = gate_up.double().requires_grad_()
     y = gated(exact, gelu)
     y.backward(dy.double())
-    for forward, backward in ((glu.forward_reference, glu.backward_reference), (glu.forward_kernel, glu.backward_kernel)):
+    for forward, backward in (
+        (glu.forward_reference, glu.backward_reference),
+        (glu.forward_kernel, glu.backward_kernel),
+    ):
         out, grad, again = matrix(width), matrix(2 * width).copy_(gate_up), matrix(width).copy_(dy)
         forward(gate_up, out, gelu)
         backward(grad, again, gelu)
@@ -186,7 +189,10 @@ def test_lora_input(matrix, tokens, width, rank, activation):
 def test_lora_under_dropout(matrix, tokens, width, rank, adapters):
     x, d_low, start = (matrix(count, tokens) for count in (width, rank * adapters, width))
     needs_tiles(x)
-    a, masks = torch.randn(rank * adapters, width, device=DEVICE).to(x.dtype), lora_dropout.Masks(2**31 - 5, 0.3, adapters)
+    a, masks = (
+        torch.randn(rank * adapters, width, device=DEVICE).to(x.dtype),
+        lora_dropout.Masks(2**31 - 5, 0.3, adapters),
+    )
     exact_x, exact_a = x.double().requires_grad_(), a.double().requires_grad_()
     dropped = [exact_x * masks.factors(adapter, x) for adapter in range(adapters)]
     image = torch.cat([seen @ own.T for seen, own in zip(dropped, exact_a.chunk(adapters), strict=True)], dim=1)
@@ -205,7 +211,9 @@ def test_lora_under_dropout(matrix, tokens, width, rank, adapters):
         assert_close(a_grad(d_low, x, masks), exact_a.grad)
 
 
-@pytest.mark.parametrize(("tokens", "width", "rank", "gelu"), [(5, 37, 5, False), (1089, 304, 16, False), (33, 144, 8, True)])
+@pytest.mark.parametrize(
+    ("tokens", "width", "rank", "gelu"), [(5, 37, 5, False), (1089, 304, 16, False), (33, 144, 8, True)]
+)
 def test_glu_with_lora(matrix, tokens, width, rank, gelu):
     gate_up, dy, dy_low, x_low = (matrix(count, tokens) for count in (2 * width, width, 64, 64))
     needs_tiles(gate_up)
@@ -293,7 +301,13 @@ def test_dequantize(matrix, widths):
 
 @pytest.mark.parametrize(
     ("heads", "key_heads", "size", "window", "softcap"),
-    [(6, 2, 64, None, None), (2, 2, 128, None, None), (5, 1, 64, 9, None), (2, 1, 256, 40, 1.5), (4, 1, 512, None, None)],
+    [
+        (6, 2, 64, None, None),
+        (2, 2, 128, None, None),
+        (5, 1, 64, 9, None),
+        (2, 1, 256, 40, 1.5),
+        (4, 1, 512, None, None),
+    ],
 )
 def test_attention(matrix, heads, key_heads, size, window, softcap):
     # A row, its twin that borrows more than a block of its keys, and a single token.

@@ -70,7 +70,7 @@ def test_every_loss_of_trl_is_offered(flags_for):
         dict(loss_type="sft", trainer_args=["use_weighting=true"]),
         dict(trainer_args=["ld_alpha=0.3", "f_divergence_type=js_divergence"]),
         dict(loss_type=["ipo", "sft"], fast=False),
-        dict(loss_type=["ipo", "aot"], family="phi3"),
+        dict(loss_type=["ipo", "aot"], family="starcoder2"),
     ],
     ids=lambda changes: "-".join(map(str, changes.values())),
 )
@@ -82,10 +82,10 @@ def test_dpo(flags_for, model_of, changes):
 
     wanted = stock_step(trl.DPOTrainer, ours, copy.copy(ours.args), fields(ours))
     rewards = ("rewards/chosen", "rewards/margins", "rewards/accuracies", "logps/rejected")
-    assert_same_step(ours, wanted, (*rewards, "logits/chosen", "mean_token_accuracy"))
+    assert_same_step(ours, wanted, (*rewards, "logits/chosen", "logits/rejected", "entropy", "mean_token_accuracy"))
 
 
-@pytest.mark.parametrize("family", ["llama", "phi3"])
+@pytest.mark.parametrize("family", ["llama", "starcoder2"])
 @pytest.mark.parametrize(
     "changes", [{}, dict(fast=False), dict(trainer_args=["loss_type=dft"]), dict(train_on="all")], ids=str
 )
@@ -140,13 +140,13 @@ def test_the_reference_is_computed_once_for_each_pair(train, monkeypatch, method
 def test_full_fine_tuning_matches_the_padded_path(train, recipe):
     fast, padded = (train(recipe, str(fast), method="full", fast=fast, learning_rate=1e-4) for fast in (True, False))
 
-    assert fast.record["results"]["execution"]["path"] == "packed"
+    assert fast.record["results"]["execution"]["path"] == "fused"
     for name in ("loss", "grad_norm", "eval_loss"):
         assert fast.series(name) == pytest.approx(padded.series(name), rel=1e-3)
 
 
-def test_evaluation_before_training_has_autocast(flags_for):
-    trainer = tiny.trainer_of(dpo, **flags_for(dpo, method="full", precision="bf16"))
+def test_evaluation_before_training_has_autocast(flags_for, model_of):
+    trainer = tiny.trainer_of(dpo, **flags_for(dpo, model=model_of("starcoder2"), method="full", precision="bf16"))
     dtypes = []
     trainer.model.model.layers[0].self_attn.o_proj.register_forward_pre_hook(
         lambda _, inputs: dtypes.append(inputs[0].dtype)

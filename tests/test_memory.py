@@ -1,12 +1,18 @@
 """What the memory plan counts on, and says, is what a run's micro-batches meet."""
 
+import gc
+
 import pytest
+import tiny
+import torch
 from datasets import Dataset
 
+from fa2_recipes import dpo, plan, reward, sft
 from fa2_recipes.batching.rows import Steps
-from fa2_recipes.batching.splitting import size, split
+from fa2_recipes.batching.splitting import MicroBatch, size, split
 from fa2_recipes.execution import memory
 from fa2_recipes.execution.footprint import Footprint
+from fa2_recipes.fused.sizes import Sizes
 
 
 def rows_of_length(length, count):
@@ -34,10 +40,59 @@ def test_the_typical_micro_batch_is_made_of_whole_rows(length, batch_size, proce
 
 
 def test_a_plan_for_long_rows_tells_what_they_recompute():
-    sizes = dict(weights=0, state=0, scratch=0, cacheable=0, boundary=0, working=0, head=0)
-    footprint = Footprint(layers=10, kept=1000, layer_weights=10**9, **sizes)
+    sizes = dict(weights=0, state=0, scratch=0, buffers=(), head=0, logits=0)
+    footprint = Footprint(10 * (Sizes(kept=1000, boundary=0, working=0),), layer_weights=10**9, **sizes)
     workload = memory.Workload([rows_of_length(20_001, 2)], batch_size=1, processes=1, packed=True)
     # A layer keeps 20 MB of such a row, so three fit.
-    plan = memory.choose(footprint, workload, budget=70 * 10**6)
-    assert plan.describe(workload).endswith("or one longer row, 7 of 10 layers recomputed")
-    assert plan.highest(workload) == 60 * 10**6
+    chosen = memory.choose(footprint, workload, budget=70 * 10**6)
+    assert chosen.describe(workload).endswith("or one longer row, 7 of 10 layers recomputed")
+    assert chosen.highest(workload) == 60 * 10**6
+
+
+SETTINGS = [
+    (sft, "llama", dict(lora_dropout=0.1)),
+    (sft, "qwen2", dict(lora_modules_to_save=["embed_tokens", "lm_head"])),
+    (sft, "gemma3_text", dict(use_dora=True)),
+    (dpo, "gemma4_text", {}),
+    (dpo, "olmo3", dict(method="full")),
+    (reward, "phi3", dict(method="lora")),
+]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "family", "changes"), [*SETTINGS, (sft, "starcoder2", {}), (sft, "qwen3_moe", {}), (sft, "lfm2", {})]
+)
+def test_plan_shows_the_path_and_the_sizes_of_the_run(
+    flags_for, model_of, monkeypatch, capsys, recipe, family, changes
+):
+    flags = flags_for(recipe, model=model_of(family), max_memory="1GiB", **changes)
+    engine = tiny.trainer_of(recipe, **flags).engine
+    planned, choose = [], memory.choose
+    monkeypatch.setattr(memory, "choose", lambda *needs: planned.append(needs[0]) or choose(*needs))
+    capsys.readouterr()
+    tiny.run(plan, task=recipe.__name__.rpartition(".")[2], **flags)
+
+    assert planned == [engine.footprint]
+    assert str(engine.route) in " ".join(capsys.readouterr().err.split())
+
+
+def live_bytes():
+    storages = (value.untyped_storage() for value in gc.get_objects() if type(value) is torch.Tensor)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+@pytest.mark.parametrize(("recipe", "family", "changes"), SETTINGS)
+def test_the_blocks_keep_what_they_say(flags_for, model_of, recipe, family, changes):
+    engine = tiny.trainer_of(recipe, **flags_for(recipe, model=model_of(family), precision="bf16", **changes)).engine
+    batch = MicroBatch(engine.workload.worst(2048))
+    tokens, kept = batch.packed.input_ids.size(1), []
+    for recomputed in (1, 0):
+        engine.recompute(recomputed, engine.footprint.layers, offload=False)
+        with engine.running(), engine.autocast():
+            scores = engine.scores(engine.model, batch)
+            gc.collect()
+            kept.append(live_bytes())
+        del scores
+    first = engine.footprint.parts[0]
+
+    assert kept[1] - kept[0] == pytest.approx(tokens * (first.kept - first.boundary), rel=0.1)

@@ -2,7 +2,7 @@
 
 import json
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -47,7 +47,9 @@ FAMILIES = {
     "phimoe": SHAPE | dict(num_local_experts=4, sliding_window=7, router_jitter_noise=0.0),
     # As E2B and E4B: per-layer inputs, and later layers that take the keys of earlier ones.
     "gemma4_text": GEMMA_4
-    | dict(num_hidden_layers=4, layer_types=2 * WINDOWS["layer_types"], num_kv_shared_layers=2, use_double_wide_mlp=True)
+    | dict(
+        num_hidden_layers=4, layer_types=2 * WINDOWS["layer_types"], num_kv_shared_layers=2, use_double_wide_mlp=True
+    )
     | dict(vocab_size_per_layer_input=VOCABULARY, hidden_size_per_layer_input=64),
     # As 12B: the full layers take their values from their keys.
     "gemma4_unified_text": GEMMA_4 | dict(attention_k_eq_v=True, num_global_key_value_heads=1),
@@ -94,6 +96,10 @@ def save_model(folder, family="llama", dtype=torch.float32, **changes):
         # Norms of exactly 1 and biases of exactly 0 would hide a path that ignores them.
         if weight.dim() == 1:
             weight.data += 0.1 * torch.randn_like(weight)
+    for name, weight in model.named_parameters():
+        # Gemma 4 does not scale its scores. In a trained model the keys' norm does.
+        if family.startswith("gemma4") and name.endswith("k_norm.weight"):
+            weight.data *= len(weight) ** -0.5
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.fill_(0.9)
@@ -203,12 +209,21 @@ def attend_with_logsumexp(backend, query, key, value, layout, options):
     return attend_gathered(backend, query, key, value, layout, options).contiguous(), torch.cat(sums, 1)
 
 
-def stock_step_of(trainer, count=6):
-    """The same from the stock modules on padded rows. The trainer stays on that path."""
+def leave_to_stock(trainer):
+    """From here on the trainer runs the stock modules on padded rows."""
     while trainer.engine.packed:
         trainer.engine.step_down("for the comparison")
     trainer.engine.use(trainer.engine.plan)
-    return step_of(trainer, count)
+    return trainer
+
+
+def stock_step_of(trainer, count=6):
+    return step_of(leave_to_stock(trainer), count)
+
+
+def roomy(plan):
+    """A plan that takes a whole step in one micro-batch."""
+    return replace(plan, capacity=2**20)
 
 
 def assert_same_step(found, wanted, tolerance=2e-4):
@@ -216,7 +231,9 @@ def assert_same_step(found, wanted, tolerance=2e-4):
     assert found[0] == pytest.approx(wanted[0], rel=2e-5)
     least = 1e-3 * max(float(grad.norm()) for grad in wanted[1].values())
     assert least > 0 and found[1].keys() == wanted[1].keys()
-    gaps = {name: float((found[1][name] - grad).norm()) / max(float(grad.norm()), least) for name, grad in wanted[1].items()}
+    gaps = {
+        name: float((found[1][name] - grad).norm()) / max(float(grad.norm()), least) for name, grad in wanted[1].items()
+    }
     assert {name: gap for name, gap in gaps.items() if not gap < tolerance} == {}
 
 

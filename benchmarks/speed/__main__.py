@@ -24,14 +24,28 @@ from benchmarks.speed.workloads import WORKLOADS
 
 # `ours-small` gets the peak memory of `unsloth-default` for its budget, so it comes after that.
 CONTENDERS = ("ours", "unsloth-tuned", "unsloth-default", "ours-small", "trl-tuned", "trl-default")
-FLAGS = {"ours-padded": "--fast false", "ours-24gib": "--max_memory 24GiB", "ours-torch": "--attention torch_flash"}
+FLAGS = {
+    "ours-padded": "--fast false",
+    "ours-24gib": "--max_memory 24GiB",
+    "ours-torch": "--attention torch_flash",
+    "ours-dora": "--use_dora true",
+    "ours-embeddings": "--lora_modules_to_save embed_tokens lm_head",
+    "ours-full": "--method full",
+}
 # The rows in a micro-batch without checkpointing. With it, a peer takes the whole step at once.
 TUNED_ROWS = {
-    "unsloth-tuned": {"sft": 64, "dpo-long": 4, "dpo-short": 16},
+    "unsloth-tuned": {"sft": 64, "sft-dropout": 32, "dpo-long": 4, "dpo-short": 16},
     "trl-tuned": {"sft": 32, "dpo-long": 4, "dpo-short": 8},
 }
 # The best size depends on the shape, so these are tried too.
 OTHER_ROWS = ("dpo-long:unsloth-tuned:8",)
+OTHER_CELLS = (
+    *("llama-3-8b:sft-dropout:ours", "llama-3-8b:sft-dropout:unsloth-tuned"),
+    *("qwen2.5-3b:sft:ours-dora", "qwen2.5-3b:sft:ours-embeddings", "qwen2.5-3b:sft:ours-full"),
+    *("gemma-3-4b:sft:ours", "gemma-3-4b:sft:unsloth-tuned:32"),
+    *("gemma-3-4b:dpo-long:ours", "gemma-3-4b:dpo-long:unsloth-tuned"),
+    *("gemma-4-e4b:sft:ours", "gemma-4-e4b:sft:unsloth-tuned:32"),
+)
 # Later cells import their libraries while an earlier one has the GPU.
 WAITING = 3
 
@@ -40,14 +54,20 @@ def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     kinds = [*map(":".join, itertools.product(("sft", "dpo-long", "dpo-short"), CONTENDERS)), *OTHER_ROWS]
     cells = [f"{shape}:{kind}" for shape in ("llama-3-8b", "qwen2.5-3b") for kind in kinds]
-    parser.add_argument("--cells", nargs="+", default=cells, help="a fourth part sets a peer's rows")
+    parser.add_argument("--cells", nargs="+", default=[*cells, *OTHER_CELLS], help="a fourth part sets a peer's rows")
     parser.add_argument("--data", nargs="*", default=[], metavar="WORKLOAD=FILE", help="default: synthetic rows")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--unsloth_path", help="the PYTHONPATH for Unsloth, which pins older libraries")
     parser.add_argument("--work", type=Path, help="keeps the models and each cell's log; default: a temporary folder")
     parser.add_argument("--tflops", type=float, default=670, help="the card's sustained bf16 rate; default: an H100's")
+    parser.add_argument("--profile", action="store_true", help="print the kernels of our last step, which slows it")
     parser.add_argument("--output", type=Path, required=True, help="cells that it holds already are kept")
     return parser.parse_args()
+
+
+def model_of(cell: str, work: Path) -> Path:
+    """The folder of the cell's model. It is in 4 bits, unless all of it trains."""
+    return work / (cell.split(":")[0] + ("--bf16" if cell.endswith(":ours-full") else ""))
 
 
 class Cell:
@@ -62,7 +82,8 @@ class Cell:
         usual = TUNED_ROWS.get(self.contender, {}).get(self.kind, self.workload.rows_per_step)
         self.micro_batch = int(micro_batch[0]) if micro_batch else usual
         cell = {"contender": self.contender, "tuned": tuned, "micro_batch": self.micro_batch, **vars(self.workload)}
-        cell |= {"model": str(work / self.shape), "rows": str(self.folder / "rows.jsonl"), "folder": str(self.folder)}
+        cell |= {"model": str(model_of(name, work)), "rows": str(self.folder / "rows.jsonl")}
+        cell |= {"folder": str(self.folder), "profile": options.profile}
         (self.folder / "cell.json").write_text(json.dumps(cell))
         # Each library and shape has its own compiler caches, so its first cell starts cold.
         cache = work / f"cache-{self.contender.split('-')[0]}-{self.shape}"
@@ -100,6 +121,8 @@ class Cell:
         (self.folder / "log.txt").write_text(log)
         if not (self.folder / "result.json").exists():
             return {"error": "out of memory" if "OutOfMemoryError" in log else log[-2000:]}
+        if (self.folder / "profile.txt").exists():
+            print((self.folder / "profile.txt").read_text())
         return self._summary(json.loads((self.folder / "result.json").read_text())) | {"flags": flags}
 
     def _summary(self, result: dict) -> dict:
@@ -108,7 +131,7 @@ class Cell:
             rows = workloads.rows_in(self.workload, self.rows, window)
             seconds = sum(steps[step]["seconds"] for step in window)
             rates.append(workloads.useful_tokens(rows) / seconds)
-            flops = workloads.least_flops(self.workload, rows, *shapes.frozen_weights(self.shape))
+            flops = workloads.least_flops(self.workload, rows, *shapes.matrix_weights(self.shape))
             shares.append(flops / seconds / (self.tflops * 1e12))
         loaded, stepped = (
             next(at for at, line in self.lines if line.startswith(word)) for word in ("model  ", "step  ")
@@ -125,18 +148,21 @@ class Cell:
         }
 
 
+def _build(folder: Path, tokenizer: str) -> subprocess.Popen:
+    shape = folder.name.removesuffix("--bf16")
+    flags = [] if shape == folder.name else ["--bf16"]
+    return subprocess.Popen([sys.executable, shapes.__file__, shape, tokenizer, folder, *flags])
+
+
 def measure(options: argparse.Namespace, work: Path) -> None:
     results = json.loads(options.output.read_text()) if options.output.exists() else {}
     names = [name for name in options.cells if "tokens_per_second" not in results.get(name, {})]
-    missing = {shape for name in names if not (work / (shape := name.split(":")[0]) / "config.json").exists()}
-    builders = [
-        subprocess.Popen([sys.executable, shapes.__file__, shape, options.tokenizer, work / shape]) for shape in missing
-    ]
+    missing = {folder for name in names if not ((folder := model_of(name, work)) / "config.json").exists()}
+    builders = [_build(folder, options.tokenizer) for folder in missing]
     tokenizer = AutoTokenizer.from_pretrained(options.tokenizer, model_max_length=10**6)
     sources = {kind: Path(path) for kind, path in (pair.split("=", 1) for pair in options.data)}
-    rows = {
-        kind: workloads.make(WORKLOADS[kind], sources.get(kind), tokenizer) for kind in {n.split(":")[1] for n in names}
-    }
+    used = {kind: WORKLOADS[kind] for kind in (name.split(":")[1] for name in names)}
+    rows = {kind: workloads.make(one, sources.get(one.data), tokenizer) for kind, one in used.items()}
     cells = (Cell(name, options, rows[name.split(":")[1]], work) for name in names)
     queue = list(itertools.islice(cells, WAITING))
     try:
@@ -145,7 +171,8 @@ def measure(options: argparse.Namespace, work: Path) -> None:
         while queue:
             queue += itertools.islice(cells, 1)
             cell, began = queue[0], time.perf_counter()
-            result = results[cell.name] = cell.run(results) | {"data": sources.get(cell.kind, Path("synthetic")).name}
+            data = sources.get(cell.workload.data, Path("synthetic")).name
+            result = results[cell.name] = cell.run(results) | {"data": data}
             queue.pop(0)
             options.output.write_text(json.dumps(results, indent=1) + "\n")
             print(f"{cell.name:<42}{line_of(result)} [{time.perf_counter() - began:.0f} s]", flush=True)
@@ -157,9 +184,11 @@ def measure(options: argparse.Namespace, work: Path) -> None:
 def line_of(result: dict) -> str:
     if "error" in result:
         return result["error"]
+    peak, planned = result.get("peak_memory", 0), result["execution"].get("planned_peak_memory")
+    plan = f" (planned {planned / peak - 1:+.1%})" if peak and planned else ""
     return (
         f"{result['tokens_per_second']:7,.0f} tokens/s, {result['share_of_limit']:.0%} of the limit, "
-        f"{result.get('peak_memory', 0) / 2**30:.2f} GiB, first step after {result['seconds_to_first_step']:.0f} s, "
+        f"{peak / 2**30:.2f} GiB{plan}, first step after {result['seconds_to_first_step']:.0f} s, "
         f"loss {result['loss'][0]:.4f} to {result['loss'][-1]:.4f}, gradient norm {result['grad_norm'][0]:.3g}"
     )
 

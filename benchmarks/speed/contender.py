@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-LORA = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.0}
+LORA = {"r": 16, "lora_alpha": 32}
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 RATES = {"sft": 2e-4, "dpo": 1e-6}
 
@@ -27,11 +27,37 @@ def ours(cell: dict) -> dict:
         "batch_size": cell["rows_per_step"],
         "max_length": cell["max_length"],
         "learning_rate": RATES[cell["task"]],
+        "lora_dropout": cell["lora_dropout"],
     }
+    if cell["profile"]:
+        _profile_step(len(rows) // cell["rows_per_step"], Path(cell["folder"], "profile.txt"))
     flags += [word for name, value in options.items() for word in (f"--{name}", str(value))]
     flags += ["--trainer_args", "train_sampling_strategy=sequential", "lr_scheduler_type=constant", "warmup_steps=0"]
     cli.run(recipe.main, recipe.Config, flags)
     return {"steps": records.read_metrics(folder), "execution": records.read_run(folder)["results"]["execution"]}
+
+
+def _profile_step(number: int, target: Path) -> None:
+    """Writes the GPU time of each kernel in one step."""
+    import torch
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    kind = torch.profiler.ProfilerActivity.CUDA if torch.cuda.is_available() else torch.profiler.ProfilerActivity.CPU
+    profiler, times = torch.profiler.profile(activities=[kind]), []
+
+    def after_step(*_) -> None:
+        times.append(time.perf_counter())
+        if len(times) == number - 1:
+            profiler.start()
+        elif len(times) == number:
+            profiler.stop()
+            kernels = sorted(profiler.key_averages(), key=lambda kernel: -kernel.self_device_time_total)
+            lines = [f"{one.self_device_time_total / 1e3:7.1f} ms {one.count:5} {one.key[:110]}" for one in kernels]
+            busy = sum(kernel.self_device_time_total for kernel in kernels) / 1e3
+            head = f"The GPU is busy for {busy:.0f} ms. The step before took {1e3 * (times[-2] - times[-3]):.0f} ms."
+            target.write_text("\n".join([head, *lines[:30]]))
+
+    register_optimizer_step_post_hook(after_step)
 
 
 def peer(cell: dict) -> dict:
@@ -100,7 +126,11 @@ def _unsloth_model(cell: dict) -> tuple:
         cell["model"], max_seq_length=cell["max_length"], load_in_4bit=True, use_gradient_checkpointing=checkpointing
     )
     model = FastLanguageModel.get_peft_model(
-        model, **LORA, target_modules=TARGETS, use_gradient_checkpointing=checkpointing
+        model,
+        **LORA,
+        lora_dropout=cell["lora_dropout"],
+        target_modules=TARGETS,
+        use_gradient_checkpointing=checkpointing,
     )
     return model, tokenizer, {}
 
@@ -116,7 +146,11 @@ def _trl_model(cell: dict) -> tuple:
         device_map={"": "cuda" if torch.cuda.is_available() else "cpu"},
         attn_implementation="flash_attention_2" if cell["tuned"] else "sdpa",
     )
-    extra = {"peft_config": LoraConfig(**LORA, target_modules=TARGETS, task_type="CAUSAL_LM")}
+    extra = {
+        "peft_config": LoraConfig(
+            **LORA, lora_dropout=cell["lora_dropout"], target_modules=TARGETS, task_type="CAUSAL_LM"
+        )
+    }
     if cell["tuned"]:
         from liger_kernel.transformers import _apply_liger_kernel_to_instance
 

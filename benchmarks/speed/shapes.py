@@ -1,43 +1,65 @@
-"""Models of real shapes with random 4-bit weights. Speed and memory do not depend on the values."""
+"""Models of real shapes with random weights. Speed and memory do not depend on the values.
 
+python benchmarks/speed/shapes.py SHAPE TOKENIZER FOLDER [--bf16]
+"""
+
+import functools
 import sys
 from pathlib import Path
 
-COMMON = {"max_position_embeddings": 32768, "rope_theta": 500000.0, "rms_norm_eps": 1e-5}
+LONGEST = 32768
 _FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+_LLAMA = {"rope_theta": 500000.0, "rms_norm_eps": 1e-5}
+_GEMMA_3 = {"head_dim": 256, "query_pre_attn_scalar": 256, "sliding_window": 1024}
+_GEMMA_4 = {"head_dim": 256, "global_head_dim": 512, "final_logit_softcapping": 30.0}
+_E4B = _GEMMA_4 | {"sliding_window": 512, "hidden_size_per_layer_input": 256, "num_kv_shared_layers": 18}
+_12B = _GEMMA_4 | {"sliding_window": 1024, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
 _SHAPES = {
-    "llama-3-8b": ("llama", 128256, False, (4096, 14336, 32, 32, 8)),
-    "qwen2.5-3b": ("qwen2", 151936, True, (2048, 11008, 36, 16, 2)),
-    "qwen2.5-14b": ("qwen2", 152064, False, (5120, 13824, 48, 40, 8)),
-    "tiny": ("llama", 49152, False, (128, 256, 2, 2, 1)),
+    "llama-3-8b": ("llama", 128256, False, (4096, 14336, 32, 32, 8), _LLAMA),
+    "qwen2.5-3b": ("qwen2", 151936, True, (2048, 11008, 36, 16, 2), _LLAMA),
+    "qwen2.5-14b": ("qwen2", 152064, False, (5120, 13824, 48, 40, 8), _LLAMA),
+    "gemma-3-4b": ("gemma3_text", 262208, True, (2560, 10240, 34, 8, 4), _GEMMA_3),
+    "gemma-4-e4b": ("gemma4_text", 262144, True, (2560, 10240, 42, 8, 2), _E4B),
+    "gemma-4-12b": ("gemma4_unified_text", 262144, True, (3840, 15360, 48, 16, 8), _12B),
+    "tiny": ("llama", 49152, False, (128, 256, 2, 2, 1), _LLAMA),
 }
 SHAPES = {
     name: {"model_type": family, "vocab_size": vocabulary, "tie_word_embeddings": tied}
+    | {"max_position_embeddings": LONGEST, **more}
     | dict(zip(_FIELDS, sizes, strict=True))
-    for name, (family, vocabulary, tied, sizes) in _SHAPES.items()
+    for name, (family, vocabulary, tied, sizes, more) in _SHAPES.items()
 }
 
 
-def frozen_weights(shape: str) -> tuple[int, int]:
-    """The weights in the layers' matrices, and those in the head."""
-    hidden, inner, layers, heads, key_heads = (SHAPES[shape][name] for name in _FIELDS)
-    per_layer = hidden * (3 * inner + 2 * hidden + 2 * hidden // heads * key_heads)
-    return layers * per_layer, hidden * SHAPES[shape]["vocab_size"]
+@functools.cache
+def matrix_weights(shape: str) -> tuple[int, int]:
+    """The weights in the decoder's matrices, and those in the head."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[shape]))
+    linears = (module for module in model.get_decoder().modules() if isinstance(module, torch.nn.Linear))
+    return sum(linear.weight.numel() for linear in linears), model.get_output_embeddings().weight.numel()
 
 
 def save(shape: str, tokenizer_name: str, folder: Path, quantized: bool = True) -> None:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
-    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name, model_max_length=COMMON["max_position_embeddings"])
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name, model_max_length=LONGEST)
     # Unsloth wants a pad token other than the EOS.
     tokenizer.pad_token = tokenizer.convert_ids_to_tokens(0)
     ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
-    config = AutoConfig.for_model(**SHAPES[shape], **COMMON, **ids)
+    config = AutoConfig.for_model(**SHAPES[shape], **ids)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.manual_seed(0)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for attention in (layer.self_attn for layer in model.get_decoder().layers):
+        # Gemma 4 does not scale its scores. In a trained model the keys' norm does.
+        if attention.scaling == 1 and hasattr(attention, "k_norm"):
+            attention.k_norm.weight.data.fill_(attention.head_dim**-0.5)
     if quantized:
         four_bits = BitsAndBytesConfig(
             load_in_4bit=True,

@@ -14,6 +14,8 @@ WARM_UP_STEPS, WINDOWS = 3, 3
 @dataclass(frozen=True)
 class Workload:
     task: str
+    data: str
+    """The name under which `--data` gives its rows."""
     rows_per_step: int
     prompt_tokens: int
     answer_tokens: int
@@ -21,6 +23,7 @@ class Workload:
     max_length: int = 4096
     steps_per_window: int = 3
     warm_up_steps: int = WARM_UP_STEPS
+    lora_dropout: float = 0.0
 
     @property
     def windows(self) -> list[range]:
@@ -30,14 +33,15 @@ class Workload:
 
 
 WORKLOADS = {
-    "sft": Workload("sft", 64, 60, 126, warm_up_steps=5),
-    "dpo-long": Workload("dpo", 8, 690, 102),
-    "dpo-short": Workload("dpo", 32, 60, 130),
+    "sft": Workload("sft", "sft", 64, 60, 126, warm_up_steps=5),
+    "sft-dropout": Workload("sft", "sft", 64, 60, 126, warm_up_steps=5, lora_dropout=0.05),
+    "dpo-long": Workload("dpo", "dpo-long", 8, 690, 102),
+    "dpo-short": Workload("dpo", "dpo-short", 32, 60, 130),
     # cuBLAS loads a kernel when a shape first needs it, which slows a run's first steps.
-    "dpo-long-later": Workload("dpo", 8, 690, 102, warm_up_steps=40),
+    "dpo-long-later": Workload("dpo", "dpo-long", 8, 690, 102, warm_up_steps=40),
     # Every row of these two is cut to the full length.
-    "sft-32k": Workload("sft", 1, 1, 100_000, max_length=32768, steps_per_window=1, warm_up_steps=0),
-    "dpo-2k": Workload("dpo", 2, 600, 5000, max_length=2048, steps_per_window=1, warm_up_steps=0),
+    "sft-32k": Workload("sft", "sft-32k", 1, 1, 100_000, max_length=32768, steps_per_window=1, warm_up_steps=0),
+    "dpo-2k": Workload("dpo", "dpo-2k", 2, 600, 5000, max_length=2048, steps_per_window=1, warm_up_steps=0),
 }
 
 

@@ -28,7 +28,7 @@ class _Heads:
     """Which of the call's angles they take: 0 for the queries', 1 for the keys'."""
 
     def forward(self, raw: Tensor, states: Tensor, angles: Any) -> None:
-        x, out, norm = raw[:, self.source], states[:, self.target], self.norm and self.norm.now
+        x, out, norm = raw[:, self.source], states[:, self.target], self.norm.now if self.norm else None
         if norm and self.over_all:
             rms_norm.forward(x.flatten(1), norm, out.flatten(1))
             x, norm = out, None
@@ -46,7 +46,7 @@ class _Heads:
             norm.add_grad(grads, grad, x)
             angles = None
         if norm or angles:
-            rotary.backward(grad, x, angles, norm and norm.now, grad)
+            rotary.backward(grad, x, angles, norm.now if norm else None, grad)
         return grad
 
     def _angles(self, angles: Any) -> rotary.Angles | None:

@@ -80,13 +80,15 @@ class Block:
         self.index, self.first, self.last = index, first, last
         self.module = layer.get_submodule(part.module)
         before, after, dropout = (
-            name and layer.get_submodule(name) for name in (part.norm_before, part.norm_after, part.dropout_after)
+            layer.get_submodule(name) if name else None
+            for name in (part.norm_before, part.norm_after, part.dropout_after)
         )
         self.adds_residual = part.adds_residual and not getattr(dropout, "p", 0)
         self.norm_before, self.norm_after = (
             Norm(norm, family.norm_offset) if norm else None for norm in (before, after)
         )
-        self._passing = dict.fromkeys(filter(None, (before, after, self.adds_residual and dropout)), unchanged)
+        taken_over = (before, after, dropout if self.adds_residual else None)
+        self._passing: Forwards = {module: unchanged for module in taken_over if module}
         owners = (first, last, self.norm_before, self.norm_after)
         self.trainable = [weight for owner in owners if owner for weight in owner.trainable]
         self.leads = False

@@ -5,7 +5,7 @@ head are taken as one matrix, whose rows are the query heads of one token after 
 """
 
 import functools
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import triton
@@ -33,7 +33,8 @@ def suits(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
 @functools.cache
 def tile(device: torch.device, head_size: int) -> dict[str, int]:
     """The largest block of rows whose matrices fit in the GPU's shared memory, and the launch settings for it."""
-    room = torch.cuda.get_device_properties(device).shared_memory_per_block_optin if device.type == "cuda" else 2**18
+    properties: Any = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    room = properties.shared_memory_per_block_optin if properties else 2**18
     block = next((rows for rows in (64, 32) if 13 * rows * head_size <= room), 16)
     stages = 2 if 13 * block * head_size <= room else 1
     return {"BLOCK": block, "num_stages": stages, "num_warps": 8 if block * head_size > 64 * 128 else 4}

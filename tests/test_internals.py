@@ -1,0 +1,33 @@
+"""Each private name of transformers' models that `internals` uses still exists, and no other file uses one."""
+
+import ast
+import inspect
+from pathlib import Path
+
+import accelerate.accelerator
+import pytest
+from transformers import configuration_utils, modeling_layers, modeling_utils, trainer
+
+from fa2_recipes import internals
+
+
+def private_names(path):
+    nodes = list(ast.walk(ast.parse(Path(path).read_text())))
+    names = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    names |= {node.value for node in nodes if isinstance(node, ast.Constant) and str(node.value).isidentifier()}
+    return {name for name in names if isinstance(name, str) and name.startswith("_") and not name.startswith("__")}
+
+
+NAMES = private_names(internals.__file__)
+
+
+@pytest.mark.parametrize("name", sorted(NAMES))
+def test_each_name_exists(name):
+    modules = (configuration_utils, modeling_layers, modeling_utils, trainer, accelerate.accelerator)
+    assert any(f".{name}" in inspect.getsource(module) for module in modules)
+
+
+def test_no_other_file_uses_one():
+    others = set(Path(internals.__file__).parent.rglob("*.py")) - {Path(internals.__file__)}
+    assert len(NAMES) > 5
+    assert {(path.name, name) for path in others for name in private_names(path) & NAMES} == set()
