@@ -73,7 +73,7 @@ def test_experts_that_stay_in_full_width_are_named(train, model_of, capsys):
 
 
 def test_rows_that_rescale_the_rotary_embedding_get_a_warning(train, tmp_path, capsys):
-    rope = dict(rope_type="longrope", rope_theta=1e4, short_factor=[1.0] * 32, long_factor=[2.0] * 32)
+    rope = dict(rope_type="longrope", rope_theta=1e4, short_factor=[1.0] * 24, long_factor=[2.0] * 24)
     model = tiny.save_model(tmp_path / "model", "phi3", rope_parameters=rope, original_max_position_embeddings=32)
     train(sft, model=model, max_steps=1)
     assert "--max_length 32 avoids that" in capsys.readouterr().err

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 from pathlib import Path
 
 import accelerate.accelerator
@@ -24,7 +25,7 @@ NAMES = private_names(internals.__file__)
 @pytest.mark.parametrize("name", sorted(NAMES))
 def test_each_name_exists(name):
     modules = (configuration_utils, modeling_layers, modeling_utils, trainer, accelerate.accelerator)
-    assert any(f".{name}" in inspect.getsource(module) for module in modules)
+    assert any(re.search(rf"\b{name}\b", inspect.getsource(module)) for module in modules)
 
 
 def test_no_other_file_uses_one():

@@ -12,6 +12,7 @@ from fa2_recipes.batching.rows import Steps
 from fa2_recipes.batching.splitting import MicroBatch, size, split
 from fa2_recipes.execution import memory
 from fa2_recipes.execution.footprint import Footprint
+from fa2_recipes.fused import attending
 from fa2_recipes.fused.sizes import Sizes
 
 
@@ -82,8 +83,11 @@ def live_bytes():
 
 
 @pytest.mark.parametrize(("recipe", "family", "changes"), SETTINGS)
-def test_the_blocks_keep_what_they_say(flags_for, model_of, recipe, family, changes):
+def test_the_blocks_keep_what_they_say(flags_for, model_of, monkeypatch, recipe, family, changes):
     engine = tiny.trainer_of(recipe, **flags_for(recipe, model=model_of(family), precision="bf16", **changes)).engine
+    # The sizes are those of a FlashAttention kernel, which keeps less than the attention of a CPU.
+    monkeypatch.setattr(attending, "attend_with_logsumexp", tiny.attend_with_logsumexp)
+    engine.fused.choose_kernels(lambda *_: attending.Kernels("eager", own_backward=True))
     batch = MicroBatch(engine.workload.worst(2048))
     tokens, kept = batch.packed.input_ids.size(1), []
     for recomputed in (1, 0):
@@ -95,4 +99,4 @@ def test_the_blocks_keep_what_they_say(flags_for, model_of, recipe, family, chan
         del scores
     first = engine.footprint.parts[0]
 
-    assert kept[1] - kept[0] == pytest.approx(tokens * (first.kept - first.boundary), rel=0.1)
+    assert kept[1] - kept[0] == pytest.approx(tokens * (first.kept - first.boundary), rel=0.03)

@@ -41,7 +41,7 @@ MISTAKES = {
     "a plain residual": ("granite", {}, mlp(adds_residual=True)),
     "no offset in the norms": ("gemma3_text", {}, model(norm_offset=0.0)),
     "the wrong activation": ("llama", {}, model(activation=lambda _: "gelu_new")),
-    "no cap of the logits": ("gemma4_text", {}, model(logit_softcap=lambda _: None)),
+    "no cap of the logits": ("gemma4_text", dict(final_logit_softcapping=1.0), model(logit_softcap=lambda _: None)),
     "no scale of the logits": ("granite", {}, model(logit_scale=lambda _: 1.0)),
 }
 

@@ -107,7 +107,7 @@ class Block:
         raise NotImplementedError
 
     def mix_backward(self, dy: Wide, d_second: Any, call: Call, grads: Grads, needed: bool) -> tuple[Any, Any]:
-        """From the last projection's output back to the first one's input. Also returns the gradient of `call.extra`."""
+        """From the last projection's output back to the first one's input. Also gives `call.extra`'s gradient."""
         raise NotImplementedError
 
     def mix_sizes(self, units: Units) -> Sizes:

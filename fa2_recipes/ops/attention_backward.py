@@ -1,7 +1,8 @@
 """FlashAttention-2's backward pass over segments.
 
 It serves where `attention_forward` does, and on Hopper, whose matrix instructions the FlashAttention-2 library does not
-use. A key head's gradient is summed in fp32, and nothing is added atomically. Its reference is autograd on eager attention.
+use. A key head's gradient is summed in fp32, and nothing is added atomically. Its reference is autograd on eager
+attention.
 """
 
 import torch

@@ -1,7 +1,7 @@
 """LoRA's products under dropout. The masks are never stored: each kernel makes them again from a seed.
 
-Several adapters of one rank may read the same input `x`, each through a mask of its own. `a` holds their A matrices, one
-below the other, and `low` and `d_low` their low-rank images and those images' gradients, side by side.
+Several adapters of one rank may read the same input `x`, each through a mask of its own. `a` holds their A matrices,
+one below the other, and `low` and `d_low` their low-rank images and those images' gradients, side by side.
 """
 
 from typing import NamedTuple

@@ -1,7 +1,7 @@
 """Writes a projection's input into its buffer, and in the same pass the low-rank image `scale * input @ a`.
 
-The input is `source` itself, or its gated activation if `source` is twice as wide. Only the first `RANK` columns of `a` may be
-other than zero.
+The input is `source` itself, or its gated activation if `source` is twice as wide. Only the first `RANK` columns of `a`
+may be other than zero.
 """
 
 import torch
