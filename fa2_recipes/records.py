@@ -15,7 +15,8 @@ from typing import Any
 from fa2_recipes import __version__
 from fa2_recipes.errors import InputError, first_line
 
-FORMAT_VERSION = 1
+# Format 2 adds to format 1: `base_checksum` in run.json, and checkpoints whose weights are in several files.
+FORMAT_VERSION = 2
 RUN, METRICS, MANIFEST = "run.json", "metrics.jsonl", "manifest.json"
 _SECTIONS = {"status": str, "task": str, "config": dict, "data": dict, "audit": list, "results": dict, "files": list}
 _LIBRARIES = "torch transformers trl peft bitsandbytes accelerate datasets triton flash_attn deepspeed"

@@ -1,15 +1,11 @@
 """Several processes take the updates that one does, and resume them."""
 
-import importlib.util
-import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import tiny
 import torch
-from jobs import rewound
+from jobs import launch, needs_deepspeed, rewound, seen_by, torchrun
 from transformers import AutoModelForCausalLM
 
 from fa2_recipes import dpo, reward, sft
@@ -22,14 +18,6 @@ CASES = {
     "dpo-full": (dpo, dict(method="full", learning_rate=1e-4)),
     "reward-lora": (reward, dict(method="lora")),
 }
-
-
-def launch(tmp_path, jobs, count):
-    (tmp_path / "jobs.json").write_text(json.dumps(jobs, default=str))
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", str(count), "--rdzv_backend", "c10d"]
-    command += ["--rdzv_endpoint", "127.0.0.1:0", "--local_addr", "127.0.0.1"]
-    command += [Path(__file__).with_name("jobs.py"), tmp_path / "jobs.json"]
-    return subprocess.run(command, capture_output=True, text=True, timeout=400)
 
 
 def check_audit(run, recipe, precision, quantized, full):
@@ -64,8 +52,7 @@ def check_audit(run, recipe, precision, quantized, full):
     ],
 )
 def test_processes_train_and_resume_as_one_does(flags_for, model_of, rows_of, tmp_path, strategy, count, precision):
-    if strategy.startswith("zero") and importlib.util.find_spec("deepspeed") is None:
-        pytest.skip("needs DeepSpeed")
+    needs_deepspeed(strategy)
     cases = {name: case for name, case in CASES.items() if (strategy, name) != ("zero3", "sft-qlora")}
 
     def flags(name, folder, **more):
@@ -81,16 +68,17 @@ def test_processes_train_and_resume_as_one_does(flags_for, model_of, rows_of, tm
         jobs.append(
             dict(recipe=recipe.__name__, flags=flags(name, "resumed", strategy=strategy), resumes=first["output_dir"])
         )
-    ended = launch(tmp_path, jobs, count)
-    assert ended.returncode == 0, ended.stderr[-6000:]
+    launch(tmp_path, jobs, count)
 
     for name, (recipe, _) in cases.items():
-        seen = json.loads((tmp_path / f"{name}-many.0.json").read_text())
+        seen = seen_by(0, tmp_path / f"{name}-many")
         assert seen["sharded"] == (strategy in ("fsdp", "zero3"))
         assert (seen["wrapper"] == "DistributedDataParallel") == (strategy == "ddp")
         one = tiny.run(recipe, **flags(name, "one"))
         many, resumed = tiny.Finished(tmp_path / f"{name}-many"), tiny.Finished(tmp_path / f"{name}-resumed")
         assert one.record["data"]["train"] == 19
+        if not strategy.startswith("zero"):
+            assert many.record["results"]["execution"]["path"] == "fused", name
         exact = precision == "fp32"
         for series in ("loss", "eval_loss"):
             assert many.series(series) == pytest.approx(one.series(series), abs=1e-4 if exact else 0.06), name
@@ -111,20 +99,19 @@ def test_processes_train_and_resume_as_one_does(flags_for, model_of, rows_of, tm
     assert model.lm_head.weight is model.model.embed_tokens.weight
 
 
-def test_a_process_that_fails_alone_ends_the_job(flags_for, tmp_path):
-    (tmp_path / "failing_sft.py").write_text(
-        Path(sft.__file__)
-        .read_text()
-        .replace(
-            "        run.train(trainer)",
-            "        assert trainer.args.process_index == 0, 'rank 1 broke'\n        run.train(trainer)",
-        )
-    )
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-        ended = launch(tmp_path, [dict(recipe="failing_sft", flags=flags_for(sft))], 2)
+@pytest.mark.slow
+def test_a_process_that_fails_alone_ends_the_job_and_the_group_has_ddp_timeout(flags_for, tmp_path):
+    lines = [
+        "import torch",
+        "timeout = torch.distributed.group.WORLD._get_backend(trainer.args.device).options._timeout.seconds",
+        "assert trainer.args.process_index == 0, f'rank 1 broke, with a timeout of {timeout}'",
+        "run.train(trainer)",
+    ]
+    recipe = tmp_path / "failing_sft.py"
+    recipe.write_text(Path(sft.__file__).read_text().replace(lines[-1], "; ".join(lines)))
+    ended = torchrun(2, recipe, *tiny.argv(**flags_for(sft, trainer_args=["ddp_timeout=777"])))
 
-    assert ended.returncode != 0 and "rank 1 broke" in ended.stderr
+    assert ended.returncode != 0 and "rank 1 broke, with a timeout of 777" in ended.stderr
 
 
 @pytest.mark.parametrize(

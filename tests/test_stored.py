@@ -2,6 +2,7 @@
 
 Each archive in stored/ was written in /srv/example by its release, with `FLAGS`, from `tiny`'s model and rows. It holds
 the `base`, the rows, a `finished` SFT run, a DPO run `interrupted` after step 2, and the losses of that run unbroken.
+From format 2 on it also has that DPO run as two processes left it under FSDP, in `sharded`.
 The base's widths are multiples of 64: bitsandbytes dequantizes others differently from one CPU to the next.
 """
 
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+from jobs import launch
 
 from fa2_recipes import cli, dpo, merge, records, report
 from fa2_recipes import eval as evaluation
@@ -20,12 +22,19 @@ FLAGS = dict(
 )
 
 
-@pytest.fixture(params=range(1, records.FORMAT_VERSION + 1), ids="format-{}".format, autouse=True)
+FORMATS = range(1, records.FORMAT_VERSION + 1)
+
+
+def unpack(number, folder):
+    """The paths in the archive stay as they were written, as in a project that was copied from another machine."""
+    with tarfile.open(Path(__file__).parent / "stored" / f"format-{number}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    assert records.read_run(folder / "finished")["format_version"] == number
+
+
+@pytest.fixture(params=FORMATS, ids="format-{}".format)
 def unpacked(request, tmp_path, monkeypatch):
-    with tarfile.open(Path(__file__).parent / "stored" / f"format-{request.param}.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    for path in (*tmp_path.glob("*/run.json"), *tmp_path.glob("*/adapter_config.json")):
-        path.write_text(path.read_text().replace("/srv/example", str(tmp_path)))
+    unpack(request.param, tmp_path)
     monkeypatch.chdir(tmp_path)
 
 
@@ -33,14 +42,33 @@ def call(command, **flags):
     command.main(cli.parse(command.Config, tiny.argv(**flags)))
 
 
-def test_an_interrupted_run_goes_on_as_if_unbroken(capsys):
+def test_an_interrupted_run_goes_on_as_if_unbroken(unpacked, capsys):
     run = tiny.run(dpo, data="pairs.jsonl", output_dir="interrupted", **FLAGS)
 
     assert "going on after step 2" in capsys.readouterr().err and run.record["status"] == "finished"
     assert run.series("loss") == pytest.approx(json.loads(Path("unbroken-losses.json").read_text()), rel=1e-3)
+    assert run.record["format_version"] == records.FORMAT_VERSION
 
 
-def test_a_finished_run_scores_what_it_recorded(capsys):
+@pytest.mark.slow
+def test_a_run_interrupted_under_fsdp_goes_on_as_if_unbroken(tmp_path):
+    for number in FORMATS:
+        unpack(number, tmp_path / str(number))
+    # In format 1, FSDP wrote the files that one process writes.
+    record = records.read_run((tmp_path / "1/interrupted").rename(tmp_path / "1/sharded"))
+    record["config"]["strategy"] = "fsdp"
+    records.write_run(tmp_path / "1/sharded", record)
+    flags = FLAGS | dict(data="pairs.jsonl", output_dir="sharded", strategy="fsdp")
+    begun = [tiny.Finished(tmp_path / f"{number}/sharded").series("seconds") for number in FORMATS]
+    launch(tmp_path, [dict(recipe=dpo.__name__, flags=flags, folder=tmp_path / str(number)) for number in FORMATS], 2)
+
+    for number, seconds in zip(FORMATS, begun, strict=True):
+        run, losses = tiny.Finished(tmp_path / f"{number}/sharded"), tmp_path / f"{number}/unbroken-losses.json"
+        assert run.series("seconds")[:2] == seconds
+        assert run.series("loss") == pytest.approx(json.loads(losses.read_text()), rel=1e-3)
+
+
+def test_a_finished_run_scores_what_it_recorded(unpacked, capsys):
     call(evaluation, run="finished", answers=0, json=True)
 
     found, recorded = json.loads(capsys.readouterr().out)["models"], records.read_run(Path("finished"))["results"]
@@ -48,7 +76,7 @@ def test_a_finished_run_scores_what_it_recorded(capsys):
     assert found["tuned"]["loss"]["value"] == pytest.approx(recorded["eval_after"]["eval_loss"], rel=1e-4)
 
 
-def test_a_finished_run_is_reported_merged_and_gone_on_from():
+def test_a_finished_run_is_reported_merged_and_gone_on_from(unpacked):
     call(report, run="finished", output="again.html")
     call(merge, run="finished", output_dir="merged")
     run = tiny.run(dpo, data="pairs.jsonl", output_dir="next", **FLAGS | dict(model=None, adapter="finished"))

@@ -149,8 +149,9 @@ class Finished:
 
     @property
     def weights(self):
-        (path,) = self.folder.glob("*model.safetensors")
-        return load_file(path)
+        paths = list(self.folder.glob("*model*.safetensors"))
+        assert paths
+        return {name: values for path in paths for name, values in load_file(path).items()}
 
     def series(self, name):
         return [entry[name] for entry in records.read_metrics(self.folder) if name in entry]

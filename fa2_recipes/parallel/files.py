@@ -3,7 +3,7 @@
 import itertools
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -35,7 +35,7 @@ def read_weights(checkpoint: Path) -> dict[str, Tensor]:
     return {key.removeprefix(WEIGHT_PREFIX): values for key, values in weights.items()}
 
 
-def pieces(weights: dict[str, Tensor]) -> list[list[str]]:
+def pieces(weights: Mapping[str, Tensor]) -> list[list[str]]:
     """The names in groups to gather and write at once. A layer is never split, since saving may merge its weights."""
     groups: list[list[str]] = []
     filled = 0

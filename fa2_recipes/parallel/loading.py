@@ -85,7 +85,7 @@ def gathering_in_forward(model: nn.Module) -> Iterator[None]:
     with ExitStack() as hooks:
         for module, weights in sharding.units(model).items():
             own = list(filter(is_cut, weights))
-            hooks.enter_context(module.register_forward_pre_hook(lambda *_, own=own: make_whole(own)))  # type: ignore[misc]
+            hooks.enter_context(module.register_forward_pre_hook(lambda *_, own=own: make_whole(own)))
             hooks.enter_context(module.register_forward_hook(functools.partial(cut_all, own), always_call=True))
         yield
 

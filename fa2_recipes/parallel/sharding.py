@@ -7,13 +7,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from fa2_recipes import processes
+from fa2_recipes import internals, processes
 from fa2_recipes.architecture import base_of
 
 
 def units(model: nn.Module) -> dict[nn.Module, list[nn.Parameter]]:
     """The modules whose weights are gathered together, each with those weights: the layers, and last the model."""
-    layer_classes = base_of(model)._no_split_modules or ()
+    layer_classes = internals.layer_class_names(base_of(model))
     layers = [module for module in model.modules() if type(module).__name__ in layer_classes]
     found: dict[nn.Module, list[nn.Parameter]] = {}
     taken: set[nn.Parameter] = set()

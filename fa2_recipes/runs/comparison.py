@@ -9,6 +9,7 @@ from typing import Any
 from fa2_recipes import identity
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.fields import key_values
+from fa2_recipes.data import corrections
 from fa2_recipes.runs.settings import ONLY_LOGGING
 
 Record = dict[str, Any]
@@ -30,18 +31,30 @@ def planned_steps(record: Record) -> int:
 
 
 def changes(earlier: Record, record: Record, config: TrainConfig) -> list[str]:
-    """A clause for each difference that would change the weights, but for the base's. More steps are none."""
+    """A clause for each difference that would change the weights, apart from `base_change` and `correction`.
+
+    More steps are no difference.
+    """
     free = _MAY_CHANGE | (_LENGTH if planned_steps(record) >= planned_steps(earlier) else set())
     # A word of --trainer_args that has since become a flag sets that flag, and is compared as a word.
     free |= key_values("trainer_args", earlier["config"]["trainer_args"]).keys() - earlier["config"].keys()
     before = _decisive(earlier["task"], _defaults(config) | OLD_BEHAVIOUR | earlier["config"], free)
     now = _decisive(record["task"], record["config"], free)
     found = [f"{key} was {before.get(key)} and is now {now[key]}" for key in now if before.get(key) != now[key]]
-    if earlier["data"].get("fingerprint") != record["data"]["fingerprint"]:
+    if _has_other_tokens(earlier, record) and not correction(earlier, record):
         found.append("the data's rows or tokens differ")
     if earlier.get("adapter_checksum") != record["adapter_checksum"]:
         found.append("the weights of --adapter differ")
     return found
+
+
+def has_same_length(earlier: Record, record: Record) -> bool:
+    return all(earlier["config"][flag] == record["config"][flag] for flag in _LENGTH)
+
+
+def correction(earlier: Record, record: Record) -> str:
+    """A clause on why this release makes other tokens of the same rows, or "" if it does not."""
+    return corrections.explain(earlier["data"], record["data"]) if _has_other_tokens(earlier, record) else ""
 
 
 def base_change(earlier: Record, record: Record) -> str:
@@ -54,6 +67,10 @@ def base_change(earlier: Record, record: Record) -> str:
     if Path(now).is_dir():
         return f"the base's files were other than those now in {now}, whose checksum has changed"
     return f"the base's files were those of commit {earlier['base_identity']} and are now {record['base_identity']}"
+
+
+def _has_other_tokens(earlier: Record, record: Record) -> bool:
+    return earlier["data"].get("fingerprint") != record["data"]["fingerprint"]
 
 
 def _defaults(config: TrainConfig) -> dict[str, Any]:

@@ -103,7 +103,7 @@ class RunFolder:
             and not finished
             and bool(earlier["config"].get("overwrite"))
             and earlier.get("recipe_checksum", record["recipe_checksum"]) == record["recipe_checksum"]
-            and comparison.planned_steps(earlier) == comparison.planned_steps(record)
+            and comparison.has_same_length(earlier, record)
             and not comparison.changes(earlier, record, self.config)
             and not comparison.base_change(earlier, record)
         )
@@ -111,23 +111,33 @@ class RunFolder:
     def _resumable(self, earlier: dict[str, Any], record: dict[str, Any]) -> tuple[int, Path] | None:
         self._check_same(earlier, record)
         finished, steps = earlier["status"] == "finished", comparison.planned_steps(earlier)
-        if finished and comparison.planned_steps(record) == steps:
+        if finished and (comparison.has_same_length(earlier, record) or comparison.planned_steps(record) == steps):
             raise Stopped(f"{self.path} is already finished. --overwrite trains it again.", 0)
         for step, path in records.checkpoints(self.path):
             if (damage := records.checkpoint_damage(path)) is None:
+                if correction := comparison.correction(earlier, record):
+                    cause = f"{self.path} cannot go on: {correction}. The folder is untouched."
+                    further = self._further(self.path if finished else path)
+                    raise InputError(cause, f"Finish it with the release that began it. Or {further}")
                 if self.config.overwrite:
                     console.say("run", "--overwrite began this very run, so it goes on; delete the folder to restart")
                 return step, path
             console.warn(f"{path} is ignored: {damage}")
             self._damaged.append(path)
         if finished:
-            start = "--model" if self.config.method == "full" else "--adapter"
             raise InputError(
                 f"{self.path} finished after {steps:,} steps, and holds no whole checkpoint to go on from.",
-                f"Train its result further with {start} {shlex.quote(str(self.path))} and another --output_dir. "
-                "A run with --save_steps keeps its last checkpoint, and can be made longer.",
+                f"Next time give --save_steps, which keeps the last checkpoint. For now, {self._further(self.path)}",
             )
         return None
+
+    def _further(self, weights: Path) -> str:
+        """How a new run starts from the `weights` of this run or of one of its checkpoints."""
+        name = shlex.quote(str(weights))
+        start = f"--model {name}" if self.config.method == "full" else f"--adapter {name}"
+        if self.config.method == "full" and weights != self.path:
+            start = f"the --model that `fa2-recipes merge --run {name}` writes"
+        return f"train its weights further with {start} and another --output_dir."
 
     def _clear(self, earlier: dict[str, Any]) -> None:
         """Moves the earlier run's files to `REPLACED` if it has weights, and else deletes them."""

@@ -51,8 +51,6 @@ class Run:
         self._signals, self._holding_signals = Signals(), ExitStack()
         self._has_begun = False
         self._tokenizer_sources = [(config.adapter, None), (base, hub.base_revision(config))]
-        # The file of a copied recipe. There is none in a notebook.
-        recipe = Path(getattr(sys.modules.get(type(config).__module__), "__file__", None) or "")
         adapter = config.adapter and hub.find_file(config.adapter, "adapter_model.safetensors")
         self._record: dict[str, Any] = {
             "format_version": records.FORMAT_VERSION,
@@ -61,7 +59,7 @@ class Run:
             "base_model": str(Path(base).resolve()) if Path(base).is_dir() else base,
             "base_identity": hub.base_identity(config),
             "base_checksum": None,
-            "recipe_checksum": records.checksum(recipe) if recipe.is_file() else None,
+            "recipe_checksum": _recipe_checksum(config),
             "adapter_checksum": records.checksum(adapter) if adapter else None,
             "config": dataclasses.asdict(config),
             "versions": records.versions(),
@@ -223,6 +221,11 @@ class Run:
             if (self.output_dir / path.name).is_dir():
                 shutil.rmtree(self.output_dir / path.name)
             path.replace(self.output_dir / path.name)
+        # A run that was made longer may split its weights otherwise, and transformers would prefer the old file.
+        for path in set(self.output_dir.glob("model*.safetensors*")):
+            if path.name in self._record["files"] and staging / path.name not in written:
+                path.unlink()
+                self._record["files"].remove(path.name)
         self._record["status"] = "finished"
         self._write_record()
         records.flush(self.output_dir)
@@ -243,6 +246,13 @@ class Run:
     def _write_pages(self) -> None:
         reporting.write_report(self.output_dir)
         reporting.write_model_card(self.output_dir)
+
+
+def _recipe_checksum(config: TrainConfig) -> str | None:
+    """Of a copied recipe's file. A notebook has none, and the package's own recipes change with each release."""
+    recipe = Path(getattr(sys.modules.get(type(config).__module__), "__file__", None) or "").resolve()
+    is_copy = recipe.is_file() and not recipe.is_relative_to(Path(records.__file__).resolve().parent)
+    return records.checksum(recipe) if is_copy else None
 
 
 def _align_special_tokens(model: Any, rows: Prepared) -> None:

@@ -11,6 +11,7 @@ import signal
 import sys
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "TOKENIZERS_PARALLELISM": "false"}
@@ -66,10 +67,8 @@ def attempt(flags, way, moment, rng):
     child, reader = start(flags, output)
 
     def is_running():
-        try:
+        with suppress(OSError):
             os.read(reader, 2**16)
-        except OSError:
-            pass
         return os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
 
     def is_saving():

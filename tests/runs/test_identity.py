@@ -134,6 +134,14 @@ def test_a_longer_run_follows_the_longer_schedule_and_says_so(train, interrupted
     assert f"spans 8 steps, not 6: after a learning rate of {rates[2]:.2e}, step 4 takes {rates[3]:.2e}" in said
 
 
+def test_a_longer_run_leaves_no_file_of_its_earlier_weights(train):
+    run = train(sft, method="full", save_steps=3)
+    (run.folder / "model.safetensors").rename(run.folder / "model-00001-of-00001.safetensors")
+    records.write_run(run.folder, run.record | {"files": [*run.record["files"], "model-00001-of-00001.safetensors"]})
+    train(sft, method="full", save_steps=3, max_steps=4)
+    assert [path.name for path in run.folder.glob("model*")] == ["model.safetensors"]
+
+
 def test_without_a_checkpoint_a_longer_run_is_sent_to_adapter(train):
     folder = train(sft).folder
     before = contents(folder)
