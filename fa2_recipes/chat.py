@@ -9,18 +9,17 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal
 
 from fa2_recipes import cli, console
 from fa2_recipes.config.model import require
-from fa2_recipes.config.opening import OpenFlags, check_generation
+from fa2_recipes.config.opening import ComputeFlags, check_generation
 from fa2_recipes.errors import InputError
 
 __all__: list[str] = []
 
 
 @dataclass(kw_only=True)
-class Config(OpenFlags):
+class Config(ComputeFlags):
     prompt: str | None = None
     """Answer this one message, and exit."""
     system: str | None = None
@@ -31,8 +30,6 @@ class Config(OpenFlags):
     """The most tokens in an answer."""
     temperature: float = 0.0
     """0 takes the likeliest token each time. Above 0, tokens are sampled."""
-    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
-    """The dtype of the arithmetic. auto is that of training, where this machine has it."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

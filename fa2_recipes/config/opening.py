@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 from fa2_recipes.config import fields
 from fa2_recipes.config.model import require
@@ -22,6 +23,12 @@ class OpenFlags:
 
     def __post_init__(self) -> None:
         fields.check(self)
+
+
+@dataclass(kw_only=True)
+class ComputeFlags(OpenFlags):
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    """The dtype of the arithmetic. auto is fp32 on a CPU, and that of training on a GPU."""
 
 
 def check_generation(max_new_tokens: int, temperature: float = 0.0) -> None:

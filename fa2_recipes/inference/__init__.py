@@ -1,3 +1,3 @@
-"""Uses a finished run: opens it, generates, scores and merges."""
+"""Opens a trained model, generates with it, and scores token sequences."""
 
 __all__: list[str] = []

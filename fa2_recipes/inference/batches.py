@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fa2_recipes import architecture, hardware
+from fa2_recipes import architecture, hardware, internals
 
 # Past this, a step of a 3B model is bound by an H100 itself, and more rows only add padding.
 MOST_ROWS = 1024
@@ -35,7 +35,7 @@ def row_bytes(model: Any, prompt_tokens: int, new_tokens: int) -> int:
     cache = 2 * (config.num_hidden_layers + 2) * key_heads * architecture.head_size(config) * size
     # While the prompt is read: an MLP's products and their LoRA terms, and a mask or eager attention's scores.
     widest = max(architecture.largest(config, "intermediate_size") or 0, 4 * config.hidden_size)
-    scores = prompt_tokens * (10 * heads if config._attn_implementation == "eager" else 1 + size)
+    scores = prompt_tokens * (10 * heads if internals.attention_of(config) == "eager" else 1 + size)
     logits = 12 * config.vocab_size
     return (prompt_tokens + new_tokens) * cache + prompt_tokens * (6 * size * widest + scores) + logits
 

@@ -1,9 +1,11 @@
 """The report and the model card of a run folder. Needs no torch."""
 
+import json
 from pathlib import Path
+from typing import Any
 
-from fa2_recipes import records
-from fa2_recipes.reporting import card, history, page
+from fa2_recipes import console, records
+from fa2_recipes.reporting import card, history, page, scores
 
 __all__: list[str] = []
 
@@ -11,6 +13,23 @@ __all__: list[str] = []
 def write_report(folder: Path) -> None:
     """Writes report.html from run.json and metrics.jsonl, however the run ended."""
     records.write_whole(folder / page.NAME, page.render(history.read_all([folder])))
+
+
+def add_scores(folder: Path, result: dict[str, Any], record: dict[str, Any]) -> None:
+    """Keeps what `eval --metric` measured in the run's folder, and shows it in the report.
+
+    `record` is the run as `eval` opened it. If it has been trained again since, the scores are not its own.
+    """
+    (run,) = history.read_all([folder])
+    if run.record != record:
+        return
+    try:
+        records.write_whole(folder / scores.SCORES, json.dumps(result | {"step": run.saved_step}))
+        write_report(folder)
+    except OSError as error:
+        console.warn(f"The scores are not added to the report, as {folder} cannot be written: {error.strerror}")
+    else:
+        console.say("report", str(folder / page.NAME))
 
 
 def write_model_card(folder: Path) -> None:

@@ -13,6 +13,8 @@ from fa2_recipes.errors import InputError
 
 Points = list[tuple[int, float]]
 
+_OF_THE_END = ("best", "stopped_early", "error")
+
 
 @dataclass
 class History:
@@ -40,9 +42,15 @@ class History:
     def objects(self, *path: str) -> list[dict[str, Any]]:
         return [item for item in self.sequence(*path) if isinstance(item, dict)]
 
+    @property
+    def saved_step(self) -> int:
+        """The step whose weights the run saves: the best one if it picks that, and else the last."""
+        best = self.number("results", "best", "step")
+        return int(best) if best is not None else max((entry["step"] for entry in self.entries), default=0)
+
     def until(self, step: int) -> "History":
         """The run as if it had finished at `step`, which describes its checkpoint there."""
-        results = {name: value for name, value in self.mapping("results").items() if name not in ("best", "error")}
+        results = {name: value for name, value in self.mapping("results").items() if name not in _OF_THE_END}
         record = self.record | {"status": "finished", "results": results}
         entries = [entry for entry in self.entries if entry["step"] <= step]
         return History(self.folder, f"{self.name}, step {step}", record, entries)

@@ -1,0 +1,122 @@
+"""Scores a model's answers to a set of questions, and compares one model's scores with another's."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from fa2_recipes import console, data
+from fa2_recipes.config.model import require
+from fa2_recipes.evaluation import intervals
+from fa2_recipes.evaluation.intervals import Figure
+from fa2_recipes.evaluation.metrics import text
+from fa2_recipes.evaluation.metrics.metric import Attempt, Metric
+from fa2_recipes.inference.generation import Answer
+
+Graded = list[dict[str, Any]]
+"""For each question: the answer's `text`, its `reply` without reasoning, whether it `ended`, and its `scores`."""
+
+_MOST_LABELS = 12
+
+
+class Grader:
+    """Refuses at once a metric that fits none of the references."""
+
+    def __init__(self, tokenizer: Any, questions: Sequence[data.Question], metrics: Sequence[Metric]) -> None:
+        self._tokenizer, self.questions, self.metrics = tokenizer, questions, metrics
+        self.references = [self._reference(question) for question in questions]
+        self.prompts = [list(ids) for ids in dict.fromkeys(tuple(question.prompt_ids) for question in questions)]
+        """Each prompt once: several rows may share theirs."""
+        cause = "--metric needs rows with a prompt and an answer, and these are raw text."
+        require(bool(questions) or not metrics, cause, "Leave it out: the loss is measured anyway.")
+        for metric in metrics:
+            rows = zip(questions, self.references, strict=True)
+            if not any(metric.fits(Attempt(question, reference, "")) for question, reference in rows):
+                cause = f"--metric {metric.name} needs references that hold {metric.needs}, and none does."
+                example = f"That of {questions[0].where} is {self.references[0][:100]!r}."
+                require(False, f"{cause} {example}", "Take another metric.")
+
+    def warn_of_limits(self, max_new_tokens: int, positions: int) -> None:
+        """Says if some rows cannot be got right in the tokens that there are."""
+        lengths = [len(question.answer_ids) for question in self.questions]
+        if count := sum(length > max_new_tokens for length in lengths):
+            console.warn(
+                f"{count:,} of {len(lengths):,} references are longer than --max_new_tokens {max_new_tokens}, so "
+                f"answers like them are cut off. The longest has {max(lengths):,} tokens"
+            )
+        if count := sum(len(question.prompt_ids) >= positions for question in self.questions):
+            console.warn(f"{count:,} prompts fill the model's {positions:,} positions, and get an empty answer")
+
+    def grade(self, answers: Sequence[Answer]) -> Graded:
+        """Takes one answer for each of `prompts`."""
+        by_prompt = dict(zip(map(tuple, self.prompts), answers, strict=True))
+        answers = [by_prompt[tuple(question.prompt_ids)] for question in self.questions]
+        replies = [reply for _, reply in data.split_reasoning(self._tokenizer, [answer.text for answer in answers])]
+        attempts = list(map(Attempt, self.questions, self.references, replies, (answer.ids for answer in answers)))
+        scores = {metric.name: metric.score(attempts) for metric in self.metrics}
+        return [
+            {"text": answer.text, "reply": reply, "ended": answer.ended}
+            | {"scores": {name: values[at] for name, values in scores.items()}}
+            for at, (answer, reply) in enumerate(zip(answers, replies, strict=True))
+        ]
+
+    def figures(self, graded: Graded) -> dict[str, Figure]:
+        """Each metric's score, and the number of `rows` in it. A metric that scored no row is left out."""
+        found = {}
+        for metric in self.metrics:
+            if values := [score for one in graded if (score := one["scores"][metric.name]) is not None]:
+                found[metric.name] = intervals.score(values) | {"rows": len(values)}
+        return found
+
+    def compare(self, graded: dict[str, Graded]) -> dict[str, Any]:
+        """The `metrics`, `differences`, `confusion` and `answers` of `eval --json`. The tuned model comes last."""
+        *others, tuned = graded
+        labels = self._labels()
+        return {
+            "metrics": [metric.name for metric in self.metrics],
+            "differences": {name: self._differences(graded[name], graded[tuned]) for name in others if self.metrics},
+            "confusion": {name: self._confusion(labels, answers) for name, answers in graded.items() if labels},
+            "answers": [
+                self.row(at) | {name: answers[at] for name, answers in graded.items()}
+                for at in range(len(self.questions))
+            ],
+        }
+
+    def row(self, at: int) -> dict[str, str]:
+        """`question` is the last message of the `prompt`."""
+        question = self.questions[at]
+        return {
+            "where": question.where,
+            "prompt": self._tokenizer.decode(question.prompt_ids),
+            "question": question.messages[-1]["content"] if question.messages else "",
+            "reference": self.references[at],
+        }
+
+    def _reference(self, question: data.Question) -> str:
+        if "tool_calls" not in question.reference:
+            return question.reference["content"]
+        # Calls are spelled as the model writes them.
+        answer = Answer.of(self._tokenizer, question.answer_ids[:-1], [])
+        return data.split_reasoning(self._tokenizer, [answer.text])[0][1]
+
+    def _differences(self, before: Graded, after: Graded) -> dict[str, Figure]:
+        found = {}
+        for name in (metric.name for metric in self.metrics):
+            pairs = [(old["scores"][name], new["scores"][name]) for old, new in zip(before, after, strict=True)]
+            if pairs := [pair for pair in pairs if None not in pair]:
+                found[name] = intervals.difference(*zip(*pairs, strict=True))
+        return found
+
+    def _labels(self) -> list[str]:
+        """The references, commonest first, if they are few and recur as classes do."""
+        counts = Counter(reference.strip() for reference in self.references)
+        are_classes = self.metrics and 1 < len(counts) <= _MOST_LABELS and len(counts) < len(self.references)
+        return sorted(counts, key=lambda label: (-counts[label], label)) if are_classes else []
+
+    def _confusion(self, labels: list[str], graded: Graded) -> dict[str, Any]:
+        """`counts` has a row for each label as the reference, and a column for each as the answer, then for others."""
+        matches = self.metrics[0].compare or text.exact_match
+        counts = {label: [0] * (len(labels) + 1) for label in labels}
+        for reference, answer in zip(map(str.strip, self.references), graded, strict=True):
+            named = next((label for label in (reference, *labels) if matches(answer["reply"], label)), None)
+            counts[reference][-1 if named is None else labels.index(named)] += 1
+        return {"labels": labels, "counts": list(counts.values())}

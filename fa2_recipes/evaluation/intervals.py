@@ -1,0 +1,60 @@
+"""Means and shares with their 95% intervals."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, stdev
+
+Figure = dict[str, float]
+"""Has a `value`, and may have the `low` and `high` end of its interval."""
+
+_Z = 1.959964
+
+
+def share(outcomes: Sequence[float]) -> Figure:
+    """The share of ones, with Wilson's 95% interval, which holds for few rows and for shares near 0 or 1."""
+    count, value = len(outcomes), fmean(outcomes)
+    centre = (value + _Z**2 / (2 * count)) / (1 + _Z**2 / count)
+    half = _Z * math.sqrt(value * (1 - value) / count + _Z**2 / (4 * count**2)) / (1 + _Z**2 / count)
+    return {"value": value, "low": max(centre - half, 0.0), "high": min(centre + half, 1.0)}
+
+
+def mean(values: Sequence[float]) -> Figure:
+    """The mean, with Student's 95% interval, if there are two values or more."""
+    value = fmean(values)
+    if len(values) < 2:
+        return {"value": value}
+    half = _student(len(values) - 1) * stdev(values) / math.sqrt(len(values))
+    return {"value": value, "low": value - half, "high": value + half}
+
+
+def score(values: Sequence[float]) -> Figure:
+    """A share if every value is 0 or 1, and else a mean."""
+    return share(values) if set(values) <= {0, 1} else mean(values)
+
+
+def difference(before: Sequence[float], after: Sequence[float]) -> Figure:
+    """The mean change of the same rows' scores, and how many rows got `better` and `worse`.
+
+    Scores of 0 and 1 get Bonett and Price's interval for paired shares, which keeps a width when few rows change.
+    """
+    changes = [new - old for old, new in zip(before, after, strict=True)]
+    better, worse = sum(change > 0 for change in changes), sum(change < 0 for change in changes)
+    figure = mean(changes)
+    if {*before, *after} <= {0, 1}:
+        count = len(changes) + 2
+        up, down = (better + 1) / count, (worse + 1) / count
+        half = _Z * math.sqrt((up + down - (up - down) ** 2) / count)
+        figure |= {"low": max(up - down - half, -1.0), "high": min(up - down + half, 1.0)}
+    return figure | {"better": better, "worse": worse}
+
+
+def _student(freedom: int) -> float:
+    """The 97.5% point: tabled up to 4 degrees of freedom, then Fisher's expansion, which is within 0.2%."""
+    if freedom <= 4:
+        return (12.706, 4.303, 3.182, 2.776)[freedom - 1]
+    terms = (
+        (_Z**3 + _Z) / 4,
+        (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96,
+        (3 * _Z**7 + 19 * _Z**5 + 17 * _Z**3 - 15 * _Z) / 384,
+    )
+    return _Z + sum(term / freedom**power for power, term in enumerate(terms, 1))

@@ -1,0 +1,59 @@
+"""The figures that need no generation: the loss of text, and the preference between a pair's answers."""
+
+import math
+from collections.abc import Iterable
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch.nn.functional import softplus
+
+from fa2_recipes.data.tokens import IGNORED
+from fa2_recipes.errors import GuardError
+from fa2_recipes.evaluation import intervals
+from fa2_recipes.inference import scoring
+
+Figures = dict[str, intervals.Figure]
+Pairs = list[tuple[float, float]]
+
+
+def text_figures(model: Any, rows: list[dict[str, Any]], pad: int) -> Figures:
+    labels = [row["labels"] for row in rows]
+    sums = _finite(scoring.log_probs(model, [row["input_ids"] for row in rows], labels, pad))
+    loss = -sum(sums) / sum(label != IGNORED for one in labels for label in one[1:])
+    return {"loss": {"value": loss}, "perplexity": {"value": math.exp(min(loss, 700))}}
+
+
+def pair_scores(model: Any, rows: list[dict[str, Any]], pad: int, reward: bool) -> Pairs:
+    """The chosen and the rejected answer's reward, or else their log-probability."""
+    sides = [(row["prompt_ids"], row[side]) for row in rows for side in ("chosen_ids", "rejected_ids")]
+    sequences = [prompt + answer for prompt, answer in sides]
+    if reward:
+        scores = _finite(scoring.rewards(model, sequences, pad))
+    else:
+        labels = [[IGNORED] * len(prompt) + answer for prompt, answer in sides]
+        scores = _finite(scoring.log_probs(model, sequences, labels, pad))
+    return list(zip(scores[::2], scores[1::2], strict=True))
+
+
+def preference(rewards: Pairs) -> Figures:
+    margins = [chosen - rejected for chosen, rejected in rewards]
+    return {
+        "accuracy": intervals.share([margin > 0 for margin in margins]),
+        "margin": intervals.mean(margins),
+        "loss": {"value": float(softplus(-torch.tensor(margins, dtype=torch.float64)).mean())},
+    }
+
+
+def likelihood(log_probs: Pairs) -> Figures:
+    return {
+        "chosen_likelier": intervals.share([chosen > rejected for chosen, rejected in log_probs]),
+        "log_prob_chosen": {"value": fmean(chosen for chosen, _ in log_probs)},
+        "log_prob_rejected": {"value": fmean(rejected for _, rejected in log_probs)},
+    }
+
+
+def _finite(scores: Iterable[float]) -> list[float]:
+    if not all(map(math.isfinite, scores := list(scores))):
+        raise GuardError("The model's scores are not finite.", "Take --precision fp32. If they stay so, it is damaged.")
+    return scores

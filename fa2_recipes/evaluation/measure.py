@@ -1,0 +1,66 @@
+"""Measures a run's model beside its base, and beside the adapter that it went on from."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from fa2_recipes import console
+from fa2_recipes.evaluation import intervals, losses
+from fa2_recipes.evaluation.grading import Graded, Grader
+from fa2_recipes.evaluation.held_out import Rows
+from fa2_recipes.evaluation.metrics.metric import Metric
+from fa2_recipes.inference.generation import generate, positions, progress_bar
+from fa2_recipes.inference.variants import BASE, START, TUNED, Variants
+
+
+def evaluate(
+    variants: Variants, held: Rows, metrics: Sequence[Metric], answers: int, max_new_tokens: int
+) -> dict[str, Any]:
+    """The object that `eval --json` prints. With `metrics` every row is answered, and else the first `answers`."""
+    run, tokenizer, questions = variants.run, variants.tokenizer, held.questions
+    if not metrics:
+        fitting = {tuple(one.prompt_ids): one for one in questions if len(one.prompt_ids) < positions(variants.model)}
+        questions = [] if run.task == "reward" else list(fitting.values())[:answers]
+    grader = Grader(tokenizer, questions, metrics)
+    if metrics:
+        grader.warn_of_limits(max_new_tokens, positions(variants.model))
+
+    figures: dict[str, losses.Figures] = {}
+    pairs: dict[str, losses.Pairs] = {}
+    graded: dict[str, Graded] = {}
+    for name in [BASE, START, TUNED] if variants.find_start() else [BASE, TUNED]:
+        with variants.use(name) as model:
+            if run.task == "sft":
+                figures[name] = losses.text_figures(model, held.rows, tokenizer.pad_token_id)
+            else:
+                pairs[name] = losses.pair_scores(model, held.rows, tokenizer.pad_token_id, run.task == "reward")
+                figures[name] = (losses.preference if run.task == "reward" else losses.likelihood)(pairs[name])
+            if not questions:
+                graded[name] = []
+                continue
+            with progress_bar(name, len(grader.prompts)) as progress:
+                written = generate(model, tokenizer, grader.prompts, max_new_tokens, progress=progress)
+        graded[name] = grader.grade(written)
+        figures[name] |= grader.figures(graded[name])
+        figures[name]["ends_by_itself"] = intervals.share([answer.ended for answer in written])
+        figures[name]["answer_tokens"] = {"value": fmean(len(answer.ids) for answer in written)}
+    for metric in metrics:
+        if (scored := figures[TUNED].get(metric.name, {}).get("rows", 0)) < len(questions):
+            reason = f"their references do not hold {metric.needs}" if metric.needs else "it gave None"
+            console.warn(f"{metric.name} leaves out {len(questions) - scored:,} of {len(questions):,} rows: {reason}")
+
+    reference: str | None = START if run.flags.get("adapter") else BASE
+    if run.task == "dpo" and reference in pairs:
+        beta = run.flags.get("beta", 0.1)
+        both = zip(pairs[TUNED], pairs[reference], strict=True)
+        implicit = [(beta * (now[0] - then[0]), beta * (now[1] - then[1])) for now, then in both]
+        figures[TUNED] = losses.preference(implicit) | figures[TUNED]
+    else:
+        reference = None
+    return {
+        "run": run.name,
+        "task": run.task,
+        "data": {"source": held.source, "rows": len(held.rows), "as_in_training": held.as_in_training},
+        "reference": reference,
+        "models": figures,
+    } | grader.compare(graded)

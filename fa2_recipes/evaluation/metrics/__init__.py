@@ -1,0 +1,48 @@
+"""Turns the words of --metric into metrics. Needs no torch, so a mistyped one is refused at once."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from fa2_recipes.config.model import require
+from fa2_recipes.errors import InputError, did_you_mean
+from fa2_recipes.evaluation.metrics import functions, json_data, text, tool_calls
+from fa2_recipes.evaluation.metrics.metric import Metric, of_texts
+
+Given = str | Callable[..., Any]
+
+BUILT_IN = {
+    "exact_match": [of_texts("exact_match", text.exact_match)],
+    "contains": [of_texts("contains", text.contains, "any text")],
+    "number": [of_texts("number", text.number, "a number")],
+    "json": [of_texts("json", json_data.equal, "JSON alone"), of_texts("json_valid", json_data.valid, "JSON alone")],
+    "tool_call": [tool_calls.METRIC],
+}
+# The names of the figures that stand beside a metric's, in `eval --json` or in metrics.jsonl.
+_TAKEN = {"loss", "perplexity", "ends_by_itself", "answer_tokens", "entropy", "mean_token_accuracy", "num_tokens"}
+_TAKEN |= {"runtime", "samples_per_second", "steps_per_second", "aux_loss"}
+_TAKEN_BY_PAIRS = {"accuracy", "margin", "chosen_likelier", "log_prob_chosen", "log_prob_rejected"}
+
+
+def load(given: Iterable[Given], task: str) -> list[Metric]:
+    """Takes built-in names, FILE.py:FUNCTION words and functions. `task` is the objective that was trained."""
+    given = list(dict.fromkeys(given))
+    cause = "--metric scores generated answers, and a reward model writes none."
+    require(not given or task != "reward", cause, "Leave it out: its accuracy on pairs is measured anyway.")
+    metrics = [metric for one in given for metric in _loaded(one)]
+    taken = _TAKEN | (_TAKEN_BY_PAIRS if task == "dpo" else set())
+    for metric in metrics:
+        require(metric.name not in taken, f"The name {metric.name} is taken by another figure.", "Rename the function.")
+        taken = taken | {metric.name}
+    return metrics
+
+
+def _loaded(given: Given) -> list[Metric]:
+    if callable(given):
+        return [functions.of_function(given, getattr(given, "__name__", type(given).__name__))]
+    if given in BUILT_IN:
+        return BUILT_IN[given]
+    file, colon, name = given.rpartition(":")
+    if not colon:
+        fix = f"{did_you_mean(given.lower(), BUILT_IN)} Give {', '.join(BUILT_IN)} or FILE.py:FUNCTION."
+        raise InputError(f"--metric {given} is unknown.", fix.strip())
+    return [functions.from_file(file, name)]

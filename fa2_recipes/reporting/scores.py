@@ -1,0 +1,200 @@
+"""The scores of --metric that a run folder holds, as text for the report and for `eval`'s tables."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from fa2_recipes.reporting.history import History, read_optional
+
+SCORES = "held_out_scores.json"
+"""The last comparison of the tuned model with its base: the object of `eval --json`, with the tuned `step`."""
+ANSWERS = "held_out_answers.jsonl"
+"""A line for each evaluation in training, with its `step`, all `answers` and a few `samples`."""
+
+_CHARACTERS, _ROWS, _STEPS = 300, 20, 8
+
+
+@dataclass
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+class _Figure(BaseModel):
+    value: float
+    low: float | None = None
+    high: float | None = None
+    better: int = 0
+    worse: int = 0
+
+
+class _Confusion(BaseModel):
+    labels: list[str]
+    counts: list[list[int]]
+
+
+class _Answer(BaseModel):
+    reply: str
+    ended: bool
+    scores: dict[str, float | None]
+
+
+class _Row(BaseModel):
+    """Its other keys are the models' names."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, _Answer]
+    where: str
+    prompt: str
+    question: str
+    reference: str
+
+    def of(self, model: str) -> _Answer:
+        return self.__pydantic_extra__[model]
+
+
+class _Data(BaseModel):
+    source: str
+
+
+class Comparison(BaseModel):
+    """The part of `eval --json` that tells of answers and their scores."""
+
+    data: _Data
+    metrics: list[str]
+    models: dict[str, dict[str, _Figure]]
+    differences: dict[str, dict[str, _Figure]]
+    confusion: dict[str, _Confusion]
+    answers: list[_Row]
+    step: int | None = None
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if "tuned" not in self.models or any(row.__pydantic_extra__.keys() != self.models.keys() for row in self.answers):
+            raise ValueError("a model's answers are missing")
+        return self
+
+    def tables(self, rows: int = _ROWS) -> list[Table]:
+        """The scores, the confusion tables, and up to `rows` of the rows that got better, worse, and neither."""
+        return [table for table in (self._scores(), *self._confusions(), *self._changes(rows)) if table.rows]
+
+    def samples(self, rows: int) -> Table:
+        return self._shown("Answers", self.answers, rows)
+
+    def headline(self) -> dict[str, str]:
+        """Each score before and after training."""
+        ends = [*self.models.values()][-2:]
+        return {
+            name: " → ".join(self._text(name, _Figure(value=end[name].value)) for end in ends if name in end)
+            for name in self.metrics
+        }
+
+    def _scores(self) -> Table:
+        header = ["", *self.models, *(f"tuned - {name}" for name in self.differences)]
+        rows = [
+            [name]
+            + [self._text(name, figures.get(name)) for figures in self.models.values()]
+            + [self._change(name, figures.get(name)) for figures in self.differences.values()]
+            for name in self.metrics
+        ]
+        return Table(f"Scores of {len(self.answers):,} answers, with 95% intervals", header, rows)
+
+    def _text(self, metric: str, figure: _Figure | None, sign: str = "") -> str:
+        if figure is None:
+            return ""
+        is_share = all(row.of(model).scores.get(metric) in (0, 1, None) for row in self.answers for model in self.models)
+        form = sign + (".1%" if is_share else ".4g")
+        has_interval = figure.low is not None and figure.high is not None
+        return f"{figure.value:{form}}" + (f" ({figure.low:{form}} to {figure.high:{form}})" if has_interval else "")
+
+    def _change(self, metric: str, figure: _Figure | None) -> str:
+        return f"{self._text(metric, figure, '+')}\n{figure.better:,} better, {figure.worse:,} worse" if figure else ""
+
+    def _confusions(self) -> Iterator[Table]:
+        for model, table in self.confusion.items():
+            labels = [_excerpt(label, 30) for label in table.labels]
+            rows = [[label, *map(str, counts)] for label, counts in zip(labels, table.counts, strict=False)]
+            yield Table(f"What {model} answered", ["reference", *labels, "(other)"], rows)
+
+    def _changes(self, most: int) -> Iterator[Table]:
+        if not self.metrics or len(self.models) < 2:
+            return
+        metric, before = self.metrics[0], [*self.models][-2]
+        groups: dict[str, list[_Row]] = {"Got better": [], "Got worse": [], "Still at 0": []}
+        for row in self.answers:
+            old, new = row.of(before).scores.get(metric), row.of("tuned").scores.get(metric)
+            if old is not None and new is not None and (old != new or new == 0):
+                groups["Got better" if new > old else "Got worse" if new < old else "Still at 0"].append(row)
+        yield from (self._shown(f"{title} in {metric}", rows, most) for title, rows in groups.items())
+
+    def _shown(self, title: str, rows: list[_Row], most: int) -> Table:
+        cells = [
+            [f"{_excerpt(row.question)}\n({row.where})", _excerpt(row.reference)]
+            + [_excerpt(row.of(model).reply) + " [does not end]" * (not row.of(model).ended) for model in self.models]
+            for row in rows[:most]
+        ]
+        count = f"{most} of {len(rows):,}" if len(rows) > most else str(len(rows))
+        return Table(f"{title}: {count}", ["prompt", "reference", *self.models], cells)
+
+
+class _Sample(BaseModel):
+    question: str
+    reference: str
+    reply: str
+
+
+class _Evaluation(BaseModel):
+    step: int
+    samples: list[_Sample]
+
+
+def comparison(run: History) -> Comparison | None:
+    """None if the folder holds none, or one of other weights than the run's."""
+    try:
+        found = Comparison.model_validate(read_optional(run.folder / SCORES))
+    except ValidationError:
+        return None
+    return found if run.get("status") != "finished" or found.step == run.saved_step else None
+
+
+def samples(run: History) -> list[Table]:
+    """How the answers to a few rows changed during training."""
+    found = []
+    for line in read_answers(run.folder):
+        try:
+            found.append(_Evaluation.model_validate(line))
+        except ValidationError:
+            continue
+    shown = [*found[: -1 : -(-len(found) // _STEPS) or 1], *found[-1:]]
+    return [
+        Table(
+            f"During training: {_excerpt(first.question)}",
+            ["", "answer"],
+            [["reference", _excerpt(first.reference)]]
+            + [[f"step {one.step:,}", _excerpt(one.samples[at].reply)] for one in shown if at < len(one.samples)],
+        )
+        for at, first in enumerate(found[0].samples if found else ())
+    ]
+
+
+def read_answers(folder: Path) -> list[dict[str, Any]]:
+    """The whole lines of ANSWERS. A killed run may have left half of its last one."""
+    lines = []
+    for text in (folder / ANSWERS).read_bytes().splitlines() if (folder / ANSWERS).is_file() else ():
+        try:
+            line = json.loads(text)
+        except ValueError:
+            continue
+        if isinstance(line, dict) and isinstance(line.get("step"), int):
+            lines.append(line)
+    return lines
+
+
+def _excerpt(text: str, most: int = _CHARACTERS) -> str:
+    text = text.strip()
+    return text if len(text) <= most else f"{text[: most * 2 // 3]} ... {text[-most // 3 :]}"
