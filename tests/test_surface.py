@@ -25,6 +25,7 @@ SIGNATURES = {
     "errors:GuardError": "cause, fix=''",
     "errors:InputError": "cause, fix=''",
     "errors:RecipeError": "cause, fix=''",
+    "evaluation:open_run": "run, **flags",
     "fast:DPOTrainer": "model, args, *, recipe, **kwargs",
     "fast:RewardTrainer": "model, args, *, recipe, **kwargs",
     "fast:SFTTrainer": "model, args, *, recipe, **kwargs",
@@ -73,7 +74,7 @@ OPENING = "model allow_changed_base=False load_in_4bit trust_remote_code=False"
 MORE_FLAGS = {
     **dict.fromkeys(("sft", "dpo", "reward", "plan"), MORE_TRAIN),
     "preview": MORE_DATA,
-    "eval": OPENING,
+    "eval": OPENING + " metric=() encoding",
     "chat": OPENING,
 }
 # A module imports from its own line and from the lines below it.

@@ -25,3 +25,26 @@ class ScoringFlags(ModelConfig):
         for name in ("max_new_tokens", "early_stopping_patience"):
             value = getattr(self, name)
             require(value is None or value > 0, f"--{name} is {value}.", "Give a number above 0.")
+
+    @property
+    def loads_best(self) -> bool:
+        is_implied = self.load_best_model_at_end is None and self.early_stopping_patience is not None
+        return is_implied or bool(self.load_best_model_at_end)
+
+    @property
+    def best_metric(self) -> str:
+        """The name of the figure that ranks the evaluations, without eval_."""
+        names = [given.rpartition(":")[2] for given in self.metric]
+        if self.metric_for_best_model:
+            name = self.metric_for_best_model.rpartition(":")[2]
+            return name if name in names else name.removeprefix("eval_")
+        return names[0] if names else "loss"
+
+    @property
+    def best_is_greatest(self) -> bool:
+        return not self.best_metric.endswith("loss") if self.greater_is_better is None else self.greater_is_better
+
+    @property
+    def flag_that_needs_evaluations(self) -> str | None:
+        names = ("metric", "load_best_model_at_end", "early_stopping_patience")
+        return next((name for name in names if getattr(self, name)), None)

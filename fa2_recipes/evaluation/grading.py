@@ -51,6 +51,9 @@ class Grader:
         by_prompt = dict(zip(map(tuple, self.prompts), answers, strict=True))
         answers = [by_prompt[tuple(question.prompt_ids)] for question in self.questions]
         replies = [reply for _, reply in data.split_reasoning(self._tokenizer, [answer.text for answer in answers])]
+        for at, (question, answer) in enumerate(zip(self.questions, answers, strict=True)):
+            if not answer.ended and data.is_still_reasoning(self._tokenizer, question.prompt_ids, answer.text):
+                replies[at] = ""
         attempts = list(map(Attempt, self.questions, self.references, replies, (answer.ids for answer in answers)))
         scores = {metric.name: metric.score(attempts) for metric in self.metrics}
         return [

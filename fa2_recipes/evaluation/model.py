@@ -102,4 +102,6 @@ def _chats(prompts: Any) -> tuple[list[Any], bool]:
     many = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
     if many and isinstance(many[0], Mapping):
         return [many], True
-    return [[{"role": "user", "content": one}] if isinstance(one, str) else one for one in many], isinstance(prompts, str)
+    return [[{"role": "user", "content": one}] if isinstance(one, str) else one for one in many], isinstance(
+        prompts, str
+    )

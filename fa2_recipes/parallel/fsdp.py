@@ -1,5 +1,7 @@
 """FSDP2: each decoder layer, and the rest of the model as one unit, is sharded over the processes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +52,14 @@ class Fsdp(Strategy):
                 weight.data = weight.data.new_empty(0)
         # Marked as prepared, the model gets no DDP wrapper from the Trainer.
         accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
+
+    @contextmanager
+    def generating(self, model: Any) -> Iterator[None]:
+        model.unshard()
+        try:
+            yield
+        finally:
+            model.reshard()
 
     def save(self, folder: Path, model: nn.Module, optimizer: Any) -> None:
         stored, shards = optimizer.state_dict(), _weights(model)

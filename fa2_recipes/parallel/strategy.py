@@ -55,6 +55,10 @@ class Strategy:
         """Wraps the forward and the backward pass of one micro-batch. `is_last` marks the last of a step."""
         yield
 
+    def generating(self, model: nn.Module) -> AbstractContextManager[None]:
+        """Wraps `model.generate`, which does not pass through the forward hooks of a PEFT model itself."""
+        return nullcontext()
+
     def backward(self, loss: Tensor, accelerator: Accelerator) -> None:
         """Adds the gradients of `loss`, averaged over the processes."""
         accelerator.backward(loss)

@@ -55,7 +55,11 @@ class Chart:
 
 
 def of(runs: Sequence[History]) -> list[Chart]:
-    charts = (_chart(title, metrics, runs) for title, metrics in _CHARTS.items())
+    scores = {f"Held-out {name}": {f"eval_{name}": ""} for run in runs for name in run.metrics}
+    # A user's function may be called accuracy, as a reward model's own figure is.
+    taken = {metric for metrics in scores.values() for metric in metrics}
+    usual = {title: metrics for title, metrics in _CHARTS.items() if not taken & metrics.keys()}
+    charts = (_chart(title, metrics, runs) for title, metrics in (scores | usual).items())
     return [chart for chart in charts if chart]
 
 

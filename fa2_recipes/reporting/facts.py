@@ -15,20 +15,25 @@ _SECRET = re.compile(r"(\w*(?:hub_token|hf_token|access_token|api_key|secret|pas
 
 
 def headline(run: History) -> Facts:
-    facts = {}
+    """The figures before training, and of the weights that the run saves."""
+    facts: Facts = {}
     for label, metric, form in (
+        *((f"Held-out {name}", f"eval_{name}", ".4g") for name in run.metrics),
         ("Held-out loss", "eval_loss", ".4g"),
         ("Held-out accuracy", "eval_rewards/accuracies", ".0%"),
         ("Held-out accuracy", "eval_accuracy", ".0%"),
         ("Held-out margin", "eval_rewards/margins", ".3g"),
         ("Held-out margin", "eval_margin", ".3g"),
     ):
-        if points := run.series(metric):
+        points = [point for point in run.series(metric) if point[0] <= run.saved_step]
+        if points and label not in facts:
             # DPO's rewards are all 0 at the start, which is a tie and not a score.
             ends = points[-1:] if "rewards/" in metric or len(points) == 1 else [points[0], points[-1]]
             facts[label] = " → ".join(format(value, form) for _, value in ends)
     if loss := run.series("loss"):
         facts |= {"Last training loss": f"{loss[-1][1]:.4g}", "Steps": f"{loss[-1][0]:,}"}
+    if run.number("results", "best", "step") is not None:
+        facts["Weights saved from step"] = f"{run.saved_step:,}"
     seconds, tokens = sum(value for _, value in run.series("seconds")), run.series("num_tokens")
     if 0 < seconds < 1e9:
         facts["Time in steps"] = f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))

@@ -22,7 +22,7 @@ class Finding:
 
 
 def of(run: History) -> list[Finding]:
-    return [*_ending(run), *_held_out(run), *_collapse(run), *_gradients(run), *_data(run)]
+    return [*_ending(run), *_held_out(run), *_scores(run), *_collapse(run), *_gradients(run), *_data(run)]
 
 
 def _ending(run: History) -> Iterator[Finding]:
@@ -45,7 +45,9 @@ def _ending(run: History) -> Iterator[Finding]:
 
 
 def _held_out(run: History) -> Iterator[Finding]:
-    held, train = run.series("eval_loss"), run.series("loss")
+    held, train = (
+        [point for point in run.series(name) if point[0] <= run.saved_step] for name in ("eval_loss", "loss")
+    )
     if len(held) < 2:
         return
     (best_step, best), (last_step, last) = min(held, key=lambda point: point[1]), held[-1]
@@ -53,6 +55,7 @@ def _held_out(run: History) -> Iterator[Finding]:
     later = train[len(earlier) :]
     if last - best > _REBOUND * abs(best) and later and _recent(later) < _recent(earlier):
         advice = f"Train for about {best_step:,} steps" if best_step else "Lower the learning rate"
+        advice += ", give --load_best_model_at_end" * bool(best_step and not run.get("results", "best"))
         yield Finding(
             "Overfitting",
             f"The held-out loss rose from {best:.4g} at step {best_step:,} to {last:.4g} at step {last_step:,}, "
@@ -64,6 +67,16 @@ def _held_out(run: History) -> Iterator[Finding]:
             f"Their loss went from {held[0][1]:.4g} to {last:.4g}. If the training loss is flat too, raise the "
             "learning rate; if that rose, lower the rate.",
         )
+
+
+def _scores(run: History) -> Iterator[Finding]:
+    for name in run.metrics:
+        points = [point for point in run.series(f"eval_{name}") if point[0] <= run.saved_step]
+        is_ranked = name == (run.get("results", "best", "metric") or run.metrics[0])
+        sign = -1 if name.endswith("loss") or (is_ranked and run.get("config", "greater_is_better") is False) else 1
+        if len(points) > 1 and sign * points[-1][1] <= sign * points[0][1] and points[-1][1] != 1:
+            text = f"It went from {points[0][1]:.4g} to {points[-1][1]:.4g}. Read the answers in the report"
+            yield Finding(f"No gain in {name}", f"{text}: a falling loss does not show that they are right.")
 
 
 def _collapse(run: History) -> Iterator[Finding]:

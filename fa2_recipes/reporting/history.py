@@ -43,6 +43,11 @@ class History:
         return [item for item in self.sequence(*path) if isinstance(item, dict)]
 
     @property
+    def metrics(self) -> list[str]:
+        """The names of the scores that --metric logged in training."""
+        return [name for name in self.sequence("results", "metrics") if isinstance(name, str)]
+
+    @property
     def saved_step(self) -> int:
         """The step whose weights the run saves: the best one if it picks that, and else the last."""
         best = self.number("results", "best", "step")

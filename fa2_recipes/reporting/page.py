@@ -8,7 +8,7 @@ import jinja2
 from markupsafe import Markup
 
 from fa2_recipes import console
-from fa2_recipes.reporting import charts, facts, findings
+from fa2_recipes.reporting import charts, facts, findings, scores
 from fa2_recipes.reporting.history import History, finite
 
 NAME = "report.html"
@@ -23,11 +23,14 @@ def render(runs: Sequence[History]) -> str:
         lstrip_blocks=True,
         finalize=lambda value: value if isinstance(value, Markup) else console.plain(value),
     )
+    compared = [(run, found) for run in runs if (found := scores.comparison(run))]
     return environment.get_template("report.html.jinja").render(
         runs=runs,
         describe=facts.description,
         findings=[(run, finding) for run in runs for finding in findings.of(run)],
-        headline=_side_by_side(runs, facts.headline),
+        headline=_side_by_side(runs, lambda run: _headline(run, compared)),
+        scored=[(run, found.data.source, found.tables()) for run, found in compared],
+        samples=[(run, table) for run in runs for table in scores.samples(run)],
         charts=charts.of(runs),
         frame=charts,
         audit=_side_by_side(runs, facts.audit),
@@ -42,6 +45,14 @@ def render(runs: Sequence[History]) -> str:
 def is_report(path: Path) -> bool:
     with path.open("rb") as file:
         return _SIGNATURE in file.read(1024)
+
+
+def _headline(run: History, compared: list[tuple[History, scores.Comparison]]) -> facts.Facts:
+    """The scores come first. Those that `eval` measured take the place of the same ones from training."""
+    found = {name: text for one, comparison in compared if one is run for name, text in comparison.headline().items()}
+    return found | {
+        label: text for label, text in facts.headline(run).items() if label.removeprefix("Held-out ") not in found
+    }
 
 
 def _side_by_side(runs: Sequence[History], read: Callable[[History], facts.Facts]) -> dict[str, list[str]]:

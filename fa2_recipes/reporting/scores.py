@@ -75,7 +75,9 @@ class Comparison(BaseModel):
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        if "tuned" not in self.models or any(row.__pydantic_extra__.keys() != self.models.keys() for row in self.answers):
+        if "tuned" not in self.models or any(
+            row.__pydantic_extra__.keys() != self.models.keys() for row in self.answers
+        ):
             raise ValueError("a model's answers are missing")
         return self
 
@@ -107,7 +109,9 @@ class Comparison(BaseModel):
     def _text(self, metric: str, figure: _Figure | None, sign: str = "") -> str:
         if figure is None:
             return ""
-        is_share = all(row.of(model).scores.get(metric) in (0, 1, None) for row in self.answers for model in self.models)
+        is_share = all(
+            row.of(model).scores.get(metric) in (0, 1, None) for row in self.answers for model in self.models
+        )
         form = sign + (".1%" if is_share else ".4g")
         has_interval = figure.low is not None and figure.high is not None
         return f"{figure.value:{form}}" + (f" ({figure.low:{form}} to {figure.high:{form}})" if has_interval else "")

@@ -13,6 +13,7 @@ from fa2_recipes import console, records
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.data import Prepared
 from fa2_recipes.errors import InputError, Stopped
+from fa2_recipes.reporting.scores import SCORES
 from fa2_recipes.runs import comparison, storage
 
 LOCK, REPLACED = ".lock", ".replaced"
@@ -20,8 +21,8 @@ _ELSEWHERE = "Give another --output_dir"
 # The names that a run may write, besides its checkpoints.
 _WRITTEN = (
     "metrics.jsonl report.html README.md adapter_* model*.safetensors* config.json generation_config.json tokenizer* "
-    "chat_template.jinja special_tokens_map.json *processor_config.json modeling_reward.py held_out_rows.json "
-    "held_out_answers.json held_out_scores.json"
+    "chat_template.jinja special_tokens_map.json *processor_config.json modeling_reward.py held_out_rows.parquet "
+    "held_out_tokens.parquet held_out_answers.jsonl held_out_scores.json"
 )
 
 
@@ -76,6 +77,7 @@ class RunFolder:
                 path.replace(self.path / path.name)
             (self.path / REPLACED).rmdir()
         elif self.earlier and self.earlier["status"] == "finished" and not self.config.overwrite:
+            _remove([self.path / name for name in {*record["files"]} - {*self.earlier["files"]}])
             records.write_whole(self.path / records.METRICS, self._metrics_before)
             records.write_run(self.path, self.earlier)
         else:
@@ -158,7 +160,7 @@ class RunFolder:
         if record is None:
             return []
         # By listing the folder, so that a name in run.json can never reach outside it.
-        named = [path for path in self.path.iterdir() if path.name in record["files"]]
+        named = [path for path in self.path.iterdir() if path.name in (*record["files"], SCORES)]
         return [path for _, path in records.checkpoints(self.path)] + named
 
     def _check_strangers(self) -> None:

@@ -24,7 +24,14 @@ def warn(config: TrainConfig, config_class: type, settings: dict[str, Any]) -> l
     changed = [field.name for field in dataclasses.fields(config) if getattr(config, field.name) != field.default]
     given = {*changed, *key_values("trainer_args", config.trainer_args)}
     reasons = trl_fields.UNUSED
-    for found in (_adapter(config, args), _loss(args), _optimizer(args), _timing(args), _rows(config, args)):
+    for found in (
+        _adapter(config, args),
+        _loss(args),
+        _optimizer(args),
+        _timing(args),
+        _scoring(config, args),
+        _rows(config, args),
+    ):
         reasons = reasons | dict(found)
     idle = {name: reason for name, reason in reasons.items() if name in given}
     for reason in dict.fromkeys(idle.values()):
@@ -86,6 +93,14 @@ def _rows(config: TrainConfig, args: Any) -> Reasons:
         yield "pad_to_multiple_of", "packed rows are not padded, and only --fast false asks for padded ones"
     if args.train_sampling_strategy == "sequential":
         yield "data_seed", "--train_sampling_strategy sequential does not shuffle"
+
+
+def _scoring(config: TrainConfig, args: Any) -> Reasons:
+    if not config.metric:
+        yield "max_new_tokens", "only --metric generates answers"
+    if not (config.loads_best or config.early_stopping_patience or args.metric_for_best_model):
+        reason = "nothing ranks the evaluations without --load_best_model_at_end or --early_stopping_patience"
+        yield from dict.fromkeys(("metric_for_best_model", "greater_is_better"), reason).items()
 
 
 def _unread_optim_args(args: Any) -> list[str]:

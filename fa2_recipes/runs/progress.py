@@ -17,8 +17,8 @@ _SECONDS_BETWEEN_LINES = 15
 
 
 class Reporter(TrainerCallback):
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, metrics: list[str]) -> None:
+        self._folder, self._metrics = folder, metrics
         terminal = console.terminal()
         columns = (TextColumn("step"), MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}"))
         self._bar = Progress(*columns, console=terminal, disable=not terminal.is_terminal, refresh_per_second=2)
@@ -47,7 +47,7 @@ class Reporter(TrainerCallback):
             self._recent.append((seconds, tokens))
             self._show(state, logs["loss"])
         elif "eval_loss" in logs:
-            console.say("held out", f"step {state.global_step}: {held_out(logs)}")
+            console.say("held out", f"step {state.global_step}: {held_out(logs, self._metrics)}")
         else:
             return
         if processes.rank() == 0:
@@ -90,9 +90,11 @@ class ScheduleNote(TrainerCallback):
             )
 
 
-def held_out(entry: dict[str, Any]) -> str:
-    accuracy = entry.get("eval_rewards/accuracies", entry.get("eval_accuracy"))
+def held_out(entry: dict[str, Any], metrics: list[str]) -> str:
+    """One evaluation in words. `metrics` are the names that --metric gave."""
+    accuracy = entry.get("eval_rewards/accuracies", None if metrics else entry.get("eval_accuracy"))
     text = "loss not finite" if entry["eval_loss"] is None else f"loss {entry['eval_loss']:.4f}"
+    text += "".join(f", {name} {value:.4g}" for name in metrics if (value := entry.get(f"eval_{name}")) is not None)
     # At its start, DPO's rewards all tie.
     is_tie = entry.get("eval_rewards/margins") == 0
     return text if accuracy is None or is_tie else f"{text}, chosen preferred in {accuracy:.0%}"

@@ -27,6 +27,7 @@ from fa2_recipes.export import upload
 from fa2_recipes.models import portable
 from fa2_recipes.precision.audit import Audit, check_weights
 from fa2_recipes.runs import comparison, launch, no_effect, settings, storage, summary
+from fa2_recipes.runs.evaluations import Evaluations
 from fa2_recipes.runs.folder import REPLACED, RunFolder
 from fa2_recipes.runs.guards import Checkpointing, FiniteGuard
 from fa2_recipes.runs.progress import Reporter, ScheduleNote
@@ -49,6 +50,7 @@ class Run:
         self._folder = RunFolder(self.output_dir, config, rows)
         self._audit = Audit()
         self._signals, self._holding_signals = Signals(), ExitStack()
+        self._evaluations = Evaluations(config, task, rows, self.output_dir, self._signals)
         self._has_begun = False
         self._tokenizer_sources = [(config.adapter, None), (base, hub.base_revision(config))]
         adapter = config.adapter and hub.find_file(config.adapter, "adapter_model.safetensors")
@@ -67,7 +69,7 @@ class Run:
             "data": rows.summary | {"fingerprint": rows.fingerprint},
             "audit": [],
             "results": {},
-            "files": [records.METRICS, "report.html", "README.md"],
+            "files": [records.METRICS, "report.html", "README.md", *self._evaluations.files],
         }
 
     def __enter__(self) -> Self:
@@ -105,6 +107,7 @@ class Run:
         # Before the first forward pass, which a wrong dtype would crash with a message of its own.
         check_weights(trainer.model, trainer.args)
         trainer.start()
+        self._evaluations.check(trainer)
         step, checkpoint = self._resume or (None, None)
         self._record["hardware"] = hardware.describe()
         self._record["results"] |= {
@@ -118,12 +121,13 @@ class Run:
         self._holding_signals.enter_context(self._signals.held())
         self._on_first(lambda: self._folder.begin(self._record, step))
         self._has_begun = True
+        self._on_first(lambda: self._evaluations.begin(step))
         if not all(processes.gather((self.output_dir / records.RUN).exists())):
             raise InputError(f"Not every machine sees {self.output_dir}.", "Give an --output_dir that they all share.")
         console.say("run", f"{self.output_dir}: " + (f"going on after step {step}" if step else "starting"))
 
         trainer.staged_checkpoint = functools.partial(self._checkpoint, trainer)
-        reporter = Reporter(self.output_dir)
+        reporter = Reporter(self.output_dir, self._evaluations.names)
         evaluated = processes.on_first(
             lambda: {entry["step"] for entry in records.read_metrics(self.output_dir) if "eval_loss" in entry}
         )
@@ -135,7 +139,8 @@ class Run:
             trainer.add_callback(callback)
         _align_special_tokens(trainer.engine.base, self._rows)
         try:
-            trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+            with self._evaluations.during(trainer, self._record["results"]):
+                trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
         finally:
             reporter.close()
             self._record["results"]["execution"] = trainer.engine.record()
@@ -240,7 +245,7 @@ class Run:
         self._record["audit"] = list(
             {row["check"]: row for row in self._record["audit"] + self._audit.results}.values()
         )
-        self._record["results"] |= summary.figures(self.output_dir)
+        self._record["results"] |= summary.figures(self.output_dir, self._record["results"].get("best"))
         records.write_run(self.output_dir, self._record)
 
     def _write_pages(self) -> None:

@@ -72,10 +72,12 @@ def build(config: TrainConfig, folder: Path, config_class: type, own: dict[str, 
         settings["eval_on_start"] = False
     # The run picks its best weights itself. These two features of the Trainer need to know the metric as well.
     if settings["save_strategy"] == "best" or settings["lr_scheduler_type"] in ("reduce_lr_on_plateau", "greedy"):
-        settings.setdefault("metric_for_best_model", config.metric_for_best_model or "loss")
-        settings.setdefault("greater_is_better", config.greater_is_better)
+        settings.setdefault("metric_for_best_model", f"eval_{config.best_metric}")
+        settings.setdefault("greater_is_better", config.best_is_greatest)
     if not evaluates and (settings["eval_on_start"] or settings["eval_strategy"] != "no"):
         raise InputError("The settings ask for evaluation, but no rows are held out.", "Give --eval_data.")
+    if (flag := config.flag_that_needs_evaluations) and settings["eval_strategy"] == "no":
+        raise InputError(f"--{flag} needs evaluations, and --eval_strategy is no.", "Leave one of them out.")
     for key, value in given.items():
         trl_fields.check_numbers(key, value, key)
         if key in _CHOICES and value not in _CHOICES[key]:

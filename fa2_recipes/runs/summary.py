@@ -9,10 +9,11 @@ from fa2_recipes.execution import memory
 from fa2_recipes.runs.progress import held_out
 
 
-def figures(folder: Path) -> dict[str, Any]:
-    """The `results` that follow from metrics.jsonl."""
+def figures(folder: Path, best: dict[str, Any] | None) -> dict[str, Any]:
+    """The `results` that follow from metrics.jsonl. `best` names the step whose weights are saved, if not the last."""
     entries = records.read_metrics(folder)
     steps, evaluations = ([entry for entry in entries if name in entry] for name in ("loss", "eval_loss"))
+    evaluations = [entry for entry in evaluations if not best or entry["step"] <= best["step"]]
     seconds = sum(entry["seconds"] for entry in steps)
     return {
         "steps": len(steps),
@@ -32,7 +33,8 @@ def show(folder: Path, record: dict[str, Any]) -> None:
     peak = f", at most {memory.gib(results['peak_memory'])}" if results["peak_memory"] else ""
     console.say("finished", f"{speed}{peak}; saved in {folder}", "bold green")
     if results["eval_before"] and results["eval_after"]:
-        console.say("held out", f"before: {held_out(results['eval_before'])}; after: {held_out(results['eval_after'])}")
+        before, after = (held_out(results[name], results["metrics"]) for name in ("eval_before", "eval_after"))
+        console.say("held out", f"before: {before}; after: {after}")
     hardware.warn_of_unusable_gpu()
     command = "eval" if results["objective"] == "reward" else "chat"
     console.say("next", f"python -m fa2_recipes.{command} --run {quoted}")

@@ -1,5 +1,6 @@
 import functools
 import json
+import random
 
 import pytest
 import tiny
@@ -49,3 +50,23 @@ def evaluated(command):
     from fa2_recipes import eval as evaluate
 
     return lambda run, **flags: json.loads(command(evaluate, run=run, json=True, **{"answers": 0} | flags).out)
+
+
+@pytest.fixture(scope="session")
+def tickets(tmp_path_factory):
+    """A CSV file of model-written rows that a tiny model can learn: the last word decides the colour."""
+    rng, colours = random.Random(0), {"cat": "red", "dog": "blue", "bird": "green"}
+    animals = rng.choices(list(colours), k=80)
+    lines = [
+        f"{' '.join(rng.choices(tiny.WORDS[6:], k=4))} {one},{colours[one]},{at}" for at, one in enumerate(animals)
+    ]
+    path = tmp_path_factory.mktemp("tickets") / "tickets.csv"
+    path.write_text("\n".join(["prompt,answer,number", *lines]) + "\n")
+    return path
+
+
+@pytest.fixture(scope="session")
+def routed(run_of, tickets):
+    """A run that has learnt `tickets`, and was scored in training."""
+    flags = dict(method="full", max_steps=24, batch_size=8, metric=("exact_match",), max_new_tokens=3)
+    return run_of("sft", data=tickets, **flags)

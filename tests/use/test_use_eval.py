@@ -1,5 +1,6 @@
 import json
 import math
+import random
 import shutil
 
 import pytest
@@ -8,7 +9,7 @@ import tiny
 from fa2_recipes import eval as evaluate
 from fa2_recipes import records, sft
 from fa2_recipes.errors import InputError
-from fa2_recipes.inference import scoring
+from fa2_recipes.evaluation import intervals, kept
 
 
 def value(result, model, figure):
@@ -62,10 +63,13 @@ def test_no_margin_is_given_against_another_reference(run_of, command, tmp_path,
     assert result["reference"] is None and "margin" not in result["models"]["tuned"]
 
 
-def test_changed_or_lost_data_is_said(run_of, command, tmp_path):
+def test_the_data_is_needed_only_if_the_kept_rows_are_damaged(run_of, command, evaluated, tmp_path, capsys):
     run = changed_copy(run_of("sft"), tmp_path / "run", data=[str(tmp_path / "rows.jsonl")], own_flag=1)
+    assert evaluated(run)["models"] == evaluated(run_of("sft"))["models"]
+    (run / kept.QUESTIONS).write_bytes((run / kept.QUESTIONS).read_bytes()[:-9])
     with pytest.raises(InputError, match=r"own data cannot be read(.|\n)*--data"):
         command(evaluate, run=run)
+    assert "is gone or damaged" in capsys.readouterr().err
     tiny.save_rows(tmp_path / "rows.jsonl", "sft", seed=1)
     printed = command(evaluate, run=run, answers=0, json=True)
     assert "The data has changed" in printed.err
@@ -78,6 +82,7 @@ def test_relative_paths_are_found_from_another_working_folder(model_of, evaluate
     flags = dict(model=model_of("llama"), precision="fp32", max_steps=1, eval_fraction=0.25)
     tiny.run(sft, data="rows.jsonl", output_dir="runs/one", **flags)
     monkeypatch.chdir(tmp_path / "runs")
+    (tmp_path / "runs/one" / kept.TOKENS).unlink()
     assert evaluated("one")["data"]["as_in_training"]
 
 
@@ -99,10 +104,104 @@ def test_a_run_that_held_nothing_out_needs_data(run_of, command, tmp_path):
 
 
 def test_the_intervals_are_wilsons_and_students():
-    assert scoring.share([True] * 8 + [False] * 2) == pytest.approx(
+    assert intervals.share([True] * 8 + [False] * 2) == pytest.approx(
         {"value": 0.8, "low": 0.4902, "high": 0.9433}, abs=1e-4
     )
-    assert scoring.share([True] * 4)["low"] == pytest.approx(0.5101, abs=1e-4)
-    assert scoring.mean([1, 2, 3])["high"] == pytest.approx(2 + 4.303 / 3**0.5)
-    assert scoring.mean([-1, 1] * 3)["high"] == pytest.approx(2.571 / 5**0.5, rel=2e-3)
-    assert scoring.mean([7]) == {"value": 7}
+    assert intervals.share([True] * 4)["low"] == pytest.approx(0.5101, abs=1e-4)
+    assert intervals.mean([1, 2, 3])["high"] == pytest.approx(2 + 4.303 / 3**0.5)
+    assert intervals.mean([-1, 1] * 3)["high"] == pytest.approx(2.571 / 5**0.5, rel=2e-3)
+    assert intervals.mean([7]) == {"value": 7}
+
+
+def test_the_paired_interval_covers_the_true_difference():
+    rng = random.Random(0)
+    for better, worse, count in [(0.3, 0.05, 24), (0.02, 0.0, 24), (0.1, 0.1, 200)]:
+        samples = [
+            rng.choices([(0, 1), (1, 0), (1, 1)], [better, worse, 1 - better - worse], k=count) for _ in range(400)
+        ]
+        found = [intervals.difference(*zip(*sample, strict=True)) for sample in samples]
+        assert sum(one["low"] <= better - worse <= one["high"] for one in found) >= 0.93 * 400
+    # 5/12 ± 1.96 * sqrt((7/12 - (5/12)**2) / 12)
+    wanted = {"value": 0.5, "low": 0.0545, "high": 0.7788, "better": 5, "worse": 0}
+    assert intervals.difference([0] * 5 + [1] * 5, [1] * 10) == pytest.approx(wanted, abs=1e-4)
+    assert intervals.difference([1, 2, 3], [2, 4, 6])["high"] == pytest.approx(2 + 4.303 / 3**0.5)
+
+
+def test_a_metric_scores_every_held_out_row_of_both_models(routed, command, tmp_path):
+    run = shutil.copytree(routed, tmp_path / "run")
+    result = json.loads(command(evaluate, run=run, metric=["exact_match", "contains"], max_new_tokens=3, json=True).out)
+    rows, recorded = result["answers"], records.read_run(run)["results"]
+    assert len(rows) == 20 and {row["reference"] for row in rows} == {"red", "blue", "green"}
+    right = {name: [row[name]["text"].strip() == row["reference"] for row in rows] for name in ("base", "tuned")}
+    for name, when in (("base", "eval_before"), ("tuned", "eval_after")):
+        assert [row[name]["scores"]["exact_match"] for row in rows] == right[name]
+        assert value(result, name, "exact_match") == sum(right[name]) / 20 == recorded[when]["eval_exact_match"]
+        table = result["confusion"][name]
+        assert sum(table["counts"][at][at] for at in range(3)) == sum(right[name])
+        assert list(map(sum, table["counts"])) == [[row["reference"] for row in rows].count(x) for x in table["labels"]]
+    gain = result["differences"]["base"]["exact_match"]
+    assert gain["low"] > 0 and gain["better"] - gain["worse"] == sum(right["tuned"]) - sum(right["base"])
+    page = (run / "report.html").read_text()
+    assert f"Got better in exact_match: {gain['better']}" in page and "<dt>contains</dt>" in page
+    assert "tickets.csv line" in page and "tickets.csv line" not in (run / "README.md").read_text()
+
+
+def test_the_tables_show_the_score_and_a_checkpoint_changes_no_report(run_of, tickets, command):
+    run = run_of("sft", data=tickets, save_steps=3)
+    printed = command(evaluate, run=run / "checkpoint-3", metric="exact_match", max_new_tokens=1)
+    assert all(words in printed.out for words in ("tuned - base", "0 worse", "What tuned answered", "(other)"))
+    assert "longer than --max_new_tokens 1" in printed.err and not (run / "held_out_scores.json").exists()
+
+
+def test_a_function_gets_the_rows_columns_and_its_errors_name_the_row(routed, evaluated, tmp_path):
+    run = shutil.copytree(routed, tmp_path / "run")
+    (tmp_path / "mine.py").write_text(
+        "def accuracy(prompts, completions, references, number, **_):\n"
+        "    print('this is not JSON')\n"
+        "    return [int(one) / 2 for one in number]\n"
+        "def broken(number):\n"
+        "    return [1 / (one != number[-1] or len(number) < 2 and one != LAST) for one in number]\n"
+    )
+    rows = evaluated(run, metric=f"{tmp_path}/mine.py:accuracy", max_new_tokens=1)["answers"]
+    assert [f"line {2 * row['tuned']['scores']['accuracy'] + 2:.0f}" for row in rows] == [
+        row["where"].partition("csv ")[2] for row in rows
+    ]
+    with (tmp_path / "mine.py").open("a") as file:
+        file.write(f"LAST = '{2 * rows[-1]['tuned']['scores']['accuracy']:.0f}'\n")
+    with pytest.raises(
+        InputError, match=rf"mine.py:broken fails on {rows[-1]['where']},.*ZeroDivision.*mine.py line 5"
+    ):
+        evaluated(run, metric=f"{tmp_path}/mine.py:broken", max_new_tokens=1)
+
+
+def test_pairs_are_scored_against_the_chosen_answer(run_of, evaluated, tmp_path):
+    run = shutil.copytree(run_of("dpo", adapter=run_of("sft")), tmp_path / "run")
+    result = evaluated(run, metric="contains", max_new_tokens=2)
+    assert all(row["reference"].startswith("red") for row in result["answers"]) and len(result["answers"]) == 6
+    assert result["differences"].keys() == {"base", "start"} and not result["confusion"]
+
+
+@pytest.mark.parametrize(
+    ("task", "metric", "message"),
+    [
+        ("sft", "exactmatch", "Did you mean exact_match"),
+        ("sft", "number", "needs references that hold a number"),
+        ("sft", "tool_call", "needs references that hold a tool call"),
+        ("reward", "contains", "a reward model writes none"),
+    ],
+)
+def test_a_metric_that_cannot_apply_is_refused(run_of, evaluated, task, metric, message):
+    with pytest.raises(InputError, match=message):
+        evaluated(run_of(task), metric=metric)
+
+
+def test_an_adapter_from_elsewhere_is_scored_on_named_data(run_of, tickets, evaluated, tmp_path):
+    run = run_of("sft", data=tickets, save_steps=3)
+    for path in run.glob("adapter_*"):
+        shutil.copy(path, tmp_path)
+    with pytest.raises(InputError, match=r"no held-out rows.\n.*--data"):
+        evaluated(tmp_path)
+    flags = dict(data=tickets, metric="contains", max_new_tokens=2)
+    assert (
+        evaluated(tmp_path, load_in_4bit=True, **flags)["models"] == evaluated(run / "checkpoint-3", **flags)["models"]
+    )

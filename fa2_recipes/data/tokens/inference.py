@@ -47,6 +47,14 @@ def split_reasoning(tokenizer: Any, texts: Sequence[str]) -> list[tuple[str, str
     return [(thought, said.removeprefix(header)) for thought, said in map(template.reasoning.split, texts)]
 
 
+def is_still_reasoning(tokenizer: Any, prompt_ids: list[int], text: str) -> bool:
+    """Whether the generated `text` stops inside its reasoning, so that it has no reply yet."""
+    markers = _template(tokenizer).reasoning.markers
+    if markers is None or markers.end.strip() in text:
+        return False
+    return text.lstrip().startswith(markers.start.strip()) or markers.opened_by(tokenizer.decode(prompt_ids[-32:]))
+
+
 def _template(tokenizer: Any) -> Template:
     """Probing takes some twenty renderings, so the last template is kept while its tokenizer is unchanged."""
     return _probed(tokenizer, repr(tokenizer.chat_template), len(tokenizer), tokenizer.eos_token)

@@ -68,7 +68,9 @@ class _Function:
             raise self._failure(result, attempts, columns) from result
         if not isinstance(result, list) or len(result) != len(attempts):
             given = f"a list of {len(result):,}" if isinstance(result, list) else f"{result!r:.60}"
-            raise InputError(f"{self._title} gave {given} for {len(attempts):,} answers.", _SIGNATURE.format(self._name))
+            raise InputError(
+                f"{self._title} gave {given} for {len(attempts):,} answers.", _SIGNATURE.format(self._name)
+            )
         return [self._number(value, attempt) for value, attempt in zip(result, attempts, strict=True)]
 
     def _keywords(self, attempts: Sequence[Attempt], columns: list[str]) -> dict[str, list[Any]]:
@@ -118,7 +120,9 @@ class _Function:
             if isinstance(own := self._outcome([attempt], columns), type(error)):
                 row = f"{attempt.question.where}, whose answer is {attempt.reply[:200]!r}"
                 return InputError(f"{self._title} fails on {row}: {_told(own, self._path)}", fix)
-        return InputError(f"{self._title} fails on all rows together, and on none alone: {_told(error, self._path)}", fix)
+        return InputError(
+            f"{self._title} fails on all rows together, and on none alone: {_told(error, self._path)}", fix
+        )
 
     def _number(self, value: Any, attempt: Attempt) -> float | None:
         if value is None:
@@ -135,4 +139,6 @@ class _Function:
 def _told(error: BaseException, path: Path | None) -> str:
     """The error, with the last line of the user's file that it passed through."""
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename) == path]
-    return f"{type(error).__name__}: {first_line(error)}" + (f" ({path.name} line {lines[-1]})" if path and lines else "")
+    return f"{type(error).__name__}: {first_line(error)}" + (
+        f" ({path.name} line {lines[-1]})" if path and lines else ""
+    )

@@ -1,0 +1,71 @@
+"""What a run does with its held-out rows besides their loss: keeps them, scores answers, and picks the best step."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fa2_recipes import processes
+from fa2_recipes.config import TrainConfig
+from fa2_recipes.config.model import require
+from fa2_recipes.data import Prepared, Question
+from fa2_recipes.evaluation import kept, metrics
+from fa2_recipes.evaluation.grading import Grader
+from fa2_recipes.inference.generation import positions
+from fa2_recipes.reporting import scores
+from fa2_recipes.runs.best import BestStep
+from fa2_recipes.runs.scoring import Scoring
+from fa2_recipes.runs.signals import Signals
+
+
+class Evaluations:
+    """It is made before the model is loaded, so that a metric that cannot be used is refused early."""
+
+    def __init__(self, config: TrainConfig, task: str, rows: Prepared, folder: Path, signals: Signals) -> None:
+        self._config, self._rows, self._folder = config, rows, folder
+        chosen = metrics.load(config.metric, "reward" if task == "reward" else rows.summary["task"])
+        self.names = [metric.name for metric in chosen]
+        is_missing = config.best_metric in metrics.BUILT_IN and config.best_metric not in self.names
+        cause = f"--metric_for_best_model is {config.best_metric}, which the run does not measure."
+        require(not is_missing, cause, f"Add --metric {config.best_metric}.")
+        if flag := config.flag_that_needs_evaluations:
+            require(rows.eval is not None, f"--{flag} needs held-out rows.", "Give --eval_data or --eval_fraction.")
+        self._questions: list[Question] = []
+        if rows.eval is not None and (chosen or os.environ.get("RANK", "0") == "0"):
+            self._questions = [kept.portable(question) for question in rows.questions(rows.eval)]
+        self._grader = Grader(rows.tokenizer, self._questions, chosen) if chosen else None
+        self._scoring = Scoring(config, self._grader, folder, signals) if self._grader else None
+        self.files = [*kept.FILES * (rows.eval is not None), *[scores.ANSWERS] * bool(chosen)]
+        """The names that `begin` writes."""
+
+    def check(self, trainer: Any) -> None:
+        if self._grader:
+            cause = "--metric scores generated answers, and this model writes none."
+            require(trainer.objective.head == "tokens", cause, "Leave it out.")
+            self._grader.warn_of_limits(self._config.max_new_tokens, positions(trainer.engine.base))
+
+    def begin(self, step: int | None) -> None:
+        """For the first process, once the folder is this run's. `step` is the one that it goes on from."""
+        if self._rows.eval is not None:
+            kept.write(self._folder, self._rows.eval, self._questions)
+        if self._scoring:
+            self._scoring.begin(step)
+
+    @contextmanager
+    def during(self, trainer: Any, results: dict[str, Any]) -> Iterator[None]:
+        """Wraps the training. At its end the model has the weights to save, and `results` says which they are."""
+        best, scoring = BestStep(self._config, trainer, self._folder), self._scoring
+        results.pop("best", None)
+        results |= {"metrics": self.names, "stopped_early": False}
+        trainer.add_callback(best)
+        trainer.more_metrics = (lambda: scoring.measure(trainer)) if scoring else None
+        try:
+            yield
+        finally:
+            trainer.more_metrics = None
+            trainer.remove_callback(best)
+        results |= best.finish()
+        if scoring:
+            step = results["best"]["step"] if "best" in results else trainer.state.global_step
+            processes.on_first(lambda: scoring.compare(step))

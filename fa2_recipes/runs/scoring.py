@@ -1,0 +1,106 @@
+"""Generates and scores answers to the held-out rows at each evaluation of a run that has --metric."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fa2_recipes import console, processes, records
+from fa2_recipes.config import TrainConfig
+from fa2_recipes.errors import GuardError, InputError
+from fa2_recipes.evaluation.grading import Grader
+from fa2_recipes.inference import generation
+from fa2_recipes.inference.generation import Answer
+from fa2_recipes.inference.variants import BASE, START, TUNED
+from fa2_recipes.reporting import scores
+from fa2_recipes.runs import storage
+from fa2_recipes.runs.signals import Signals
+
+_SAMPLES = 3
+
+
+class _Signalled(Exception):
+    """Leaves `generate` early, so that a signal does not wait for all answers."""
+
+
+class Scoring:
+    """Every process must call each method, but `begin` and `compare`, which are for the first."""
+
+    def __init__(self, config: TrainConfig, grader: Grader, folder: Path, signals: Signals) -> None:
+        self._config, self._grader, self._folder, self._signals = config, grader, folder, signals
+
+    def begin(self, step: int | None) -> None:
+        """Drops the answers from after `step`, because those steps will be run again."""
+        kept = (line for line in scores.read_answers(self._folder) if step is not None and line["step"] <= step)
+        records.write_whole(self._folder / scores.ANSWERS, "".join(json.dumps(line) + "\n" for line in kept))
+
+    def measure(self, trainer: Any) -> dict[str, float]:
+        """Each metric's score for the weights as they are now. A failure loses no step."""
+        try:
+            return self._measure(trainer)
+        except (InputError, GuardError):
+            if trainer.state.global_step:
+                trainer.save_checkpoint()
+                console.say("run", f"saved step {trainer.state.global_step:,}, from which the same command goes on")
+            raise
+
+    def _measure(self, trainer: Any) -> dict[str, float]:
+        shares = processes.together(lambda: self._own_answers(trainer))
+        # The run stops here if a process has left early for a signal.
+        trainer.control = trainer.callback_handler.on_prediction_step(trainer.args, trainer.state, trainer.control)
+        answers = [shares[at % len(shares)][at // len(shares)] for at in range(len(self._grader.prompts))]
+        return processes.on_first(lambda: self._graded(answers, trainer.state.global_step))
+
+    def compare(self, step: int) -> None:
+        """Writes how the answers at `step` differ from those before training, for the report."""
+        by_step = {line["step"]: line["answers"] for line in scores.read_answers(self._folder)}
+        if step not in by_step:
+            return
+        steps = {START if self._config.adapter else BASE: 0, TUNED: step}
+        graded = {name: by_step[at] for name, at in steps.items() if at in by_step}
+        result = {
+            "data": {"source": "the rows that the run held out"},
+            "models": {name: self._grader.figures(answers) for name, answers in graded.items()},
+            "step": step,
+        }
+        with storage.writing(self._folder):
+            records.write_whole(self._folder / scores.SCORES, json.dumps(result | self._grader.compare(graded)))
+
+    def _own_answers(self, trainer: Any) -> list[Answer]:
+        """The answers to every Nth prompt. With sharded weights, all N processes work on all prompts together."""
+        own, sharded = slice(processes.rank(), None, processes.count()), trainer.strategy.shards_weights
+        prompts = self._grader.prompts if sharded else self._grader.prompts[own]
+        trainer.engine.release()
+        try:
+            with generation.progress_bar("held out", len(prompts)) as show:
+                answers = self._generate(trainer, prompts, show, sharded)
+        except _Signalled:
+            return []
+        except torch.OutOfMemoryError as error:
+            cause = f"Generating the answers for --metric ran out of memory after step {trainer.state.global_step}."
+            raise GuardError(cause, "Free the GPU, or raise --max_memory.") from error
+        return answers[own] if sharded else answers
+
+    def _generate(
+        self, trainer: Any, prompts: Sequence[list[int]], show: Callable[[float], None], sharded: bool
+    ) -> list[Answer]:
+        def progress(left: float) -> None:
+            show(left)
+            if self._signals.anywhere() if sharded else self._signals.number:
+                raise _Signalled
+
+        model, tokenizer, limit = trainer.model, trainer.processing_class, self._config.max_new_tokens
+        with generation.predicting(model, trainer.engine.dtype), trainer.strategy.generating(model):
+            return generation.generate(model, tokenizer, prompts, limit, progress=progress, sharded=sharded)
+
+    def _graded(self, answers: list[Answer], step: int) -> dict[str, float]:
+        graded = self._grader.grade(answers)
+        spread = range(0, len(graded), -(-len(graded) // _SAMPLES))
+        samples = [self._grader.row(at) | {"reply": graded[at]["reply"]} for at in spread]
+        with storage.writing(self._folder), (self._folder / scores.ANSWERS).open("a") as file:
+            file.write(json.dumps({"step": step, "answers": graded, "samples": samples}) + "\n")
+        figures = self._grader.figures(graded)
+        return {metric.name: figures.get(metric.name, {}).get("value", math.nan) for metric in self._grader.metrics}
