@@ -87,7 +87,7 @@ class SavedModel:
     def data_config(self, **changes: Any) -> DataConfig:
         """The run's data flags, with the tokenizer and the template that it saved."""
         known = {field.name for field in dataclasses.fields(DataConfig)} & self.flags.keys()
-        flags = {name: tuple(value) if isinstance(value := self.flags[name], list) else value for name in known}
+        flags = {name: self.flags[name] for name in known}
         flags |= {name: tuple(map(self.locate, flags.get(name, ()))) for name in ("data", "eval_data")}
         flags |= {"model": self.base, "revision": self.revision, "trust_remote_code": self.trust_remote_code}
         if self.method != "full":

@@ -55,6 +55,7 @@ CASES = {
     "tool_call": [
         ('Sure. {"arguments": {"b": 2, "a": 1}, "name": "add"}', CALL, 1), (CALL.replace("2", '"2"'), CALL, 0),
         (CALL.replace("add", "sum"), CALL, 0), (CALL * 2, CALL, 0), (CALL[:-14], CALL, 0), ("No.", CALL, 0),
+        ('[TOOL_CALLS] [{"name": "add", "arguments": "{\\"a\\": 1, \\"b\\": 2}", "id": "x"}]', CALL, 1),
         ("I cannot.", "No tool fits.", 1), (CALL, "No tool fits.", 0),
     ],
 }  # fmt: skip
@@ -87,7 +88,7 @@ def calls(*pairs):
 
 @pytest.mark.parametrize(
     "family",
-    ["qwen2_5", "qwen3", "qwen3_6", "llama3_1", "mistral_v2", "mistral_medium_3_5", "gptoss", "gemma4", "glm4moe"],
+    ["qwen2_5", "qwen3", "qwen3_6", "llama3_1", "mistral_medium_3_5", "gptoss", "gemma4", "glm4moe"],
 )
 def test_calls_are_read_in_each_familys_spelling(family):
     tokenizer = tiny.tokenizer()

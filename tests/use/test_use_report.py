@@ -4,6 +4,7 @@ import re
 import runpy
 import shutil
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 import torch
@@ -38,7 +39,7 @@ class Parsed(HTMLParser):
 
 def made_up(entries, **changes):
     record = {"status": "finished", "task": "dpo", "config": {"beta": 0.1}, "data": {"eval": 100}} | changes
-    return history.History(None, "run", record, entries)
+    return history.History(Path("nowhere"), "run", record, entries)
 
 
 def curve(metric, values, every=1, first=1):
