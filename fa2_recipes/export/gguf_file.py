@@ -1,6 +1,7 @@
 """`export --format gguf`: merges, converts with llama.cpp, and compares the file's answers with the trained model's."""
 
 import gc
+import json
 import re
 import shlex
 import shutil
@@ -39,6 +40,7 @@ def write(run: SavedModel, folder: Path, tools: LlamaCpp, quantize: str | None, 
     trained = answers.greedy(variants, chats)
     merged.mkdir()
     merging.write(variants, merged, DTYPES[_UNQUANTIZED[unquantized]])
+    _name_end_of_turn(merged, tokenizer, stops[0])
     if hasattr(variants.model, "towers"):
         console.say("gguf", "it holds the text model only. llama.cpp keeps a vision tower in a file of its own")
     del variants
@@ -65,6 +67,15 @@ def commands(file: Path) -> list[str]:
         shlex.join(["llama-server", "--jinja", "--model", str(file)]),
         shlex.join(["ollama", "create", "my-model", "--file", str(file.with_name(modelfile.NAME))]),
     ]
+
+
+def _name_end_of_turn(folder: Path, tokenizer: Any, stop: int) -> None:
+    """llama.cpp stops only at the EOS token and at well-known names, so the template's end of turn becomes EOS."""
+    # In a template that writes the EOS token itself, that would change the prompts.
+    if "eos_token" not in tokenizer.get_chat_template():
+        path = folder / "tokenizer_config.json"
+        config = json.loads(path.read_bytes()) | {"eos_token": tokenizer.convert_ids_to_tokens(stop)}
+        path.write_text(json.dumps(config))
 
 
 def _compare(
