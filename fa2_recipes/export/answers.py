@@ -1,5 +1,6 @@
 """Greedy answers to a few chats, by which an exported model is compared with the trained one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,7 +52,7 @@ def greedy(variants: Variants, asked: list[Chat]) -> list[str]:
         return [answer.text for answer in generate(model, variants.tokenizer, [chat.prompt for chat in asked], _TOKENS)]
 
 
-def report(who: str, asked: list[Chat], theirs: list[str], trained: list[str]) -> float:
+def report(who: str, asked: list[Chat], theirs: Sequence[str | None], trained: list[str]) -> float:
     """Prints how many of `theirs` are the `trained` model's answers. Returns that share for the last kind of chat."""
     share = 1.0
     for source in dict.fromkeys(chat.source for chat in asked):

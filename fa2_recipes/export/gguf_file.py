@@ -11,7 +11,7 @@ from typing import Any
 from fa2_recipes import console
 from fa2_recipes.export import answers, merging, modelfile
 from fa2_recipes.export.llama_cpp import INSTALL, LlamaCpp
-from fa2_recipes.inference.generation import stop_ids
+from fa2_recipes.inference.generation import Answer, stop_ids
 from fa2_recipes.inference.saved import SavedModel
 from fa2_recipes.inference.variants import Variants
 from fa2_recipes.precision.policy import DTYPES
@@ -40,7 +40,7 @@ def write(run: SavedModel, folder: Path, tools: LlamaCpp, quantize: str | None, 
     trained = answers.greedy(variants, chats)
     merged.mkdir()
     merging.write(variants, merged, DTYPES[_UNQUANTIZED[unquantized]])
-    _name_end_of_turn(merged, tokenizer, stops[0])
+    _fit_tokenizer(merged, tokenizer, stops[0])
     if hasattr(variants.model, "towers"):
         console.say("gguf", "it holds the text model only. llama.cpp keeps a vision tower in a file of its own")
     del variants
@@ -69,13 +69,18 @@ def commands(file: Path) -> list[str]:
     ]
 
 
-def _name_end_of_turn(folder: Path, tokenizer: Any, stop: int) -> None:
-    """llama.cpp stops only at the EOS token and at well-known names, so the template's end of turn becomes EOS."""
-    # In a template that writes the EOS token itself, that would change the prompts.
+def _fit_tokenizer(folder: Path, tokenizer: Any, stop: int) -> None:
+    """Edits the settings that the converter reads, so that llama.cpp splits and ends a chat as training did."""
+    path = folder / "tokenizer_config.json"
+    config = json.loads(path.read_bytes())
+    # llama.cpp stops only at the EOS token and at well-known names. A template that writes EOS needs it as it is.
     if "eos_token" not in tokenizer.get_chat_template():
-        path = folder / "tokenizer_config.json"
-        config = json.loads(path.read_bytes()) | {"eos_token": tokenizer.convert_ids_to_tokens(stop)}
-        path.write_text(json.dumps(config))
+        config["eos_token"] = tokenizer.convert_ids_to_tokens(stop)
+    # With SentencePiece, llama.cpp puts a space after each special token. Most tokenizers put one only at the start.
+    at_start, after_token = (tokenizer.tokenize(text) for text in ("a", f"{tokenizer.eos_token}a"))
+    if at_start[0].startswith("▁") and not after_token[1].startswith("▁"):
+        config["add_prefix_space"] = False
+    path.write_text(json.dumps(config))
 
 
 def _compare(
@@ -88,10 +93,7 @@ def _compare(
     except ConnectionError as error:
         console.warn(f"The file is not checked, as llama-server cannot run it: {error}. It may be older than the model")
         return
-    texts = [
-        tokenizer.decode(ids[:-1] if ids and ids[-1] in stops else ids, clean_up_tokenization_spaces=False)
-        for ids in outputs
-    ]
+    texts = [None if ids is None else Answer.of(tokenizer, ids, stops).text for ids in outputs]
     share = answers.report("llama.cpp", chats, texts, trained)
     if other := sum(prompt != chat.prompt for prompt, chat in zip(prompts, chats, strict=True)):
         console.warn(f"llama.cpp's template or tokenizer gives other tokens than training's for {other} of these chats")

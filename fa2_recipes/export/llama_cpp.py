@@ -100,9 +100,15 @@ class Server(http.client.HTTPConnection):
         text = self._ask("apply-template", messages=chat)["prompt"]
         return self._ask("tokenize", content=text, add_special=True)["tokens"]
 
-    def greedy(self, prompt: list[int], most: int) -> list[int]:
+    def greedy(self, prompt: list[int], most: int) -> list[int] | None:
+        """The answer's tokens, with the stop token. None if they are not valid text, which the server holds back."""
         options = {"n_predict": most, "temperature": 0, "repeat_penalty": 1, "cache_prompt": False}
-        return self._ask("completion", prompt=prompt, return_tokens=True, **options)["tokens"]
+        try:
+            return self._ask("completion", prompt=prompt, return_tokens=True, **options)["tokens"]
+        except ConnectionError as error:
+            if "Failed to parse input" not in str(error):
+                raise
+            return None
 
     def _ask(self, route: str, **body: Any) -> Any:
         try:

@@ -75,7 +75,7 @@ def write_tokenizer(run: SavedModel, tokenizer: Any, folder: Path) -> None:
 
 def write_card(run: SavedModel, folder: Path, merged_as: str | None, use: str | None = None) -> None:
     """`use` is Markdown that says how to run the model, if transformers does not load it."""
-    facts = {"base": run.base, "reward": run.task == "reward", "step": run.step, "merged_as": merged_as}
+    facts: dict[str, Any] = {"base": run.base, "reward": run.task == "reward", "step": run.step, "merged_as": merged_as}
     (folder / card.NAME).write_text(card.of_model(run.run_folder, **facts, use=use, files=folder), encoding="utf-8")
 
 

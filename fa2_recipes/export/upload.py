@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from httpx2 import HTTPError
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
 from huggingface_hub.utils import validate_repo_id
 
 from fa2_recipes import console
@@ -59,7 +59,7 @@ def push(repository: str | None, folder: Path, written: Collection[str] | None =
     api = HfApi()
     try:
         earlier = [file.rfilename for file in getattr(_find(repository), "siblings", None) or ()]
-        operations = [
+        operations: list[CommitOperation] = [
             *(CommitOperationAdd(name, folder / name) for name in names),
             *(CommitOperationDelete(name) for name in _matching(earlier, _WEIGHTS) if _replaces(names, name)),
         ]

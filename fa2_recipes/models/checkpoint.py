@@ -45,7 +45,7 @@ class Checkpoint:
         return [part for part in self._files if part.startswith(f"{key}.")]
 
     def _read(self, keys: list[str]) -> dict[str, Tensor]:
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for file in {self._files[key] for key in keys}:
             here = [key for key in keys if self._files[key] == file]
             if file.suffix == ".safetensors":

@@ -36,7 +36,7 @@ class {name}(GenericForSequenceClassification, {parent}):
 def model_class(architecture: Any, reward: bool) -> Any:
     """The class whose `from_pretrained` loads a checkpoint with this config. With `reward`, it has a `score` head."""
     auto = AutoModelForSequenceClassification if reward else AutoModelForCausalLM
-    kind = type(architecture)
+    kind: Any = type(architecture)
     if AutoModelForCausalLM.__name__ in getattr(architecture, "auto_map", ()):
         return auto
     # By name, since loading a folder with code of its own adds that code's class to the other mappings.
@@ -66,7 +66,7 @@ class _Scorer(GenericForSequenceClassification):
     def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
         Path(save_directory).mkdir(parents=True, exist_ok=True)
         write_class(self, Path(save_directory))
-        super().save_pretrained(save_directory, *args, **kwargs)  # type: ignore[misc]
+        super().save_pretrained(save_directory, *args, **kwargs)
 
 
 def write_class(model: Any, folder: Path) -> None:

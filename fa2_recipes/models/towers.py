@@ -47,7 +47,7 @@ class WithoutTowers(PreTrainedModel):
         self.get_decoder().set_attn_implementation(attn_implementation, *args, **kwargs)
         set_attention(self.config, {"": attention_of(self.get_decoder().config)})
 
-    def save_pretrained(self, save_directory: Any, is_main_process: bool = True, **options: Any) -> None:  # type: ignore[override]
+    def save_pretrained(self, save_directory: Any, is_main_process: bool = True, **options: Any) -> None:
         """Writes the whole checkpoint: the text model as it is now, the towers, and the processor's files."""
         state = remove_tied_weights_from_state_dict(dict(options.get("state_dict") or self.state_dict()), self)
         text = revert_weight_conversion(self, {name: value for name, value in state.items() if is_text(self, name)})

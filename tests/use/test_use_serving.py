@@ -114,11 +114,13 @@ def test_llama_cpp_answers_as_the_trained_model_does(train, command, tmp_path):
 
 
 def test_a_sentencepiece_model_is_converted_and_quantized(train, command, sentencepiece_base, tmp_path):
-    flags = dict(run=train(sft, model=sentencepiece_base).folder, format="gguf", llama_cpp=TOOLS / "llama.cpp")
+    run = train(sft, model=sentencepiece_base, method="full", max_steps=30, learning_rate=3e-3)
+    flags = dict(run=run.folder, format="gguf", llama_cpp=TOOLS / "llama.cpp")
     exact = command(export, output_dir=tmp_path / "f32", quantize="f32", **flags).err
     rounded = command(export, output_dir=tmp_path / "q4", quantize="q4_k_m", **flags).err
 
-    assert agreement(rounded) < agreement(exact) and agreement(exact) >= 9 and "warning" in rounded
+    assert agreement(rounded) < agreement(exact) and agreement(exact) >= 9
+    assert "warning" in rounded and "warning" not in exact
     (small,), (large,) = ((tmp_path / name).glob("*.gguf") for name in ("q4", "f32"))
     assert small.name == "model-q4_k_m.gguf" and small.stat().st_size < large.stat().st_size / 3
 
