@@ -5,13 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from fa2_recipes import console, data
+from fa2_recipes.evaluation import kept
 from fa2_recipes.export.drift import in_fp32
+from fa2_recipes.export.llama_cpp import CONTEXT
 from fa2_recipes.inference.generation import generate, positions
 from fa2_recipes.inference.variants import TUNED, Variants
 
 ENOUGH = 0.9
 """The share of equal answers below which the user is warned."""
-_TOKENS = 32
+TOKENS = 32
+"""The most tokens in an answer."""
+_MOST_CHATS = 30
 _QUESTIONS = (
     "What is the capital of France?",
     "A box holds 12 eggs. How many are in 7 boxes?",
@@ -28,20 +32,21 @@ _QUESTIONS = (
 
 @dataclass(frozen=True)
 class Chat:
-    messages: list[dict[str, Any]]
-    prompt: list[int]
-    room: int
-    """The most tokens to generate."""
     source: str
+    prompt: list[int]
+    messages: list[dict[str, Any]] | None = None
+    """Only a fixed chat has them, for checking another program's template and tokenizer."""
 
 
 def chats(variants: Variants) -> list[Chat]:
-    """The fixed chats that fit the model."""
-    asked = [([{"role": "user", "content": question}], "fixed chats") for question in _QUESTIONS]
-    found = [
-        Chat(messages, data.prompt_ids(variants.tokenizer, messages), _TOKENS, source) for messages, source in asked
-    ]
-    return [chat for chat in found if len(chat.prompt) + _TOKENS <= min(positions(variants.model), 2048)]
+    """The fixed chats, and then the first prompts that the run held out. Those that are too long are left out."""
+    fixed = [[{"role": "user", "content": question}] for question in _QUESTIONS]
+    found = [Chat("fixed chats", data.prompt_ids(variants.tokenizer, messages), messages) for messages in fixed]
+    if held_out := variants.run.run_folder and kept.read(variants.run.run_folder):
+        prompts = dict.fromkeys(tuple(question.prompt_ids) for question in held_out[1])
+        found += [Chat("held-out prompts", list(prompt)) for prompt in prompts]
+    room = min(positions(variants.model), CONTEXT) - TOKENS
+    return [chat for chat in found if len(chat.prompt) < room][:_MOST_CHATS]
 
 
 def greedy(variants: Variants, asked: list[Chat]) -> list[str]:
@@ -49,15 +54,15 @@ def greedy(variants: Variants, asked: list[Chat]) -> list[str]:
     if not asked:
         return []
     with variants.use(TUNED) as model, in_fp32(model):
-        return [answer.text for answer in generate(model, variants.tokenizer, [chat.prompt for chat in asked], _TOKENS)]
+        return [answer.text for answer in generate(model, variants.tokenizer, [chat.prompt for chat in asked], TOKENS)]
 
 
 def report(who: str, asked: list[Chat], theirs: Sequence[str | None], trained: list[str]) -> float:
-    """Prints how many of `theirs` are the `trained` model's answers. Returns that share for the last kind of chat."""
+    """Prints how many of `theirs` are the `trained` model's answers. Returns that share, of held-out prompts if any."""
     share = 1.0
     for source in dict.fromkeys(chat.source for chat in asked):
         same = [a == b for chat, a, b in zip(asked, theirs, trained, strict=True) if chat.source == source]
         count = f"{sum(same)} of {len(same)} {source}"
-        console.say("agreement", f"{who} gives the trained model's greedy answer to {count} (up to {_TOKENS} tokens)")
+        console.say("agreement", f"{who} gives the trained model's greedy answer to {count} (up to {TOKENS} tokens)")
         share = sum(same) / len(same)
     return share

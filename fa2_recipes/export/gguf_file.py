@@ -88,8 +88,8 @@ def _compare(
 ) -> None:
     try:
         with tools.serving(file) as server:
-            prompts = [server.prompt_ids(chat.messages) for chat in chats]
-            outputs = [server.greedy(prompt, chat.room) for prompt, chat in zip(prompts, chats, strict=True)]
+            prompts = [server.prompt_ids(chat.messages) if chat.messages else chat.prompt for chat in chats]
+            outputs = [server.greedy(prompt, answers.TOKENS) for prompt in prompts]
     except ConnectionError as error:
         console.warn(f"The file is not checked, as llama-server cannot run it: {error}. It may be older than the model")
         return

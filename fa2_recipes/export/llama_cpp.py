@@ -17,6 +17,8 @@ from typing import Any
 from fa2_recipes.config.model import require
 from fa2_recipes.errors import GuardError
 
+CONTEXT = 2048
+"""The most tokens in a chat that the server is given, with its answer."""
 _CONVERTER = "convert_hf_to_gguf.py"
 _CLONE = "Run `git clone https://github.com/ggml-org/llama.cpp`, and add --llama_cpp llama.cpp."
 INSTALL = (
@@ -60,7 +62,7 @@ class LlamaCpp:
             server = Server(f"{folder}/server.sock")
             command = [str(self.program("llama-server")), "--model", str(file), "--host", server.path, "--jinja"]
             process = subprocess.Popen(
-                [*command, "--ctx-size", "2048", "--parallel", "1"],
+                [*command, "--ctx-size", str(CONTEXT), "--parallel", "1"],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

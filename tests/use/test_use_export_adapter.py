@@ -78,9 +78,8 @@ def test_qlora_is_measured_on_the_16_bit_base(run_of, command, model_of, tmp_pat
     printed = command(export, run=run_of("sft"), format="adapter", output_dir=out).err
 
     assert float(re.search(r"16-bit base moved them by ([\d.]+)%", printed)[1]) > 1
-    assert (
-        int(re.search(r"answer to (\d+) of 10 fixed chats", printed)[1]) < 9 and "`fa2-recipes merge` keeps" in printed
-    )
+    assert int(re.search(r"answer to (\d+) of 10 fixed chats", printed)[1]) < 9
+    assert re.search(r"answer to \d of 6 held-out prompts", printed) and "`fa2-recipes merge` keeps" in printed
     words = shlex.split(re.search(r"^serve +(.*)", printed, re.MULTILINE)[1])
     assert words[:6] == ["vllm", "serve", model_of("llama"), "--enable-lora", "--max-lora-rank", "16"]
     assert json.loads(words[words.index("--lora-modules") + 1]) == {"name": out.name, "path": str(out)}

@@ -38,7 +38,7 @@ def test_a_recipe_uploads_the_model_and_no_rows(hub, train, rows_of, tmp_path):
     (tmp_path / "run/notes.py").write_text("# The user's own file.")
     rows = tmp_path / "rows.jsonl"
     rows.write_text(Path(rows_of("sft")).read_text().replace("the bird sings", "a secret sentence"))
-    run = train(sft, data=rows, push_to_hub=True, save_steps=2)
+    run = train(sft, data=rows, push_to_hub=True, save_steps=2, metric="exact_match", max_new_tokens=2)
 
     assert hub.repositories["me/run"]["private"]
     assert_holds(hub.repositories["me/run"], run.folder, ADAPTER)
