@@ -12,6 +12,7 @@ from transformers import BitsAndBytesConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from fa2_recipes.models.checkpoint import Checkpoint, renamer
+from fa2_recipes.parallel.loading import gathered
 
 
 def nf4() -> BitsAndBytesConfig:
@@ -31,7 +32,8 @@ def unquantized_layers(checkpoint: Checkpoint, skeleton: PreTrainedModel) -> lis
 def dequantize_head(model: PreTrainedModel, dtype: torch.dtype) -> None:
     """The losses read the head's weight directly, so a head that is stored in 4 bits gets `dtype`."""
     if isinstance(head := model.get_output_embeddings(), Linear4bit):
-        model.set_output_embeddings(dequantized(head).to(dtype))
+        with gathered(head):
+            model.set_output_embeddings(dequantized(head).to(dtype))
 
 
 def dequantized(layer: Any) -> nn.Linear:

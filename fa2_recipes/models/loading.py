@@ -37,10 +37,11 @@ def load(config: TrainConfig, dtype: torch.dtype, *, reward: bool = False) -> Pr
         with torch.device("meta"):
             _trainable(copy.deepcopy(empty), lora, tokens)
     set_seed(config.seed)
-    with strategy.loading(empty):
+    with strategy.loading():
         model = _base(config, dtype, stock_attention, reward, strategy.load_device(config.method == "qlora"))
-        # Again, because loading draws more or fewer random numbers with the method and the device.
-        set_seed(config.seed)
+    # Again, because loading draws more or fewer random numbers with the method and the device.
+    set_seed(config.seed)
+    with strategy.loading():
         model = _trainable(model, lora, tokens, config.adapter)
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     size = f"{trainable:,} weights train; the base has {empty.num_parameters():,}"

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from fa2_recipes.architecture import base_of
 from fa2_recipes.errors import InputError
+from fa2_recipes.parallel.loading import gathered
 
 _ROWS = "trainable_tokens_delta"
 
@@ -37,10 +38,11 @@ def grow(model: PreTrainedModel, size: int) -> None:
         return
     grown: dict[nn.Parameter, nn.Parameter] = {}
     for table in tables(model).values():
-        for name, weight in list(table.named_parameters(recurse=False)):
-            if weight not in grown:
-                grown[weight] = nn.Parameter(_with_mean_rows(weight.detach(), size), weight.requires_grad)
-            setattr(table, name, grown[weight])
+        with gathered(table):
+            for name, weight in list(table.named_parameters(recurse=False)):
+                if weight not in grown:
+                    grown[weight] = nn.Parameter(_with_mean_rows(weight.detach(), size), weight.requires_grad)
+                setattr(table, name, grown[weight])
         setattr(table, "num_embeddings" if isinstance(table, nn.Embedding) else "out_features", size)
     for holder in (model.config, model.config.get_text_config(), *model.modules()):
         for name in ("vocab_size", "vocab_size_per_layer_input"):

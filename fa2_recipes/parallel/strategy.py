@@ -37,8 +37,8 @@ class Strategy:
         """Where the weights are read to."""
         return hardware.device()
 
-    def loading(self, skeleton: nn.Module | None = None) -> AbstractContextManager[None]:
-        """Wraps reading the weights and attaching the adapter. Sharded weights are placeholders until `wrap`."""
+    def loading(self) -> AbstractContextManager[None]:
+        """Wraps reading the weights, then attaching the adapter. Sharded weights are placeholders until `wrap`."""
         return loading.in_shards() if self.shards_weights and processes.count() > 1 else nullcontext()
 
     def wrap(self, model: nn.Module, accelerator: Accelerator, dtype: torch.dtype) -> None:
