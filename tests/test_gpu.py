@@ -5,7 +5,7 @@ import math
 import pytest
 import tiny
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from accelerate.optimizer import AcceleratedOptimizer
 
 from fa2_recipes import dpo, reward, sft
 from fa2_recipes.attention import choice
@@ -25,20 +25,17 @@ def needs(backend):
 @pytest.mark.parametrize("backend", ["flash_attn", "torch_flash"])
 @pytest.mark.parametrize(("family", "path"), [("mistral", "fused"), ("starcoder2", "packed")])
 @pytest.mark.parametrize("recipe", [sft, dpo])
-def test_packed_training_follows_padded_fp32(train, model_of, recipe, family, path, backend, precision, capfd):
+def test_packed_training_follows_padded_fp32(
+    train, model_of, recipe, family, path, backend, precision, capfd, monkeypatch
+):
     needs(backend)
     flags = dict(model=model_of(family), max_steps=8, learning_rate=3e-4, trainer_args=CONSTANT_RATE)
     run = train(recipe, attention=backend, precision=precision, **flags)
     said = capfd.readouterr().err
     # Loss scaling may skip steps. The run in fp32 then leaves out the same ones.
-    skipped = iter([norm is None for norm in run.series("grad_norm")])
-
-    def skip(optimizer, *_):
-        if next(skipped):
-            optimizer.zero_grad()
-
-    with register_optimizer_step_pre_hook(skip):
-        exact = train(recipe, "exact", fast=False, **flags)
+    norms, step = iter(run.series("grad_norm")), AcceleratedOptimizer.step
+    monkeypatch.setattr(AcceleratedOptimizer, "step", lambda self: next(norms) is None or step(self))
+    exact = train(recipe, "exact", fast=False, **flags)
 
     execution = run.record["results"]["execution"]
     assert (execution["path"], execution["attention"]) == (path, backend)

@@ -30,8 +30,12 @@ class Added:
     def __init__(self, total: Tensor) -> None:
         self._total = total
 
-    def __radd__(self, _residual: Tensor) -> Tensor:
-        return self._total
+    @classmethod
+    def __torch_function__(cls, function: Any, _types: Any, operands: tuple[Any, ...], _options: Any = None) -> Tensor:
+        # `__radd__` would do, but a tensor gets there by a C++ exception, which costs more than the block's launches.
+        if function is not Tensor.add:
+            raise TypeError(f"the layer does more with a part's result than add it: {function.__name__}")
+        return operands[1]._total
 
 
 def unchanged(value: Any) -> Any:
@@ -132,12 +136,18 @@ class Block:
         call = Call(
             self, context, Memo(self.first.masks(context.seed)), Memo(self.last.masks(context.seed)), extra, angles
         )
-        with torch.autocast(x.device.type, enabled=False):
+        # As `torch.autocast(enabled=False)`, in a tenth of the time.
+        device = x.device.type
+        has_autocast = torch.is_autocast_enabled(device)
+        torch.set_autocast_enabled(device, False)
+        try:
             if torch.is_grad_enabled():
                 y, second = _Function.apply(call, x, extra, *(getattr(owner, name) for owner, name in self.trainable))
             else:
                 self.loader.load(refresh=self.leads and context.adapted)
                 y, second = self.forward(x, call, keep=False, overwrite=True), call.second_output
+        finally:
+            torch.set_autocast_enabled(device, has_autocast)
         return Added(y) if self.adds_residual else y, second
 
     def forward(self, x: Tensor, call: Call, keep: bool, finish: bool = True, overwrite: bool = False) -> Any:
@@ -148,7 +158,7 @@ class Block:
         # The last product adds to a copy of the input, which the norm writes in passing.
         copies = product_adds and finish and not overwrite and not self.narrows and self.norm_before is not None
         y = torch.empty_like(x) if copies else None
-        normed = context.wide(rows, len(rows), rows.size(1))
+        normed = context.wide(rows, *rows.shape)
         if self.norm_before:
             rms_norm.forward(rows, self.norm_before.now, normed.values, None if y is None else y[0])
         else:
@@ -182,7 +192,7 @@ class Block:
         if call.normed is None:
             call.recompute(finish=False)
         if self.norm_after:
-            d_branch = context.wide(dy, len(dy), dy.size(1))
+            d_branch = context.wide(dy, *dy.shape)
             self.norm_after.backward(dy, call.branch, None, d_branch.values, grads)
             call.branch = None
         else:

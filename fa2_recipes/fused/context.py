@@ -39,13 +39,13 @@ class Context:
         """Room for the gradient of the matrix `x`, with the spare columns that the block before will want."""
         if x.dtype != self.dtype:
             return torch.empty_like(x)
-        self._grad = self.wide(x, len(x), x.size(1))
+        self._grad = self.wide(x, *x.shape)
         return self._grad.values
 
     def widened(self, dy: Tensor) -> Wide:
         """`dy` with spare columns. It is copied only if stock code has made it, and not `new_grad`."""
         wide, self._grad = self._grad, None
         if wide is None or not dy.is_set_to(wide.values):
-            wide = self.wide(dy, len(dy), dy.size(1))
+            wide = self.wide(dy, *dy.shape)
             wide.values.copy_(dy)
         return wide
