@@ -32,7 +32,12 @@ class Evaluations:
         if flag := config.flag_that_needs_evaluations:
             require(rows.eval is not None, f"--{flag} needs held-out rows.", "Give --eval_data or --eval_fraction.")
         self._questions: list[Question] = []
-        if rows.eval is not None and (chosen or os.environ.get("RANK", "0") == "0"):
+        # A copied recipe may have put rows of its own in place, which do not say where they come from.
+        if (
+            rows.eval is not None
+            and "record" in rows.eval.column_names
+            and (chosen or os.environ.get("RANK", "0") == "0")
+        ):
             self._questions = [kept.portable(question) for question in rows.questions(rows.eval)]
         self._grader = Grader(rows.tokenizer, self._questions, chosen) if chosen else None
         self._scoring = Scoring(config, self._grader, folder, signals) if self._grader else None

@@ -7,9 +7,10 @@ import tiny
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from fa2_recipes import chat, console, merge
+from fa2_recipes import chat, console, merge, sft
 from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.errors import InputError
+from fa2_recipes.inference import conversation
 from fa2_recipes.inference.conversation import Conversation
 from fa2_recipes.inference.saved import SavedModel
 from fa2_recipes.inference.variants import TUNED, Variants
@@ -92,3 +93,23 @@ def test_running_out_of_memory_names_a_fix(run_of, command, monkeypatch):
     monkeypatch.setattr(torch.nn.Embedding, "forward", exhausted)
     with pytest.raises(InputError, match=r"(?s)ran out of the GPU's memory.*CUDA_VISIBLE_DEVICES"):
         command(chat, run=run, prompt="the cat")
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_chat_and_eval_use_the_runs_template_variables(
+    train, rows_of, command, evaluated, tmp_path, monkeypatch, method
+):
+    (tmp_path / "own.jinja").write_text("{{ animal | default('cat') }}" + tiny.CHATML)
+    flags = dict(chat_template=tmp_path / "own.jinja", chat_template_kwargs="animal=dog", save_steps=1, max_steps=1)
+    run, asked = train(sft, method=method, **flags).folder, []
+
+    def noting(model, tokenizer, prompts, *args, generate=conversation.generate):
+        asked.append(tokenizer.decode(prompts[0]))
+        return generate(model, tokenizer, prompts, *args)
+
+    monkeypatch.setattr(conversation, "generate", noting)
+    for folder in (run, run / "checkpoint-1"):
+        command(chat, run=folder, prompt="the bird", max_new_tokens=1)
+        for rows in (None, rows_of("sft", 2)):
+            asked.append(evaluated(folder, data=rows, answers=1, max_new_tokens=1)["answers"][0]["prompt"])
+    assert [prompt[:4] for prompt in asked] == ["dog<"] * 6

@@ -8,8 +8,9 @@ import signal
 import pytest
 import tiny
 import torch
+from jobs import launch, needs_deepspeed, seen_by
 
-from fa2_recipes import dpo, records, reward, sft
+from fa2_recipes import data, dpo, records, reward, sft
 from fa2_recipes.errors import InputError, Stopped
 from fa2_recipes.inference import generation
 from fa2_recipes.reporting import history, page, scores
@@ -163,6 +164,38 @@ def test_overwrite_removes_the_scores_that_eval_left(run_of, train, evaluated, t
     assert (folder / scores.SCORES).exists()
     train(sft, overwrite=True, max_steps=1)
     assert not (folder / scores.SCORES).exists()
+
+
+def test_a_recipe_may_put_held_out_rows_of_its_own_in_place(train, evaluated, monkeypatch):
+    def prepare(*args, prepare=data.prepare):
+        rows = prepare(*args)
+        rows.eval = rows.train.select([0, 1]).remove_columns("record")
+        return rows
+
+    monkeypatch.setattr(data, "prepare", prepare)
+    assert evaluated(train(sft, max_steps=1).folder)["data"]["rows"] == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategies", [("ddp", "fsdp"), ("zero2", "zero3")], ids="-".join)
+def test_two_processes_give_the_answers_and_the_best_weights_of_one(flags_for, train, tickets, tmp_path, strategies):
+    needs_deepspeed(strategies[0])
+    # The highest loss is asked for, so that the best step is not the last.
+    flags = dict(data=tickets, eval_fraction=0.09, metric="contains", max_new_tokens=3, early_stopping_patience=1)
+    flags |= dict(max_steps=8, metric_for_best_model="loss", greater_is_better=True)
+    cases = [(strategy, method) for strategy in strategies for method in ("lora", "full")]
+    jobs = [
+        {"recipe": sft.__name__, "flags": flags_for(sft, strategy + method, strategy=strategy, method=method, **flags)}
+        for strategy, method in cases
+    ]
+    launch(tmp_path, jobs, 2)
+    alone = {method: train(sft, method, method=method, **flags) for method in ("lora", "full")}
+    for strategy, method in cases:
+        run = tiny.Finished(tmp_path / (strategy + method))
+        assert "error" not in seen_by(1, run.folder)
+        assert (run.record["results"]["best"]["step"], run.record["results"]["steps"]) == (2, 4)
+        assert scores.read_answers(run.folder) == scores.read_answers(alone[method].folder)
+        assert tiny.distance(run.weights, alone[method].weights) < 1e-3
 
 
 @pytest.mark.gpu
