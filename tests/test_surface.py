@@ -66,7 +66,8 @@ FLAGS = {
 }
 # The flags added since the first release.
 MORE_DATA = "data_weights=() encoding chat_template_kwargs=() special_tokens=()"
-MORE_TRAIN = MORE_DATA + (
+UPLOAD = "push_to_hub=False hub_model_id hub_private_repo=True"
+MORE_TRAIN = f"{MORE_DATA} {UPLOAD}" + (
     " allow_changed_base=False use_dora=False use_rslora=False metric=() max_new_tokens=256 load_best_model_at_end "
     "metric_for_best_model greater_is_better early_stopping_patience"
 )
@@ -76,6 +77,8 @@ MORE_FLAGS = {
     "preview": MORE_DATA,
     "eval": OPENING + " metric=() encoding",
     "chat": OPENING,
+    "merge": f"{OPENING} {UPLOAD}",
+    "export": f"run output_dir format quantize llama_cpp {OPENING} {UPLOAD}",
 }
 # A module imports from its own line and from the lines below it.
 LAYERS = [
@@ -95,14 +98,18 @@ LAYERS = [
 ]
 
 
+def bare_signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([one.replace(annotation=one.empty) for one in parameters]))
+
+
 @pytest.mark.parametrize(("name", "signature"), [item for item in SIGNATURES.items() if item[1]])
 def test_signatures(name, signature):
     module, path = name.split(":")
     found = importlib.import_module(f"fa2_recipes.{module}")
     for part in path.split("."):
         found = getattr(found, part)
-    bare = [one.replace(annotation=one.empty) for one in inspect.signature(found).parameters.values()]
-    assert str(inspect.Signature(bare)) == f"({signature})"
+    assert bare_signature(found) == f"({signature})"
 
 
 def test_nothing_else_is_public():
@@ -114,6 +121,17 @@ def test_nothing_else_is_public():
         for name in getattr(importlib.import_module(f"fa2_recipes.{module}"), "__all__", ())
     }
     assert public == {name for name in SIGNATURES if "." not in name}
+
+
+def test_an_opened_run_keeps_its_methods():
+    from fa2_recipes.evaluation.model import TrainedModel
+
+    methods = {name: bare_signature(value) for name, value in vars(TrainedModel).items() if not name.startswith("_")}
+    assert methods == {
+        "generate": "(self, prompts, *, max_new_tokens=256, temperature=0.0, tools=None, base=False)",
+        "score": "(self, prompts, answers, *, base=False)",
+        "evaluate": "(self, data=None, *, metric=(), columns=None, max_new_tokens=256)",
+    }
 
 
 def test_prepared_rows_keep_their_fields():
@@ -157,7 +175,7 @@ def inner_imports():
 
 def test_imports_point_down():
     depth = {name: index for index, layer in enumerate(LAYERS) for name in layer.split()}
-    assert depth.keys() >= {path.relative_to(PACKAGE).with_suffix("").parts[0] for path in PACKAGE.rglob("*.py")}
+    assert depth.keys() == {path.relative_to(PACKAGE).with_suffix("").parts[0] for path in PACKAGE.rglob("*.py")}
     assert len(inner_imports()) > 100
     assert [f"{a} imports {b}" for a, b in inner_imports() if depth[b.parts[0]] < depth[a.parts[0]]] == []
 

@@ -87,8 +87,6 @@ def _timing(args: Any) -> Reasons:
 
 
 def _rows(config: TrainConfig, args: Any) -> Reasons:
-    if not config.metric:
-        yield "max_new_tokens", "answers are generated only for --metric"
     if config.fast:
         yield "pad_to_multiple_of", "packed rows are not padded, and only --fast false asks for padded ones"
     if args.train_sampling_strategy == "sequential":
