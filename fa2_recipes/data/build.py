@@ -22,8 +22,10 @@ from fa2_recipes.errors import InputError
 
 BROKEN = "broken"
 _FIRST = 5
-_BATCH_ROWS = 500
+_BATCH_ROWS = 250
 _BATCH_CHARACTERS = 2_000_000
+# Reading one column of the mapped file touches pages in each of its batches, so these are larger.
+_WRITTEN_BYTES = 4_000_000
 _UNUSED_NAMES = 30
 
 
@@ -58,10 +60,16 @@ class Builder:
         )
         with bar, path.open("wb") as file, pa.ipc.new_stream(file, schema(self.steps.task)) as writer:
             task = bar.add_task("", total=None)
+            waiting: list[pa.RecordBatch] = []
             for batch in self._batches():
                 if kept := self._tokenize(batch):
-                    writer.write_batch(record_batch(self.steps.task, kept))
+                    waiting.append(record_batch(self.steps.task, kept))
+                if sum(part.nbytes for part in waiting) > _WRITTEN_BYTES:
+                    writer.write_batch(pa.concat_batches(waiting))
+                    waiting.clear()
                 bar.advance(task, len(batch))
+            if waiting:
+                writer.write_batch(pa.concat_batches(waiting))
         return self.facts
 
     def _batches(self) -> Iterator[list[_Rendered]]:

@@ -1,6 +1,7 @@
 """Opens a file as text. chardet finds the encoding, unless --encoding names it."""
 
 import bz2
+import codecs
 import gzip
 import io
 import lzma
@@ -8,13 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-import chardet
-
 from fa2_recipes.data.rows import MAX_CHARACTERS, BadRow, too_large
 
 _UNPACK: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip.open, b"BZh": bz2.open, b"\xfd7z": lzma.open}
 # What editors and spreadsheets save in. Among all of chardet's encodings, a short file matches rare ones by chance.
-_UNICODE = ("ascii", "utf-8", "utf-8-sig", *(f"utf-{bits}{end}" for bits in (16, 32) for end in ("", "-le", "-be")))
+_UNICODE = ("utf-8", "utf-8-sig", *(f"utf-{bits}{end}" for bits in (16, 32) for end in ("", "-le", "-be")))
 _PAGES = (f"cp{page}" for page in (850, 874, 932, 949, *range(1250, 1259)))
 _LEGACY = (*_PAGES, "mac-roman", "gb18030", "big5", "euc-jp", "koi8-r")
 _HEAD = 1 << 20
@@ -25,16 +24,23 @@ def open_bytes(path: Path) -> IO[bytes]:
         return _UNPACK.get(file.read(3), open)(path, "rb")
 
 
+def _detect(head: bytes) -> str:
+    text, _ = codecs.utf_8_decode(head, "replace", len(head) < _HEAD)
+    if "\ufffd" not in text and "\0" not in text:
+        return "utf-8"
+    import chardet  # Its models take 35 MB.
+
+    found = chardet.detect(head, max_bytes=_HEAD, include_encodings=_UNICODE + _LEGACY, compat_names=False)
+    return found["encoding"] or "utf-8"
+
+
 class TextFile:
     """A file and its encoding. Bytes that do not fit it become lone surrogates, which break only their own row."""
 
     def __init__(self, path: Path, encoding: str | None) -> None:
         self.path = path
         with open_bytes(path) as file:
-            found = encoding or chardet.detect(
-                file.read(_HEAD), max_bytes=_HEAD, include_encodings=_UNICODE + _LEGACY, compat_names=False
-            ).get("encoding")
-        self.encoding = "utf-8" if found in (None, "ascii") else str(found)
+            self.encoding = encoding or _detect(file.read(_HEAD))
         self.guessed = not encoding and self.encoding not in _UNICODE
         with self.open() as text:
             self.head = text.read(_HEAD).lstrip("\ufeff")

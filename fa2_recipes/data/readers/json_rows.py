@@ -56,13 +56,13 @@ def parse(text: str) -> Any:
         raise _invalid(error) from error
 
 
-def _invalid(error: Exception, column: int | None = None) -> BadRow:
+def _invalid(error: Exception) -> BadRow:
     if isinstance(error, RecursionError):
         return too_deep()
     if not isinstance(error, json.JSONDecodeError):
         return BadRow("a number has too many digits", "Put it in quotes.")
     rest = error.doc[error.pos : error.pos + 20].split("\n")[0]
-    place = f"at {rest!r}, column {column or error.colno}" if rest else "at the end: it is cut short"
+    place = f"at {rest!r}" if rest else "at the end: it is cut short"
     cause = f"this is not valid JSON ({error.msg.removesuffix(' at').removesuffix(' starting')} {place})"
     return BadRow(cause, "Mend it: JSON takes straight double quotes, and a comma between any two values.")
 
@@ -73,7 +73,7 @@ def is_json(head: str) -> bool:
 
 
 def _strict(text: str) -> str:
-    """`text` with spaces in place of what JSON forbids, so that lines and columns stay as they are."""
+    """`text` with spaces in place of what JSON forbids, so that every place stays as it is."""
     return _TYPED.sub(lambda found: found[1] or re.sub(".", " ", found[0]), text)
 
 
@@ -103,13 +103,10 @@ class _Scanner:
 
     def __init__(self, name: str, file: IO[str]) -> None:
         self.name, self.file = name, file
-        self.text, self.at = "", 0
-        self.line, self.column = 1, 1
+        self.text, self.at, self.line = "", 0, 1
 
     def _move(self, to: int) -> None:
-        breaks = self.text.count("\n", self.at, to)
-        self.line += breaks
-        self.column = to - self.text.rfind("\n", self.at, to) if breaks else self.column + to - self.at
+        self.line += self.text.count("\n", self.at, to)
         self.at = to
 
     def _fill(self) -> bool:
@@ -117,11 +114,12 @@ class _Scanner:
         self.text, self.at = self.text[self.at :] + more, 0
         return bool(more)
 
-    def _refuse(self, bad: BadRow) -> InputError:
+    def _refuse(self, error: Exception) -> InputError:
+        bad = error if isinstance(error, BadRow) else _invalid(error)
         return InputError(f"{self.name} line {self.line}: {bad.cause}.", bad.fix)
 
     def _expected(self, what: str) -> InputError:
-        return self._refuse(_invalid(json.JSONDecodeError(f"Expecting {what}", self.text, self.at), self.column))
+        return self._refuse(json.JSONDecodeError(f"Expecting {what}", self.text, self.at))
 
     def peek(self) -> str:
         """The next character that is not white space, or "" at the end."""
@@ -149,9 +147,9 @@ class _Scanner:
                     self.text, self.at = _strict(rest), 0
                     if self.text == rest:
                         self._move(ahead)
-                        raise self._refuse(_invalid(error, self.column)) from error
+                        raise self._refuse(error) from error
             except (BadRow, ValueError, RecursionError) as error:
-                raise self._refuse(error if isinstance(error, BadRow) else _invalid(error)) from error
+                raise self._refuse(error) from error
             else:
                 length = end - self.at
                 # A number near the end of the buffer may go on in the file.

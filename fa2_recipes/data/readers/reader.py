@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from fa2_recipes.data.readers import csv_rows, json_rows, tables
+from fa2_recipes.data.readers import csv_rows, json_rows, memory, tables
 from fa2_recipes.data.readers.decode import TextFile, open_bytes
 from fa2_recipes.data.readers.sources import Source
 from fa2_recipes.data.rows import BadRow, Row
@@ -29,13 +29,11 @@ class Reader:
     def __iter__(self) -> Iterator[Row]:
         name, content = self.source.name, self.source.content
         try:
-            yield from self._file(content) if isinstance(content, Path) else tables.python_rows(content, self.used)
+            yield from self._file(content) if isinstance(content, Path) else memory.read(content, self.used)
         except BadRow as error:
             raise InputError(f"Cannot read {name}: {error.cause}.", error.fix) from error
         except UnicodeError as error:
-            raise InputError(
-                f"Cannot read {name}: {first_line(error)}.", "Name its encoding with --encoding."
-            ) from error
+            raise InputError(f"Cannot read {name}: {first_line(error)}.", "Give its --encoding.") from error
         except (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
             fix = "Check that the file is whole, or export it again."
             raise InputError(f"Cannot read {name}: {first_line(error).rstrip('.')}.", fix) from error

@@ -74,9 +74,8 @@ def find(names: Sequence[str], configuration: str | None, split: Split, encoding
         try:
             for source in _expand(name, configuration, split):
                 key = source.content.resolve() if isinstance(source.content, Path) else source.name
-                found.setdefault(
-                    group if isinstance(name, InMemory) else key, replace(source, encoding=encoding, group=group)
-                )
+                source = replace(source, encoding=encoding, group=group)
+                found.setdefault(group if isinstance(name, InMemory) else key, source)
         except OSError as error:
             raise InputError(f"Cannot read {name}: {error.strerror}.", "Check the path and its permissions.") from error
     return list(found.values())

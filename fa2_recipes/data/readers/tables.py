@@ -1,15 +1,12 @@
-"""Reads rows that have types already: Parquet, Arrow, a Dataset, a DataFrame or a list."""
+"""Reads rows from Arrow tables: Parquet and Arrow files, and data sets."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import datasets
-import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fa2_recipes.data.readers import shapes
 from fa2_recipes.data.rows import Row
 
 Used = Callable[[str], bool] | None
@@ -31,17 +28,10 @@ def file_rows(binary: IO[bytes], magic: bytes, used: Used) -> Iterator[Row]:
     return _numbered((row for part in parts for row in _spell_floats(part).to_pylist()), schema, used)
 
 
-def python_rows(rows: Any, used: Used) -> Iterator[Row]:
-    if isinstance(rows, datasets.Dataset) and rows.format["type"] != "custom":
-        # Through the data set's features, which decode JSON columns.
-        schema = rows.features.arrow_schema
-        return _numbered(rows.with_format(None).select_columns(_wanted(schema, used)), schema, used)
-    if isinstance(rows, Mapping):
-        return shapes.by_column(Row(1, _plain(rows), "row"), lambda _: True)
-    if flat := isinstance(rows, pd.DataFrame):
-        names = rows.columns
-        rows = (dict(zip(names, cells, strict=True)) for cells in rows.itertuples(index=False, name=None))
-    return (Row(number, _plain(row), "row", flat) for number, row in enumerate(rows, 1))
+def dataset_rows(rows: datasets.Dataset, used: Used) -> Iterator[Row]:
+    """Read through the data set's features, which decode JSON columns."""
+    schema = rows.features.arrow_schema
+    return _numbered(rows.with_format(None).select_columns(_wanted(schema, used)), schema, used)
 
 
 def _wanted(schema: pa.Schema, used: Used) -> list[str]:
@@ -66,13 +56,3 @@ def _spell_floats(batch: pa.RecordBatch) -> pa.RecordBatch:
     """Python would widen the float32 0.1 to 0.10000000149011612."""
     columns = [column.cast(pa.string()) if pa.types.is_float32(column.type) else column for column in batch.columns]
     return pa.RecordBatch.from_arrays(columns, batch.schema.names)
-
-
-def _plain(value: Any) -> Any:
-    """A value with NumPy's and pandas' types replaced by those of JSON."""
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return None if value is pd.NA or value is pd.NaT or (isinstance(value, float) and math.isnan(value)) else value
