@@ -33,6 +33,9 @@ def ours(cell: dict) -> dict:
         _profile_step(len(rows) // cell["rows_per_step"], Path(cell["folder"], "profile.txt"))
     flags += [word for name, value in options.items() for word in (f"--{name}", str(value))]
     flags += ["--trainer_args", "train_sampling_strategy=sequential", "lr_scheduler_type=constant", "warmup_steps=0"]
+    # Saving a full run would take longer than the steps that are timed.
+    flags.append("save_strategy=no")
+    runs.Run.save = lambda *_: None
     cli.run(recipe.main, recipe.Config, flags)
     return {"steps": records.read_metrics(folder), "execution": records.read_run(folder)["results"]["execution"]}
 
