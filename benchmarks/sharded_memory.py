@@ -5,7 +5,8 @@
         --data fa2_recipes/data/samples/sft.jsonl --batch_size 4 --eval_fraction 0 --max_steps 1 --save_steps 1
 
 It takes the flags of `sft`. Give a higher --max_steps afterwards to measure the reading of the checkpoint too.
-The peak is the kernel's high-water mark of resident memory, mapped files included, which is reset before each phase.
+The peak is the kernel's high-water mark of resident memory, mapped files included, which is reset before each phase,
+after the memory that the training step has freed is returned to the system.
 """
 
 import gc
@@ -18,7 +19,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 from trl import SFTConfig
 
-from fa2_recipes import cli, console, data, models, precision, processes, sft
+from fa2_recipes import cli, console, data, hardware, models, precision, processes, sft
 from fa2_recipes.fast import SFTTrainer
 from fa2_recipes.parallel import sharding
 from fa2_recipes.runs import Run
@@ -41,6 +42,7 @@ def status(field):
 
 @contextmanager
 def phase(name):
+    hardware.trim_heap()
     Path("/proc/self/clear_refs").write_text("5")
     yield
     peaks[name] = max(peaks.get(name, 0), status("VmHWM"))

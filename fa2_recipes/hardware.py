@@ -1,5 +1,6 @@
 """The device that this process trains on, and what keeps it from using a GPU well."""
 
+import ctypes
 import functools
 import os
 import platform
@@ -62,6 +63,12 @@ def avoid_fragmentation() -> None:
     """Packed micro-batches differ in size, which strands memory in fixed segments. The user's own setting wins."""
     if device().type == "cuda" and not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+
+
+def trim_heap() -> None:
+    """Returns freed host memory to the system. glibc keeps the gaps between small tensors that outlive large ones."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def peak_memory() -> int | None:

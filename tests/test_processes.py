@@ -79,6 +79,7 @@ def test_processes_train_and_resume_as_one_does(flags_for, model_of, rows_of, tm
         assert one.record["data"]["train"] == 19
         if not strategy.startswith("zero"):
             assert many.record["results"]["execution"]["path"] == "fused", name
+        assert not (seen["sharded"] and many.record["results"]["execution"]["cached_layers"]), name
         exact = precision == "fp32"
         for series in ("loss", "eval_loss"):
             assert many.series(series) == pytest.approx(one.series(series), abs=1e-4 if exact else 0.06), name

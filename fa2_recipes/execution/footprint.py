@@ -102,7 +102,9 @@ def measure(
     if way.path == "fused":
         fused = route.fuse(model, way, dtype)
         parts = tuple(layer.sizes(units) for layer in fused.layers)
-        buffers = tuple(fused.buffer_bytes(cached) for cached in range(layers + 1))
+        # Dense weights that stay would make a sharded model whole again.
+        most = 0 if strategy.shards_weights and processes > 1 else layers
+        buffers = tuple(fused.buffer_bytes(cached) for cached in range(most + 1))
         # A block's gradients exist for a moment beside the sum of the earlier ones.
         scratch += 4 * min(trainable // layers, layer_weights)
     else:

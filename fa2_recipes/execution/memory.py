@@ -133,7 +133,7 @@ def choose(footprint: Footprint, workload: Workload, budget: int, most_tokens: i
     plans = []
     for capacity in (capacity for capacity in _CAPACITIES if capacity <= max(most_tokens, _CAPACITIES[-1])):
         worst = size(workload.worst(capacity), workload.packed)
-        for cached in range(footprint.layers + 1 if footprint.buffers else 1):
+        for cached in range(len(footprint.buffers) or 1):
             plan = Plan(footprint, budget, capacity, cached)
             if plan.peak(worst) <= _USABLE * budget:
                 plans.append(plan)

@@ -50,6 +50,7 @@ class Fsdp(Strategy):
             for weight in weights:
                 # FSDP has put new parameters in their place. Whatever still refers to these must not keep them whole.
                 weight.data = weight.data.new_empty(0)
+            hardware.trim_heap()
         # Marked as prepared, the model gets no DDP wrapper from the Trainer.
         accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
 

@@ -21,7 +21,7 @@ from torch.nn.modules.module import (
 )
 from transformers import modeling_utils
 
-from fa2_recipes import processes
+from fa2_recipes import hardware, processes
 from fa2_recipes.errors import InputError
 from fa2_recipes.parallel import sharding
 
@@ -36,6 +36,7 @@ def in_shards() -> Iterator[None]:
             # transformers ties two stored weights only if they are equal, so for now a placeholder tells them apart.
             marks.append(torch.zeros(()) if _is_packed(weight) else weight.data.sum())
             cut(weight, marks[-1])
+            hardware.trim_heap()
 
     def on_module(_parent: nn.Module, name: str, child: nn.Module) -> None:
         # PEFT is wrapping `child`. DoRA, `modules_to_save` and trainable tokens start from its values.

@@ -73,6 +73,7 @@ class Strategy:
 
     def collect(self, weights: dict[str, Any]) -> dict[str, Tensor]:
         """The whole `weights` in the first process's host memory. The others get an empty dict."""
+        hardware.trim_heap()
         gathered = ((name, self.whole(weight)) for name, weight in weights.items())
         return {name: values.detach().cpu() for name, values in gathered if processes.rank() == 0}
 
