@@ -51,6 +51,7 @@ def logits(model):
         ("llama", {}, False),
         ("llama", {"precision": "bf16"}, False),
         ("llama", {"method": "full"}, False),
+        ("llama", {"use_dora": True, "use_rslora": True}, False),
         ("gpt2", {}, True),
         ("gpt2", {"method": "lora"}, True),
         ("gemma2", {}, True),
