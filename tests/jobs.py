@@ -49,7 +49,7 @@ def seen_by(rank, output_dir):
 
 def needs_deepspeed(strategy):
     if strategy.startswith("zero") and importlib.util.find_spec("deepspeed") is None:
-        if os.environ.get("REQUIRE_DEEPSPEED"):
+        if os.environ.get("FA2_REQUIRE_DEEPSPEED"):
             pytest.fail("DeepSpeed is not installed")
         pytest.skip("needs DeepSpeed")
 
