@@ -62,8 +62,8 @@ def _add(chat: list[Message], item: Any, what: str, found: Findings) -> None:
         return
     fields = folded(item)
     if not (speaker := text(first(fields, "role", "from"), what)):
-        for message in _with_roles(item, fields, what):
-            _add(chat, message, what, found)
+        for turn in _with_roles(item, fields, what):
+            _add(chat, turn, what, found)
         return
     if (role := _ROLES.get(kind := fold(speaker))) is None:
         raise BadRow(f"{what} has the unknown role {speaker[:40]!r}", "Use system, user, assistant or tool.")

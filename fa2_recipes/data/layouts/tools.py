@@ -45,7 +45,7 @@ def _call(call: Any, what: str) -> dict[str, Any]:
     function = folded(inner) if isinstance(inner := fields.get("function"), dict) else fields
     if not function.get("name"):
         raise BadRow(f"{what} has a tool call without a name", 'Write {"function": {"name": ..., "arguments": ...}}.')
-    arguments = next(filter(None, map(function.get, ("arguments", "parameters", "args", "input"))), {})
+    arguments: Any = next(filter(None, map(function.get, ("arguments", "parameters", "args", "input"))), {})
     if isinstance(arguments, str):
         # OpenAI's format spells the arguments out, and templates would quote that string a second time.
         arguments = unspell(arguments, f"the arguments of {what}")

@@ -4,13 +4,13 @@ import csv
 import re
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fa2_recipes.data.readers.decode import TextFile
 from fa2_recipes.data.rows import MAX_CHARACTERS, BadRow, Row
 
 _TITLE_LINES = 30
-_FENCE = re.compile(r"\s*```\w*\s*")
+_FENCE = re.compile(r"\s*(```|~~~)\w*\s*")
 _QUOTE_FIX = 'Put double quotes around a cell that holds a separator, a quote or a line break, and write a quote as "".'
 
 
@@ -70,7 +70,7 @@ def _records(file: TextFile, header: Header, quoted: bool) -> Iterator[Row]:
             yield line
 
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(
         lines(), delimiter=header.separator, skipinitialspace=header.spaced, quoting=quoting, strict=True
     )

@@ -33,10 +33,8 @@ class Number(float):
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
-    if len(result) < len(pairs):
-        for key, value in pairs:
-            if result[key] != value:
-                raise BadRow(f"the key {key!r} is there twice, with different values", "Keep one of them.")
+    if len(result) < len(pairs) and (twice := [key for key, value in pairs if result[key] != value]):
+        raise BadRow(f"the key {twice[0]!r} is there twice, with different values", "Keep one of them.")
     return result
 
 
@@ -195,9 +193,8 @@ class _Scanner:
             return
         opened, by_line = self.line, True
         for count, _ in enumerate(self.members(), 1):
-            line = self.line
-            by_line = line > opened if count == 1 else by_line
-            yield Row(line, self.value()) if by_line else Row(count, self.value(), "row")
+            by_line = self.line > opened if count == 1 else by_line
+            yield Row(self.line, self.value()) if by_line else Row(count, self.value(), "row")
 
 
 def _document(source: Source, file: TextFile, known: Callable[[str], bool]) -> Iterator[Row]:

@@ -32,10 +32,8 @@ class Reader:
             yield from self._file(content) if isinstance(content, Path) else memory.read(content, self.used)
         except BadRow as error:
             raise InputError(f"Cannot read {name}: {error.cause}.", error.fix) from error
-        except UnicodeError as error:
-            raise InputError(f"Cannot read {name}: {first_line(error)}.", "Give its --encoding.") from error
-        except (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
-            fix = "Check that the file is whole, or export it again."
+        except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
+            fix = "Give its --encoding." if isinstance(error, UnicodeError) else "Check that the file is whole."
             raise InputError(f"Cannot read {name}: {first_line(error).rstrip('.')}.", fix) from error
 
     def _file(self, path: Path) -> Iterator[Row]:
@@ -48,8 +46,7 @@ class Reader:
                 yield from tables.file_rows(binary, magic, self.used)
                 return
         self.text = TextFile(path, self.source.encoding)
-        if self.text.head.strip():
-            yield from self._text(self.text)
+        yield from self._text(self.text) if self.text.head.strip() else ()
 
     def _text(self, file: TextFile) -> Iterator[Row]:
         head, suffix = file.head, self.source.suffix

@@ -99,10 +99,9 @@ def _expand(name: str, configuration: str | None, split: Split) -> list[Source]:
         raise InputError(f"{name} is a pipe or a device, and data is read more than once.", "Save it to a file.")
     if set(name) & set("*?["):
         matches = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207 (Path.glob takes no absolute pattern)
-        if files := [Source(match, Path(match), split) for match in matches if Path(match).is_file()]:
-            return files
         if not matches:
             raise InputError(f"No file matches {name}.", f"Check the pattern. It is matched from {Path.cwd()}.")
+        matches = [match for match in matches if Path(match).is_file()] or matches
         return [source for match in matches for source in _expand(match, configuration, split)]
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and _suffix(path) not in SUFFIXES:
         return [_hub(name, configuration, split)]
@@ -165,8 +164,6 @@ def _hub(name: str, configuration: str | None, split: Split) -> Source:
         splits = datasets.load_dataset(name, configuration, keep_in_memory=False)
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
         detail = " ".join(str(error.__cause__ or error).split("\n")[:2])
-        if "config" in str(error).lower():
-            raise InputError(f"Cannot load the data set {name}: {detail}", "Check --dataset_config.") from error
-        fix = "Check the spelling, the network and HF_HUB_OFFLINE. For a private or gated one, run `hf auth login`."
-        raise InputError(f"{name} is no file or folder, and the Hub did not give it: {detail}", fix) from error
+        fix = "Check the name, --dataset_config and the network. For a private or gated one, run `hf auth login`."
+        raise InputError(f"{name} is no file, and `datasets` cannot load it: {detail}", fix) from error
     return _one_split(name, splits, split, configuration)

@@ -12,8 +12,8 @@ _SPACE = "\t\r\t"
 
 
 class Span(NamedTuple):
-    index: int
-    """Of the answer among the messages."""
+    at: int
+    """The index of the answer among the messages."""
     after: int
     """Where the message before it ends."""
     start: int

@@ -54,8 +54,8 @@ class Rendering:
         has_masks = train_all and any("weight" in turn for turn in history)
         pieces, is_masked, done = [], [], 0
         for span in earlier.answers(self.template, history, setting, prompt) if has_masks or self.trained[1:] else ():
-            masked = "weight" in history[span.index]
-            if has_masks if masked else span.index and self._is_trainable(history, span, setting, prompt):
+            masked = "weight" in history[span.at]
+            if has_masks if masked else span.at and self._is_trainable(history, span, setting, prompt):
                 pieces += [prompt[done : span.start], prompt[span.start : span.end]]
                 is_masked += [False, masked]
                 done = span.end
@@ -143,7 +143,7 @@ class Rendering:
 
     def _is_trainable(self, history: list[Message], span: earlier.Span, setting: Setting, prompt: str) -> bool:
         """Whether the template shows an earlier answer. Notes how it differs from what the model generates."""
-        answer, text = history[span.index], prompt[span.start : span.end]
+        answer, text = history[span.at], prompt[span.start : span.end]
         if not omissions.is_shown(answer, text):
             self._note_unshown(answer)
             return False
@@ -155,8 +155,8 @@ class Rendering:
 
     def _is_rewritten(self, history: list[Message], span: earlier.Span, setting: Setting, prompt: str) -> bool:
         """Rendering each answer again would be slow, so the first of a kind decides for all."""
-        before, answer = history[: span.index], history[span.index]
-        asked_again = any(turn["role"] == "user" for turn in history[span.index :])
+        before, answer = history[: span.at], history[span.at]
+        asked_again = any(turn["role"] == "user" for turn in history[span.at :])
         kind = (before[-1]["role"], *answer, bool(answer["content"]), asked_again, repr(setting.variables))
         if kind not in self.template.rewrites:
             own_prompt = self.template.render(before, setting, prompt=True)
