@@ -48,8 +48,11 @@ def three_ways(flags_for, rows_of, tmp_path):
 
 
 def scores_of(trainer, count=ROWS):
-    with trainer.engine.running(), trainer.engine.autocast(), torch.no_grad():
-        return trainer.engine.scores(trainer.model, MicroBatch(fetch(trainer.train_dataset, range(count))))
+    engine, rows = trainer.engine, fetch(trainer.train_dataset, range(count))
+    if engine.packed and trainer.objective.head == "score":
+        rows = [row.pooled(0) for row in rows]
+    with engine.running(), engine.autocast(), torch.no_grad():
+        return engine.scores(trainer.model, MicroBatch(rows))
 
 
 def measure(trainer, is_stock):
@@ -80,7 +83,8 @@ def cases():
     for family, setting in pairs:
         for recipe in (sft, dpo, *[reward] * (family == "llama" and setting == "qlora")):
             yield pytest.param(family, setting, recipe, marks=GPU, id=f"{family}-{setting}-{recipe.__name__[12:]}")
-    yield pytest.param("gemma3_text", "dropout", sft, id="here")
+    yield pytest.param("gemma3_text", "dropout", sft, id="here-sft")
+    yield pytest.param("llama", "qlora", reward, id="here-reward", marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(("family", "setting", "recipe"), list(cases()))

@@ -11,6 +11,7 @@ from fa2_recipes.models import families
 
 pytest.importorskip("triton")
 from fa2_recipes.fused import attending
+from fa2_recipes.fused.block import Block
 from fa2_recipes.fused.model import FusedModel
 from fa2_recipes.ops import attention_backward, glu, glu_lora, lora_dropout, lora_input, norm_weight
 
@@ -90,6 +91,20 @@ def test_a_kernel_that_is_a_tenth_off_is_caught(flags_for, monkeypatch, capsys, 
 
     assert tiny.trainer_of(sft, **flags_for(sft, **flags)).engine.route.path == "packed"
     assert FAILED in capsys.readouterr().err
+
+
+def test_a_wrong_gradient_in_a_few_rows_of_a_large_table_is_caught(flags_for, model_of, monkeypatch, capsys):
+    sound = Block.backward
+
+    def wrong(self, *arguments):
+        dx, d_extra = sound(self, *arguments)
+        return dx * 1.1 if self.index == 0 and self.leads else dx, d_extra
+
+    monkeypatch.setattr(Block, "backward", wrong)
+    flags = flags_for(sft, model=model_of("llama", vocab_size=50_000), lora_modules_to_save=["embed_tokens"])
+
+    assert tiny.trainer_of(sft, **flags).engine.route.path == "packed"
+    assert "embed_tokens.modules_to_save.weight are off by 10.0%" in " ".join(capsys.readouterr().err.split())
 
 
 def test_after_a_failed_check_the_run_trains_as_stock(train, monkeypatch):

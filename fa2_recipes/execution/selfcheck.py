@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fa2_recipes import console, hardware, processes
 from fa2_recipes.architecture import replaced_forwards
@@ -26,12 +27,12 @@ _TOKENS, _WINDOW = 48, 16
 _TIMES_ROUNDING = 4
 # What is allowed on top of that, in fp32 and in half precision.
 _FLOOR = {4: 2e-3, 2: 2e-2}
-# The number of values that are compared of each weight's gradient.
-_SAMPLE = 4096
+# A weight's gradient is folded to this many sums. It is a prime, so that each sum mixes rows and columns.
+_SUMS = 4093
 _SCORES = "scores"
 
 Outcome = dict[str, Tensor]
-"""The scores, and a sample of the gradients of each kind of weight."""
+"""The scores, and the folded gradients of each kind of weight."""
 
 
 def settle(runner: Runner, rows: list[Row]) -> None:
@@ -158,11 +159,17 @@ def _outcome(runner: Runner, forward: Callable[[], Tensor], around: Callable[[],
         if not scores.requires_grad:
             return {_SCORES: scores}
         scores.mean().backward()
-    samples = defaultdict(list)
+    folded = defaultdict(list)
     for name, weight in runner.model.named_parameters():
         if weight.requires_grad:
             grad = exposing.local(torch.zeros_like(weight) if weight.grad is None else weight.grad).flatten()
             kind = re.sub(r"^.*\.\d+\.|^base_model\.model\.|\.default", "", name)
-            samples[kind].append(grad[:: len(grad) // _SAMPLE | 1].to(torch.float32, copy=True))
+            folded[kind].append(_folded(grad))
             weight.grad = None
-    return {_SCORES: scores.detach()} | {kind: torch.cat(parts) for kind, parts in samples.items()}
+    return {_SCORES: scores.detach()} | {kind: torch.cat(parts) for kind, parts in folded.items()}
+
+
+def _folded(values: Tensor) -> Tensor:
+    """Every value counts. A sample would miss the few rows of an embedding table that have a gradient."""
+    whole, rest = values.tensor_split([len(values) // _SUMS * _SUMS])
+    return whole.view(-1, _SUMS).sum(0, dtype=torch.float32) + pad(rest, (0, _SUMS - len(rest)))
