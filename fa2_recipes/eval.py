@@ -69,7 +69,9 @@ def main(config: Config) -> None:
     if chosen and run.run_folder and run.is_as_finished:
         reporting.add_scores(run.run_folder, result, run.record)
     elif result["answers"] and not chosen:
-        console.say("next", f"--metric scores the answers themselves: {', '.join(metrics.BUILT_IN)} or your own")
+        # The run's own metrics are only named, since one may be a file of code.
+        names = run.flags.get("metric") or [*metrics.BUILT_IN, "FILE.py:FUNCTION"]
+        console.say("next", f"add --metric to score the answers themselves, with {' or '.join(names)}")
 
 
 if __name__ == "__main__":

@@ -121,9 +121,12 @@ class Comparison(BaseModel):
 
     def _confusions(self) -> Iterator[Table]:
         for model, table in self.confusion.items():
-            labels = [_excerpt(label, 30) for label in table.labels]
+            labels = heads = [" ".join(label.split()) for label in table.labels]
+            if any(len(label) > 24 for label in labels):
+                heads = [f"({number})" for number in range(1, len(labels) + 1)]
+                labels = [f"{head} {_excerpt(label, 100)}" for head, label in zip(heads, labels, strict=True)]
             rows = [[label, *map(str, counts)] for label, counts in zip(labels, table.counts, strict=False)]
-            yield Table(f"What {model} answered", ["reference", *labels, "(other)"], rows)
+            yield Table(f"What {model} answered", ["reference", *heads, "(other)"], rows)
 
     def _changes(self, most: int) -> Iterator[Table]:
         if not self.metrics or len(self.models) < 2:

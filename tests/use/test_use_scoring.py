@@ -73,6 +73,14 @@ def test_answers_stay_text_in_the_report(routed, tmp_path):
     assert "&lt;img src=x&gt;" in html and "<img" not in html
 
 
+def test_long_labels_are_numbered_in_the_confusion_table(routed):
+    found = scores.comparison(history.read_all([routed])[0])
+    found.confusion["base"].labels = [f"{'a long label ' * 20}{end}" for end in "xyz"]
+    table = found.tables()[1]
+    assert table.header == ["reference", "(1)", "(2)", "(3)", "(other)"]
+    assert [(row[0][:3], row[0][-1]) for row in table.rows] == [("(1)", "x"), ("(2)", "y"), ("(3)", "z")]
+
+
 def test_the_best_weights_are_saved_and_scoring_changes_no_update(scripted, train, evaluated, capsys):
     run = scripted(VALUES, early_stopping_patience=3, save_steps=1)
     results = run.record["results"]
