@@ -2,7 +2,7 @@
 
     python -m benchmarks.generation --shape qwen2.5-3b --work /tmp/models
 
-The weights are random, so answers run to the token limit. It prints one JSON object.
+The weights are random, so answers run to the token limit. It prints a line of JSON for each measurement.
 """
 
 import argparse
@@ -40,33 +40,32 @@ def save_adapter(base: Path, folder: Path) -> None:
     skeleton.peft_config["default"].save_pretrained(folder)
 
 
-def measure(variants: Variants, counts: list[int], new_tokens: int) -> dict:
-    rng = random.Random(0)
+def measure(variants: Variants, counts: list[int], new_tokens: int) -> None:
+    rng, tokenizer = random.Random(0), variants.tokenizer
     texts = [" ".join(rng.choices(WORDS, k=rng.randint(50, 250))) for _ in range(max(counts))]
-    prompts = [data.prompt_ids(variants.tokenizer, [{"role": "user", "content": text}]) for text in texts]
-    tuned = []
+    prompts = [data.prompt_ids(tokenizer, [{"role": "user", "content": text}]) for text in texts]
     with variants.use(TUNED) as model:
-        generate(model, variants.tokenizer, prompts[:8], 2)  # Loads the kernels.
+        began = time.perf_counter()
+        generate(model, tokenizer, prompts[:8], 2)  # Loads the kernels.
+        show("warm-up", began)
         for count in counts:
             began = time.perf_counter()
-            answers = generate(model, variants.tokenizer, prompts[:count], new_tokens)
-            tuned.append(rate(count, sum(len(answer.ids) for answer in answers), time.perf_counter() - began))
+            answers = generate(model, tokenizer, prompts[:count], new_tokens)
+            # The prompts are read in this time, but only the answers' tokens count.
+            tokens, asked = sum(len(answer.ids) for answer in answers), sum(map(len, prompts[:count]))
+            show("tuned model", began, tokens, rows=count, prompt_tokens=asked, peak_memory=hardware.peak_memory())
+    # With tokenizing, the loss and the scores, for the base and the tuned model.
     began = time.perf_counter()
     rows = [{"prompt": text, "answer": "billing"} for text in texts]
     models = TrainedModel(variants).evaluate(rows, metric="exact_match", max_new_tokens=new_tokens)["models"]
     tokens = round(len(rows) * sum(figures["answer_tokens"]["value"] for figures in models.values()))
-    return {
-        "mean_prompt_tokens": round(sum(map(len, prompts)) / len(prompts)),
-        "max_new_tokens": new_tokens,
-        # The prompts are read in this time, but only the answers' tokens count.
-        "tuned_model": tuned,
-        # With tokenizing, the loss and the scores, for the base and the tuned model.
-        "whole_eval": rate(len(rows), tokens, time.perf_counter() - began),
-    }
+    show("whole eval", began, tokens, rows=len(rows))
 
 
-def rate(rows: int, tokens: int, seconds: float) -> dict:
-    return {"rows": rows, "tokens": tokens, "seconds": round(seconds, 2), "tokens_per_second": round(tokens / seconds)}
+def show(what: str, began: float, tokens: int = 0, **more: object) -> None:
+    seconds = time.perf_counter() - began
+    rate = {"tokens": tokens, "tokens_per_second": round(tokens / seconds)} if tokens else {}
+    print(json.dumps({"what": what, "seconds": round(seconds, 2)} | rate | more), flush=True)
 
 
 def main() -> None:
@@ -75,22 +74,25 @@ def main() -> None:
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--work", type=Path, help="keeps the random model, as for benchmarks.speed")
     parser.add_argument(
-        "--rows", type=int, nargs="+", default=[128, 500], help="a run holds out 500 at most by default"
+        "--rows", type=int, nargs="+", default=[500, 128], help="a run holds out 500 at most by default"
     )
     parser.add_argument("--new_tokens", type=int, default=96)
     options = parser.parse_args()
+    began = time.perf_counter()
     with tempfile.TemporaryDirectory() as adapter:
         base = (options.work or Path(adapter)).resolve() / options.shape
         if not (base / "tokenizer_config.json").exists():
             shapes.save(options.shape, options.tokenizer, base)
             torch.cuda.empty_cache()
         save_adapter(base, Path(adapter))
-        run = SavedModel(OpenFlags(run=adapter, model=str(base)))
+        show("making the model", began, shape=options.shape, device=hardware.name(), versions=records.versions())
         if torch.cuda.is_available():
             torch.cuda.reset_peak_memory_stats()
-        result = measure(Variants(run, compute_dtype(run, "auto")), options.rows, options.new_tokens)
-    about = {"shape": options.shape, "device": hardware.name(), "versions": records.versions()}
-    print(json.dumps(about | result | {"peak_memory": hardware.peak_memory()}, indent=2))
+        began = time.perf_counter()
+        run = SavedModel(OpenFlags(run=adapter, model=str(base)))
+        variants = Variants(run, compute_dtype(run, "auto"))
+        show("loading", began)
+        measure(variants, options.rows, options.new_tokens)
 
 
 if __name__ == "__main__":
