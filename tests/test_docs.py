@@ -21,7 +21,7 @@ FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
 def script_of(page):
-    blocks = [body for language, body in FENCED.findall(page.read_text()) if language == "sh"]
+    blocks = [body for language, body in FENCED.findall(page.read_text()) if language in ("sh", "bash")]
     return "".join(blocks).replace("\\\n", " ")
 
 

@@ -68,6 +68,8 @@ def test_overwrite_removes_nothing_for_settings_that_would_fail(train):
         (sft, "--optim_args momentum=0.9 --optim sgd", ""),
         (sft, "--optim adafactor --adam_beta1 0.8", "adam_beta1"),
         (sft, "--lr_scheduler_type constant --warmup_steps 2", "warmup_steps"),
+        (sft, "--lr_scheduler_type constant --warmup_steps 0 --eval_strategy no --eval_delay 0", ""),
+        (sft, "--eval_strategy no --eval_delay 2", "eval_delay"),
         (sft, "--num_train_epochs 2 --eval_strategy epoch --eval_steps 2", "eval_steps num_train_epochs"),
         (sft, "--max_new_tokens 8 --pad_to_multiple_of 8 --data_seed 1", "max_new_tokens pad_to_multiple_of"),
         (sft, "--pad_to_multiple_of 8 --fast false --data_seed 1 --train_sampling_strategy sequential", "data_seed"),

@@ -69,9 +69,9 @@ def _optimizer(args: Any) -> Reasons:
         if _same_optimizer(args, name, getattr(args, name) / 2 + 0.25e-3):
             yield name, f"--optim {args.optim.value} is not given Adam's settings"
     schedule = args.lr_scheduler_type.value
-    if schedule in _NO_WARMUP:
+    if schedule in _NO_WARMUP and args.warmup_steps:
         yield "warmup_steps", f"--lr_scheduler_type {schedule} has no warm-up"
-    if schedule.startswith("constant"):
+    if schedule.startswith("constant") and args.lr_scheduler_kwargs:
         yield "lr_scheduler_kwargs", f"--lr_scheduler_type {schedule} has no options"
 
 
@@ -80,7 +80,7 @@ def _timing(args: Any) -> Reasons:
         yield "num_train_epochs", "--max_steps takes its place"
     if args.eval_strategy != "steps":
         yield "eval_steps", f"--eval_strategy is {args.eval_strategy.value}"
-    if args.eval_strategy == "no":
+    if args.eval_strategy == "no" and args.eval_delay:
         yield "eval_delay", "--eval_strategy is no"
     if args.save_strategy != "steps":
         yield "save_steps", f"--save_strategy is {args.save_strategy.value}"
