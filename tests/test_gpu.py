@@ -13,7 +13,7 @@ from fa2_recipes.errors import InputError
 
 pytestmark = pytest.mark.gpu
 
-CONSTANT_RATE = ["lr_scheduler_type=constant", "warmup_steps=0"]
+CONSTANT_RATE = ["lr_scheduler_type=constant"]
 
 
 def needs(backend):
