@@ -103,6 +103,7 @@ def test_a_trl_config_trains_as_it_says(flags_for, tmp_path, capsys):
         ("trainer_args: {optim: sgd}", "--optim adafactor --tf32", dict(trainer_args=("optim=adafactor", "tf32=true"))),
         ("lr_scheduler_kwargs: {min_lr: 1.0e-6}", "", dict(trainer_args=('lr_scheduler_kwargs={"min_lr": 1e-06}',))),
         ("lr_scheduler_kwargs: {min_lr: 1e-6}", "", dict(trainer_args=('lr_scheduler_kwargs={"min_lr": 1e-6}',))),
+        ("hub_revision: trial; push_to_hub: yes", "--push_to_hub false", dict(push_to_hub=False)),
         ("load_in_8bit: true", "--load_in_8bit false", dict(method="qlora")),
         ("", "--trainer_args greater_is_better=false", dict(greater_is_better=False)),
     ],
@@ -139,6 +140,7 @@ def test_a_list_field_takes_several_words(parse):
         ("bnb_4bit_quant_type: fp4", "NF4"),
         ("deepspeed: ds.json", "--strategy zero2"),
         ("resume_from_checkpoint: old/checkpoint-5", "use --adapter"),
+        ("hub_revision: trial; push_to_hub: yes", "uploads to the main branch"),
         ("weight_decay: .nan", "weight_decay is NaN"),
     ],
 )

@@ -48,7 +48,7 @@ def refusals(given: Given) -> list[tuple[str, str]]:
 def translate(flags: Flags, file: Given, command: Given) -> None:
     """Sets in `flags` what TRL's fields mean, and says what became of each."""
     port = _Port(flags, file, command)
-    for step in (_batch_size, _method, _precision, _attention, _strategy, _train_on, _held_out):
+    for step in (_batch_size, _method, _precision, _attention, _strategy, _train_on, _held_out, _upload):
         step(port)
     if port.lines:
         console.say("from TRL", "; ".join(port.lines))
@@ -163,6 +163,14 @@ def _held_out(port: _Port) -> None:
             port.set("eval_fraction", ["0"], "eval_strategy")
     elif (split := port.trl.get("dataset_test_split")) and (split != "test" or "eval_strategy" in port.trl):
         port.set("eval_split", [split], "dataset_test_split")
+
+
+def _upload(port: _Port) -> None:
+    """A branch cannot be passed over: the upload would replace the model on the main one."""
+    words = port.flags.get("push_to_hub", ["false"]) or ["true"]
+    if (branch := port.trl.get("hub_revision", "main")) != "main" and fields.convert("push_to_hub", words[0], bool):
+        fix = "Give another --hub_model_id, or upload the finished folder with `hf upload --revision`."
+        raise InputError(f"hub_revision is {branch}, but --push_to_hub uploads to the main branch.", fix)
 
 
 def _add_word(flags: Flags, name: str, key: str, text: str) -> None:
