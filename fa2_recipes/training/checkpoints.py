@@ -82,6 +82,9 @@ class Checkpoints(StepLoop):
 
     def _write_checkpoint(self, parent: Path, model: nn.Module, trial: Any) -> None:
         self._staging = parent
+        if self.strategy.shards_weights:
+            # The fused blocks' dense layer makes room for what is gathered.
+            self.engine.release()
         try:
             # Past TRL's override, which would put its own model card in the run folder.
             Trainer._save_checkpoint(self, model, trial)
