@@ -25,7 +25,7 @@ def headline(run: History) -> Facts:
         ("Held-out margin", "eval_rewards/margins", ".3g"),
         ("Held-out margin", "eval_margin", ".3g"),
     ):
-        points = [point for point in run.series(metric) if point[0] <= run.saved_step]
+        points = run.series_until_saved(metric)
         if points and label not in facts:
             # DPO's rewards are all 0 at the start, which is a tie and not a score.
             ends = points[-1:] if "rewards/" in metric or len(points) == 1 else [points[0], points[-1]]

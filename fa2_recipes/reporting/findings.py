@@ -45,9 +45,7 @@ def _ending(run: History) -> Iterator[Finding]:
 
 
 def _held_out(run: History) -> Iterator[Finding]:
-    held, train = (
-        [point for point in run.series(name) if point[0] <= run.saved_step] for name in ("eval_loss", "loss")
-    )
+    held, train = run.series_until_saved("eval_loss"), run.series_until_saved("loss")
     if len(held) < 2:
         return
     (best_step, best), (last_step, last) = min(held, key=lambda point: point[1]), held[-1]
@@ -71,7 +69,7 @@ def _held_out(run: History) -> Iterator[Finding]:
 
 def _scores(run: History) -> Iterator[Finding]:
     for name in run.metrics:
-        points = [point for point in run.series(f"eval_{name}") if point[0] <= run.saved_step]
+        points = run.series_until_saved(f"eval_{name}")
         is_ranked = name == (run.get("results", "best", "metric") or run.metrics[0])
         sign = -1 if name.endswith("loss") or (is_ranked and run.get("config", "greater_is_better") is False) else 1
         if len(points) > 1 and sign * points[-1][1] <= sign * points[0][1] and points[-1][1] != 1:

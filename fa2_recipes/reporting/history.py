@@ -64,6 +64,10 @@ class History:
         values = ((entry["step"], finite(entry.get(metric))) for entry in self.entries)
         return [(step, value) for step, value in values if value is not None]
 
+    def series_until_saved(self, metric: str) -> Points:
+        last = self.saved_step
+        return [point for point in self.series(metric) if point[0] <= last]
+
     def not_finite(self, metric: str) -> list[int]:
         """The steps that logged `metric` as no number."""
         return [entry["step"] for entry in self.entries if metric in entry and finite(entry[metric]) is None]
