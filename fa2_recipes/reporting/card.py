@@ -15,7 +15,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _FOLDERS = re.compile(r"(?<![^\s(=])(?:~|\.{1,2})?/(?:[^\s/]+/)+")
 # What opens markup, HTML, mathematics or a table cell, and what makes a bare address a link.
 _MARKUP = re.compile(r"[\\`*\[\]<>&|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.IGNORECASE)
-_NOT_FOR_READERS = ("model", "data", "eval_data", "output_dir", "overwrite", "report_to", "save_steps")
+_NOT_FOR_READERS: tuple[str, ...] = ("model", "data", "eval_data", "output_dir", "overwrite", "report_to", "save_steps")
 _NOT_FOR_READERS += ("push_to_hub", "hub_model_id", "hub_private_repo")
 
 
