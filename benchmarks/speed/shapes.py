@@ -14,13 +14,31 @@ _GEMMA_3 = {"head_dim": 256, "query_pre_attn_scalar": 256, "sliding_window": 102
 _GEMMA_4 = {"head_dim": 256, "global_head_dim": 512, "final_logit_softcapping": 30.0}
 _E4B = _GEMMA_4 | {"sliding_window": 512, "hidden_size_per_layer_input": 256, "num_kv_shared_layers": 18}
 _12B = _GEMMA_4 | {"sliding_window": 1024, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_31B = _12B | {"num_global_key_value_heads": 4, "hidden_size_per_layer_input": 0}
+_HEADS_128 = {"head_dim": 128}
+_EXPERTS = _HEADS_128 | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 _SHAPES = {
     "llama-3-8b": ("llama", 128256, False, (4096, 14336, 32, 32, 8), _LLAMA),
+    "llama-3-70b": ("llama", 128256, False, (8192, 28672, 80, 64, 8), _LLAMA),
+    "mistral-7b": ("mistral", 32768, False, (4096, 14336, 32, 32, 8), {"sliding_window": None}),
+    "mistral-small-24b": ("mistral", 131072, False, (5120, 32768, 40, 32, 8), _HEADS_128 | {"sliding_window": None}),
     "qwen2.5-3b": ("qwen2", 151936, True, (2048, 11008, 36, 16, 2), _LLAMA),
     "qwen2.5-14b": ("qwen2", 152064, False, (5120, 13824, 48, 40, 8), _LLAMA),
+    "qwen3-8b": ("qwen3", 151936, False, (4096, 12288, 36, 32, 8), _HEADS_128),
+    "qwen3-32b": ("qwen3", 151936, False, (5120, 25600, 64, 64, 8), _HEADS_128),
+    "qwen3-30b-a3b": ("qwen3_moe", 151936, False, (2048, 6144, 48, 32, 4), _EXPERTS),
+    "qwen3.5-4b": ("qwen3_5_text", 248320, True, (2560, 9216, 32, 16, 4), {"head_dim": 256}),
+    "gemma-2-9b": ("gemma2", 256000, True, (3584, 14336, 42, 16, 8), {"head_dim": 256}),
     "gemma-3-4b": ("gemma3_text", 262208, True, (2560, 10240, 34, 8, 4), _GEMMA_3),
+    "gemma-3-12b": ("gemma3_text", 262208, True, (3840, 15360, 48, 16, 8), _GEMMA_3),
     "gemma-4-e4b": ("gemma4_text", 262144, True, (2560, 10240, 42, 8, 2), _E4B),
     "gemma-4-12b": ("gemma4_unified_text", 262144, True, (3840, 15360, 48, 16, 8), _12B),
+    "gemma-4-31b": ("gemma4_text", 262144, True, (5376, 21504, 60, 32, 16), _31B),
+    "phi-4": ("phi3", 100352, False, (5120, 17920, 40, 40, 10), {}),
+    "granite-3-8b": ("granite", 49159, True, (4096, 12800, 40, 32, 8), {}),
+    "olmo-3-7b": ("olmo3", 100278, False, (4096, 11008, 32, 32, 32), {}),
+    "smollm3-3b": ("smollm3", 128256, True, (2048, 11008, 36, 16, 4), {}),
+    "glm-4-9b": ("glm4", 151552, False, (4096, 13696, 40, 32, 2), {}),
     "tiny": ("llama", 49152, False, (128, 256, 2, 2, 1), _LLAMA),
 }
 SHAPES = {

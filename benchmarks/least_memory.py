@@ -1,0 +1,47 @@
+"""Prints the smallest memory budget that `plan` accepts for each shape and method, as in docs/models.md.
+
+    python -m benchmarks.least_memory
+
+It counts, and so needs no weights and no GPU.
+"""
+
+import argparse
+import tempfile
+
+import torch
+from datasets import Dataset
+from transformers import AutoConfig
+
+from benchmarks.speed.shapes import SHAPES
+from fa2_recipes import objectives, sft
+from fa2_recipes.execution import memory, route
+from fa2_recipes.models.loading import trainable_skeleton
+
+METHODS = ("qlora", "lora", "full")
+
+
+def describe(shape: str, tokens: int) -> str:
+    ids = [[first] * tokens for first in range(2)]
+    rows, objective = (
+        Dataset.from_dict({"input_ids": ids, "labels": ids, "length": [tokens] * 2}),
+        objectives.named("sft"),
+    )
+    sizes = []
+    with tempfile.TemporaryDirectory() as folder:
+        AutoConfig.for_model(**SHAPES[shape]).save_pretrained(folder)
+        for method in METHODS:
+            config = sft.Config(model=folder, method=method)
+            model = trainable_skeleton(config)
+            way = route.choose(model, config, objective)
+            least = memory.least(*memory.needs(model, config, objective, way, torch.bfloat16, [rows], processes=1))
+            sizes.append(f"{method} {least / 2**30:6.1f} GiB")
+    return f"{shape:<18} {model.num_parameters() / 1e9:5.2f}B  {way.path:<7} {', '.join(sizes)}"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--shapes", nargs="+", default=[shape for shape in SHAPES if shape != "tiny"], choices=SHAPES)
+    parser.add_argument("--tokens", type=int, default=2048, help="the length of each row")
+    options = parser.parse_args()
+    for shape in options.shapes:
+        print(describe(shape, options.tokens), flush=True)
