@@ -9,10 +9,12 @@ The peak is the kernel's high-water mark of resident memory, mapped files includ
 after the memory that the training step has freed is returned to the system.
 """
 
+import functools
 import gc
 import re
 import sys
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -23,10 +25,24 @@ from fa2_recipes import cli, console, data, hardware, models, precision, process
 from fa2_recipes.fast import SFTTrainer
 from fa2_recipes.parallel import sharding
 from fa2_recipes.runs import Run
+from fa2_recipes.training.loop import Outcome
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHAPE = dict(hidden_size=2048, intermediate_size=5632, num_hidden_layers=18, num_attention_heads=32)
 peaks = {}
+
+
+@dataclass(kw_only=True)
+class Config(sft.Config):
+    made_up_gradients: bool = False
+    """Skips the forward and backward passes, which need more memory than loading and saving. Give --fast false too."""
+
+
+def made_up_step(trainer, _model, inputs, *_):
+    for weight in trainer.model.parameters():
+        weight.grad = torch.ones_like(weight) if weight.requires_grad else None
+    trainer.outcome = Outcome(inputs["rows"], loss=1.0)
+    return torch.ones(())
 
 
 def make(folder):
@@ -83,6 +99,8 @@ def main(config):
         trainer.strategy.wrap = phase("loading")(trainer.strategy.wrap)
         trainer.strategy.restore = phase("reading a checkpoint")(trainer.strategy.restore)
         trainer._save_checkpoint = phase("writing a checkpoint")(trainer._save_checkpoint)
+        if config.made_up_gradients:
+            trainer.training_step = functools.partial(made_up_step, trainer)
         run.train(trainer)
         with phase("saving the model"):
             run.save(trainer)
@@ -96,4 +114,4 @@ def main(config):
 
 
 if __name__ == "__main__":
-    make(sys.argv[2]) if sys.argv[1:2] == ["--make"] else cli.run(main, sft.Config)
+    make(sys.argv[2]) if sys.argv[1:2] == ["--make"] else cli.run(main, Config)
