@@ -41,6 +41,7 @@ def test_overwrite_removes_nothing_for_settings_that_would_fail(train):
         'lr_scheduler_kwargs={"num_cycles":"two"}',
         'lr_scheduler_type=polynomial lr_scheduler_kwargs={"lr_end":1}',
         'lr_scheduler_type=cosine_with_min_lr lr_scheduler_kwargs={"min_lr_rate":-1}',
+        "lr_scheduler_type=reduce_lr_on_plateau metric_for_best_model=nothing",
         "f_divergence_type=kl",
         "loss_weights=[1,2]",
         "log_level=loud",
