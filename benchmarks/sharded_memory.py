@@ -11,6 +11,7 @@ after the memory that the training step has freed is returned to the system.
 
 import functools
 import gc
+import importlib
 import re
 import sys
 from contextlib import contextmanager
@@ -85,6 +86,8 @@ def main(config):
     with Run(config, "sft", rows) as run:
         dtype = precision.choose(config.precision)
         settings = run.settings(SFTConfig, learning_rate=1e-3) | precision.autocast_args(dtype)
+        if config.strategy.startswith("zero"):
+            importlib.import_module("deepspeed")
         gc.collect()
         baseline = status("VmRSS")
         with phase("loading"):
@@ -97,6 +100,7 @@ def main(config):
         sizes = [sum(map(local_bytes, weights)) for weights in sharding.units(model).values()]
         layer, shard = max(sizes[:-1]), sum(sizes) / processes.count()
         trainer.strategy.wrap = phase("loading")(trainer.strategy.wrap)
+        trainer.strategy.wrap_optimizer = phase("loading")(trainer.strategy.wrap_optimizer)
         trainer.strategy.restore = phase("reading a checkpoint")(trainer.strategy.restore)
         trainer._save_checkpoint = phase("writing a checkpoint")(trainer._save_checkpoint)
         if config.made_up_gradients:

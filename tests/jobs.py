@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback
 
-from fa2_recipes import models, processes, records
+from fa2_recipes import processes, records
 from fa2_recipes.errors import Stopped
 from fa2_recipes.parallel import files
 from fa2_recipes.runs import Run
@@ -75,17 +75,17 @@ def share_held(model):
 
 
 def run_job(job):
-    load, train, save, seen = models.load, Run.train, Run.save, {}
+    train, save, seen = Run.train, Run.save, {}
 
     class Stop(TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
             if state.global_step + 1 == job.get("stop") and processes.rank() == processes.count() - 1:
                 os.kill(os.getpid(), signal.SIGTERM)
 
-    def load_and_look(*args, **kwargs):
-        model = load(*args, **kwargs)
-        seen["share_loaded"] = share_held(model)
-        return model
+    def look_and_train(run, trainer):
+        seen["share_loaded"] = share_held(trainer.model)
+        trainer.add_callback(Stop())
+        train(run, trainer)
 
     def save_and_look(run, trainer):
         weights = dict(trainer.model.named_parameters())
@@ -97,8 +97,7 @@ def run_job(job):
         rewound(job["resumes"], job["flags"]["output_dir"], 2)
     dist.barrier()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(models, "load", load_and_look)
-        patch.setattr(Run, "train", lambda run, trainer: (trainer.add_callback(Stop()), train(run, trainer)))
+        patch.setattr(Run, "train", look_and_train)
         patch.setattr(Run, "save", save_and_look)
         patch.setattr(files, "PIECE_BYTES", job.get("piece_bytes", files.PIECE_BYTES))
         try:

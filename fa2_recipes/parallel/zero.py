@@ -14,7 +14,7 @@ from accelerate import Accelerator
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from fa2_recipes import processes
+from fa2_recipes import hardware, processes
 from fa2_recipes.architecture import base_of
 from fa2_recipes.errors import InputError
 from fa2_recipes.parallel import files, loading, sharding
@@ -43,7 +43,7 @@ class Zero2(Strategy):
     ) -> tuple[nn.Module, torch.optim.Optimizer]:
         self._until_started.close()
         # Autocast goes inside DeepSpeed's engine, which turns off one that is around it.
-        accelerator.prepare_model(model, evaluation_mode=True)
+        accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
         self._zero = _ZeroOptimizer(model, create(), self.stage, dtype, max_norm)
         return self._zero.engine, self._zero
 
@@ -96,9 +96,11 @@ class Zero2(Strategy):
 class Zero3(Zero2):
     name = "zero3"
     stage = 3
-    shards_weights = True
+    shards_weights = places_model = True
 
     def wrap(self, model: nn.Module, accelerator: Accelerator, dtype: torch.dtype) -> None:
+        # Accelerate's name for the CPU is `cpu:0`, and a move to that would copy each placeholder at its whole size.
+        model.to(hardware.device())
         # The path is checked and the memory planned before DeepSpeed starts, since that hides the weights' shapes.
         self._until_started.enter_context(loading.gathering_in_forward(model))
 
@@ -132,6 +134,7 @@ class _ZeroOptimizer(torch.optim.Optimizer):
                 if partitioned is None:
                     deepspeed.zero.Init(nn.ParameterList([partitioned := weight]), config_dict_or_path=settings)
                 partitioned.convert_to_zero_parameters([weight])
+                hardware.trim_heap()
         self.engine, self.optimizer, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
         for weight, (rows, shape) in exact.items():
             values = sharding.join(rows.to(self.engine.device), torch.Size([shape.numel()]))
