@@ -1,7 +1,7 @@
 """Groups prompts into the largest batches that memory allows.
 
-On a GPU a decoding step takes about as long for one row as for a thousand, because the host cannot launch kernels
-any faster. So the rate of generation grows with the batch.
+A decoding step launches the same kernels for any number of rows, and on a GPU launching them takes most of its time.
+So the rate of generation grows with the batch.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import torch
 
 from fa2_recipes import architecture, hardware, internals
 
-# Past this, a step of a 3B model is bound by an H100 itself, and more rows only add padding.
+# An estimate of where the GPU itself bounds a step, so that more rows only add padding.
 MOST_ROWS = 1024
 
 
