@@ -100,7 +100,7 @@ def compare(run: SavedModel) -> None:
         console.say("advice", "the adapter carries over to the 16-bit base")
     else:
         console.warn(
-            "The adapter was trained on the base in 4 bits, and answers otherwise on the 16-bit base that vLLM loads. "
+            "The adapter was trained on the base in 4 bits, and is another model on the 16-bit base that vLLM loads. "
             "`fa2-recipes merge` keeps the trained model. To serve an adapter, train it with --method lora"
         )
 
