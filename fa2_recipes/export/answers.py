@@ -58,11 +58,10 @@ def greedy(variants: Variants, asked: list[Chat]) -> list[str]:
 
 
 def report(who: str, asked: list[Chat], theirs: Sequence[str | None], trained: list[str]) -> float:
-    """Prints how many of `theirs` are the `trained` model's answers. Returns that share, of held-out prompts if any."""
-    share = 1.0
+    """Prints how many of `theirs` are the `trained` model's answers, for each kind of chat. Returns the whole share."""
+    equal = [one == other for one, other in zip(theirs, trained, strict=True)]
     for source in dict.fromkeys(chat.source for chat in asked):
-        same = [a == b for chat, a, b in zip(asked, theirs, trained, strict=True) if chat.source == source]
+        same = [is_equal for chat, is_equal in zip(asked, equal, strict=True) if chat.source == source]
         count = f"{sum(same)} of {len(same)} {source}"
         console.say("agreement", f"{who} gives the trained model's greedy answer to {count} (up to {TOKENS} tokens)")
-        share = sum(same) / len(same)
-    return share
+    return sum(equal) / len(equal) if equal else 1.0

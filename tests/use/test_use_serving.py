@@ -120,7 +120,8 @@ def test_a_sentencepiece_model_is_converted_and_quantized(train, command, senten
     rounded = command(export, output_dir=tmp_path / "q4", quantize="q4_k_m", **flags).err
 
     assert agreement(rounded) < agreement(exact) and agreement(exact) >= 9
-    assert "warning" in rounded and "warning" not in exact
+    assert "warning" not in exact, exact
+    assert "warning" in rounded, rounded
     (small,), (large,) = ((tmp_path / name).glob("*.gguf") for name in ("q4", "f32"))
     assert small.name == "model-q4_k_m.gguf" and small.stat().st_size < large.stat().st_size / 3
 
