@@ -43,6 +43,7 @@ def made_up_step(trainer, _model, inputs, *_):
     for weight in trainer.model.parameters():
         weight.grad = torch.ones_like(weight) if weight.requires_grad else None
     trainer.outcome = Outcome(inputs["rows"], loss=1.0)
+    trainer.report({"num_tokens": 0})
     return torch.ones(())
 
 
@@ -105,6 +106,8 @@ def main(config):
         trainer._save_checkpoint = phase("writing a checkpoint")(trainer._save_checkpoint)
         if config.made_up_gradients:
             trainer.training_step = functools.partial(made_up_step, trainer)
+            # The memory plan would count the passes.
+            hardware.available_memory = lambda: 2**40
         run.train(trainer)
         with phase("saving the model"):
             run.save(trainer)
