@@ -44,7 +44,8 @@ def model_class(architecture: Any, reward: bool) -> Any:
     lacks_scorer = reward and family not in modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
     if _is_multimodal(architecture):
         stock = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING if reward else MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        return without_towers(_scorer(kind) if lacks_scorer else stock[kind])
+        whole: Any = _scorer(kind) if lacks_scorer else stock[kind]
+        return without_towers(whole)
     is_language_model = family in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and kind in MODEL_MAPPING
     return _scorer(kind) if lacks_scorer and is_language_model else auto
 
