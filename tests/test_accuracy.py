@@ -58,6 +58,7 @@ def scores_of(trainer, count=ROWS):
 def measure(trainer, is_stock):
     """The scores and the gradients of a model that has moved from its start, with the same dropout masks each time."""
     fused, packed = trainer.engine.fused, MicroBatch(fetch(trainer.train_dataset, range(ROWS))).packed
+    tiny.without_stock_dropout(trainer)
     if is_stock:
         tiny.leave_to_stock(trainer)
     trainer.engine.use(tiny.roomy(trainer.engine.plan))

@@ -30,7 +30,7 @@ def cases():
     """Every pairing. `make test` takes a few of each family's, which between them have every setting."""
     for at, family in enumerate(FAMILIES):
         for place, setting in enumerate(SETTINGS):
-            if (family in EXPERTS and "dora" in setting) or (family in EXPERTS and "dropout" in setting):
+            if family in EXPERTS and ("dora" in setting or "dropout" in setting):
                 continue
             for recipe in (sft, dpo):
                 is_quick = (at + place) % len(SETTINGS) == (0 if recipe is sft else 3)
@@ -52,6 +52,7 @@ def assert_as_stock(trainer, count=6):
     if trainer.recipe.method == "full":
         trainer.model.get_input_embeddings().weight.data.mul_(1.05)
     trainer.set_mode(trainer.model, training=True)
+    tiny.without_stock_dropout(trainer)
     with exposing.same_dropout(engine.fused, MicroBatch(rows).packed, seed=5):
         kept = tiny.step_of(trainer, count)
         with pytest.MonkeyPatch.context() as patch:

@@ -1,5 +1,6 @@
 """The start-up self-check catches a wrong description and a wrong kernel, and the run then takes a plainer path."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -7,6 +8,7 @@ import tiny
 import torch
 
 from fa2_recipes import dpo, sft
+from fa2_recipes.execution import exposing, selfcheck
 from fa2_recipes.models import families
 
 pytest.importorskip("triton")
@@ -57,6 +59,20 @@ def test_a_wrong_description_is_caught(flags_for, model_of, monkeypatch, capsys,
 
     assert trainer.engine.route.path == "packed"
     assert FAILED in capsys.readouterr().err
+
+
+def test_one_lucky_measurement_of_rounding_does_not_fail_a_sound_path(flags_for, monkeypatch):
+    sound, calls = exposing.rounded_again, []
+
+    def rounded_again(*arguments):
+        calls.append(None)
+        return nullcontext() if len(calls) == 1 else sound(*arguments)
+
+    monkeypatch.setattr(exposing, "rounded_again", rounded_again)
+    monkeypatch.setitem(selfcheck._FLOOR, 2, 0.0)
+
+    assert tiny.trainer_of(sft, **flags_for(sft, precision="bf16")).engine.route.path == "fused"
+    assert len(calls) == 2
 
 
 def test_the_windows_and_the_adapter_are_as_before_afterwards(flags_for, model_of):

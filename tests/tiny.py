@@ -222,6 +222,14 @@ def stock_step_of(trainer, count=6):
     return step_of(leave_to_stock(trainer), count)
 
 
+def without_stock_dropout(trainer):
+    """Turns off the dropout of adapters outside the fused blocks, whose masks a second pass could not repeat."""
+    fused = {member.dropout for projection, _ in trainer.engine.fused.projections() for member in projection.members}
+    for name, module in trainer.model.named_modules():
+        if name.endswith("lora_dropout.default") and module not in fused:
+            module.p = 0.0
+
+
 def roomy(plan):
     """A plan that takes a whole step in one micro-batch."""
     return replace(plan, capacity=2**20)

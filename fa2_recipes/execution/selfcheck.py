@@ -25,6 +25,8 @@ from fa2_recipes.execution.runner import Runner
 
 _TOKENS, _WINDOW = 48, 16
 _TIMES_ROUNDING = 4
+# A gradient that a few large values dominate can show little noise by chance, so rounding is measured up to so often.
+_ROUNDINGS = 4
 # What is allowed on top of that, in fp32 and in half precision.
 _FLOOR = {4: 2e-3, 2: 2e-2}
 # A weight's gradient is folded to this many sums. It is a prime, so that each sum mixes rows and columns.
@@ -39,11 +41,11 @@ def settle(runner: Runner, rows: list[Row]) -> None:
     """Leaves `runner` on the fastest path that agrees with the stock modules."""
     runner.model.eval()
     probes = _probes(rows)
-    while runner.packed and (fault := _anywhere(_fault(runner, probes))):
+    while runner.packed and (fault := _fault(runner, probes)):
         kernels = runner.fused.attention_kernels().values() if runner.fused else ()
         if any(processes.gather(any(one.own_backward for one in kernels))):
             runner.own_attention = False
-            if not _anywhere(_fault(runner, probes)):
+            if not _fault(runner, probes):
                 console.warn(f"attention in Triton failed its self-check, as {fault}; it is left out")
                 break
         reason = f"the {runner.route.path} path failed its self-check, as {fault}"
@@ -70,9 +72,10 @@ def _probes(rows: list[Row]) -> list[Row]:
 
 
 def _fault(runner: Runner, rows: list[Row]) -> str | None:
-    """What is wrong with the runner's path, if anything. Only the fused path has a backward pass of its own."""
+    """What is wrong with the runner's path on any process. Only the fused path has a backward pass of its own."""
     batch, is_fused = MicroBatch(rows), runner.route.path == "fused"
     errors: tuple[type[Exception], ...] = (NotImplementedError,)
+    fault = None
     with ExitStack() as stack:
         if is_fused:
             from fa2_recipes.ops.dispatch import KERNEL_ERRORS
@@ -90,18 +93,30 @@ def _fault(runner: Runner, rows: list[Row]) -> str | None:
             found = _outcome(runner, lambda: _fast(runner, batch), runner.running)
         except errors as error:
             runner.model.zero_grad()
-            return first_line(error)
-        wanted = rounded = _outcome(runner, lambda: _stock(runner, rows))
-        if runner.dtype != torch.float32:
+            fault = first_line(error)
+        if fault := _anywhere(fault):
+            return fault
+        wanted = _outcome(runner, lambda: _stock(runner, rows))
+        if not all(processes.gather(all(values.isfinite().all() for values in wanted.values()))):
+            # The model or the rows are at fault, which the guards will say.
+            return None
+        gaps = [*_gaps(found, wanted).items(), *(_gaps(*blank).items() if blank else ())]
+        rounding = dict.fromkeys(wanted, 0.0)
+        fault = _anywhere(_excess(gaps, rounding, runner.dtype))
+        for _ in range(0 if runner.dtype == torch.float32 else _ROUNDINGS):
+            if not fault:
+                break
             with exposing.rounded_again(runner.base.get_input_embeddings(), runner.dtype):
-                rounded = _outcome(runner, lambda: _stock(runner, rows))
-    if not all(values.isfinite().all() for values in wanted.values()):
-        # The model or the rows are at fault, which the guards will say.
-        return None
-    rounding, floor = _gaps(rounded, wanted), _FLOOR[runner.dtype.itemsize]
-    gaps = [*_gaps(found, wanted).items(), *(_gaps(*blank).items() if blank else ())]
+                again = _gaps(_outcome(runner, lambda: _stock(runner, rows)), wanted)
+            rounding = {name: max(gap, again[name]) for name, gap in rounding.items()}
+            fault = _anywhere(_excess(gaps, rounding, runner.dtype))
+    return fault
+
+
+def _excess(gaps: list[tuple[str, float]], rounding: dict[str, float], dtype: torch.dtype) -> str | None:
+    """The first gap that rounding does not explain, in words."""
     for name, gap in gaps:
-        if not gap <= floor + _TIMES_ROUNDING * rounding[name]:
+        if not gap <= _FLOOR[dtype.itemsize] + _TIMES_ROUNDING * rounding[name]:
             what = "its scores are" if name == _SCORES else f"its gradients of {name} are"
             return f"{what} off by {gap:.1%}, where rounding explains {rounding[name]:.1%}"
     return None
