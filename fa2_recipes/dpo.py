@@ -3,6 +3,7 @@
     python -m fa2_recipes.dpo --adapter runs/my-sft --data pairs.jsonl
 
 One model is loaded. Its state at the start, with --adapter if there is one, is the reference.
+With --loss_type orpo or simpo there is none.
 """
 
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from fa2_recipes.config import TrainConfig
 
 Loss = Literal[
     "sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair",
-    "sppo_hard", "aot", "aot_unpaired", "apo_zero", "apo_down", "discopop", "sft", "udpo",
+    "sppo_hard", "aot", "aot_unpaired", "apo_zero", "apo_down", "discopop", "sft", "udpo", "orpo", "simpo",
 ]  # fmt: skip
 
 
@@ -24,11 +25,15 @@ class Config(TrainConfig):
     learning_rate: float | None = None
     """The peak learning rate. Default: 1e-5 for an adapter, 1e-6 for --method full."""
     beta: float = 0.1
-    """Higher values keep the model closer to the reference."""
+    """Higher values keep the model closer to the reference. It weighs ORPO's odds ratio, and scales SimPO's rewards."""
     loss_type: tuple[Loss, ...] = ("sigmoid",)
-    """One of TRL's losses, or several to add up. Weigh them with --trainer_args loss_weights=[1,0.2]."""
+    """One of TRL's losses, or several to add up, weighed by --loss_weights [1,0.2]. orpo and simpo stand alone."""
     label_smoothing: float = 0.0
-    """The share of pairs taken to be mislabelled, for robust, udpo and aot. exo_pair needs more than 0."""
+    """The share of pairs taken to be mislabelled, for robust, udpo, aot and simpo. exo_pair needs more than 0."""
+    simpo_gamma: float = 0.5
+    """For simpo: the margin by which the chosen answer's reward should lead."""
+    cpo_alpha: float = 0.0
+    """For simpo: the weight of an SFT term on the chosen answers."""
 
 
 def main(config: Config) -> None:
@@ -36,7 +41,7 @@ def main(config: Config) -> None:
     from trl import DPOConfig
 
     from fa2_recipes import data, models, precision
-    from fa2_recipes.fast import DPOTrainer  # TRL's, with packed pairs that share their prompt
+    from fa2_recipes.fast import DPOTrainer, ReferenceFreeTrainer  # TRL's, with pairs that share their prompt
     from fa2_recipes.runs import Run
 
     rows = data.prepare(config, "dpo")
@@ -50,6 +55,7 @@ def main(config: Config) -> None:
         )
         dtype = precision.choose(config.precision)
         model = models.load(config, dtype)
+        trainer_class = ReferenceFreeTrainer if config.loss_type[0] in ("orpo", "simpo") else DPOTrainer
 
         # What trains is fp32. What is frozen is bf16. Arithmetic runs in bf16 under autocast.
         # 1. The 4-bit layers compute in that dtype. bitsandbytes' default is fp32.
@@ -60,7 +66,7 @@ def main(config: Config) -> None:
         settings |= precision.autocast_args(dtype)
         # 4. What trains stays fp32. TRL's constructor would round it to bf16, where small updates vanish.
         with precision.fp32_trainable(model):
-            trainer = DPOTrainer(
+            trainer = trainer_class(
                 model=model,
                 args=DPOConfig(**settings),
                 train_dataset=rows.train,

@@ -35,7 +35,7 @@ def main(config: Config) -> None:
     from fa2_recipes.models.loading import trainable_skeleton
     from fa2_recipes.precision.policy import DTYPES
 
-    objective = objectives.named(config.task)
+    objective = objectives.named(config.task, config)
     rows = data.prepare(config, objective.rows)
     model = trainable_skeleton(config, reward=objective.head == "score")
     way = route.choose(model, config, objective)

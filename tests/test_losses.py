@@ -11,8 +11,9 @@ from transformers import Trainer
 
 from fa2_recipes import dpo, models, precision, reward, sft
 from fa2_recipes.batching.rows import fetch
+from fa2_recipes.config import reference_free
 
-LOSSES = typing.get_args(dpo.Loss)
+LOSSES = [loss for loss in typing.get_args(dpo.Loss) if loss not in reference_free.LOSSES]
 COUNT = 7
 
 

@@ -27,6 +27,7 @@ SIGNATURES = {
     "errors:RecipeError": "cause, fix=''",
     "evaluation:open_run": "run, **flags",
     "fast:DPOTrainer": "model, args, *, recipe, **kwargs",
+    "fast:ReferenceFreeTrainer": "model, args, *, recipe, **kwargs",
     "fast:RewardTrainer": "model, args, *, recipe, **kwargs",
     "fast:SFTTrainer": "model, args, *, recipe, **kwargs",
     "models:load": "config, dtype, *, reward=False",
@@ -73,7 +74,8 @@ MORE_TRAIN = f"{MORE_DATA} {UPLOAD}" + (
 )
 OPENING = "model allow_changed_base=False load_in_4bit trust_remote_code=False"
 MORE_FLAGS = {
-    **dict.fromkeys(("sft", "dpo", "reward", "plan"), MORE_TRAIN),
+    **dict.fromkeys(("sft", "reward"), MORE_TRAIN),
+    **dict.fromkeys(("dpo", "plan"), MORE_TRAIN + " simpo_gamma=0.5 cpo_alpha=0.0"),
     "preview": MORE_DATA,
     "eval": OPENING + " metric=() encoding",
     "chat": OPENING,

@@ -59,6 +59,12 @@ class Row:
         ]
         return row
 
+    def with_prompt_scored(self) -> "Row":
+        """The pair with all of its chosen sequence under the loss. The rejected one still borrows the prompt."""
+        row, (chosen, rejected) = copy.copy(self), self.sequences
+        row.sequences = [Tokens(chosen.ids, chosen.ids), rejected]
+        return row
+
     @cached_property
     def key(self) -> str:
         parts = (np.stack([sequence.ids, sequence.labels]).tobytes() for sequence in self.sequences)

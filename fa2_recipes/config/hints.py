@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from fa2_recipes.config import trl_fields
+from fa2_recipes.config import reference_free, trl_fields
 from fa2_recipes.errors import did_you_mean
 
 # What earlier releases of TRL, and other tools, call a setting.
@@ -31,6 +31,7 @@ _FOR_RECIPES = {
     **dict.fromkeys(("num_processes", "accelerate_config"), "Start the recipe with torchrun or `accelerate launch`."),
     **dict.fromkeys(("logging_dir", "group_by_length", "save_safetensors"), "TRL has dropped it. Leave it out."),
     **dict.fromkeys(trl_fields.DPO_FLAGS | trl_fields.DPO_ONLY, "It belongs to the dpo recipe."),
+    **dict.fromkeys(reference_free.SIMPO_FLAGS, "It belongs to `dpo --loss_type simpo`."),
 }
 
 

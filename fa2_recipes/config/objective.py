@@ -16,6 +16,8 @@ class Objective:
     """What the model gives: the log-probability of each trained token, or one score for each sequence."""
     needs_reference: bool = False
     """Whether the loss compares the model with its state at the start."""
+    scores_prompt: bool = False
+    """Whether the loss also covers the prompt before a pair's chosen answer."""
     mean_over: Literal["tokens", "rows"] = "rows"
     """What a step's loss is a mean over. It weighs the micro-batches, and the steps of an evaluation."""
     per_token_metrics: Mapping[str, tuple[int, ...]] = field(default_factory=dict)

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from fa2_recipes.config import fields, trl_fields
+from fa2_recipes.config import fields, reference_free, trl_fields
 from fa2_recipes.config.data import DataConfig
 from fa2_recipes.config.lora import LoraFlags
 from fa2_recipes.config.model import require
@@ -81,6 +81,8 @@ class TrainConfig(UploadFlags, ScoringFlags, LoraFlags, DataConfig):
         # Here and not in dpo.py, so that copies of that recipe are checked too.
         if trl_fields.DPO_FLAGS.issubset(vars(self)):
             _check_dpo(vars(self))
+        if trl_fields.DPO_FLAGS.union(reference_free.SIMPO_FLAGS).issubset(vars(self)):
+            reference_free.check(self)
 
     def _adopt_trainer_args(self) -> None:
         """Sets the flags that may also be written in --trainer_args. The words stay, as a stored run has them."""

@@ -123,7 +123,7 @@ _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = _by_field(
         ),
         ("of 0 or more", lambda x: 0 <= x < math.inf): (
             "weight_decay warmup_steps eval_delay save_total_limit data_seed router_aux_loss_coef "
-            "center_rewards_coefficient lr_scheduler_kwargs"
+            "center_rewards_coefficient simpo_gamma cpo_alpha lr_scheduler_kwargs"
         ),
         ("from 0 to below 1", lambda x: 0 <= x < 1): "adam_beta1 adam_beta2 label_smoothing",
         ("from 0 to 1", lambda x: 0 <= x <= 1): "ld_alpha",

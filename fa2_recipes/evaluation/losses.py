@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch.nn.functional import softplus
 
+from fa2_recipes.config import reference_free
 from fa2_recipes.data.tokens import IGNORED
 from fa2_recipes.errors import GuardError
 from fa2_recipes.evaluation import intervals
 from fa2_recipes.inference import scoring
+from fa2_recipes.objectives import pair_losses
 
 Figures = dict[str, intervals.Figure]
 Pairs = list[tuple[float, float]]
@@ -43,6 +45,29 @@ def preference(rewards: Pairs) -> Figures:
         "margin": intervals.mean(margins),
         "loss": {"value": float(softplus(-torch.tensor(margins, dtype=torch.float64)).mean())},
     }
+
+
+def without_reference(
+    model: Any, rows: list[dict[str, Any]], pad: int, log_probs: Pairs, loss: str, flags: dict[str, Any]
+) -> Figures:
+    """The accuracy, margin and loss of ORPO or SimPO under a run's `flags`, from the answers' summed `log_probs`."""
+    flags = {"beta": 0.1, "label_smoothing": 0.0} | reference_free.SIMPO_FLAGS | flags
+    beta, sums = flags["beta"], torch.tensor(log_probs, dtype=torch.float64)
+    lengths = torch.tensor([(len(row["chosen_ids"]), len(row["rejected_ids"])) for row in rows])
+    means, nll, tokens = sums / lengths, -sums[:, 0], lengths[:, 0]
+    chosen, rejected = means.T
+    if loss == "orpo":
+        prompts = [row["prompt_ids"] for row in rows]
+        nll = nll - torch.tensor(_finite(scoring.log_probs(model, prompts, prompts, pad)))
+        tokens = tokens + torch.tensor([len(prompt) - 1 for prompt in prompts])
+        terms, sft_weight = pair_losses.orpo(chosen, rejected, beta), 1.0
+    else:
+        terms = pair_losses.simpo(chosen, rejected, beta, flags["simpo_gamma"], flags["label_smoothing"])
+        sft_weight = flags["cpo_alpha"]
+    # As in training, the SFT term is a mean over the tokens of each step, and a step counts by its pairs.
+    steps = torch.arange(len(rows)).split(flags["batch_size"])
+    sft = sum(len(step) * nll[step].sum() / tokens[step].sum() for step in steps) / len(rows)
+    return preference((beta * means).tolist()) | {"loss": {"value": float(terms.mean() + sft_weight * sft)}}
 
 
 def likelihood(log_probs: Pairs) -> Figures:

@@ -5,6 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from fa2_recipes import console
+from fa2_recipes.config import reference_free
 from fa2_recipes.evaluation import intervals, losses
 from fa2_recipes.evaluation.grading import Graded, Grader
 from fa2_recipes.evaluation.held_out import Rows
@@ -28,6 +29,8 @@ def evaluate(
     figures: dict[str, losses.Figures] = {}
     pairs: dict[str, losses.Pairs] = {}
     graded: dict[str, Graded] = {}
+    free_loss = run.record["results"].get("objective") if run.record else None
+    free_loss = free_loss if free_loss in reference_free.LOSSES else None
     for name in [BASE, START, TUNED] if variants.find_start() else [BASE, TUNED]:
         with variants.use(name) as model:
             if run.task == "sft":
@@ -35,6 +38,11 @@ def evaluate(
             else:
                 pairs[name] = losses.pair_scores(model, held.rows, tokenizer.pad_token_id, run.task == "reward")
                 figures[name] = (losses.preference if run.task == "reward" else losses.likelihood)(pairs[name])
+                if free_loss:
+                    own = losses.without_reference(
+                        model, held.rows, tokenizer.pad_token_id, pairs[name], free_loss, run.flags
+                    )
+                    figures[name] = own | figures[name]
             if not questions:
                 graded[name] = []
                 continue
@@ -50,7 +58,7 @@ def evaluate(
             console.warn(f"{metric.name} leaves out {len(questions) - scored:,} of {len(questions):,} rows: {reason}")
 
     reference: str | None = START if run.flags.get("adapter") else BASE
-    if run.task == "dpo" and reference in pairs:
+    if run.task == "dpo" and not free_loss and reference in pairs:
         beta = run.flags.get("beta", 0.1)
         both = zip(pairs[TUNED], pairs[reference], strict=True)
         implicit = [(beta * (now[0] - then[0]), beta * (now[1] - then[1])) for now, then in both]
@@ -62,5 +70,6 @@ def evaluate(
         "task": run.task,
         "data": {"source": held.source, "rows": len(held.rows), "as_in_training": held.as_in_training},
         "reference": reference,
+        **({"loss_type": free_loss} if free_loss else {}),
         "models": figures,
     } | grader.compare(graded)

@@ -33,6 +33,8 @@ def show(result: dict[str, Any]) -> None:
         notes.append("start is the adapter that the run went on from.")
     if result["reference"]:
         notes.append(f"Accuracy, margin and loss are DPO's, with {result['reference']} as the reference.")
+    if loss := result.get("loss_type"):
+        notes.append(f"Accuracy, margin and loss are those of --loss_type {loss}, which has no reference.")
     if result["task"] == "reward":
         notes.append("An untrained head guesses: chance is 50%.")
     terminal.print(" ".join(notes), soft_wrap=True)

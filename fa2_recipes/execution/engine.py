@@ -59,7 +59,8 @@ class Engine(Runner):
         """After running out of memory on `rows`: takes a plan that needs less, or raises if there is none."""
         gc.collect()
         torch.cuda.empty_cache()
-        tokens = max(size(batch.rows, self.packed) for batch in split(rows, self.plan.capacity, self.packed)[0])
+        batches = split(self.as_computed(rows), self.plan.capacity, self.packed)[0]
+        tokens = max(size(batch.rows, self.packed) for batch in batches)
         floor = memory.least(self.footprint, self.workload)
         if self.plan.budget <= floor:
             raise memory.too_little(self.footprint, self.workload, self.budget, measured=True)
@@ -71,9 +72,17 @@ class Engine(Runner):
     def split(self, rows: list[Row]) -> list[MicroBatch]:
         """This process's micro-batches of one step."""
         if rows is not self._ready[0]:
-            shares = split(self._as_computed(rows), self.plan.capacity, self.packed, processes.count())
+            shares = split(self.as_computed(rows), self.plan.capacity, self.packed, processes.count())
             self._ready = rows, shares[processes.rank()]
         return self._ready[1]
+
+    def as_computed(self, rows: list[Row]) -> list[Row]:
+        """`rows` with the positions scored that the objective reads."""
+        if self.objective.scores_prompt:
+            return [row.with_prompt_scored() for row in rows]
+        if self.objective.head == "tokens" or not self.packed:
+            return rows
+        return [row.pooled(self.base.config.get_text_config().pad_token_id) for row in rows]
 
     def get_ready(self, rows: list[Row]) -> None:
         """Splits and packs the next step while the GPU is still busy with this one."""
@@ -107,11 +116,6 @@ class Engine(Runner):
         found = self.fused.attention_kernels() if self.fused else {}
         return {size: kernels for size, kernels in found.items() if str(kernels) != self.attention.backend}
 
-    def _as_computed(self, rows: list[Row]) -> list[Row]:
-        if self.objective.head == "tokens" or not self.packed:
-            return rows
-        return [row.pooled(self.base.config.get_text_config().pad_token_id) for row in rows]
-
     def _budget(self) -> int:
         available = hardware.available_memory()
         asked = parse_size(self.config.max_memory) if self.config.max_memory else available
@@ -120,7 +124,7 @@ class Engine(Runner):
         return min(asked, available)
 
     def _worst_fits(self) -> bool:
-        batch = MicroBatch(self._as_computed(self.workload.worst(self.plan.capacity)))
+        batch = MicroBatch(self.as_computed(self.workload.worst(self.plan.capacity)))
         self.model.train()
         try:
             # As in any later micro-batch, there are gradients already, and Adam's two moments.

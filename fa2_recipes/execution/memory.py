@@ -35,15 +35,21 @@ def gib(count: float) -> str:
 class Workload:
     """The micro-batches that one process will meet."""
 
-    def __init__(self, datasets: list[Dataset], batch_size: int, processes: int, packed: bool) -> None:
+    def __init__(
+        self, datasets: list[Dataset], batch_size: int, processes: int, packed: bool, scores_prompt: bool = False
+    ) -> None:
+        def computed(rows: list[Row]) -> list[Row]:
+            # Pairs whose prompts are scored cannot share a system turn.
+            return [row.with_prompt_scored() for row in rows] if scores_prompt else rows
+
         self.packed = packed
         self._worst: dict[int, list[Row]] = {}
-        sample = [step["rows"] for step in itertools.islice(Steps(datasets[0], batch_size, seed=0), 8)]
+        sample = [computed(step["rows"]) for step in itertools.islice(Steps(datasets[0], batch_size, seed=0), 8)]
         tokens, sampled = sum(size(rows, packed) for rows in sample), sum(map(len, sample))
         self._row_tokens, self._step_rows = tokens / sampled, -(-sampled // (len(sample) * processes))
         self.keys_per_token = sum(row.length for rows in sample for row in rows) / tokens if packed else 1.0
         count = -(-batch_size // processes)
-        rows = [row for dataset in datasets for row in longest(dataset, count)]
+        rows = [row for dataset in datasets for row in computed(longest(dataset, count))]
         self._longest = sorted(rows, key=lambda row: size([row], packed), reverse=True)[:count]
 
     def typical(self, capacity: int) -> int:
@@ -118,7 +124,7 @@ def needs(
     processes: int,
 ) -> tuple[Footprint, Workload]:
     """What a plan is made from. `model` holds its adapter, and may be on the meta device."""
-    workload = Workload(datasets, config.batch_size, processes, packed=route.path != "padded")
+    workload = Workload(datasets, config.batch_size, processes, route.path != "padded", objective.scores_prompt)
     return measure(model, config, objective, route, dtype, workload.keys_per_token, processes), workload
 
 

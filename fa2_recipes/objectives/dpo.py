@@ -2,25 +2,22 @@
 
 import itertools
 from pathlib import Path
-from typing import Any
 
 import torch
-import trl
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from fa2_recipes import console, processes
 from fa2_recipes.batching.rows import Row
 from fa2_recipes.batching.splitting import MicroBatch
-from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.objective import Objective
 from fa2_recipes.errors import InputError
 from fa2_recipes.execution import route
 from fa2_recipes.execution.runner import Scores
+from fa2_recipes.objectives.pairs import PairTrainer
 from fa2_recipes.objectives.reference import Reference
 from fa2_recipes.objectives.weighting import weighted
 from fa2_recipes.training.loop import Step, trained_tokens
-from fa2_recipes.training.trl_loop import TrlLoop
 
 OBJECTIVE = Objective(
     "dpo",
@@ -30,23 +27,11 @@ OBJECTIVE = Objective(
 )
 
 
-class DPOTrainer(TrlLoop, trl.DPOTrainer):
+class DPOTrainer(PairTrainer):
     """TRL's DPOTrainer with each prompt computed once, and with the model's own start for its reference."""
 
     objective = OBJECTIVE
     loss_weights: list[float]
-
-    def __init__(self, model: nn.Module, args: Any, *, recipe: TrainConfig, **kwargs: Any) -> None:
-        # Pass a placeholder `ref_model`, so that TRL does not load a second model or copy the adapter.
-        super().__init__(model, args, recipe=recipe, ref_model=nn.Identity(), **kwargs)
-
-    @property
-    def ref_model(self) -> None:
-        return None
-
-    @ref_model.setter
-    def ref_model(self, _: Any) -> None:
-        pass
 
     def start(self) -> None:
         if not self._is_started:
@@ -64,11 +49,6 @@ class DPOTrainer(TrlLoop, trl.DPOTrainer):
         if not route.keeps_start(self.recipe):
             with self.engine.running():
                 self._precompute(self.model_wrapped)
-
-    def padded_scores(self, model: nn.Module, rows: list[Row]) -> Scores:
-        inputs = self.data_collator([row.fields for row in rows])
-        inputs["labels"] = inputs["input_ids"].masked_fill(inputs.pop("completion_mask") == 0, -100)
-        return self.stock_scores(model, inputs)
 
     def prepare_step(self, model: nn.Module, step: Step) -> None:
         if not self._is_precomputed:

@@ -8,6 +8,7 @@ from torch import nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from fa2_recipes import console
+from fa2_recipes.config import reference_free
 from fa2_recipes.errors import GuardError
 from fa2_recipes.precision.passes import PassWatcher
 from fa2_recipes.precision.policy import PURE_HALF, dtype_name, four_bit_layers, frozen_weights
@@ -77,7 +78,8 @@ class Audit(TrainerCallback):
 
     def on_log(self, args: TrainingArguments, state: TrainerState, *_: Any, logs: dict[str, float], **__: Any) -> None:
         if self._watcher is not None and state.global_step == 1 and "rewards/chosen" in logs:
-            self._check_reference(logs, args.beta)
+            if self._has_reference(args, logs, self._watcher):
+                self._check_reference(logs, args.beta)
             self._stop_on_fault()
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
@@ -149,6 +151,14 @@ class Audit(TrainerCallback):
             fault = GuardError(f"{cause}, as in {self._first()}.", "Keep trainable weights fp32, or raise the rate.")
         self._record("values an update changed", f"{share} of a sample that had a gradient", fault)
         self._update_judged = True
+
+    def _has_reference(self, args: TrainingArguments, logs: dict[str, float], watcher: PassWatcher) -> bool:
+        """ORPO, CPO and SimPO log rewards too, but theirs are not differences from a reference."""
+        if "reference" in watcher.passes:
+            return True
+        # The reference may be out of sight: computed beforehand, or by a model that the audit was not given.
+        has_one = hasattr(args, "precompute_ref_log_probs") or "objective/kl" in logs
+        return has_one and not reference_free.loss_of(args)
 
     def _check_reference(self, logs: dict[str, float], beta: float) -> None:
         gap = max(abs(logs["rewards/chosen"]), abs(logs["rewards/rejected"])) / beta

@@ -49,7 +49,7 @@ def render(run: History, merged_as: str | None = None, use: str | None = None, f
     base, reward = str(run.get("base_model")), "reward" in (run.get("task"), run.get("results", "objective"))
     hub_name = base if _HUB_NAME.fullmatch(base) else None
     is_adapter = run.get("config", "method") != "full" and not merged_as
-    tags = [run.get("task"), run.get("config", "method")]
+    tags = [run.free_loss or run.get("task"), run.get("config", "method")]
     is_ours = bool(run.mapping("config"))
     header = {
         "library_name": "gguf" if use else "peft" if is_adapter else "transformers",

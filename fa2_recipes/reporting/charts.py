@@ -16,7 +16,7 @@ _MOST_POINTS = 300
 # Each chart's title, and the metrics in it with their labels.
 _CHARTS = {
     "Loss": {"loss": "training", "eval_loss": "held out"},
-    "DPO rewards": {"rewards/chosen": "chosen", "rewards/rejected": "rejected"},
+    "Rewards": {"rewards/chosen": "chosen", "rewards/rejected": "rejected"},
     "Margin": {
         **{"rewards/margins": "training", "eval_rewards/margins": "held out"},
         **{"margin": "training", "eval_margin": "held out"},

@@ -4,11 +4,13 @@ import re
 from datetime import timedelta
 from typing import Any
 
+from fa2_recipes.config import reference_free
 from fa2_recipes.reporting.history import History, finite
 
 Facts = dict[str, str]
 
 TASKS = {"sft": "Supervised fine-tuning", "dpo": "Direct preference optimization", "reward": "Reward modelling"}
+TASKS |= {"orpo": "Odds ratio preference optimization", "simpo": "Simple preference optimization"}
 METHODS = {"qlora": "QLoRA", "lora": "LoRA", "full": "all weights"}
 _ADAPTER_FLAGS = ("lora_", "use_dora", "use_rslora")
 _SECRET = re.compile(r"(\w*(?:hub_token|hf_token|access_token|api_key|secret|password)\w*=)\S+", re.IGNORECASE)
@@ -28,7 +30,8 @@ def headline(run: History) -> Facts:
         points = run.series_until_saved(metric)
         if points and label not in facts:
             # DPO's rewards are all 0 at the start, which is a tie and not a score.
-            ends = points[-1:] if "rewards/" in metric or len(points) == 1 else [points[0], points[-1]]
+            starts_tied = "rewards/" in metric and not run.free_loss
+            ends = points[-1:] if starts_tied or len(points) == 1 else [points[0], points[-1]]
             facts[label] = " → ".join(format(value, form) for _, value in ends)
     if loss := run.series("loss"):
         facts |= {"Last training loss": f"{loss[-1][1]:.4g}", "Steps": f"{loss[-1][0]:,}"}
@@ -44,7 +47,7 @@ def headline(run: History) -> Facts:
 
 
 def description(run: History) -> str:
-    task, method = str(run.get("task")), str(run.get("config", "method"))
+    task, method = str(run.free_loss or run.get("task")), str(run.get("config", "method"))
     precision = f", in {run.get('results', 'precision')}" if run.get("results", "precision") else ""
     return f"{TASKS.get(task, task)} ({METHODS.get(method, method)}{precision})"
 
@@ -84,6 +87,7 @@ def settings(run: History) -> Facts:
     if flags.get("method") == "full" or flags.get("adapter"):
         flags = {name: value for name, value in flags.items() if not name.startswith(_ADAPTER_FLAGS)}
     idle = run.sequence("results", "without_effect") + ([] if flags.get("metric") else ["max_new_tokens"])
+    idle += [] if run.free_loss == "simpo" else reference_free.SIMPO_FLAGS
     extra = [word for word in run.sequence("config", "trainer_args") if str(word).partition("=")[0] not in idle]
     flags = {name: value for name, value in (flags | {"trainer_args": extra}).items() if name not in idle}
     shown = _shown(flags)

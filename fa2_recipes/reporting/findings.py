@@ -10,6 +10,8 @@ from fa2_recipes.reporting.history import History, Points
 _REBOUND = 0.03
 # The chosen answers must lose this share of their log-probability, and this many nats. Some loss is usual in DPO.
 _COLLAPSE, _COLLAPSE_NATS = 0.3, 2.0
+# The same for a mean over an answer's tokens, as ORPO and SimPO log it.
+_COLLAPSE_NATS_A_TOKEN = 0.5
 _SPIKE = 10
 _FEW_ROWS = 30
 
@@ -22,7 +24,8 @@ class Finding:
 
 
 def of(run: History) -> list[Finding]:
-    return [*_ending(run), *_held_out(run), *_scores(run), *_collapse(run), *_gradients(run), *_data(run)]
+    collapse = _collapse_without_reference if run.free_loss else _collapse
+    return [*_ending(run), *_held_out(run), *_scores(run), *collapse(run), *_gradients(run), *_data(run)]
 
 
 def _ending(run: History) -> Iterator[Finding]:
@@ -93,6 +96,21 @@ def _collapse(run: History) -> Iterator[Finding]:
             f"Their log-probability fell from {now + fall:.4g} under the reference to {now:.4g}. The margin can grow "
             "all the same, while the model drifts to text that is in neither answer. Lower the learning rate, raise "
             "--beta, or give --loss_type sigmoid sft.",
+        )
+
+
+def _collapse_without_reference(run: History) -> Iterator[Finding]:
+    """Only the held-out pairs are measured both before and after."""
+    points = run.series_until_saved("eval_logps/chosen")
+    if len(points) < 2:
+        return
+    first, last = points[0][1], points[-1][1]
+    if first - last > max(_COLLAPSE * abs(first), _COLLAPSE_NATS_A_TOKEN):
+        advice = "lower --beta" if run.free_loss == "orpo" else "raise --beta or --cpo_alpha"
+        yield Finding(
+            "The chosen answers are becoming unlikely",
+            f"Their log-probability per token fell from {first:.4g} to {last:.4g}. The margin can grow all the same, "
+            f"while the model drifts to text that is in neither answer. Lower the learning rate, or {advice}.",
         )
 
 

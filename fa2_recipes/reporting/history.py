@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fa2_recipes import records
+from fa2_recipes.config import reference_free
 from fa2_recipes.errors import InputError
 
 Points = list[tuple[int, float]]
@@ -46,6 +47,12 @@ class History:
     def metrics(self) -> list[str]:
         """The names of the scores that --metric logged in training."""
         return [name for name in self.sequence("results", "metrics") if isinstance(name, str)]
+
+    @property
+    def free_loss(self) -> str | None:
+        """orpo or simpo, if the run's loss had no reference."""
+        objective = self.get("results", "objective")
+        return objective if objective in reference_free.LOSSES else None
 
     @property
     def saved_step(self) -> int:

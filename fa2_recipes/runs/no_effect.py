@@ -14,7 +14,7 @@ from fa2_recipes.runs import rehearsal
 
 Reasons = Iterator[tuple[str, str]]
 
-_SMOOTHED = ("robust", "udpo", "aot", "aot_unpaired", "exo_pair")
+_SMOOTHED = ("robust", "udpo", "aot", "aot_unpaired", "exo_pair", "simpo")
 _NO_WARMUP = ("constant", "reduce_lr_on_plateau", "greedy")
 
 

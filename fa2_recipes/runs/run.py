@@ -196,7 +196,8 @@ class Run:
         # A copied recipe may have a task name of its own. Its rows then say what it is most like.
         like = "sft" if "input_ids" in self._rows.train.column_names else "dpo"
         datasets = [rows for rows in (self._rows.train, self._rows.eval) if rows is not None]
-        preflight.check_memory(self._config, objectives.named(task if task in objectives.NAMES else like), datasets)
+        objective = objectives.named(task if task in objectives.NAMES else like, self._config)
+        preflight.check_memory(self._config, objective, datasets)
 
     def _on_first(self, action: Any) -> None:
         def write() -> None:

@@ -50,7 +50,7 @@ def curve(metric, values, every=1, first=1):
     ("task", "plots"),
     [
         ("sft", ["Loss", "Token accuracy"]),
-        ("dpo", ["Loss", "DPO rewards", "Margin", "Preference accuracy", "Log-probabilities"]),
+        ("dpo", ["Loss", "Rewards", "Margin", "Preference accuracy", "Log-probabilities"]),
         ("reward", ["Loss", "Margin", "Preference accuracy"]),
     ],
 )
