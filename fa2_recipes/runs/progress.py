@@ -18,7 +18,7 @@ _SECONDS_BETWEEN_LINES = 15
 
 class Reporter(TrainerCallback):
     def __init__(self, folder: Path, metrics: list[str]) -> None:
-        self._folder, self._metrics = folder, metrics
+        self._folder, self._scores = folder, metrics
         terminal = console.terminal()
         columns = (TextColumn("step"), MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}"))
         self._bar = Progress(*columns, console=terminal, disable=not terminal.is_terminal, refresh_per_second=2)
@@ -47,7 +47,7 @@ class Reporter(TrainerCallback):
             self._recent.append((seconds, tokens))
             self._show(state, logs["loss"])
         elif "eval_loss" in logs:
-            console.say("held out", f"step {state.global_step}: {held_out(logs, self._metrics)}")
+            console.say("held out", f"step {state.global_step}: {held_out(logs, self._scores)}")
         else:
             return
         if processes.rank() == 0:
