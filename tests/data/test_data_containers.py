@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fa2_recipes.data.layouts.columns import Columns
+from fa2_recipes.data.readers.decode import TextFile
 from fa2_recipes.data.readers.reader import Reader
 from fa2_recipes.data.readers.sources import Source
 from fa2_recipes.data.rows import MAX_CHARACTERS
@@ -210,8 +211,22 @@ def test_a_table_by_column_may_be_longer_than_a_row(name):
 
 def test_one_damaged_byte_breaks_only_its_row(prepare, refusal):
     content = jsonl(ROWS).encode() + b'{"question": "caf\xe9", "answer": "x"}\n'
-    assert "line 4: 'question' holds a damaged character" in refusal(content, encoding="utf-8")
-    assert exchanges(prepare(content, encoding="utf-8", skip_bad_rows=True)) == PAIRS
+    assert "line 4: 'question' holds a damaged character" in refusal(content)
+    assert exchanges(prepare(content, skip_bad_rows=True)) == PAIRS
+
+
+def test_an_encoding_may_show_only_after_the_first_mebibyte():
+    rows = [("Q", "x" * 1000)] * 1100 + [("Wie groß ist es?", "Größe fünf, schön für die Tür.")]
+    Path("a.csv").write_bytes(table(rows=rows).encode("cp1252"))
+    assert list(TextFile(Path("a.csv"), None).lines())[-1].strip().endswith('Größe fünf, schön für die Tür."')
+
+
+def test_a_fence_on_the_line_of_a_row_loses_no_row(prepare):
+    assert exchanges(prepare(f"```json {jsonl(ROWS).strip()}```")) == PAIRS
+
+
+def test_the_rule_of_a_markdown_table_is_not_trained(refusal):
+    assert "Markdown" in refusal("| question | answer |\n|:---|---|\n| Hi | Hello |\n", "a.md")
 
 
 def test_plain_text_is_read_by_paragraph_or_by_line(prepare):

@@ -11,6 +11,7 @@ from fa2_recipes.data.rows import MAX_CHARACTERS, BadRow, Row
 
 _TITLE_LINES = 30
 _FENCE = re.compile(r"\s*(```|~~~)\w*\s*")
+_RULE = re.compile(r"\|?(\s*:?-{3,}:?\s*(\||$)){2,}")
 _QUOTE_FIX = 'Put double quotes around a cell that holds a separator, a quote or a line break, and write a quote as "".'
 
 
@@ -44,6 +45,8 @@ def read(file: TextFile, header: Header, known: Callable[[str], bool]) -> Iterat
     for row in _records(file, header, quoted=not _is_unquoted_tsv(file, header)):
         if isinstance(cells := row.value, BadRow):
             yield row
+        elif header.separator == "|" and _RULE.fullmatch("|".join(cells)):
+            raise BadRow(f"line {row.number} shows it to be a Markdown table", "Save the table as CSV.")
         elif not "".join(cells).strip() or _FENCE.fullmatch("".join(cells)) or [c.strip() for c in cells] == names:
             continue
         elif len(cells) < width or "".join(cells[width:]).strip():

@@ -1,7 +1,6 @@
 """Opens a file as text. chardet finds the encoding, unless --encoding names it."""
 
 import bz2
-import codecs
 import gzip
 import io
 import lzma
@@ -24,13 +23,16 @@ def open_bytes(path: Path) -> IO[bytes]:
         return _UNPACK.get(file.read(3), open)(path, "rb")
 
 
-def _detect(head: bytes) -> str:
-    text, _ = codecs.utf_8_decode(head, "replace", len(head) < _HEAD)
-    if "\ufffd" not in text and "\0" not in text:
+def _detect(file: IO[bytes]) -> str:
+    blocks = iter(lambda: file.read(_HEAD) + file.readline(_HEAD), b"")
+    sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
+    text = sample.decode(errors="ignore")
+    # chardet takes UTF-8 with one damaged byte for a code page, which would garble all its other rows.
+    if "\0" not in text and len(sample) - len(text.encode()) <= len(text) - len(text.encode("ascii", "ignore")):
         return "utf-8"
     import chardet  # Its models take 35 MB.
 
-    found = chardet.detect(head, max_bytes=_HEAD, include_encodings=_UNICODE + _LEGACY, compat_names=False)
+    found = chardet.detect(sample, max_bytes=len(sample), include_encodings=_UNICODE + _LEGACY, compat_names=False)
     return found["encoding"] or "utf-8"
 
 
@@ -40,7 +42,7 @@ class TextFile:
     def __init__(self, path: Path, encoding: str | None) -> None:
         self.path = path
         with open_bytes(path) as file:
-            self.encoding = encoding or _detect(file.read(_HEAD))
+            self.encoding = encoding or _detect(file)
         self.guessed = not encoding and self.encoding not in _UNICODE
         with self.open() as text:
             self.head = text.read(_HEAD).lstrip("\ufeff")

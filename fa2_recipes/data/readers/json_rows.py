@@ -13,7 +13,7 @@ from fa2_recipes.data.readers.sources import Source
 from fa2_recipes.data.rows import MAX_CHARACTERS, BadRow, Row, too_deep, too_large
 from fa2_recipes.errors import InputError
 
-_COMMENT = r"(?:#|//|```|~~~).*|/\*(?s:.*?)\*/"
+_COMMENT = r"(?:#|//).*|(?:```|~~~)[^\n{[]*|/\*(?s:.*?)\*/"
 _SPACE = re.compile(rf"(?:[\s\ufeff\x1a\x1e]+|{_COMMENT})*+")
 # A string, or else what people type and JSON forbids: a comment, a code fence, a trailing comma, a no-break space.
 _TYPED = re.compile(rf'("(?:[^"\\]++|\\.)*+"?)|{_COMMENT}|,(?={_SPACE.pattern}[}}\]])|\xa0')
