@@ -60,6 +60,7 @@ def parse(config_class: type[C], argv: Sequence[str] | None = None, description:
     words = list(sys.argv[1:] if argv is None else argv)
     annotations = typing.get_type_hints(config_class)
     types = {field.name: annotations[field.name] for field in dataclasses.fields(config_class)}  # type: ignore[arg-type]
+    flags: Flags = {}
     if {"-h", "--help"} & set(words):
         words = ["--help"]
     else:
@@ -67,13 +68,16 @@ def parse(config_class: type[C], argv: Sequence[str] | None = None, description:
         words = [word for name, values in flags.items() for word in _spell(name, values, types[name])]
     usage = "--config FILE.yaml holds the same keys as the flags, and flags win."
     usage += " The flags and keys of TRL's scripts work too." * ("trainer_args" in types)
-    return tyro.cli(
+    config = tyro.cli(
         config_class,
         args=words,
         description=f"{description or ''}\n\n{usage}",
         use_underscores=True,
         config=(tyro.conf.FlagConversionOff,),
     )
+    if hasattr(config, "typed_flags"):
+        config.typed_flags = frozenset(flags)
+    return config
 
 
 class _Reader:
@@ -102,7 +106,7 @@ class _Reader:
     def _command(self, words: Sequence[str]) -> Given:
         flags: Flags = {}
         values = None
-        for word in words:
+        for word in map(self._without_no, words):
             if found := _FLAG.fullmatch(word):
                 name = "config" if found[1] == "config" else self._name(found[1], f"The flag --{found[1]}", "--")
                 # Given again, a list goes on and any other flag is replaced.
@@ -114,6 +118,12 @@ class _Reader:
                 values.append(word)
         trl = {name: " ".join(flags.pop(name) or ["true"]) for name in list(flags) if name in self._trl}
         return Given(flags, trl)
+
+    def _without_no(self, word: str) -> str:
+        """TRL's scripts turn a switch off with --no_NAME."""
+        name = word.replace("-", "_").removeprefix("__no_")
+        is_switch = name in self._trl or bool in fields.options(self._types.get(name))
+        return f"--{name}=false" if word.startswith("--no") and is_switch and f"no_{name}" not in self._types else word
 
     def _file(self, paths: list[str]) -> Given:
         if len(paths) != 1:

@@ -178,3 +178,8 @@ def test_a_copied_recipes_own_field_comes_before_trls(parse):
 
     config = parse("packing: 3; weight_decay: 0.5", recipe=mine)
     assert (config.packing, config.weight_decay, config.trainer_args) == (3, 0.5, ())
+
+
+def test_no_before_a_switch_turns_it_off(parse):
+    config = parse("", "--no_remove_unused_columns --no-disable-dropout --no_fast", dpo)
+    assert (config.trainer_args, config.fast) == (("disable_dropout=false",), False)

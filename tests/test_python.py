@@ -10,7 +10,7 @@ import pytest
 import tiny
 from datasets import Dataset
 
-from fa2_recipes import cli, dpo, sft
+from fa2_recipes import cli, data, dpo, sft
 from fa2_recipes.errors import InputError
 
 
@@ -90,3 +90,17 @@ def test_the_fields_that_a_copy_adds_are_left_alone():
     assert Config(model="m", layers="all").layers == "all"
     config = cli.parse(Config, ["--model", "m", "--notes", "a.txt", "--sizes", "1", "2", "--beta", "inf"])
     assert (config.notes, config.sizes, config.beta) == (Path("a.txt"), [1, 2], float("inf"))
+
+
+def test_an_empty_list_is_not_taken_for_the_bundled_sample():
+    with pytest.raises(InputError, match="empty list"):
+        sft.Config(model="m", data=[])
+
+
+def test_fields_that_are_assigned_later_are_checked_too(flags_for):
+    config = sft.Config(model=flags_for(sft)["model"])
+    config.method, config.data = "LoRA", pd.DataFrame({"prompt": ["red"], "answer": ["cat"]})
+    assert len(data.prepare(config, "sft").kept) == 1 and config.method == "lora"
+    config.learning_rate = float("nan")
+    with pytest.raises(InputError, match="learning_rate"):
+        sft.main(config)

@@ -65,6 +65,7 @@ def test_overwrite_removes_nothing_for_settings_that_would_fail(train):
         (reward, "--lora_dropout 0.1", "lora_dropout"),
         (sft, "--lora_dropout 0.1 --lora_r 4 --adam_beta2 0.9 --warmup_steps 1 --save_steps 2", ""),
         (sft, "--method full --lora_r 4 --use_dora", "lora_r use_dora"),
+        (sft, "--method full --lora_r 16 --lora_dropout 0", "lora_r"),
         (sft, "--optim_args momentum=0.9", "optim_args"),
         (sft, "--optim_args momentum=0.9 --optim sgd", ""),
         (sft, "--optim adafactor --adam_beta1 0.8", "adam_beta1"),

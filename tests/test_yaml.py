@@ -26,6 +26,8 @@ def read(tmp_path_factory):
     [
         f"```yaml\n{CLEAN}```\n",
         f"\n```\n{CLEAN}```".replace("\n", "\r\n"),
+        f"# Mine\n~~~yaml\n{CLEAN}~~~\n",
+        CLEAN.replace(": ", ":\t").replace("\n", "\t\n\t\n"),
         CLEAN.replace(": ", ":\u00a0"),
         CLEAN.replace(":", "\u00a0:"),
         CLEAN.replace("  ", "\u00a0\u00a0").replace("\n", "\u00a0\n"),
@@ -94,3 +96,12 @@ def test_anchors_and_merged_keys_work(read):
 def test_what_is_ambiguous_is_named(read, content, message):
     with pytest.raises(InputError, match=message):
         read(content)
+
+
+def test_a_missing_colon_is_placed_on_its_own_line(read):
+    with pytest.raises(InputError, match="line 2 "):
+        read("model: m\nlora_r = 8\n\nseed: 1\n")
+
+
+def test_a_strategy_of_false_is_no(read):
+    assert read("model: m\nsave_strategy: false\n").trainer_args == ("save_strategy=no",)

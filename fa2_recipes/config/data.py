@@ -67,6 +67,8 @@ class DataConfig(ModelConfig):
     """Fixes the held-out split, the order of the rows and the adapter's first values."""
 
     def __post_init__(self) -> None:
+        is_empty = isinstance(self.data, list) and not self.data
+        require(not is_empty, "data is an empty list.", "Give rows, or leave it out for the bundled sample.")
         self.data, self.eval_data = _sources("data", self.data), _sources("eval_data", self.eval_data)
         super().__post_init__()
         if isinstance(self.columns, str):

@@ -28,6 +28,12 @@ class ModelConfig:
         require(bool(self.model or self.adapter), "No model is named.", "Add --model with a Hub name or a folder.")
 
 
+def check_again(config: ModelConfig) -> None:
+    """Checks fields that were assigned after `config` was built. A copied recipe's own `__post_init__` is not rerun."""
+    ours: type[ModelConfig] = next(one for one in type(config).__mro__ if one.__module__.startswith("fa2_recipes."))
+    ours.__post_init__(config)
+
+
 def _checked_names(config_class: type) -> set[str]:
     """The fields that this package declares. Those that a copied recipe adds are its own affair."""
     classes = [one for one in config_class.__mro__ if one.__module__.startswith("fa2_recipes.")]

@@ -54,6 +54,9 @@ class TrainConfig(UploadFlags, ScoringFlags, LoraFlags, DataConfig):
     trainer_args: tuple[str, ...] = ()
     """Other fields of TRL's config, as KEY=VALUE. Each also works as a flag of its own, such as --weight_decay."""
 
+    # No field: the names that a command line or its file gave, even if with the default value.
+    typed_flags = frozenset[str]()
+
     def __post_init__(self) -> None:
         self._adopt_trainer_args()
         super().__post_init__()

@@ -13,9 +13,9 @@ from fa2_recipes.errors import InputError, first_line
 
 _FORM = "Write one `key: value` a line, and indent with spaces."
 # What text brings along when it is copied from a web page or a chat.
-_FENCED = re.compile(r"\A(\s*)```+[^\n]*(\n.*\n)[ \t]*```+\s*\Z", re.DOTALL)
-_AROUND_KEY = re.compile(r"^[^\S\n]*(-[^\S\n]+)?([\w.-]+[^\S\n]*:[^\S\n]*)?|[^\S\n]+(?=#|$)", re.MULTILINE)
-_NO_BREAK = str.maketrans("\u00a0\u2007\u202f", "   ")
+_FENCED = re.compile(r"\A((?:\s|#[^\n]*\n)*)(?:```|~~~)[^\n]*(\n.*\n)[ \t]*(?:```+|~~~+)\s*\Z", re.DOTALL)
+_AROUND_KEY = re.compile(r"^[^\S\n\t]*(-[^\S\n]+)?([\w.-]+[^\S\n]*:[^\S\n]*)?|[^\S\n]+(?=#|$)", re.MULTILINE)
+_SPACES = str.maketrans("\u00a0\u2007\u202f\t", "    ")
 
 
 class _Bare(str):
@@ -54,13 +54,15 @@ def read(path: str) -> dict[str, Any]:
     try:
         raw = Path(path).read_bytes()
         text = _FENCED.sub(r"\1\2", raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n"))
-        content = yaml.load(_AROUND_KEY.sub(lambda found: found[0].translate(_NO_BREAK), text), _Loader)
+        content = yaml.load(_AROUND_KEY.sub(lambda found: found[0].translate(_SPACES), text), _Loader)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path after --config.") from error
     except UnicodeError as error:
         raise InputError(f"{path} is not UTF-8 text: {error}.", "Save it as UTF-8.") from error
     except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
+        if "simple key" in str(getattr(error, "context", "")):  # A missing colon is noticed only on the next line.
+            mark = getattr(error, "context_mark", mark)
         where = f", line {mark.line + 1}" if mark else ""
         cause = getattr(error, "problem", None) or first_line(error)
         raise InputError(f"{path}{where} is not valid YAML: {cause}.", getattr(error, "note", None) or _FORM) from error
@@ -90,6 +92,8 @@ def flag_words(name: str, value: Any, kind: Any) -> list[str]:
 
 def trl_word(key: str, value: Any) -> str:
     """`value` as --trainer_args takes it for the field `key` of TRL's config."""
+    if key.endswith("_strategy") and _meant(value) is False:  # A program that rewrites the file makes false of no.
+        return "no"
     word = fields.as_word(value if key in trl_fields.TEXT else _meant(value))
     # YAML 1.1 reads 1e-6 as text, and the values in this mapping have no field whose type would mend that.
     return re.sub(r'"(\d+(\.\d+)?[eE][-+]?\d+)"', r"\1", word) if key == "lr_scheduler_kwargs" else word

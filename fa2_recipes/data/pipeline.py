@@ -11,6 +11,7 @@ from datasets import Dataset
 
 from fa2_recipes import console, hub
 from fa2_recipes.config.data import DataConfig
+from fa2_recipes.config.model import check_again
 from fa2_recipes.data import cache, mixing, questions, split, summary
 from fa2_recipes.data.build import Builder
 from fa2_recipes.data.layouts.columns import Columns
@@ -35,6 +36,7 @@ def prepare(config: DataConfig, task: Task) -> Prepared:
 
         rows = prepare(DataConfig(model="Qwen/Qwen2.5-3B-Instruct", data="chats.jsonl"), "sft")
     """
+    check_again(config)
     if task not in ID_COLUMNS:
         raise InputError(f"The task {task!r} is unknown.", "Give sft or dpo.")
     if task == "dpo" and config.train_on != "answers":

@@ -22,6 +22,8 @@ def warn(config: TrainConfig, config_class: type, settings: dict[str, Any]) -> l
     """Warns of each flag or --trainer_args key that was set and does nothing. Returns their names."""
     args = config_class(**settings)
     changed = [field.name for field in dataclasses.fields(config) if getattr(config, field.name) != field.default]
+    # A flag that is typed as 0 or false asks for nothing.
+    changed += [name for name in config.typed_flags if getattr(config, name)]
     given = {*changed, *key_values("trainer_args", config.trainer_args)}
     reasons = trl_fields.UNUSED
     for found in (
