@@ -14,8 +14,9 @@ Summary = dict[str, Any]
 _BINS = 8
 _SHOWN_SOURCES = 5
 _DIVIDED = {"windows": "windows of raw text", "turns": "rows, as the template writes earlier answers otherwise"}
-_CHECK_ENCODING = "Check its accents with preview, and give --encoding if they are wrong (utf-8 finds a damaged byte)"
-_ABOUT_LOSS = re.compile("loss|mask|train|weight", re.IGNORECASE)
+_CHECK_ENCODING = "Check its accents with preview, and give --encoding if they are wrong"
+_ABOUT_REASONING = re.compile(r"^(reasoning|thinking|thoughts?)$|(^|_)cot$|chain.of.thought", re.IGNORECASE)
+_ABOUT_LOSS = re.compile("loss|mask|train|weight|skip|exclu|target", re.IGNORECASE)
 
 
 def counts(sources: Sequence[Source], facts: dict[str, Any]) -> Summary:
@@ -88,6 +89,8 @@ def warnings(part: Summary, max_length: int) -> list[str]:
     for name in dict.fromkeys(name for source in part["sources"] for name in source["unused_columns"]):
         if may_be_asked(name):
             lines.append(f"The column {name!r} is not used. If it is a part of the question, name it with --columns")
+        if _ABOUT_REASONING.search(name):
+            lines.append(f"The column {name!r} is not used. To train it as reasoning, give --columns reasoning=COLUMN")
         if name in ("enable_thinking", "reasoning_effort"):
             lines.append(f"The column {name!r} is not used. Put it into an object in a column chat_template_kwargs")
     for key in dict.fromkeys(key for source in part["sources"] for key in source["unused_keys"]):

@@ -107,8 +107,9 @@ def test_ordinary_text_gets_the_ids_that_transformers_gives(style):
 @pytest.mark.parametrize("style", STYLES)
 def test_stop_tokens_are_the_end_of_turn_and_eos(style):
     _, eos, end, _ = STYLES[style]
+    expected = list(dict.fromkeys([end, eos])) + ["<|call|>"] * (style == "gptoss")
     tokenizer = template(style).tokenizer
-    assert tokenizer.convert_ids_to_tokens(data.stop_token_ids(tokenizer)) == list(dict.fromkeys([end, eos]))
+    assert tokenizer.convert_ids_to_tokens(data.stop_token_ids(tokenizer)) == expected
 
 
 def test_train_on_all_covers_every_token_but_the_first():

@@ -6,6 +6,7 @@ from data_helpers import answers, assistant, user
 OFF = [("weight", 0), ("loss", False), ("loss_weight", 0), ("loss_weight", 0.0), ("loss_mask", 0), ("train", False)]
 OFF += [("trainable", "False"), ("masked", True), ("mask", True), ("Step Loss Mask", 0), ("label", False)]
 OFF += [("ignore_loss", 1), ("training", "no"), ("is_trainable", False), ("mask_loss", "yes")]
+OFF += [("train_on_turn", False), ("do_not_train", True)]
 ON = [("weight", 1.0), ("loss", True), ("loss_mask", 1), ("masked", False), ("train", None), ("train", "yes")]
 
 

@@ -32,6 +32,7 @@ AGENTS = {
     "a function_call role": chat(assistant("Wait."), {"from": "function_call", "value": json.dumps(CALL)}),
     "inline": chat(assistant(f"Wait.\n<tool_call>\n{json.dumps(CALL)}\n</tool_call>")),
     "Responses": chat(assistant("Wait."), {"type": "function_call", "name": "weather", "arguments": json.dumps(CITY)}),
+    "AI SDK": chat(said("assistant", "Wait.", {"type": "tool-call", "toolName": "weather", "input": CITY})),
     "Anthropic": {
         "system": [{"type": "text", "text": "Be brief."}],
         "tools": [{"name": "weather", "description": "Tells it.", "input_schema": PARAMETERS}],
@@ -78,6 +79,18 @@ def test_an_agents_turns_in_each_spelling(prepare, template):
     assert dict(zip(AGENTS, others, strict=True)) == dict.fromkeys(AGENTS, expected)
 
 
+def test_other_keys_for_the_role_and_the_text(prepare):
+    chats = [
+        [user("Q"), assistant("A")],
+        [{"parts": [{"text": "Q"}]}, said("model", {"text": "A"}, key="parts")],
+        [{"author": "user", "content": "Q"}, {"author": "assistant", "content": "A"}],
+        [{"speaker": "User", "message": "Q"}, {"speaker": "Chatbot", "message": "A"}],
+        [{"human": "Q", "assistant": "A", "author": "Kim"}],
+    ]
+    expected, *others = prepare([{"messages": one} for one in chats]).kept["labels"]
+    assert others == [expected] * 4
+
+
 def test_exchanges_without_roles(prepare):
     plain = {"messages": [*BEFORE, assistant("Yes."), user("Hat?"), assistant("No.")]}
     turns = [{"human": "Coat?", "assistant": "Yes."}, {"human": "Hat?", "assistant": "No."}]
@@ -98,6 +111,7 @@ PAIRS = [
     {"messages": [user("Q"), assistant("A")], "rejected_response": "B"},
     {"messages": [user("Q"), assistant("A")], "rejected": assistant("B")},
     {"messages": [user("Q"), assistant("A")], "rejected_messages": [user("Q"), assistant("B")]},
+    {"prompt": "Q", "completion": "A", "rejected_completion": "B"},
     {"query": "Q", "response": "A", "rejected_response": "B"},
     {"contents": [said("user", {"text": "Q"}, key="parts")], "completions": VERTEX},
     {"messages": [said("user", {"text": "Q"}), {"role": "assistant", "candidates": BEDROCK}]},

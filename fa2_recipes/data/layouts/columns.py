@@ -23,7 +23,7 @@ ROLES = {
     "chosen": ("chosen", "chosen_response", "response_chosen", "preferred_output", "preferred"),
     "rejected": (
         *("rejected", "rejected_response", "response_rejected", "non_preferred_output", "dispreferred"),
-        *("rejected_answer", "rejected_messages"),
+        *("rejected_answer", "rejected_messages", "rejected_output", "rejected_completion"),
     ),
     "tools": ("tools", "functions", "tool_config"),
     "chat_template_kwargs": ("chat_template_kwargs",),
@@ -36,8 +36,7 @@ _FALLBACKS = {
     "contents": ("messages", "prompt", "input", "text"),
     "toolconfig": ("tools",),
     "systeminstruction": ("system",),
-    "rejectedanswer": ("rejected",),
-    "rejectedmessages": ("rejected",),
+    **dict.fromkeys(("rejectedanswer", "rejectedmessages", "rejectedoutput", "rejectedcompletion"), ("rejected",)),
 }
 _SETTINGS = ("tools", "chat_template_kwargs")
 _QUESTION = ("system", "history", "prompt", "input", "context")

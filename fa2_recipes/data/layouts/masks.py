@@ -10,7 +10,9 @@ from fa2_recipes.data.rows import BadRow, Dropped, Findings, Message
 _TRAINED = {"weight", "loss", "lossweight", "lossmask", "lossscale", "steplossmask", "useloss", "label", "learn"}
 _TRAINED |= {"train", "trained", "trainable", "training", "trainon", "dotrain", "shouldtrain", "includeinloss"}
 _TRAINED |= {"computeloss", "calculateloss", "istrainable", "istrained", "totrain", "withloss", "hasloss"}
+_TRAINED |= {"trainonturn", "supervised"}
 _MASKED = {"masked", "ismasked", "mask", "maskloss", "ignore", "ignoreloss", "noloss", "skiploss", "excludefromloss"}
+_MASKED |= {"ignored", "notrain", "donottrain", "skiptraining", "excludefromtraining"}
 KEYS = _TRAINED | _MASKED
 # In a column of one of these names, 0 may be a class or a measurement.
 _AMBIGUOUS = {"label", "loss", "mask"}

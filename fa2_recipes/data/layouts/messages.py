@@ -4,18 +4,21 @@ import re
 from typing import Any
 
 from fa2_recipes.data.layouts import masks, parts, tools
-from fa2_recipes.data.layouts.cells import first, fold, folded, text, unspell
+from fa2_recipes.data.layouts.cells import fold, folded, text, unspell
 from fa2_recipes.data.rows import MAX_MESSAGES, BadRow, Findings, Message
 
 # All names here are folded.
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai", *parts.CALL, *parts.REASONING), "assistant"),
+    **dict.fromkeys(
+        ("assistant", "gpt", "chatgpt", "chatbot", "bot", "model", "ai", *parts.CALL, *parts.REASONING), "assistant"
+    ),
     **dict.fromkeys(("tool", "function", "observation", "ipython", *parts.RESULT), "tool"),
 }
-_CONTENT = ("content", "value", "text", "parts")
-_REASONING = ("reasoningcontent", "reasoning", "thinking", "thought")
+_CONTENT = ("content", "value", "text", "parts", "message")
+_ROLE_KEYS = ("role", "from", "author", "speaker")
+_REASONING = ("reasoningcontent", "reasoning", "thinking", "thought", "think", "thoughts", "reasoningdetails")
 _KEYS = {"role", "from", "name", "toolcalls", "functioncall", "toolcallid", "channel", *_REASONING, *masks.KEYS}
 # The keys of an exchange, which holds a question and its answer in one object.
 _EXCHANGE = {
@@ -61,15 +64,17 @@ def _add(chat: list[Message], item: Any, what: str, found: Findings) -> None:
         _append(chat, {"role": item["role"], "content": text(item["content"], what)})
         return
     fields = folded(item)
-    if not (speaker := text(first(fields, "role", "from"), what)):
+    content_key = next((key for key in _CONTENT if key in fields), "content")
+    # Beside an exchange, `author` names a person.
+    role_key = next((key for key in _ROLE_KEYS[: 4 if content_key in fields else 2] if key in fields), "role")
+    if not (speaker := text(fields.get(role_key), what)):
         for turn in _with_roles(item, fields, what):
             _add(chat, turn, what, found)
         return
     if (role := _ROLES.get(kind := fold(speaker))) is None:
         raise BadRow(f"{what} has the unknown role {speaker[:40]!r}", "Use system, user, assistant or tool.")
-    content_key = next((key for key in _CONTENT if key in fields), "content")
     content, calls = fields.get(content_key), fields.get("toolcalls") or fields.get("functioncall")
-    unknown = [str(key) for key in item if fold(str(key)) in fields.keys() - _KEYS - {content_key}]
+    unknown = [str(key) for key in item if fold(str(key)) in fields.keys() - _KEYS - {role_key, content_key}]
     if content is None and not calls and unknown and "content" not in item:
         raise BadRow(f"{what} has no content; its keys are {', '.join(map(repr, item))}", "Name its text `content`.")
     found.unused_keys += unknown
@@ -105,6 +110,8 @@ def _with_roles(item: dict[str, Any], fields: dict[str, Any], what: str) -> list
     """The messages behind an object without a role: an item of OpenAI's Responses format, or an exchange."""
     if "type" in fields and (kind := parts.kind_of(item)) in (*parts.CALL, *parts.RESULT, *parts.REASONING):
         return [{"role": kind, "content": item if kind in parts.REASONING else [item]}]
+    if "parts" in fields:  # Vertex may leave out the role of a question or of a tool's result.
+        return [item | {"role": "user"}]
     keys = {role: [key for key in names if key in fields] for role, names in _EXCHANGE.items()}
     is_one_turn = len(fields.keys() - masks.KEYS) == 1 and any(keys.values())
     if not (is_one_turn or len(keys["user"]) == len(keys["assistant"]) == 1):
@@ -121,7 +128,8 @@ def _add_extras(message: Message, fields: dict[str, Any], calls: Any, what: str,
             message[name] = value
     if message["role"] != "assistant":
         return
-    if reasoning := next(filter(None, (text(fields.get(key), what) for key in _REASONING)), ""):
+    thoughts = (fields[key] for key in _REASONING if key in fields and not isinstance(fields[key], bool))
+    if reasoning := next(filter(None, (parts.reasoning(thought, what) for thought in thoughts)), ""):
         message["reasoning_content"] = reasoning
     if calls:
         message["tool_calls"] = tools.calls(calls, what)

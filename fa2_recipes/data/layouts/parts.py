@@ -34,9 +34,9 @@ def read(message: Message, parts: list[Any], what: str, found: Findings) -> list
         if kind in TEXT and (not isinstance(part, dict) or part.keys() & _VALUE or "text" in fields):
             message["content"] += text(first(fields, *_VALUE), what)
         elif kind in REASONING:
-            message["reasoning_content"] = message.get("reasoning_content", "") + _reasoning(part, what)
+            message["reasoning_content"] = message.get("reasoning_content", "") + reasoning(part, what)
         elif kind in CALL and message["role"] == "assistant":
-            call = part if fields.keys() & {"name", "function"} else first(fields, kind, *_VALUE)
+            call = part if fields.keys() & {"name", "toolname", "function"} else first(fields, kind, *_VALUE)
             message["tool_calls"] = [*message.get("tool_calls", ()), *tools.calls(call, what)]
         elif kind in RESULT:
             results.append(tools.result(folded(inner) if kind in fields and isinstance(inner, dict) else fields, what))
@@ -50,11 +50,11 @@ def read(message: Message, parts: list[Any], what: str, found: Findings) -> list
     return results
 
 
-def _reasoning(value: Any, what: str, depth: int = 0) -> str:
+def reasoning(value: Any, what: str, depth: int = 0) -> str:
     """The text of a reasoning part, which Bedrock, Mistral and OpenAI each nest in their own way."""
     if isinstance(value, list) and depth < MAX_DEPTH:
-        return "".join(_reasoning(item, what, depth + 1) for item in value)
+        return "".join(reasoning(item, what, depth + 1) for item in value)
     if isinstance(value, dict) and depth < MAX_DEPTH:
         candidates = map(folded(value).get, (*REASONING, *_VALUE, "summary"))
-        return _reasoning(next((one for one in candidates if one and one is not True), None), what, depth + 1)
+        return reasoning(next((one for one in candidates if one and one is not True), None), what, depth + 1)
     return text(value, what)

@@ -43,13 +43,13 @@ def calls(value: Any, what: str) -> list[dict[str, Any]]:
 def _call(call: Any, what: str) -> dict[str, Any]:
     fields = folded(call) if isinstance(call, dict) else {}
     function = folded(inner) if isinstance(inner := fields.get("function"), dict) else fields
-    if not function.get("name"):
+    if not (name := first(function, "name", "toolname")):
         raise BadRow(f"{what} has a tool call without a name", 'Write {"function": {"name": ..., "arguments": ...}}.')
     arguments: Any = next(filter(None, map(function.get, ("arguments", "parameters", "args", "input"))), {})
     if isinstance(arguments, str):
         # OpenAI's format spells the arguments out, and templates would quote that string a second time.
         arguments = unspell(arguments, f"the arguments of {what}")
-    function = {"name": text(function["name"], what), "arguments": checked(arguments, what)}
+    function = {"name": text(name, what), "arguments": checked(arguments, what)}
     identifier = text(first(fields, *_IDS), what)
     return {"type": "function", "function": function} | ({"id": identifier} if identifier else {})
 

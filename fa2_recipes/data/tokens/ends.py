@@ -46,6 +46,8 @@ class Ends:
         if self.tokens and control.fullmatch(self.tokens[0]) and not self.is_next_role:
             self.tokens += closing[-1:] * (not set(closing) & set(self.tokens))
         self._pattern = any_of(self.tokens)
+        self.of_call = "".join(self.tokens[1:] if self.is_next_role else self._pattern.findall(call)[-1:])
+        """The token at which an answer with tool calls stops, or ""."""
 
     def first(self, text: str, start: int, stop: int) -> int:
         """The place after the first end token in `text[start:stop]`, or 0."""

@@ -18,7 +18,7 @@ from fa2_recipes.errors import InputError
 
 
 def stop_token_ids(tokenizer: Any) -> list[int]:
-    """The template's end-of-turn token and EOS."""
+    """The template's end-of-turn token, EOS, and the token that ends a turn with tool calls."""
     return _template(tokenizer).stop_token_ids()
 
 

@@ -31,6 +31,11 @@ _KNOWN = (
     Markers("[THINK]", "[/THINK]"),
     Markers("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
 )
+_OTHER_TAGS = re.compile(r"\s*(<(think|thinking|thought)>)(.*?)</\2>", re.DOTALL | re.IGNORECASE)
+# A whole answer as gpt-oss generates it, with the header of its reply and its end token.
+_HARMONY = re.compile(
+    r"\s*(?:<\|channel\|>final<\|message\|>|(?=<\|channel\|>))(.*?)(?:<\|(?:return|end)\|>\s*)?", re.S
+)
 _KEYS = ("reasoning_content", "thinking", "reasoning")
 _SWITCHES = ("enable_thinking", "thinking")
 
@@ -72,13 +77,26 @@ class Reasoning:
                 return thought.strip("\n"), said.lstrip("\n")
         return "", content
 
-    def read(self, answer: Message) -> Message:
+    def read(self, answer: Message, chat: list[Message]) -> Message:
         """`answer` with all its reasoning in `reasoning_content`, and without that key if it has none."""
-        inline, said = self.split(answer["content"])
+        content = found[1] if (found := _HARMONY.fullmatch(answer["content"])) else answer["content"]
+        # A prompt that asks for <thinking> tags means them, whatever the model's own markers are.
+        if (found := _OTHER_TAGS.match(content)) and not any(
+            found[1] in turn["content"] for turn in chat if turn["role"] != "assistant"
+        ):
+            content = f"<think>{found[3]}</think>{content[found.end() :]}"
+        inline, said = self.split(content)
         field = answer.get("reasoning_content", "")
         thought = "\n".join(part for part in (field, inline * (inline.strip() != field.strip())) if part.strip())
         rest = {key: value for key, value in answer.items() if key != "reasoning_content"}
         return rest | {"content": said} | ({"reasoning_content": thought} if thought else {})
+
+    def is_unfinished(self, answer: Message) -> bool:
+        """Whether an answer from `read` stops inside its reasoning or right after it, as one that was cut off does."""
+        said = answer["content"].strip()
+        if not said:
+            return "reasoning_content" in answer and "tool_calls" not in answer
+        return any(said.startswith(one.start.strip()) and one.end.strip() not in said for one in self._spellings)
 
     def written(self, answer: Message) -> Message:
         """`answer` with its reasoning where the template looks for it."""

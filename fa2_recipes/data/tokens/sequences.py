@@ -50,6 +50,9 @@ class Tokenizing:
         rendering = Rendering(self.template, example, found)
         if isinstance(example, Pair):
             sequences = rendering.pair()
+        elif any(self.template.reasoning.is_unfinished(rendering.read[at]) for at in rendering.trained):
+            found.corrections.add(corrections.REASONING)
+            raise Dropped("an answer has reasoning and no reply after it")
         else:
             sequences = rendering.turns() if self.train_on == "turns" else [rendering.answers(self.train_on == "all")]
         return [self._clipped(pieces) for pieces in sequences]

@@ -76,7 +76,8 @@ class Template:
     def read(self, chat: list[Message], found: Findings) -> list[Message]:
         """`chat` with the reasoning and the calls that its answers hold as text moved to their keys."""
         if self.reasoning.markers:
-            before, chat = chat, [self.reasoning.read(turn) if turn["role"] == "assistant" else turn for turn in chat]
+            before = chat
+            chat = [self.reasoning.read(turn, before) if turn["role"] == "assistant" else turn for turn in chat]
             if chat != before or any("reasoning_content" in turn for turn in chat):
                 found.corrections.add(corrections.REASONING)
         if self.calls.rendered:
@@ -114,6 +115,10 @@ class Template:
         for name in variables.keys() - self._variables:
             found.notes.add(f"chat_template_kwargs sets {name[:40]!r}, which the chat template does not take")
         taken = {name: value for name, value in variables.items() if name in self._variables}
+        try:
+            taken = template_variables.with_switch(taken)
+        except InputError as error:
+            raise BadRow(error.cause.rstrip("."), error.fix) from error
         return Setting(self.protect(tools, found), self.protect(taken, found))
 
     def thinking(self, setting: Setting) -> Setting:
@@ -156,6 +161,7 @@ class Template:
 
     def stop_token_ids(self) -> list[int]:
         tokens = [end for end in self.ends.tokens[:1] if end in self.controls] + [self.tokenizer.eos_token]
+        tokens += [self.ends.of_call] * (self.ends.of_call in self.controls)
         return list(dict.fromkeys(self.tokenizer.convert_tokens_to_ids(tokens)))
 
 

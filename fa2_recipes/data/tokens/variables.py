@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 from jinja2 import meta
 
+from fa2_recipes.config import fields
 from fa2_recipes.errors import InputError, did_you_mean
 
 # transformers sets these itself, or takes them as options of `apply_chat_template`.
@@ -23,7 +24,19 @@ _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 def parse(pairs: Sequence[str]) -> dict[str, Any]:
     """KEY=VALUE words as variables. A value is read as JSON where it is JSON, and else as text."""
-    return {key: _value(text) for key, _, text in (pair.partition("=") for pair in pairs)}
+    return with_switch({key: _value(text) for key, _, text in (pair.partition("=") for pair in pairs)})
+
+
+def with_switch(variables: dict[str, Any]) -> dict[str, Any]:
+    """`variables` with enable_thinking as a boolean. A template would take "no", "false" or 0 for true."""
+    if (value := variables.get("enable_thinking")) is None:
+        return variables
+    try:
+        return variables | {"enable_thinking": fields.convert("enable_thinking", value, bool)}
+    except InputError as error:
+        raise InputError(
+            f"chat_template_kwargs sets enable_thinking to {value!r:.40}.", "Give true or false."
+        ) from error
 
 
 def _value(text: str) -> Any:
