@@ -39,7 +39,8 @@ class Config(sft.Config):
     """Skips the forward and backward passes, which need more memory than loading and saving. Give --fast false too."""
 
 
-def made_up_step(trainer, _model, inputs, *_):
+def made_up_step(trainer, model, inputs, *_):
+    trainer.set_mode(model, training=True)
     for weight in trainer.model.parameters():
         weight.grad = torch.ones_like(weight) if weight.requires_grad else None
     trainer.outcome = Outcome(inputs["rows"], loss=1.0)
