@@ -135,12 +135,6 @@ def triton_obstacle() -> str | None:
 
 
 def _install(build: str) -> str:
-    version, index = torch.__version__.partition("+")[0], f"https://download.pytorch.org/whl/{build}"
-    return f"Run `pip install --force-reinstall torch=={version} --index-url {index}`."
-
-
-def _nvidia_smi(*arguments: str) -> str:
-    try:
-        return subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=30).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
+    version = torch.__version__.partition("+")[0]
+    install = f"python -m uv pip install --reinstall-package torch --torch-backend {build} torch=={version}"
+    return f"Run `pip install uv && {install}`."

@@ -39,7 +39,7 @@ def with_gpu(tmp_path, monkeypatch):
 def test_the_fix_suits_the_driver_and_the_gpu(with_gpu, monkeypatch, name, driver, capability, build, needs_driver):
     with_gpu(name, driver, capability)
     cause, fix = hardware.unusable_gpu()
-    assert name in cause and "pip install" in fix and f"/whl/{build}`" in fix
+    assert name in cause and "pip install" in fix and f"--torch-backend {build} " in fix
     assert ("Update the NVIDIA driver" in fix) == needs_driver
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -50,7 +50,7 @@ def test_a_run_on_the_cpu_beside_a_gpu_warns_at_its_start_and_its_end(with_gpu, 
     with_gpu("NVIDIA A100", "535.104.05", "8.0")
     train(sft, max_steps=1)
     for part in capsys.readouterr().err.partition("finished  ")[::2]:
-        assert "WARNING: THE GPU IS NOT USED" in part and "pip install --force-reinstall torch==" in part
+        assert "WARNING: THE GPU IS NOT USED" in part and "pip install --reinstall-package torch" in part
 
 
 @pytest.mark.parametrize(("capability", "is_usable"), [((7, 0), False), ((8, 9), True)])
