@@ -9,6 +9,7 @@ from fa2_recipes.errors import InputError, did_you_mean
 COMMANDS = {
     "sft": "teach a model the answers in your data",
     "dpo": "teach a model to prefer chosen answers",
+    "kto": "teach a model from answers labelled good or bad",
     "reward": "train a reward model on pairs",
     "new": "copy a recipe out, to edit",
     "preview": "show the rows as the model will see them",

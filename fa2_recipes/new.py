@@ -12,7 +12,7 @@ from pathlib import Path
 from fa2_recipes import cli, console
 from fa2_recipes.errors import InputError
 
-RECIPES = ("sft", "dpo", "reward")
+RECIPES = ("sft", "dpo", "kto", "reward")
 
 
 def main(recipe: str, path: Path) -> None:

@@ -6,7 +6,7 @@ python -m fa2_recipes.plan --model Qwen/Qwen2.5-14B-Instruct --data chats.jsonl 
 from dataclasses import dataclass
 from typing import Literal
 
-from fa2_recipes import cli, console, dpo
+from fa2_recipes import cli, console, dpo, kto
 from fa2_recipes.config.model import require
 from fa2_recipes.config.train import parse_size
 
@@ -17,8 +17,14 @@ _CARDS = ("16GiB", "24GiB", "48GiB", "80GiB")
 class Config(dpo.Config):
     """It takes every recipe's flags, so a training command or its YAML file can be planned as it stands."""
 
-    task: Literal["sft", "dpo", "reward"] = "sft"
+    task: Literal["sft", "dpo", "kto", "reward"] = "sft"
     """The recipe to plan."""
+    loss_type: tuple[Literal[dpo.Loss, kto.Loss], ...] = ("sigmoid",)  # type: ignore[assignment]
+    """As in dpo or kto."""
+    desirable_weight: float | None = None
+    """As in kto."""
+    undesirable_weight: float | None = None
+    """As in kto."""
     processes: int = 1
     """The number of GPUs."""
 

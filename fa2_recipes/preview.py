@@ -15,14 +15,20 @@ from fa2_recipes import cli, console
 from fa2_recipes.config import DataConfig
 from fa2_recipes.config.model import require
 
-_STYLES = {"trained": "bold green", "chosen": "bold green", "rejected": "bold red"}
+_STYLES = {
+    "trained": "bold green",
+    "chosen": "bold green",
+    "rejected": "bold red",
+    "good": "bold green",
+    "bad": "bold red",
+}
 _LONGEST_SPAN = 2000
 _BAR = 40
 
 
 @dataclass(kw_only=True)
 class Config(DataConfig):
-    task: Literal["sft", "dpo"] = "sft"
+    task: Literal["sft", "dpo", "kto"] = "sft"
     """The recipe that the rows are for. A reward model reads those of dpo."""
     rows: int = 3
     """How many rows to show."""
@@ -54,6 +60,10 @@ def _decode(tokenizer: Any, ids: list[int]) -> str:
 
 def _spans(tokenizer: Any, row: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """The decoded parts of a row, each with its kind."""
+    if "completion_ids" in row:
+        yield "prompt", _decode(tokenizer, row["prompt_ids"])
+        yield "good" if row["label"] else "bad", _decode(tokenizer, row["completion_ids"])
+        return
     if "labels" not in row:
         for kind in ("prompt", "chosen", "rejected"):
             yield kind, _decode(tokenizer, row[f"{kind}_ids"])
@@ -77,7 +87,7 @@ def _show_row(title: str, spans: list[tuple[str, str]]) -> None:
     for kind, text in spans:
         if (extra := len(text) - _LONGEST_SPAN) > 100:
             text = f"{text[: _LONGEST_SPAN // 2]} ... ({extra:,} more characters) ... {text[-_LONGEST_SPAN // 2 :]}"
-        if kind in ("chosen", "rejected"):
+        if kind not in ("prompt", "trained"):
             body.append(f"\n{kind + ':':<10}", "bold")
         marked = text if coloured or kind == "prompt" else f"[[{text}]]"
         body.append(console.plain(marked), _STYLES.get(kind, "dim"))
@@ -101,6 +111,8 @@ def _show_totals(summary: dict[str, Any]) -> None:
     console.table("Rows", ["", "rows"], [(name, f"{count:,}") for name, count in totals], stderr=False)
     share = summary["trained_tokens"] / summary["tokens"]
     terminal.print(f"\nThe loss covers {summary['trained_tokens']:,} of {summary['tokens']:,} tokens ({share:.0%}).")
+    if labels := summary.get("labels"):
+        terminal.print(f"Of the rows to train on, {labels['good']:,} are good and {labels['bad']:,} bad.")
     if (longer := summary["chosen_longer"]) is not None:
         terminal.print(f"The chosen answer is the longer one in {longer:.0%} of the pairs.")
 

@@ -46,7 +46,7 @@ def flags_for(model_of, rows_of, tmp_path):
     """Flags for a short fp32 run of a recipe module on a tiny Llama."""
 
     def flags(recipe, name="run", **changes):
-        task = "sft" if "sft" in recipe.__name__ else "dpo"
+        task = next((name for name in ("sft", "kto") if name in recipe.__name__), "dpo")
         usual = dict(model=model_of("llama"), data=rows_of(task), precision="fp32", batch_size=6, max_steps=3)
         return usual | dict(output_dir=tmp_path / name, learning_rate=1e-3, eval_fraction=0.2) | changes
 

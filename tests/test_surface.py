@@ -27,6 +27,7 @@ SIGNATURES = {
     "errors:RecipeError": "cause, fix=''",
     "evaluation:open_run": "run, **flags",
     "fast:DPOTrainer": "model, args, *, recipe, **kwargs",
+    "fast:KTOTrainer": "model, args, *, recipe, **kwargs",
     "fast:ReferenceFreeTrainer": "model, args, *, recipe, **kwargs",
     "fast:RewardTrainer": "model, args, *, recipe, **kwargs",
     "fast:SFTTrainer": "model, args, *, recipe, **kwargs",
@@ -73,9 +74,13 @@ MORE_TRAIN = f"{MORE_DATA} {UPLOAD}" + (
     "metric_for_best_model greater_is_better early_stopping_patience"
 )
 OPENING = "model allow_changed_base=False load_in_4bit trust_remote_code=False"
+SIMPO = "simpo_gamma=0.5 cpo_alpha=0.0"
+WEIGHTS = "desirable_weight undesirable_weight"
 MORE_FLAGS = {
     **dict.fromkeys(("sft", "reward"), MORE_TRAIN),
-    **dict.fromkeys(("dpo", "plan"), MORE_TRAIN + " simpo_gamma=0.5 cpo_alpha=0.0"),
+    "dpo": f"{MORE_TRAIN} {SIMPO}",
+    "plan": f"{MORE_TRAIN} {SIMPO} {WEIGHTS}",
+    "kto": f"{TRAIN} {MORE_TRAIN} {WEIGHTS} beta=0.1 loss_type=kto",
     "preview": MORE_DATA,
     "eval": OPENING + " metric=() encoding",
     "chat": OPENING,
@@ -84,7 +89,7 @@ MORE_FLAGS = {
 }
 # A module imports from its own line and from the lines below it.
 LAYERS = [
-    "__main__ sft dpo reward new preview plan doctor eval chat merge report",
+    "__main__ sft dpo kto reward new preview plan doctor eval chat merge report",
     "fast",
     "runs evaluation export reporting diagnosis",
     "inference",
@@ -207,7 +212,7 @@ def test_each_optional_library_has_one_home(library, home):
     assert users and all(user.startswith(home) for user in users)
 
 
-@pytest.mark.parametrize("recipe", ["sft", "dpo", "reward"])
+@pytest.mark.parametrize("recipe", ["sft", "dpo", "kto", "reward"])
 def test_a_recipe_is_one_page_and_imports_only_what_is_public(recipe):
     public = {"fa2_recipes." + name.replace(":", ".") for name in SIGNATURES}
     public |= {name.rpartition(".")[0] for name in public}

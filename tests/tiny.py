@@ -109,7 +109,7 @@ def save_model(folder, family="llama", dtype=torch.float32, **changes):
 
 
 def save_rows(path, task, count=24, seed=0):
-    """Rows of uneven length. Chosen answers begin with "red" and rejected ones with "blue", which can be learnt."""
+    """Rows of uneven length. Chosen or good answers begin with "red" and the others with "blue"."""
     rng = random.Random(seed)
 
     def text(most):
@@ -119,6 +119,9 @@ def save_rows(path, task, count=24, seed=0):
         prompt = [{"role": "system", "content": "the bird sings"}, {"role": "user", "content": text(20)}]
         if task == "sft":
             return {"messages": [*prompt, {"role": "assistant", "content": f"red {text(12)}"}]}
+        if task == "kto":
+            good = rng.random() < 0.6
+            return {"prompt": prompt, "completion": f"{'red' if good else 'blue'} {text(12)}", "label": good}
         return {"prompt": prompt, "chosen": f"red {text(12)}", "rejected": f"blue {text(12)}"}
 
     Path(path).write_text("".join(json.dumps(row()) + "\n" for _ in range(count)))

@@ -30,7 +30,7 @@ class Tokens:
 
 
 class Row:
-    """A prepared row: one sequence for SFT; the chosen and the rejected one for a pair."""
+    """A prepared row: one sequence for SFT and KTO; the chosen and the rejected one for a pair."""
 
     def __init__(self, fields: dict[str, Any]) -> None:
         self.fields = fields
@@ -38,9 +38,10 @@ class Row:
             self.sequences = [Tokens(np.array(fields["input_ids"]), np.array(fields["labels"]))]
         else:
             prompt = fields["prompt_ids"]
+            sides = ("completion_ids",) if "completion_ids" in fields else ("chosen_ids", "rejected_ids")
             self.sequences = [
                 Tokens(np.array(prompt + fields[side]), np.array([IGNORED] * len(prompt) + fields[side]))
-                for side in ("chosen_ids", "rejected_ids")
+                for side in sides
             ]
 
     @property
@@ -91,6 +92,8 @@ class Steps:
     """None keeps the rows in order."""
     epoch: int = 0
     skip: int = 0
+    reshuffles: bool = True
+    """Whether each epoch has an order of its own."""
 
     def __len__(self) -> int:
         return -(-len(self.dataset) // self.batch_size) - self.skip
@@ -102,7 +105,7 @@ class Steps:
         """Each step's `rows`, and `upcoming`, which fetches the next step's ahead of time."""
         order = np.arange(len(self.dataset))
         if self.seed is not None:
-            generator = np.random.default_rng([self.seed, self.epoch])
+            generator = np.random.default_rng([self.seed, self.epoch if self.reshuffles else 0])
             if CHAT in self.dataset.column_names:
                 chats = np.split(
                     order, np.flatnonzero(np.diff(np.asarray(self.dataset.with_format("arrow")[CHAT]))) + 1

@@ -32,6 +32,7 @@ _FOR_RECIPES = {
     **dict.fromkeys(("logging_dir", "group_by_length", "save_safetensors"), "TRL has dropped it. Leave it out."),
     **dict.fromkeys(trl_fields.DPO_FLAGS | trl_fields.DPO_ONLY, "It belongs to the dpo recipe."),
     **dict.fromkeys(reference_free.SIMPO_FLAGS, "It belongs to `dpo --loss_type simpo`."),
+    **dict.fromkeys(trl_fields.KTO_WEIGHTS, "It belongs to the kto recipe."),
 }
 
 

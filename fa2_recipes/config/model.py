@@ -13,7 +13,7 @@ class ModelConfig:
     model: str | None = None
     """The base model: a Hub name or a folder. Also --model_name_or_path. May be left out with --adapter."""
     adapter: str | None = None
-    """A LoRA adapter to go on from, such as a finished run's folder. In DPO it is also the reference."""
+    """A LoRA adapter to go on from, such as a finished run's folder. In DPO and KTO it is also the reference."""
     revision: str | None = None
     """The model's branch, tag or commit on the Hub."""
     trust_remote_code: bool = False

@@ -10,8 +10,8 @@ class Objective:
     """Each module in `objectives/` has one, named `OBJECTIVE`, beside its trainer."""
 
     name: str
-    rows: Literal["sft", "dpo"]
-    """The shape of its rows, as `data.prepare` names it: single sequences, or pairs."""
+    rows: Literal["sft", "dpo", "kto"]
+    """The shape of its rows, as `data.prepare` names it: single sequences, pairs, or labelled answers."""
     head: Literal["tokens", "score"] = "tokens"
     """What the model gives: the log-probability of each trained token, or one score for each sequence."""
     needs_reference: bool = False

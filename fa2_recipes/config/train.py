@@ -86,6 +86,8 @@ class TrainConfig(UploadFlags, ScoringFlags, LoraFlags, DataConfig):
             _check_dpo(vars(self))
         if trl_fields.DPO_FLAGS.union(reference_free.SIMPO_FLAGS).issubset(vars(self)):
             reference_free.check(self)
+        if trl_fields.KTO_WEIGHTS.issubset(vars(self)):
+            _check_kto(vars(self))
 
     def _adopt_trainer_args(self) -> None:
         """Sets the flags that may also be written in --trainer_args. The words stay, as a stored run has them."""
@@ -103,6 +105,15 @@ def _check_dpo(flags: dict[str, Any]) -> None:
     cause = f"--label_smoothing is {share}."
     require(not any(loss in losses for loss in ("robust", "udpo")) or share < 0.5, cause, "Give less than 0.5.")
     require("exo_pair" not in losses or share > 0, cause, "exo_pair needs more than 0, such as 0.001.")
+
+
+def _check_kto(flags: dict[str, Any]) -> None:
+    for name in ("beta", *sorted(trl_fields.KTO_WEIGHTS)):
+        if flags.get(name) is not None:
+            trl_fields.check_numbers(name, flags[name], f"--{name}")
+    cause = "--batch_size is 1, and KTO estimates the KL divergence from the other rows of a step."
+    fix = "Give 4 or more, which needs no more memory, or take --loss_type apo_zero_unpaired."
+    require(flags["batch_size"] > 1 or flags.get("loss_type") != "kto", cause, fix)
 
 
 def parse_size(text: str) -> int:

@@ -114,12 +114,14 @@ FORWARDED = {
 ALSO_TRAINER_ARGS = {"load_best_model_at_end", "metric_for_best_model", "greater_is_better"}
 ALSO_TRAINER_ARGS |= {"push_to_hub", "hub_model_id", "hub_private_repo"}
 DPO_FLAGS = {"beta", "loss_type", "label_smoothing"}
+KTO_WEIGHTS = {"desirable_weight", "undesirable_weight"}
 
 _HARMLESS = {"truncation_mode": "keep_start", "bnb_4bit_quant_type": "nf4", "resume_from_checkpoint": "true"}
 _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = _by_field(
     {
         ("above 0", lambda x: 0 < x < math.inf): (
-            "beta discopop_tau adam_epsilon eval_steps ddp_timeout ddp_bucket_cap_mb pad_to_multiple_of"
+            "beta discopop_tau adam_epsilon eval_steps ddp_timeout ddp_bucket_cap_mb pad_to_multiple_of "
+            "desirable_weight undesirable_weight"
         ),
         ("of 0 or more", lambda x: 0 <= x < math.inf): (
             "weight_decay warmup_steps eval_delay save_total_limit data_seed router_aux_loss_coef "

@@ -14,7 +14,7 @@ from fa2_recipes.data.layouts.columns import Columns
 from fa2_recipes.data.layouts.examples import Reading
 from fa2_recipes.data.readers.reader import Reader
 from fa2_recipes.data.readers.sources import Source
-from fa2_recipes.data.rows import BadRow, Dropped, Findings, Row
+from fa2_recipes.data.rows import BadRow, Chat, Dropped, Findings, Row
 from fa2_recipes.data.tokens.encode import encode
 from fa2_recipes.data.tokens.sequences import Origin, Tokenizing, Tokens, question_key, record_batch, schema
 from fa2_recipes.data.tokens.tokenizer import named
@@ -34,6 +34,7 @@ class _Rendered(NamedTuple):
     sequences: list[list[str]]
     is_raw: bool
     found: Findings
+    label: bool | None
 
 
 class Builder:
@@ -100,7 +101,8 @@ class Builder:
             found.unused_columns += reading.layout.unused
             example = reading.example()
             origin = Origin(index, row.number, about["rows"], question_key(example))
-            return _Rendered(origin, self.steps.texts(example, found), isinstance(example, str), found)
+            label = example.label if isinstance(example, Chat) else None
+            return _Rendered(origin, self.steps.texts(example, found), isinstance(example, str), found, label)
         except Dropped as reason:
             self._count("dropped", str(reason), index, row.number)
             self.facts["corrections"].update(found.corrections)
@@ -119,9 +121,9 @@ class Builder:
     def _tokenize(self, batch: list[_Rendered]) -> list[tuple[Tokens, Origin]]:
         encoded = iter(encode(self.steps.template.tokenizer, [pieces for row in batch for pieces in row.sequences]))
         kept = []
-        for origin, sequences, is_raw, found in batch:
+        for origin, sequences, is_raw, found, label in batch:
             try:
-                made = self.steps.tokens([next(encoded) for _ in sequences], is_raw, found)
+                made = self.steps.tokens([next(encoded) for _ in sequences], is_raw, found, label)
             except Dropped as reason:
                 self._count("dropped", str(reason), origin.source, origin.line)
                 continue
@@ -138,7 +140,8 @@ class Builder:
         if any(tokens.cut for tokens in made):
             self._count("events", "cut", origin.source, origin.line)
         if len(made) > 1:
-            entry = self._count("events", "windows" if is_raw else "turns", origin.source, origin.line)
+            parts = "windows" if is_raw else "sides" if self.steps.task == "kto" else "turns"
+            entry = self._count("events", parts, origin.source, origin.line)
             entry["made"] = entry.get("made", 0) + len(made)
         if found.typed:
             self._count("events", "typed", origin.source, origin.line)

@@ -12,7 +12,7 @@ from datasets import Dataset
 from fa2_recipes import console, hub
 from fa2_recipes.config.data import DataConfig
 from fa2_recipes.config.model import check_again
-from fa2_recipes.data import cache, mixing, questions, split, summary
+from fa2_recipes.data import balance, cache, mixing, questions, split, summary
 from fa2_recipes.data.build import Builder
 from fa2_recipes.data.layouts.columns import Columns
 from fa2_recipes.data.prepared import Prepared
@@ -32,15 +32,15 @@ _SAMPLES = Path(__file__).parent / "samples"
 def prepare(config: DataConfig, task: Task) -> Prepared:
     """Reads, checks, renders and tokenizes the rows that `config` names, and prints what it found.
 
-    `task` is "sft" for chats and raw text, or "dpo" for pairs:
+    `task` is "sft" for chats and raw text, "dpo" for pairs, or "kto" for labelled answers and pairs:
 
         rows = prepare(DataConfig(model="Qwen/Qwen2.5-3B-Instruct", data="chats.jsonl"), "sft")
     """
     check_again(config)
     if task not in ID_COLUMNS:
-        raise InputError(f"The task {task!r} is unknown.", "Give sft or dpo.")
-    if task == "dpo" and config.train_on != "answers":
-        raise InputError("--train_on is for SFT: a pair is always scored on its answers.", "Leave it out.")
+        raise InputError(f"The task {task!r} is unknown.", "Give sft, dpo or kto.")
+    if task != "sft" and config.train_on != "answers":
+        raise InputError("--train_on is for SFT: other rows are always scored on their last answer.", "Leave it out.")
     Columns(task, config.columns)  # A mistyped role is refused before anything is fetched.
     train_sources, eval_sources = _sources(config, task)
     architecture = hub.model_config(config)
@@ -73,6 +73,9 @@ def prepare(config: DataConfig, task: Task) -> Prepared:
     chats = any(not title.startswith("raw text") for source in record["sources"] for title in source["layouts"])
     if chats and (warning := end_token.warning(config, steps.template)):
         warnings.append(warning)
+    if task == "kto":
+        record["labels"] = balance.of(train["label"].to_numpy()[taken])
+        warnings += balance.warnings(record["labels"], held["label"].to_numpy())
 
     record |= {
         "task": task,
@@ -174,7 +177,9 @@ def _dataset(table: pa.Table, steps: Tokenizing, order: np.ndarray | None = None
     """The columns for training, with the rows in `order` if that is given."""
     # Without a fingerprint of ours, `datasets` would hash the whole table.
     digests = table["digest"].to_numpy()
-    table = table.select([*ID_COLUMNS[steps.task], "length", "line", "source", "record"])
+    table = table.select(
+        [*ID_COLUMNS[steps.task], *["label"] * (steps.task == "kto"), "length", "line", "source", "record"]
+    )
     if steps.train_on == "turns":
         table = table.append_column("chat", pa.array((table["source"].to_numpy() << 40) + table["record"].to_numpy()))
     dataset = Dataset(table, fingerprint=_fingerprint(digests)[:32])

@@ -11,7 +11,7 @@ from fa2_recipes.data.layouts.columns import Columns
 from fa2_recipes.data.layouts.examples import Reading, record
 from fa2_recipes.data.readers.reader import Reader
 from fa2_recipes.data.readers.sources import Source
-from fa2_recipes.data.rows import BadRow, Dropped, Findings, Message, Pair, Row
+from fa2_recipes.data.rows import BadRow, Chat, Dropped, Findings, Message, Pair, Row
 from fa2_recipes.data.tokens.encode import encode
 from fa2_recipes.data.tokens.render import Rendering
 from fa2_recipes.data.tokens.sequences import Tokenizing
@@ -36,7 +36,7 @@ class Question:
 
 
 def behind(sources: Sequence[Source], named: Sequence[str], steps: Tokenizing, rows: Dataset) -> list[Question]:
-    """One question for each record that `rows` come from, in file order. Raw text gives none."""
+    """One question for each record that `rows` come from, in file order. Raw text and bad answers give none."""
     columns, places = Columns(steps.task, named), rows.with_format("arrow").select_columns(["source", "record"])[:]
     wanted: dict[int, set[int]] = {}
     for index, number in zip(places["source"].to_pylist(), places["record"].to_pylist(), strict=True):
@@ -58,7 +58,7 @@ def _of_source(source: Source, numbers: set[int], columns: Columns, steps: Token
 
 def _of_row(row: Row, where: str, columns: Columns, steps: Tokenizing) -> Iterator[Question]:
     example = Reading(row, columns, Findings()).example()
-    if isinstance(example, str):
+    if isinstance(example, str) or (isinstance(example, Chat) and example.label is False):
         return
     rendering = Rendering(steps.template, example, Findings())
     at = len(rendering.read) - 2 if isinstance(example, Pair) else rendering.trained[-1]

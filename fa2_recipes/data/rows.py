@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-Task = Literal["sft", "dpo"]
+Task = Literal["sft", "dpo", "kto"]
 Message = dict[str, Any]
 
 MAX_CHARACTERS = 16_000_000
@@ -69,6 +69,8 @@ class Chat:
     tools: list[Any] | None = None
     variables: dict[str, Any] = field(default_factory=dict)
     """The row's own chat_template_kwargs."""
+    label: bool | None = None
+    """For KTO: whether the last answer is good. The earlier ones are only context."""
 
 
 @dataclass

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from fa2_recipes.data.layouts import labels
 from fa2_recipes.data.layouts.columns import may_be_asked
 from fa2_recipes.data.readers.sources import Source
 
@@ -14,6 +15,7 @@ Summary = dict[str, Any]
 _BINS = 8
 _SHOWN_SOURCES = 5
 _DIVIDED = {"windows": "windows of raw text", "turns": "rows, as the template writes earlier answers otherwise"}
+_DIVIDED["sides"] = "rows, a good and a bad one for each pair"
 _CHECK_ENCODING = "Check its accents with preview, and give --encoding if they are wrong"
 _ABOUT_REASONING = re.compile(r"^(reasoning|thinking|thoughts?)$|(^|_)cot$|chain.of.thought", re.IGNORECASE)
 _ABOUT_LOSS = re.compile("loss|mask|train|weight|skip|exclu|target", re.IGNORECASE)
@@ -74,6 +76,7 @@ def dropped_lines(part: Summary) -> list[str]:
     return [
         f"{rows(entry['count'])} dropped, {reason}: {_first(entry['first'], entry['count'])}"
         + (f" (the first: {entry['cause']})" if "cause" in entry else "")
+        + (f" ({labels.POINTER})" if labels.column_among([reason.rpartition(" is ")[0]]) else "")
         for reason, entry in part["dropped"].items()
     ]
 

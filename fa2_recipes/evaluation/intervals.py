@@ -27,6 +27,15 @@ def mean(values: Sequence[float]) -> Figure:
     return {"value": value, "low": value - half, "high": value + half}
 
 
+def gap(higher: Sequence[float], lower: Sequence[float]) -> Figure:
+    """The difference of two groups' means, with Welch's 95% interval at the smaller group's degrees of freedom."""
+    value, least = fmean(higher) - fmean(lower), min(len(higher), len(lower))
+    if least < 2:
+        return {"value": value}
+    half = _student(least - 1) * math.sqrt(sum(stdev(group) ** 2 / len(group) for group in (higher, lower)))
+    return {"value": value, "low": value - half, "high": value + half}
+
+
 def score(values: Sequence[float]) -> Figure:
     """A share if every value is 0 or 1, and else a mean."""
     return share(values) if set(values) <= {0, 1} else mean(values)

@@ -1,4 +1,4 @@
-"""The figures that need no generation: the loss of text, and the preference between a pair's answers."""
+"""The figures that need no generation: the loss of text, and the preference for chosen or good answers."""
 
 import math
 from collections.abc import Iterable
@@ -76,6 +76,29 @@ def likelihood(log_probs: Pairs) -> Figures:
         "log_prob_chosen": {"value": fmean(chosen for chosen, _ in log_probs)},
         "log_prob_rejected": {"value": fmean(rejected for _, rejected in log_probs)},
     }
+
+
+def answer_scores(model: Any, rows: list[dict[str, Any]], pad: int) -> list[float]:
+    """The log-probability of each labelled answer."""
+    sequences = [row["prompt_ids"] + row["completion_ids"] for row in rows]
+    labels = [[IGNORED] * len(row["prompt_ids"]) + row["completion_ids"] for row in rows]
+    return _finite(scoring.log_probs(model, sequences, labels, pad))
+
+
+def by_label(name: str, values: list[float], rows: list[dict[str, Any]]) -> Figures:
+    """The mean of `values` over the good rows and over the bad ones, where there are any."""
+    return {f"{name}_{side}": {"value": fmean(some)} for side, some in _classes(values, rows).items() if some}
+
+
+def separation(rewards: list[float], rows: list[dict[str, Any]]) -> Figures:
+    """KTO's margin: the mean reward of the good answers, less that of the bad ones."""
+    good, bad = _classes(rewards, rows).values()
+    return ({"margin": intervals.gap(good, bad)} if good and bad else {}) | by_label("reward", rewards, rows)
+
+
+def _classes(values: list[float], rows: list[dict[str, Any]]) -> dict[str, list[float]]:
+    both = list(zip(values, rows, strict=True))
+    return {side: [value for value, row in both if row["label"] == (side == "good")] for side in ("good", "bad")}
 
 
 def _finite(scores: Iterable[float]) -> list[float]:

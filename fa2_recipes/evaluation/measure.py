@@ -28,6 +28,7 @@ def evaluate(
 
     figures: dict[str, losses.Figures] = {}
     pairs: dict[str, losses.Pairs] = {}
+    singles: dict[str, list[float]] = {}
     graded: dict[str, Graded] = {}
     free_loss = run.record["results"].get("objective") if run.record else None
     free_loss = free_loss if free_loss in reference_free.LOSSES else None
@@ -35,6 +36,9 @@ def evaluate(
         with variants.use(name) as model:
             if run.task == "sft":
                 figures[name] = losses.text_figures(model, held.rows, tokenizer.pad_token_id)
+            elif run.task == "kto":
+                singles[name] = losses.answer_scores(model, held.rows, tokenizer.pad_token_id)
+                figures[name] = losses.by_label("log_prob", singles[name], held.rows)
             else:
                 pairs[name] = losses.pair_scores(model, held.rows, tokenizer.pad_token_id, run.task == "reward")
                 figures[name] = (losses.preference if run.task == "reward" else losses.likelihood)(pairs[name])
@@ -63,6 +67,10 @@ def evaluate(
         both = zip(pairs[TUNED], pairs[reference], strict=True)
         implicit = [(beta * (now[0] - then[0]), beta * (now[1] - then[1])) for now, then in both]
         figures[TUNED] = losses.preference(implicit) | figures[TUNED]
+    elif reference in singles:
+        changes = zip(singles[TUNED], singles[reference], strict=True)
+        rewards = [run.flags.get("beta", 0.1) * (now - then) for now, then in changes]
+        figures[TUNED] = losses.separation(rewards, held.rows) | figures[TUNED]
     else:
         reference = None
     return {

@@ -13,6 +13,10 @@ _FIGURES = {
     "chosen_likelier": ("chosen is the likelier", ".0%"),
     "log_prob_chosen": ("log-probability of chosen", ".2f"),
     "log_prob_rejected": ("log-probability of rejected", ".2f"),
+    "reward_good": ("reward of good answers", ".3f"),
+    "reward_bad": ("reward of bad answers", ".3f"),
+    "log_prob_good": ("log-probability of good answers", ".2f"),
+    "log_prob_bad": ("log-probability of bad answers", ".2f"),
     "ends_by_itself": ("answers that end by themselves", ".0%"),
     "answer_tokens": ("tokens in an answer", ".1f"),
 }
@@ -31,7 +35,9 @@ def show(result: dict[str, Any]) -> None:
     notes = ["In brackets: the 95% interval."] if any("(" in cell for row in rows for cell in row[1:]) else []
     if "start" in models:
         notes.append("start is the adapter that the run went on from.")
-    if result["reference"]:
+    if result["reference"] and result["task"] == "kto":
+        notes.append(f"Rewards and their margin are KTO's, with {result['reference']} as the reference.")
+    elif result["reference"]:
         notes.append(f"Accuracy, margin and loss are DPO's, with {result['reference']} as the reference.")
     if loss := result.get("loss_type"):
         notes.append(f"Accuracy, margin and loss are those of --loss_type {loss}, which has no reference.")

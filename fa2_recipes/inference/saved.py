@@ -38,7 +38,7 @@ class SavedModel:
     step: int | None = None
     """A checkpoint's step."""
     task: str
-    """sft, dpo or reward. A copied recipe with a name of its own counts as the one that it is like."""
+    """sft, dpo, kto or reward. A copied recipe with a name of its own counts as the one that it is like."""
     method: str
     precision: str
     base: str
@@ -153,12 +153,12 @@ class SavedModel:
         self.method, self.precision = self.flags.get("method", ""), record["results"].get("precision", "")
         self.base, self.revision = record.get("base_model", ""), self.flags.get("revision")
         self.task = record["results"].get("objective") or record["task"]
-        if self.task not in ("sft", "dpo", "reward"):
+        if self.task not in ("sft", "dpo", "kto", "reward"):
             # Pairs train either a policy or a score head, and only the second is measured by plain accuracy.
             has_head = any("margin" in entry and "accuracy" in entry for entry in records.read_metrics(run_folder))
             self.task = "reward" if has_head else record["data"].get("task", "")
         is_whole = (
-            self.task in ("sft", "dpo", "reward")
+            self.task in ("sft", "dpo", "kto", "reward")
             and self.method in ("qlora", "lora", "full")
             and self.precision in _PRECISIONS.values()
             and isinstance(self.base, str)

@@ -6,7 +6,7 @@ from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.objective import Objective
 from fa2_recipes.config.reference_free import loss_of
 
-NAMES = ("sft", "dpo", "reward")
+NAMES = ("sft", "dpo", "kto", "reward")
 
 
 def named(name: str, config: TrainConfig | None = None) -> Objective:

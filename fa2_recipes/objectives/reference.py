@@ -1,4 +1,4 @@
-"""DPO's reference is the model as it was at the start. Its log-probabilities are computed once for each pair."""
+"""The reference is the model as it was at the start. Its log-probabilities are computed once for each row."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -23,7 +23,7 @@ _FILE = "reference.json"
 
 
 class Reference:
-    """With `keeps_start`, a pair can be computed at any step. Without, all must be before the first update."""
+    """With `keeps_start`, a row can be computed at any step. Without, all must be before the first update."""
 
     def __init__(self, engine: Engine, keeps_start: bool, ld_alpha: float | None) -> None:
         self._engine = engine
@@ -48,10 +48,14 @@ class Reference:
         with torch.no_grad(), self._at_start(), self._engine.autocast():
             self._queued = [(batch, self._engine.scores(model, batch)) for batch in batches]
 
-    def inputs(self, rows: list[Row]) -> dict[str, Tensor]:
-        """The two fields in which TRL's loss takes a precomputed reference."""
+    def sums(self, rows: list[Row]) -> Tensor:
+        """The log-probability of each answer, as `[answers of a row, rows]`."""
         self._collect()
-        chosen, rejected = torch.tensor([self._known[row.key] for row in rows]).T
+        return torch.tensor([self._known[row.key] for row in rows]).T
+
+    def inputs(self, rows: list[Row]) -> dict[str, Tensor]:
+        """The two fields in which TRL's DPO loss takes a precomputed reference."""
+        chosen, rejected = self.sums(rows)
         return {"ref_chosen_logps": chosen, "ref_rejected_logps": rejected}
 
     def save(self, folder: Path) -> None:
@@ -73,15 +77,15 @@ class Reference:
         if not self._queued:
             return
         found = {
-            row.key: pair
+            row.key: sums
             for batch, scores in self._queued
-            for row, pair in zip(batch.rows, self._sums(scores).view(2, -1).T.tolist(), strict=True)
+            for row, sums in zip(batch.rows, self._sums(scores).view(-1, len(batch.rows)).T.tolist(), strict=True)
             if not batch.filler
         }
         self._queued = []
         for some in processes.gather(found):
-            for key, pair in some.items():
-                self._known.setdefault(key, pair)
+            for key, sums in some.items():
+                self._known.setdefault(key, sums)
 
     def _sums(self, scores: Scores) -> Tensor:
         # On the host, where the loss adds up the policy's. A GPU adds in another order.

@@ -77,7 +77,8 @@ class Audit(TrainerCallback):
         control.should_log |= state.global_step == 1
 
     def on_log(self, args: TrainingArguments, state: TrainerState, *_: Any, logs: dict[str, float], **__: Any) -> None:
-        if self._watcher is not None and state.global_step == 1 and "rewards/chosen" in logs:
+        has_rewards = "rewards/chosen" in logs or "rewards/rejected" in logs
+        if self._watcher is not None and state.global_step == 1 and has_rewards:
             if self._has_reference(args, logs, self._watcher):
                 self._check_reference(logs, args.beta)
             self._stop_on_fault()
@@ -161,9 +162,11 @@ class Audit(TrainerCallback):
         return has_one and not reference_free.loss_of(args)
 
     def _check_reference(self, logs: dict[str, float], beta: float) -> None:
-        gap = max(abs(logs["rewards/chosen"]), abs(logs["rewards/rejected"])) / beta
+        # A step of KTO may hold answers of one kind only.
+        sides = [side for side in ("chosen", "rejected") if f"rewards/{side}" in logs]
+        gap = max(abs(logs[f"rewards/{side}"]) for side in sides) / beta
         # A reference computed in other batches differs by rounding.
-        rounding = (1e-5 if self._dtype == torch.float32 else 2e-3) * max(abs(logs["logps/chosen"]), 1.0)
+        rounding = (1e-5 if self._dtype == torch.float32 else 2e-3) * max(abs(logs[f"logps/{sides[0]}"]), 1.0)
         fault = None
         if not gap <= rounding:
             cause = f"Before any update, the policy's log-probabilities differ from the reference's by {gap:.3g}."

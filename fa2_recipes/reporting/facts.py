@@ -11,6 +11,7 @@ Facts = dict[str, str]
 
 TASKS = {"sft": "Supervised fine-tuning", "dpo": "Direct preference optimization", "reward": "Reward modelling"}
 TASKS |= {"orpo": "Odds ratio preference optimization", "simpo": "Simple preference optimization"}
+TASKS["kto"] = "Kahneman-Tversky optimization"
 METHODS = {"qlora": "QLoRA", "lora": "LoRA", "full": "all weights"}
 _ADAPTER_FLAGS = ("lora_", "use_dora", "use_rslora")
 _SECRET = re.compile(r"(\w*(?:hub_token|hf_token|access_token|api_key|secret|password)\w*=)\S+", re.IGNORECASE)
@@ -71,6 +72,7 @@ def data(run: History) -> Facts:
             **{f"Dropped: {reason}": _count(run.get("data", "dropped", reason, "count")) for reason in dropped},
             "Rows cut": _count(run.get("data", "cut")),
             "Rows to train on": _count(run.get("data", "train")),
+            **{f"Of those, {name}": _count(run.get("data", "labels", name)) for name in ("good", "bad")},
             "Rows held out": _count(run.get("data", "eval")),
             "Tokens": _count(run.get("data", "tokens")),
             "Tokens under the loss": _count(run.get("data", "trained_tokens")),

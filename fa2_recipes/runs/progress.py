@@ -95,6 +95,8 @@ def held_out(entry: dict[str, Any], metrics: list[str]) -> str:
     accuracy = entry.get("eval_rewards/accuracies", None if metrics else entry.get("eval_accuracy"))
     text = "loss not finite" if entry["eval_loss"] is None else f"loss {entry['eval_loss']:.4f}"
     text += "".join(f", {name} {value:.4g}" for name in metrics if (value := entry.get(f"eval_{name}")) is not None)
+    if accuracy is None and (margin := entry.get("eval_rewards/margins")):
+        text += f", margin {margin:.3g}"
     # At its start, DPO's rewards all tie.
     is_tie = entry.get("eval_rewards/margins") == 0
     return text if accuracy is None or is_tie else f"{text}, chosen preferred in {accuracy:.0%}"

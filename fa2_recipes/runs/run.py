@@ -194,7 +194,8 @@ class Run:
         torch.cuda.empty_cache()
         task = self._record["task"]
         # A copied recipe may have a task name of its own. Its rows then say what it is most like.
-        like = "sft" if "input_ids" in self._rows.train.column_names else "dpo"
+        columns = self._rows.train.column_names
+        like = "sft" if "input_ids" in columns else "kto" if "completion_ids" in columns else "dpo"
         datasets = [rows for rows in (self._rows.train, self._rows.eval) if rows is not None]
         objective = objectives.named(task if task in objectives.NAMES else like, self._config)
         preflight.check_memory(self._config, objective, datasets)

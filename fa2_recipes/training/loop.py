@@ -78,6 +78,10 @@ class StepLoop(Trainer):
     def prepare_step(self, model: nn.Module, step: Step) -> None:
         """Runs before the micro-batches of each training or evaluation step."""
 
+    def finish_metrics(self, totals: dict[str, float]) -> dict[str, float]:
+        """The metrics to log, from the added shares of a training step or of a whole evaluation."""
+        return totals
+
     def start(self) -> None:
         """Shards, checks and plans. Not in the constructor, because the weights are final only after it."""
         if self._is_started:
@@ -145,7 +149,7 @@ class StepLoop(Trainer):
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         self.set_mode(model, training=True)
         rows = inputs["rows"]
-        metrics = self._fitted(model, rows)
+        metrics = self.finish_metrics(self._fitted(model, rows))
         self.engine.get_ready(inputs["upcoming"]() if "upcoming" in inputs else [])
         self.outcome = Outcome(rows, metrics.pop("loss"))
         self.state.num_input_tokens_seen += sum(row.length for row in rows)
@@ -168,7 +172,8 @@ class StepLoop(Trainer):
                     sums[name] += weight * value
             total += weight
             self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
-        metrics = {f"{metric_key_prefix}_{name}": value / total for name, value in sums.items()}
+        means = self.finish_metrics({name: value / total for name, value in sums.items()})
+        metrics = {f"{metric_key_prefix}_{name}": value for name, value in means.items()}
         if self.more_metrics:
             metrics |= {f"{metric_key_prefix}_{name}": value for name, value in self.more_metrics().items()}
         return EvalLoopOutput(None, None, metrics, len(dataloader.dataset))

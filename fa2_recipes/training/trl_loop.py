@@ -63,6 +63,11 @@ class TrlLoop(Checkpoints):
     def _precompute_ref_logps(self, dataset: Any, *_: Any) -> Any:
         return dataset
 
+    @override
+    def _compute_kl_logps(self, model: Any, batch: dict[str, Tensor]) -> Tensor | None:
+        # KTO's pass over the mismatched rows has run already, for the whole step.
+        return batch.get("KL_logps")
+
     def report(self, metrics: dict[str, float]) -> None:
         for name, value in metrics.items():
             self._metrics["train"][name].append(value)

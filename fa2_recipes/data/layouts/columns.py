@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from fa2_recipes.data.layouts import masks
+from fa2_recipes.data.layouts import labels, masks
 from fa2_recipes.data.layouts.cells import fold
 from fa2_recipes.data.rows import BadRow, Task
 from fa2_recipes.errors import InputError, did_you_mean
@@ -68,10 +68,11 @@ class Columns:
     def __init__(self, task: Task, pairs: Sequence[str]) -> None:
         self.task = task
         self.named: dict[str, str] = {}
+        roles = [*ROLES, "label"] if task == "kto" else list(ROLES)
         for key, column in (pair.split("=", 1) for pair in pairs):
-            role = key if key in ROLES else _ROLE_OF.get(fold(key))
+            role = key if key in roles else _ROLE_OF.get(fold(key))
             if role is None:
-                fix = f"{did_you_mean(key, ROLES)} The roles are: {', '.join(ROLES)}. Write ROLE=COLUMN."
+                fix = f"{did_you_mean(key, roles)} The roles are: {', '.join(roles)}. Write ROLE=COLUMN."
                 raise InputError(f"--columns names the unknown role {key!r}.", fix.strip())
             if role in self.named or fold(column) in map(fold, self.named.values()):
                 raise InputError(f"--columns names {role} or {column} twice.", "Give each role one column of its own.")
@@ -81,7 +82,8 @@ class Columns:
         self.layout = lru_cache(maxsize=1024)(self._layout)
 
     def known(self, name: str) -> bool:
-        return fold(name) in _ROLE_OF or fold(name) in self._named_role
+        is_label = self.task == "kto" and labels.column_among([name]) is not None
+        return is_label or fold(name) in _ROLE_OF or fold(name) in self._named_role
 
     def used(self, name: str) -> bool:
         """Whether a table's column is read. Vertex keeps both sides of a pair in `completions`."""
@@ -102,7 +104,7 @@ class Columns:
                 found.setdefault(_ROLE_OF[fold(name)], []).append(name)
         named = {self._named_role[fold(name)]: [name] for name in names if fold(name) in self._named_role}
         found |= named
-        title, roles = (self._sft if self.task == "sft" else self._dpo)(names, found, set(named))
+        title, roles = {"sft": self._sft, "dpo": self._dpo, "kto": self._kto}[self.task](names, found, set(named))
         roles = [*roles, "answer"] if unanswered else roles
         for role in roles:
             if len(candidates := found.get(role, [])) > 1:
@@ -146,11 +148,27 @@ class Columns:
         if missing := [role for role in ("chosen", "rejected") if role not in found]:
             is_sft = len(missing) == 2 and found.keys() & {"messages", "answer"}
             other = " If each row has one answer, train it with sft." if is_sft else ""
+            if is_sft and (label := labels.column_among(names)):
+                other = f" If {label!r} says whether each answer is good or bad, train the rows with kto."
             raise self._unknown(names, missing, "pairs need a chosen and a rejected answer", other)
         # UltraFeedback repeats the chosen chat under `messages`, beside the prompt.
         if "messages" in found and ("messages" in named or not found.keys() & {"prompt", "input"}):
             return "pairs", ["system", "messages", "chosen", "rejected", *_SETTINGS]
         return "pairs", [*_QUESTION, "chosen", "rejected", *_SETTINGS]
+
+    def _kto(self, names: Sequence[str], found: dict[str, list[str]], named: set[str]) -> tuple[str, Sequence[str]]:
+        if "rejected" in found and "label" not in named:
+            return self._dpo(names, found, named)
+        if label := labels.column_among([name for name in names if fold(name) not in self._named_role]):
+            found.setdefault("label", [label])
+        needs = {"prompt": ("messages", "prompt", "input"), "answer": ("messages", "answer"), "label": ("label",)}
+        if "answer" in found and "answer" in named:
+            del needs["prompt"]  # The answer may be a whole chat.
+        if missing := [role for role, sources in needs.items() if not found.keys() & sources]:
+            other = " If every answer is a good one, train them with sft." if missing == ["label"] else ""
+            raise self._unknown(names, missing, "KTO needs a prompt, an answer and a label, or pairs", other)
+        title, roles = self._sft(names, found, named - {"text"})
+        return f"labelled {title}", [*roles, "label"]
 
     def _unknown(self, names: Sequence[str], missing: Sequence[str], need: str, more: str = "") -> BadRow:
         strangers = [name for name in names if not self.known(name)]
@@ -169,7 +187,7 @@ def example(roles: Sequence[str], strangers: Sequence[str]) -> str:
     """The --columns flag for `roles`. It names a column only where just one is a misspelling of the role."""
     pairs = []
     for role in roles:
-        close = [name for name in strangers if _mistyped(name, ROLES[role])]
+        close = [name for name in strangers if _mistyped(name, ROLES.get(role, labels.COLUMNS))]
         pairs.append(f"{role}={close[0] if len(close) == 1 and close[0].isalpha() else 'COLUMN'}")
     return "--columns " + " ".join(pairs)
 

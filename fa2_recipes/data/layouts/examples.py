@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from fa2_recipes.data import corrections
-from fa2_recipes.data.layouts import masks, messages, parts, preferences, tools
+from fa2_recipes.data.layouts import labels, masks, messages, parts, preferences, tools
 from fa2_recipes.data.layouts.cells import checked, fold, folded, text, unspell
 from fa2_recipes.data.layouts.columns import Columns, Layout, example, is_answer
 from fa2_recipes.data.readers.shapes import is_chat
@@ -30,7 +30,7 @@ class Reading:
 
     def __init__(self, row: Row, columns: Columns, found: Findings) -> None:
         self.found = found
-        self.record = preferences.as_columns(record(row)) if columns.task == "dpo" else record(row)
+        self.record = preferences.as_columns(record(row)) if columns.task != "sft" else record(row)
         self.layout = self._recognise(columns)
         self.cells = {role: self.record[name] for role, name in self.layout.columns.items()}
         """The cell for each role."""
@@ -45,7 +45,8 @@ class Reading:
             layout = columns.layout(tuple(name for name, cell in self.record.items() if cell is not None))
         except BadRow:
             layout = columns.layout(tuple(self.record))
-        if columns.task == "sft" and "messages" in layout.columns and any(map(is_answer, layout.unused)):
+        is_chat_alone = "messages" in layout.columns and "rejected" not in layout.columns
+        if is_chat_alone and any(map(is_answer, layout.unused)):
             name = layout.columns["messages"]
             chat = messages.conversation(self.record[name], repr(name), Findings())
             if not chat or chat[-1]["role"] != "assistant":
@@ -85,6 +86,12 @@ class Reading:
         for column in lists:
             masks.apply_list(column, self.record[column], chat, self.found)
         chat = self._with_system(chat)
+        if "label" in cells:
+            label = labels.read(cells["label"], self._name("label"))
+            _require_last_answer(chat)
+            return Chat(chat, offered, variables, label)
+        others = (*self.layout.verdicts, *self.layout.unused)
+        masks.note_bad_label({name: self.record[name] for name in others}, self.found)
         _require_substance(chat)
         return Chat(chat, offered, variables)
 
@@ -173,14 +180,18 @@ class Reading:
         chosen = self._with_system(self._continued(prompt, "chosen") if "chosen" in self.cells else prompt)
         rejected = self._with_system(self._continued(prompt, "rejected"))
         for chat in (chosen, rejected):
-            if not chat or chat[-1]["role"] != "assistant":
-                raise Dropped("no answer")
-            _require_substance([turn | {"weight": 0} for turn in chat[:-1]] + [chat[-1]])
+            _require_last_answer(chat)
         if _gist(chosen) == _gist(rejected):
             raise Dropped("chosen equals rejected")
         if _gist(chosen[:-1]) != _gist(rejected[:-1]):
             raise Dropped("chosen and rejected differ before the last answer")
         return chosen[:-1], chosen[-1], rejected[-1]
+
+
+def _require_last_answer(chat: list[Message]) -> None:
+    if not chat or chat[-1]["role"] != "assistant":
+        raise Dropped("no answer")
+    _require_substance([turn | {"weight": 0} for turn in chat[:-1]] + [chat[-1]])
 
 
 def _require_substance(chat: list[Message]) -> None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from fa2_recipes.data import corrections
+from fa2_recipes.data.layouts import labels
 from fa2_recipes.data.layouts.cells import fold
 from fa2_recipes.data.rows import BadRow, Dropped, Findings, Message
 
@@ -51,9 +52,16 @@ def check_verdict(column: str, value: Any, found: Findings) -> None:
     if not _is_boolean(value):
         found.unused_columns.append(column)
         if is_bad:
-            found.notes.add(
-                f"{column!r} is {value}, which may be a class, so the row is trained (true or false decide)"
-            )
+            hint = "true or false decide" + f"; {labels.POINTER}" * bool(labels.column_among([column]))
+            found.notes.add(f"{column!r} is {value}, which may be a class, so the row is trained ({hint})")
+
+
+def note_bad_label(cells: dict[str, Any], found: Findings) -> None:
+    """Notes a label such as "bad" among the `cells` that SFT does not use, unless `check_verdict` speaks of it."""
+    if (column := labels.column_among(list(cells))) and labels.is_bad(cells[column]):
+        word = str(cells[column]).strip().lower()
+        if not (is_verdict(column) and word in _WORDS):
+            found.notes.add(f"{column!r} is {word}, and the answer is trained all the same ({labels.POINTER})")
 
 
 def apply_list(column: str, values: list[Any], chat: list[Message], found: Findings) -> None:

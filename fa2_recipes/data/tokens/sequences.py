@@ -17,6 +17,7 @@ from fa2_recipes.data.tokens.template import Template
 from fa2_recipes.data.tokens.tokenizer import adds_bos
 
 ID_COLUMNS = {"sft": ("input_ids", "labels"), "dpo": ("prompt_ids", "chosen_ids", "rejected_ids")}
+ID_COLUMNS["kto"] = ("prompt_ids", "completion_ids")
 # Text past this many characters for each allowed token is not tokenized, since it would be cut anyway.
 _CHARACTERS_PER_TOKEN = 128
 # Raw text is tokenized in stretches that end before a space, since the tokenizer needs some 100 bytes a character.
@@ -34,6 +35,8 @@ class Tokens:
     trained: int
     cut: bool
     chosen_longer: bool = False
+    label: bool | None = None
+    """For KTO: whether the answer is good."""
 
 
 class Tokenizing:
@@ -50,6 +53,8 @@ class Tokenizing:
         rendering = Rendering(self.template, example, found)
         if isinstance(example, Pair):
             sequences = rendering.pair()
+        elif example.label is not None:
+            sequences = [rendering.exchange(rendering.trained[-1])]
         elif any(self.template.reasoning.is_unfinished(rendering.read[at]) for at in rendering.trained):
             found.corrections.add(corrections.REASONING)
             raise Dropped("an answer has reasoning and no reply after it")
@@ -73,10 +78,17 @@ class Tokenizing:
             room -= len(clipped[-1])
         return clipped
 
-    def tokens(self, sequences: list[list[list[int]]], is_raw: bool, found: Findings) -> list[Tokens]:
+    def tokens(
+        self, sequences: list[list[list[int]]], is_raw: bool, found: Findings, label: bool | None = None
+    ) -> list[Tokens]:
         """The rows that one example makes. Raises Dropped."""
         if self.task == "dpo":
             return [self._pair(*sequences)]
+        if label is not None:
+            return [self._labelled(sequences[0], label)]
+        if self.task == "kto":
+            self._pair(*sequences)  # A pair that cannot teach DPO would give two rows that contradict each other.
+            return [self._labelled(sequences[0], True), self._labelled(sequences[1], False)]
         made = self._windows(sequences[0], found) if is_raw else [self._sft(pieces) for pieces in sequences]
         if not (kept := [row for row in made if row.trained]):
             raise Dropped(_NOTHING)
@@ -103,6 +115,17 @@ class Tokenizing:
         has_bos = ids[:1] == [self.template.tokenizer.bos_token_id]
         starts = range(1, len(ids), step)
         return [self._sft([[ids[0 if has_bos else at - 1]], ids[at : at + step]]) for at in starts]
+
+    def _labelled(self, pieces: list[list[int]], label: bool) -> Tokens:
+        prompt, answer = pieces
+        room = self.max_length - len(prompt)
+        if not prompt:
+            raise Dropped("empty question")
+        if room <= 0 or not answer:
+            raise Dropped(_NOTHING)
+        columns = np.array(prompt, np.int32), np.array(answer[:room], np.int32)
+        length = len(prompt) + len(columns[1])
+        return Tokens(columns, length, length, len(columns[1]), len(answer) > room, label=label)
 
     def _pair(self, first: list[list[int]], second: list[list[int]]) -> Tokens:
         (prompt, chosen), rejected = first, second[1]
@@ -133,6 +156,11 @@ def question_key(example: Example) -> int:
     return _hash(" ".join(" ".join(asked).casefold().split()).encode())
 
 
+def _digest(row: Tokens) -> int:
+    label = [] if row.label is None else [bytes([row.label])]
+    return _hash(b"|".join([*(ids.tobytes() for ids in row.columns), *label]))
+
+
 def _hash(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
 
@@ -140,6 +168,7 @@ def _hash(content: bytes) -> int:
 def schema(task: Task) -> pa.Schema:
     """The columns for training, then those that only the split, the fingerprint and the summary read."""
     fields = [(name, pa.list_(pa.int32())) for name in ID_COLUMNS[task]]
+    fields += [("label", pa.bool_())] * (task == "kto")
     fields += [(name, pa.int64()) for name in ("length", "line", "source", "record", "longest", "trained")]
     return pa.schema([*fields, ("chosen_longer", pa.bool_()), ("question", pa.uint64()), ("digest", pa.uint64())])
 
@@ -161,7 +190,7 @@ def record_batch(task: Task, rows: list[tuple[Tokens, Origin]]) -> pa.RecordBatc
         arrays = [row.columns[index] for row in tokens]
         offsets = np.cumsum([0, *map(len, arrays)], dtype=np.int32)
         columns[name] = pa.ListArray.from_arrays(offsets, np.concatenate(arrays))
-    for name in ("length", "longest", "trained", "chosen_longer"):
+    for name in ("length", "longest", "trained", "chosen_longer", *["label"] * (task == "kto")):
         columns[name] = [getattr(row, name) for row in tokens]
-    columns["digest"] = [_hash(b"|".join(ids.tobytes() for ids in row.columns)) for row in tokens]
+    columns["digest"] = [_digest(row) for row in tokens]
     return pa.RecordBatch.from_pydict(columns, schema(task))

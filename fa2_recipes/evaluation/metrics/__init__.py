@@ -21,6 +21,7 @@ BUILT_IN = {
 _TAKEN = {"loss", "perplexity", "ends_by_itself", "answer_tokens", "entropy", "mean_token_accuracy", "num_tokens"}
 _TAKEN |= {"runtime", "samples_per_second", "steps_per_second", "aux_loss"}
 _TAKEN_BY_PAIRS = {"accuracy", "margin", "chosen_likelier", "log_prob_chosen", "log_prob_rejected"}
+_TAKEN_BY_LABELS = {"kl", "margin", "reward_good", "reward_bad", "log_prob_good", "log_prob_bad"}
 
 
 def load(given: Iterable[Given], task: str) -> list[Metric]:
@@ -29,7 +30,7 @@ def load(given: Iterable[Given], task: str) -> list[Metric]:
     cause = "--metric scores generated answers, and a reward model writes none."
     require(not given or task != "reward", cause, "Leave it out: its accuracy on pairs is measured anyway.")
     metrics = [metric for one in given for metric in _loaded(one)]
-    taken = _TAKEN | (_TAKEN_BY_PAIRS if task == "dpo" else set())
+    taken = _TAKEN | {"dpo": _TAKEN_BY_PAIRS, "kto": _TAKEN_BY_LABELS}.get(task, set())
     for metric in metrics:
         require(metric.name not in taken, f"The name {metric.name} is taken by another figure.", "Rename the function.")
         taken = taken | {metric.name}

@@ -1,0 +1,109 @@
+"""Kahneman-Tversky optimization: TRL's loss on single answers that are labelled good or bad."""
+
+import dataclasses
+
+import numpy as np
+import torch
+import trl
+from datasets import Dataset
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from fa2_recipes import console, processes
+from fa2_recipes.batching.rows import Row, Steps
+from fa2_recipes.batching.splitting import MicroBatch
+from fa2_recipes.config.objective import Objective
+from fa2_recipes.execution.runner import Scores
+from fa2_recipes.objectives.reference_loop import ReferenceLoop
+from fa2_recipes.training.loop import Step
+
+OBJECTIVE = Objective("kto", rows="kto", needs_reference=True)
+# A class's metrics are means over its own rows, so each is added up beside its weight, and divided by it at the end.
+_WEIGHT = "weight of "
+
+
+class KTOTrainer(ReferenceLoop, trl.KTOTrainer):
+    """TRL's KTOTrainer on packed rows. It estimates the KL divergence once for a whole step, however that is split."""
+
+    objective = OBJECTIVE
+
+    def start(self) -> None:
+        if not self._is_started:
+            super().start()
+            if self.train_dataset is not None:
+                labels = np.asarray(self.train_dataset.with_format("arrow")["label"])
+                good = f"{labels.sum():,} good rows at --desirable_weight {self.desirable_weight:g}"
+                bad = f"{(~labels).sum():,} bad rows at --undesirable_weight {self.undesirable_weight:g}"
+                console.say("weights", f"{good}, {bad}")
+
+    def get_train_dataloader(self) -> Steps:
+        """As in TRL, `sequential` shuffles once. Each epoch then has the same steps, and needs no new reference."""
+        if self.args.train_sampling_strategy != "sequential":
+            return super().get_train_dataloader()
+        return Steps(self.train_dataset, self.recipe.batch_size, self.args.seed, reshuffles=False)
+
+    def get_eval_dataloader(self, eval_dataset: Dataset | None = None) -> Steps:
+        """Shuffled too: in a file, neighbours often share their prompt, and would not be mismatched by a swap."""
+        return dataclasses.replace(super().get_eval_dataloader(eval_dataset), seed=self.args.seed)
+
+    def padded_scores(self, model: nn.Module, rows: list[Row]) -> Scores:
+        inputs = self.data_collator([row.fields for row in rows])
+        inputs["labels"] = inputs["input_ids"].masked_fill(inputs.pop("completion_mask") == 0, -100)
+        del inputs["label"]
+        return self.stock_scores(model, inputs)
+
+    def compared(self, rows: list[Row]) -> list[list[Row]]:
+        return [rows, self._mismatched(rows)] if self.calculate_KL else [rows]
+
+    def prepare_step(self, model: nn.Module, step: Step) -> None:
+        self.require_reference(model, step)
+        self._kl: dict[str, Tensor] = {}
+        if self.calculate_KL:
+            rows = self._mismatched(step.rows)
+            mismatched = Step(rows, self.engine.split(rows))
+            self.require_reference(model, mismatched)
+            self._kl = {"KL_logps": self._log_probs(model, mismatched), "ref_KL_logps": self._reference.sums(rows)[0]}
+
+    def share_of_loss(self, model: nn.Module, step: Step, batch: MicroBatch) -> tuple[Tensor, dict[str, float]]:
+        # On the host, where the reference is added up too.
+        scores = {name: values.cpu() for name, values in self.scores(model, batch).items()}
+        mask = pad(scores["label_mask"].long(), (1, 0))
+        good = torch.tensor([row.fields["label"] for row in batch.rows], dtype=torch.bool)
+        inputs = {"input_ids": mask, "attention_mask": mask, "completion_mask": mask, "label": good}
+        loss, metrics = self.trl_loss(scores, inputs | {"ref_logps": self._reference.sums(batch.rows)[0]} | self._kl)
+        metrics.pop("rewards/margins", None)
+        shares = {}
+        for name, value in () if batch.filler else metrics.items():
+            kind, _, side = name.partition("/")
+            counted = good == (side == "chosen") if side else torch.ones_like(good)
+            weight = int(mask[counted].sum() if kind in ("entropy", "logits") else counted.sum()) / len(step.rows)
+            shares |= {name: value * weight, _WEIGHT + name: weight}
+        return loss.to(self.args.device) * step.row_share(batch), shares
+
+    def finish_metrics(self, totals: dict[str, float]) -> dict[str, float]:
+        names = (name for name in totals if not name.startswith(_WEIGHT))
+        metrics = {name: totals[name] / totals.get(_WEIGHT + name, 1) for name in names}
+        if "rewards/chosen" in metrics and "rewards/rejected" in metrics:
+            metrics["rewards/margins"] = metrics["rewards/chosen"] - metrics["rewards/rejected"]
+        return metrics
+
+    def _mismatched(self, rows: list[Row]) -> list[Row]:
+        """Each prompt with the answer of the row before it, as TRL pairs them within a batch."""
+        mismatched = []
+        for row, before in zip(rows, [rows[-1], *rows[:-1]], strict=True):
+            room = self.args.max_length and self.args.max_length - len(row.fields["prompt_ids"])
+            mismatched.append(Row(row.fields | {"completion_ids": before.fields["completion_ids"][:room]}))
+        return mismatched
+
+    def _log_probs(self, model: nn.Module, step: Step) -> Tensor:
+        """The policy's log-probability of each row's answer, from all processes and without a gradient."""
+        with torch.no_grad():
+            queued = [(batch, self.scores(model, batch)["log_probs"]) for batch in step.batches]
+        own = {
+            row.key: total
+            for batch, log_probs in queued
+            for row, total in zip(batch.rows, log_probs.cpu().sum(1).tolist(), strict=True)
+            if not batch.filler
+        }
+        found = {key: total for some in processes.gather(own) for key, total in some.items()}
+        return torch.tensor([found[row.key] for row in step.rows])
