@@ -7,11 +7,11 @@ import tiny
 import trl
 import yaml
 
-from fa2_recipes import cli, dpo, plan, reward, sft
+from fa2_recipes import cli, dpo, kto, plan, reward, sft
 from fa2_recipes.config import trl_fields
 from fa2_recipes.errors import InputError
 
-TRL_CONFIGS = {sft: trl.SFTConfig, dpo: trl.DPOConfig, reward: trl.RewardConfig}
+TRL_CONFIGS = {sft: trl.SFTConfig, dpo: trl.DPOConfig, kto: trl.KTOConfig, reward: trl.RewardConfig}
 SCRIPT_ARGUMENTS = (trl.ModelConfig, trl.ScriptArguments, trl.DatasetMixtureConfig)
 
 

@@ -49,7 +49,7 @@ DECIDED = _by_field(
             "chat_template_path dataset_text_field dataset_kwargs eos_token completion_only_loss assistant_only_loss "
             "shuffle_dataset dataset_test_split dataset_streaming streaming"
         ),
-        "The reference is computed once for each pair.": "precompute_ref_log_probs precompute_ref_batch_size",
+        "The reference is computed once for each row.": "precompute_ref_log_probs precompute_ref_batch_size",
         "The run looks after its checkpoints and logs every step itself. See --save_steps.": (
             "save_only_model save_on_each_node enable_jit_checkpoint logging_nan_inf_filter logging_strategy "
             "logging_steps include_num_input_tokens_seen"

@@ -1,21 +1,16 @@
 """Direct preference optimization: TRL's losses on the log-probabilities of a pair and of its reference."""
 
-import itertools
-from pathlib import Path
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from fa2_recipes import console, processes
+from fa2_recipes import processes
 from fa2_recipes.batching.rows import Row
 from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.config.objective import Objective
-from fa2_recipes.errors import InputError
-from fa2_recipes.execution import route
 from fa2_recipes.execution.runner import Scores
 from fa2_recipes.objectives.pairs import PairTrainer
-from fa2_recipes.objectives.reference import Reference
+from fa2_recipes.objectives.reference_loop import ReferenceLoop
 from fa2_recipes.objectives.weighting import weighted
 from fa2_recipes.training.loop import Step, trained_tokens
 
@@ -27,37 +22,14 @@ OBJECTIVE = Objective(
 )
 
 
-class DPOTrainer(PairTrainer):
+class DPOTrainer(ReferenceLoop, PairTrainer):
     """TRL's DPOTrainer with each prompt computed once, and with the model's own start for its reference."""
 
     objective = OBJECTIVE
     loss_weights: list[float]
 
-    def start(self) -> None:
-        if not self._is_started:
-            super().start()
-            self._reference = Reference(self.engine, route.keeps_start(self.recipe), self.ld_alpha)
-            self._is_precomputed = route.keeps_start(self.recipe)
-            self.precompute_ref_logps = True
-
-    def save_extras(self, folder: Path) -> None:
-        self._reference.save(folder)
-
-    def load_extras(self, folder: Path) -> None:
-        """Runs while the model still has its first weights, so a run that was made longer gets its new pairs too."""
-        self._reference.load(folder)
-        if not route.keeps_start(self.recipe):
-            with self.engine.running():
-                self._precompute(self.model_wrapped)
-
     def prepare_step(self, model: nn.Module, step: Step) -> None:
-        if not self._is_precomputed:
-            self._precompute(model)
-        if not self._reference.knows(step.rows):
-            if self.state.global_step and not route.keeps_start(self.recipe):
-                cause = "These pairs have no reference, and the model has moved from its start."
-                raise InputError(cause, "Give them to the trainer's constructor as eval_dataset.")
-            self._reference.compute(model, step.batches)
+        self.require_reference(model, step)
         # AOT sorts the step's pairs, and the weighted SFT term is a product of two means over them.
         coupled = {"aot", "aot_unpaired", *(["sft"] if self.use_weighting else [])} & set(self.loss_types)
         is_split = processes.count() * len(step.batches) > 1
@@ -116,18 +88,3 @@ class DPOTrainer(PairTrainer):
             loss, _ = self._pair_loss(whole, step.rows)
             (grad,) = torch.autograd.grad(loss, whole["log_probs"])
         return loss.item(), {row: (grad[i, mask[i]], grad[count + i, mask[count + i]]) for row, i in place.items()}
-
-    def _precompute(self, model: nn.Module) -> None:
-        """Where the start is too large to keep: every pair that the run will meet, before the first update."""
-        self._is_precomputed = True
-        steps = itertools.islice(self.get_train_dataloader(), self.args.max_steps if self.args.max_steps > 0 else None)
-        held_out = self.get_eval_dataloader() if self.eval_dataset is not None else ()
-        missing = (inputs["rows"] for inputs in itertools.chain(steps, held_out))
-        training = self.model.training
-        self.set_mode(model, training=True)
-        for count, rows in enumerate(rows for rows in missing if not self._reference.knows(rows)):
-            if count == 0:
-                console.say("reference", "computing it for all pairs first, so that no second model is needed")
-            self._reference.compute(model, self.engine.split(rows))
-            self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
-        self.set_mode(model, training)

@@ -1,4 +1,4 @@
-"""What the trainers share whose loss compares the model with its own start."""
+"""Base classes that replace the second model of TRL's preference trainers."""
 
 import itertools
 from pathlib import Path
@@ -16,8 +16,8 @@ from fa2_recipes.training.loop import Step
 from fa2_recipes.training.trl_loop import TrlLoop
 
 
-class ReferenceLoop(TrlLoop):
-    """Keeps a `Reference` in place of TRL's second model, and in the checkpoints."""
+class OneModel(TrlLoop):
+    """A trainer that has no `ref_model`."""
 
     def __init__(self, model: nn.Module, args: Any, *, recipe: TrainConfig, **kwargs: Any) -> None:
         # Pass a placeholder `ref_model`, so that TRL does not load a second model or copy the adapter.
@@ -30,6 +30,10 @@ class ReferenceLoop(TrlLoop):
     @ref_model.setter
     def ref_model(self, _: Any) -> None:
         pass
+
+
+class ReferenceLoop(OneModel):
+    """A trainer whose reference is the model's own start. Its log-probabilities are kept in the checkpoints."""
 
     def start(self) -> None:
         if not self._is_started:
