@@ -108,3 +108,8 @@ def test_they_go_with_whole_tables_and_with_a_score_head(tokens_run, model_of, r
 def test_lora_on_the_same_layer_is_refused(tokens_run):
     with pytest.raises(InputError, match="beside LoRA on that layer"):
         tokens_run(sft, lora_target_modules=["embed_tokens"])
+
+
+def test_they_train_and_generate_in_bf16_on_the_stock_layers(tokens_run):
+    run = tokens_run(sft, precision="bf16", fast=False, eval_fraction=0.1, metric="exact_match", max_new_tokens=2)
+    assert run.record["status"] == "finished" and len(run.series("eval_exact_match")) == 3

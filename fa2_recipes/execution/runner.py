@@ -6,7 +6,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from peft.helpers import disable_input_dtype_casting
 from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
@@ -20,6 +19,7 @@ from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.objective import Objective
 from fa2_recipes.execution import route
+from fa2_recipes.precision.policy import without_input_copies
 
 if TYPE_CHECKING:
     from fa2_recipes.fused.model import FusedModel
@@ -97,8 +97,7 @@ class Runner:
             stack.enter_context(packed_attention(self.base) if self.packed else without_misleading_warnings())
             is_all_fused = self.fused is not None and self.fused.is_whole
             if not is_all_fused and self.dtype != torch.float32 and self.config.method == "lora":
-                # PEFT would copy each layer's input to fp32, only for autocast to copy it back.
-                stack.enter_context(disable_input_dtype_casting(self.model))
+                stack.enter_context(without_input_copies(self.model))
             yield
 
     def autocast(self) -> torch.autocast:

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from peft.helpers import disable_input_dtype_casting
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, TextStreamer
 
 from fa2_recipes import console, data, hardware, processes
 from fa2_recipes.inference import batches
+from fa2_recipes.precision.policy import without_input_copies
 
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -54,8 +54,7 @@ def predicting(model: Any, dtype: torch.dtype | None) -> Iterator[None]:
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.autocast(hardware.device().type, dtype if half else None, enabled=half))
         if half:
-            # PEFT would copy each layer's input to fp32, only for autocast to copy it back.
-            stack.enter_context(disable_input_dtype_casting(model))
+            stack.enter_context(without_input_copies(model))
         yield
 
 

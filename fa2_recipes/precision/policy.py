@@ -117,3 +117,19 @@ def frozen_weights(model: nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, 
             continue
         stays = any(re.search(pattern.replace("*", ".*"), name) for pattern in keep)
         yield name, weight, torch.float32 if stays else dtype
+
+
+@contextmanager
+def without_input_copies(model: nn.Module) -> Iterator[None]:
+    """Keeps PEFT from copying each layer's input to fp32, only for autocast to copy it back.
+
+    PEFT's own `disable_input_dtype_casting` fails on a model with trainable token rows, whose layer has no such switch.
+    """
+    layers: list[Any] = [layer for layer in model.modules() if getattr(layer, "cast_input_dtype_enabled", False)]
+    for layer in layers:
+        layer.cast_input_dtype_enabled = False
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.cast_input_dtype_enabled = True
