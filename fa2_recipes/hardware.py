@@ -138,3 +138,10 @@ def _install(build: str) -> str:
     version = torch.__version__.partition("+")[0]
     install = f"python -m uv pip install --reinstall-package torch --torch-backend {build} torch=={version}"
     return f"Run `pip install uv && {install}`."
+
+
+def _nvidia_smi(*arguments: str) -> str:
+    try:
+        return subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=30).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
