@@ -10,7 +10,7 @@ import torch
 import trl
 from jobs import launch, rewound
 
-from fa2_recipes import chat, cli, kto, merge, models, plan, precision, preview
+from fa2_recipes import chat, cli, export, kto, merge, models, plan, precision, preview
 from fa2_recipes import eval as evaluate
 from fa2_recipes.batching.rows import Row, fetch
 from fa2_recipes.errors import InputError
@@ -89,6 +89,13 @@ def test_a_mismatched_row_is_cut_as_trl_cuts_it(flags_for):
     assert [row.length for row in ours.compared(rows)[1]] == [100, 15]
 
 
+def test_the_audit_checks_the_reference_on_bad_answers_alone(train, tmp_path):
+    rows = (json.dumps({"prompt": f"{at}", "answer": "blue", "label": "bad"}) for at in range(6))
+    (tmp_path / "bad.jsonl").write_text("\n".join(rows))
+    run = train(kto, data=tmp_path / "bad.jsonl", eval_fraction=0, max_steps=1, fast=False)
+    assert {row["check"]: row["ok"] for row in run.record["audit"]}["policy = reference at start"]
+
+
 def test_a_run_learns_resumes_and_opens_in_the_other_commands(train, flags_for, tmp_path, capsys):
     # Steps of two rows: some hold one class alone, in training and in evaluation.
     flags = dict(batch_size=2, max_steps=12, eval_fraction=0.3, save_steps=6, learning_rate=3e-3)
@@ -113,6 +120,8 @@ def test_a_run_learns_resumes_and_opens_in_the_other_commands(train, flags_for, 
     command(chat, **brief, prompt="the bird")
     command(merge, run=run.folder, output_dir=tmp_path / "merged")
     assert (tmp_path / "merged/model.safetensors").exists()
+    command(export, run=run.folder, format="adapter", output_dir=tmp_path / "exported")
+    assert (tmp_path / "exported/adapter_model.safetensors").exists()
     sample = dict(task="kto", model=flags_for(kto)["model"])
     assert "bad:      [[You could" in command(preview, **sample)
     assert "Memory per GPU" in command(plan, **sample, loss_type="kto", desirable_weight=2)

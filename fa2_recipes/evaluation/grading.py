@@ -26,7 +26,7 @@ class Grader:
         self.references = [self._reference(question) for question in questions]
         self.prompts = [list(ids) for ids in dict.fromkeys(tuple(question.prompt_ids) for question in questions)]
         """Each prompt once: several rows may share theirs."""
-        cause = "--metric needs rows with a prompt and an answer, and these have none, as in raw text."
+        cause = "--metric needs rows with a prompt and an answer, and these have none, as in raw text or bad answers."
         require(bool(questions) or not metrics, cause, "Leave it out: the loss is measured anyway.")
         for metric in metrics:
             rows = zip(questions, self.references, strict=True)

@@ -72,7 +72,7 @@ class KTOTrainer(ReferenceLoop, trl.KTOTrainer):
         inputs = {"input_ids": mask, "attention_mask": mask, "completion_mask": mask, "label": good}
         loss, metrics = self.trl_loss(scores, inputs | {"ref_logps": self._reference.sums(batch.rows)[0]} | self._kl)
         metrics.pop("rewards/margins", None)
-        shares = {}
+        shares: dict[str, float] = {}
         for name, value in () if batch.filler else metrics.items():
             kind, _, side = name.partition("/")
             counted = good == (side == "chosen") if side else torch.ones_like(good)

@@ -1,5 +1,6 @@
 """Reads the label that says whether an answer is good or bad."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from fa2_recipes.data.layouts.cells import fold, text
@@ -14,7 +15,7 @@ _BAD = "false 0 0.0 no bad down thumbsdown undesirable \N{THUMBS DOWN SIGN}"
 _WORDS = dict.fromkeys(_GOOD.split(), True) | dict.fromkeys(_BAD.split(), False)
 
 
-def column_among(names: list[str] | tuple[str, ...]) -> str | None:
+def column_among(names: Iterable[str]) -> str | None:
     """The column that holds the label, if one has a usual name."""
     return min((name for name in names if fold(name) in _FOLDED), key=lambda n: _FOLDED.index(fold(n)), default=None)
 

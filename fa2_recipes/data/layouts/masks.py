@@ -58,7 +58,7 @@ def check_verdict(column: str, value: Any, found: Findings) -> None:
 
 def note_bad_label(cells: dict[str, Any], found: Findings) -> None:
     """Notes a label such as "bad" among the `cells` that SFT does not use, unless `check_verdict` speaks of it."""
-    if (column := labels.column_among(list(cells))) and labels.is_bad(cells[column]):
+    if (column := labels.column_among(cells)) and labels.is_bad(cells[column]):
         word = str(cells[column]).strip().lower()
         if not (is_verdict(column) and word in _WORDS):
             found.notes.add(f"{column!r} is {word}, and the answer is trained all the same ({labels.POINTER})")
