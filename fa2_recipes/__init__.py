@@ -1,3 +1,3 @@
-"""SFT and DPO recipes that keep the precision right and prove it while they run."""
+"""Fine-tuning recipes that keep the precision right and prove it while they run."""
 
 __version__ = "0.1.0"
