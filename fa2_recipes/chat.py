@@ -30,6 +30,8 @@ class Config(ComputeFlags):
     """The most tokens in an answer."""
     temperature: float = 0.0
     """0 takes the likeliest token each time. Above 0, tokens are sampled."""
+    chat_template_kwargs: tuple[str, ...] = ()
+    """Variables of the chat template that overrule the run's, as in: enable_thinking=true."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -49,7 +51,7 @@ def main(config: Config) -> None:
     from fa2_recipes.inference.conversation import Conversation
     from fa2_recipes.inference.variants import BASE, TUNED, Variants, compute_dtype
 
-    variants = Variants(run, compute_dtype(run, config.precision))
+    variants = Variants(run, compute_dtype(run, config.precision), config.chat_template_kwargs)
     sides = [Conversation(variants, name, config.system) for name in ((BASE, TUNED) if config.compare else (TUNED,))]
     torch.seed()  # Loading set the run's seed, and samples should differ from one call to the next.
     for text in _typed() if config.prompt is None else [config.prompt]:

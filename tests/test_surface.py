@@ -83,7 +83,7 @@ MORE_FLAGS = {
     "kto": f"{TRAIN} {MORE_TRAIN} {WEIGHTS} beta=0.1 loss_type=kto",
     "preview": MORE_DATA,
     "eval": OPENING + " metric=() encoding",
-    "chat": OPENING,
+    "chat": OPENING + " chat_template_kwargs=()",
     "merge": f"{OPENING} {UPLOAD}",
     "export": f"run output_dir format quantize llama_cpp {OPENING} {UPLOAD}",
 }

@@ -49,9 +49,10 @@ class Variants:
     on the CPU unless they are quantized.
     """
 
-    def __init__(self, run: SavedModel, dtype: torch.dtype | None) -> None:
+    def __init__(self, run: SavedModel, dtype: torch.dtype | None, chat_template_kwargs: tuple[str, ...] = ()) -> None:
         self.run, self._dtype = run, dtype
-        self.tokenizer = data.load_tokenizer(run.data_config())
+        variables = (*run.flags.get("chat_template_kwargs", ()), *chat_template_kwargs)
+        self.tokenizer = data.load_tokenizer(run.data_config(chat_template_kwargs=variables))
         if not sys.stderr.isatty():
             transformers_logging.disable_progress_bar()
         hardware.warn_of_unusable_gpu()

@@ -113,3 +113,5 @@ def test_chat_and_eval_use_the_runs_template_variables(
         for rows in (None, rows_of("sft", 2)):
             asked.append(evaluated(folder, data=rows, answers=1, max_new_tokens=1)["answers"][0]["prompt"])
     assert [prompt[:4] for prompt in asked] == ["dog<"] * 6
+    command(chat, run=run, prompt="the bird", max_new_tokens=1, chat_template_kwargs="animal=cow")
+    assert asked[-1].startswith("cow<")

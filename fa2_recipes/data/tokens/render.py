@@ -104,7 +104,7 @@ class Rendering:
             if "reasoning_content" in turn and "weight" not in turn:
                 if (setting := self.template.thinking(self._setting)) is not self._setting:
                     flag = f"--chat_template_kwargs {self.template.reasoning.switch}=true"
-                    self.found.notes.add(f"thinking is turned on to train reasoning (for chat and eval too: {flag})")
+                    self.found.notes.add(f"thinking is turned on to train reasoning (for chat, give {flag})")
                 return setting
         return self._setting
 
