@@ -16,18 +16,20 @@ CASES = {
     "sft-full": (sft, dict(method="full")),
     "dpo-lora": (dpo, dict(method="lora", loss_type=["aot", "sft"])),
     "dpo-full": (dpo, dict(method="full", learning_rate=1e-4)),
+    "orpo-lora": (dpo, dict(method="lora", loss_type="orpo")),
     "reward-lora": (reward, dict(method="lora")),
 }
 
 
-def check_audit(run, recipe, precision, quantized, full):
+def check_audit(run, precision, quantized, full):
     """The audit made each check that applies to this run, and found what the precision rule asks for."""
     found = {row["check"]: row["found"] for row in run.record["audit"]}
     dtypes = dict.fromkeys(("rotary frequencies", "trainable weights", "gradients", "optimizer state"), "fp32")
     dtypes |= {"4-bit compute dtype": precision} if quantized else {}
     dtypes |= {} if full else {"frozen weights": precision}
-    passes = ["policy pass", "evaluation pass", *["reference pass"] * (recipe is dpo)]
-    others = ["non-zero gradients", "values an update changed", *["policy = reference at start"] * (recipe is dpo)]
+    has_reference = run.record["results"]["objective"] == "dpo"
+    passes = ["policy pass", "evaluation pass", *["reference pass"] * has_reference]
+    others = ["non-zero gradients", "values an update changed", *["policy = reference at start"] * has_reference]
     assert found.keys() == {*dtypes, *passes, *others}
     assert {check: found[check].split(" (")[0] for check in dtypes} == dtypes
     autocast = "off" if precision == "fp32" else precision
@@ -54,6 +56,8 @@ def check_audit(run, recipe, precision, quantized, full):
 def test_processes_train_and_resume_as_one_does(flags_for, model_of, rows_of, tmp_path, strategy, count, precision):
     needs_deepspeed(strategy)
     cases = {name: case for name, case in CASES.items() if (strategy, name) != ("zero3", "sft-qlora")}
+    if strategy.startswith("zero"):
+        del cases["orpo-lora"]
 
     def flags(name, folder, **more):
         recipe, changes = cases[name]
@@ -86,7 +90,7 @@ def test_processes_train_and_resume_as_one_does(flags_for, model_of, rows_of, tm
         assert many.series("grad_norm") == pytest.approx(one.series("grad_norm"), rel=1e-3 if exact else 0.15), name
         assert tiny.distance(many.weights, one.weights) < (1e-3 if exact else 0.03), name
         assert {weight.dtype for weight in many.weights.values()} == {torch.float32}
-        check_audit(many, recipe, precision, quantized=name == "sft-qlora", full=name.endswith("full"))
+        check_audit(many, precision, quantized=name == "sft-qlora", full=name.endswith("full"))
         assert exact or recipe is reward or "flash" in many.record["results"]["execution"]["attention"]
         assert resumed.series("step") == many.series("step")
         assert tiny.distance(resumed.weights, many.weights) <= (1e-3 if torch.cuda.is_available() else 0), name
