@@ -21,7 +21,7 @@ def contents(folder):
         *("--beta nan", "--beta inf", "--beta -1", "--label_smoothing 1.5", "--label_smoothing nan"),
         *("--label_smoothing 0.5 --loss_type robust", "--label_smoothing 0 --loss_type exo_pair", "--save_steps 2.5"),
         *("--weight_decay -1", "--adam_beta1 1", "--adam_epsilon 0", "--max_grad_norm nan", "--warmup_steps inf"),
-        *("--ld_alpha 2", "--loss_weights nan", "--discopop_tau 0", "--eval_steps 0", "--lora_dropout nan"),
+        *("--ld_alpha 2", "--loss_weights nan", "--discopop_tau 0", "--eval_steps -1", "--lora_dropout nan"),
     ],
 )
 def test_a_senseless_number_is_refused_with_the_flags(words):
@@ -46,7 +46,6 @@ def test_overwrite_removes_nothing_for_settings_that_would_fail(train):
         "loss_weights=[1,2]",
         "log_level=loud",
         "data_seed=-1",
-        "save_total_limit=-1",
     ):
         with pytest.raises(InputError):
             train(dpo, max_steps=1, method="lora", overwrite=True, trainer_args=words.split())

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+from fa2_recipes import console
 from fa2_recipes.config.model import ModelConfig, require
 from fa2_recipes.errors import InputError
 
@@ -67,8 +68,8 @@ class DataConfig(ModelConfig):
     """Fixes the held-out split, the order of the rows and the adapter's first values."""
 
     def __post_init__(self) -> None:
-        is_empty = isinstance(self.data, list) and not self.data
-        require(not is_empty, "data is an empty list.", "Give rows, or leave it out for the bundled sample.")
+        if isinstance(self.data, list) and not self.data:
+            console.warn("data is an empty list, which stands for the bundled sample. Check that your rows are in it")
         self.data, self.eval_data = _sources("data", self.data), _sources("eval_data", self.eval_data)
         super().__post_init__()
         if isinstance(self.columns, str):

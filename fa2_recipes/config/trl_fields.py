@@ -120,11 +120,11 @@ _HARMLESS = {"truncation_mode": "keep_start", "bnb_4bit_quant_type": "nf4", "res
 _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = _by_field(
     {
         ("above 0", lambda x: 0 < x < math.inf): (
-            "beta discopop_tau adam_epsilon eval_steps ddp_timeout ddp_bucket_cap_mb pad_to_multiple_of "
+            "beta discopop_tau adam_epsilon ddp_timeout ddp_bucket_cap_mb pad_to_multiple_of "
             "desirable_weight undesirable_weight"
         ),
         ("of 0 or more", lambda x: 0 <= x < math.inf): (
-            "weight_decay warmup_steps eval_delay save_total_limit data_seed router_aux_loss_coef "
+            "weight_decay warmup_steps eval_delay eval_steps data_seed router_aux_loss_coef "
             "center_rewards_coefficient simpo_gamma cpo_alpha lr_scheduler_kwargs"
         ),
         ("from 0 to below 1", lambda x: 0 <= x < 1): "adam_beta1 adam_beta2 label_smoothing",

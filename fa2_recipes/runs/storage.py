@@ -53,6 +53,7 @@ def staged_checkpoint(folder: Path, step: int, keep: int | None, spared: int | N
     """Yields the folder to write `checkpoint-STEP` in. Every process must enter.
 
     Once that is in place, all but the newest `keep` checkpoints are deleted, but never the one of step `spared`.
+    As in transformers, a `keep` below 1 keeps all.
     """
     name = f"checkpoint-{step}"
     with staging(folder) as parent:
@@ -64,7 +65,7 @@ def staged_checkpoint(folder: Path, step: int, keep: int | None, spared: int | N
         if processes.rank() == 0:
             _publish(parent / name, {file: value for some in checksums for file, value in some.items()}, folder)
             older = [(number, path) for number, path in records.checkpoints(folder) if number < step]
-            for number, path in older[keep - 1 :] if keep else ():
+            for number, path in older[keep - 1 :] if keep and keep > 0 else ():
                 if number != spared:
                     path.rename(parent / path.name)
 
