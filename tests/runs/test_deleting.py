@@ -122,7 +122,7 @@ def test_the_command_that_began_with_overwrite_goes_on_and_another_starts_again(
         (["save_strategy=epoch", "save_total_limit=2"], ["checkpoint-4", "checkpoint-6"]),
         (
             ["save_strategy=epoch", "save_total_limit=-1", "eval_steps=0"],
-            ["checkpoint-2", "checkpoint-4", "checkpoint-6"],
+            ["checkpoint-4", "checkpoint-6"],
         ),
         (["save_strategy=best", "metric_for_best_model=eval_loss", "save_total_limit=1"], ["checkpoint-6"]),
     ],
