@@ -8,12 +8,12 @@ from peft.tuners.lora import LoraLayer
 from transformers import PreTrainedModel
 
 from fa2_recipes.fused.linear import Linear, in_use, uncovered
-from fa2_recipes.models.families.description import Attention, Family, LayerInput, Mlp, Part
+from fa2_recipes.models.families.description import Attention, DeltaNet, Family, LayerInput, Mlp, Part
 
 ACTIVATIONS = {"silu": False, "swish": False, "gelu_pytorch_tanh": True, "gelu_new": True}
 """Those that the kernels have, and whether each is GELU."""
 
-_NAMES = {Attention: "attention", Mlp: "the MLP", LayerInput: "the per-layer input"}
+_NAMES = {Attention: "attention", DeltaNet: "the delta net", Mlp: "the MLP", LayerInput: "the per-layer input"}
 
 
 @dataclass
@@ -31,8 +31,9 @@ def survey(base: PreTrainedModel, family: Family) -> list[list[Found]]:
     """The parts of each decoder layer, in the order in which the layer runs them."""
     config, layers = base.config.get_text_config(), base.get_decoder().layers
     found = [[_find(layer, part, family, config) for part in _parts(layer, family)] for layer in layers]
-    attention = [parts[0] for parts in found]
-    if any(family.attention.reuses_keys(layer.get_submodule(family.attention.module)) for layer in layers):
+    attention = [parts[0] for parts in found if parts[0].part is family.attention]
+    modules = (getattr(layer, family.attention.module) for layer in layers if family.mixer(layer) is family.attention)
+    if any(family.attention.reuses_keys(module) for module in modules):
         # A fused and a stock layer could not hand keys to each other.
         obstacle = next((one.obstacle for one in attention if one.obstacle), None)
         for one in attention:
@@ -59,7 +60,7 @@ def stock_parts(layers: list[list[Found]]) -> list[str]:
 
 def _parts(layer: Any, family: Family) -> list[Part]:
     has_own_input = family.layer_input and hasattr(layer, family.layer_input.output)
-    return [family.attention, family.mlp, *([family.layer_input] if family.layer_input and has_own_input else [])]
+    return [family.mixer(layer), family.mlp, *([family.layer_input] if family.layer_input and has_own_input else [])]
 
 
 def _find(layer: Any, part: Part, family: Family, config: Any) -> Found:

@@ -16,7 +16,7 @@ from fa2_recipes.fused.mlp import MlpBlock
 from fa2_recipes.fused.projection import Projection
 from fa2_recipes.fused.sizes import Sizes, Units
 from fa2_recipes.fused.stock import StockPart
-from fa2_recipes.models.families.description import Attention, Family, LayerInput, Mlp
+from fa2_recipes.models.families.description import Attention, Family, LayerInput, Mlp, config_of
 
 _BLOCKS: dict[type, type[Block]] = {Attention: AttentionBlock, Mlp: MlpBlock, LayerInput: LayerInputBlock}
 
@@ -27,7 +27,7 @@ class Layer:
     ) -> None:
         self.parts: list[Block | StockPart] = []
         self.projections: list[Projection] = []
-        config = module.get_submodule(family.attention.module).config
+        config = config_of(module)
         for one in found:
             if one.obstacle is None:
                 first, last = (self._projection(group, index, spare, dtype) for group in (one.inputs, one.output))

@@ -9,14 +9,14 @@ from fa2_recipes.fused.context import Context
 from fa2_recipes.fused.coverage import ACTIVATIONS
 from fa2_recipes.fused.projection import Grads, Projection, Wide
 from fa2_recipes.fused.sizes import Sizes, Units
-from fa2_recipes.models.families.description import Family, Part
+from fa2_recipes.models.families.description import Family, Part, config_of
 from fa2_recipes.ops import glu, glu_lora
 
 
 class MlpBlock(Block):
     def __init__(self, layer: Any, index: int, family: Family, part: Part, first: Projection, last: Projection) -> None:
         super().__init__(layer, index, family, part, first, last)
-        self.gelu = ACTIVATIONS[family.activation(layer.get_submodule(family.attention.module).config)]
+        self.gelu = ACTIVATIONS[family.activation(config_of(layer))]
         # Whether one kernel can do the activation's backward pass together with LoRA's products.
         self._is_tiled = first.is_tiled and last.is_tiled and first.ranks == 2 * last.ranks and not first.keeps_output
 

@@ -47,6 +47,19 @@ class Attention(Part):
     """The name of the stored keys and values that this layer takes, having no projections for its own."""
     values_from_keys: Callable[[Any], bool] = lambda _: False
     """Whether the key projection's output is also the values, which then have no projection."""
+    gates_output: bool = False
+    """Whether the query projection gives each head a gate after its query. The gate's sigmoid scales the output."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNet(Part):
+    """A gated delta net, as Qwen3.5 has: a short convolution, a recurrent state for each head, and a gated norm."""
+
+    module: str = "linear_attn"
+    norm_before: str | None = "input_layernorm"
+    inputs: tuple[str, ...] = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
+    """Their outputs are the queries, keys and values; the norm's gate; the writing strengths; the decay rates."""
+    output: str = "out_proj"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +88,8 @@ class Family:
     model_types: tuple[str, ...]
     """Those of the text model. A multimodal wrapper needs no description of its own."""
     attention: Attention = Attention()
+    delta_net: DeltaNet | None = None
+    """What some layers have in place of attention."""
     mlp: Mlp = Mlp()
     layer_input: LayerInput | None = None
     norm_offset: float = 0.0
@@ -84,6 +99,15 @@ class Family:
     logit_softcap: Callable[[Any], float | None] = lambda _: None
     undescribed: Callable[[Any], str | None] = lambda _: None
     """Names a feature of this model that the description does not hold for. Nothing is fused then."""
+
+    def mixer(self, layer: Any) -> Part:
+        """The part of a decoder layer that mixes its tokens."""
+        return self.delta_net if self.delta_net and hasattr(layer, self.delta_net.module) else self.attention
+
+
+def config_of(layer: Any) -> Any:
+    """The text model's config, which some module of each decoder layer holds."""
+    return next(module.config for module in layer.modules() if hasattr(module, "config"))
 
 
 def layer_window(module: Any) -> int | None:
