@@ -57,15 +57,24 @@ FAMILIES = {
         vision_config=QWEN_VISION,
     ),
 }
+# With experts, as Qwen3.5-35B-A3B and Gemma-4-26B-A4B.
+WITH_EXPERTS = {
+    "qwen3_5_moe": MEDIA | dict(text_config=TEXT | tiny.FAMILIES["qwen3_5_moe_text"], vision_config=QWEN_VISION),
+    "gemma4_moe": dict(
+        model_type="gemma4",
+        text_config=TEXT | tiny.FAMILIES["gemma4_moe"],
+        vision_config=FAMILIES["gemma4"]["vision_config"],
+    ),
+}
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 def save_model(folder, family, dtype=torch.float32, **text_changes):
     """`text_changes` go into the config of the text model."""
-    settings = json.loads(json.dumps(FAMILIES[family]))
+    settings = json.loads(json.dumps((FAMILIES | WITH_EXPERTS)[family]))
     settings["text_config"] |= text_changes
     torch.manual_seed(0)
-    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(family, **settings))
+    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(**{"model_type": family} | settings))
     for weight in model.parameters():
         if weight.dim() == 1:
             weight.data += 0.1 * torch.randn_like(weight)

@@ -31,6 +31,8 @@ EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64)
 WINDOWS = dict(sliding_window=7, layer_types=["sliding_attention", "full_attention"])
 # Low caps, which the tiny models' logits reach.
 GEMMA_4 = SHAPE | WINDOWS | dict(global_head_dim=128, final_logit_softcapping=2.0)
+DELTA_NET = dict(layer_types=["linear_attention", "full_attention"], linear_key_head_dim=32, linear_value_head_dim=32)
+DELTA_NET |= dict(linear_num_key_heads=2, linear_num_value_heads=4)
 FAMILIES = {
     "llama": SHAPE,
     "mistral": SHAPE | dict(sliding_window=7),
@@ -53,6 +55,15 @@ FAMILIES = {
     | dict(vocab_size_per_layer_input=VOCABULARY, hidden_size_per_layer_input=64),
     # As 12B: the full layers take their values from their keys.
     "gemma4_unified_text": GEMMA_4 | dict(attention_k_eq_v=True, num_global_key_value_heads=1),
+    # As 26B-A4B, whose model type is that of the dense sizes.
+    "gemma4_moe": GEMMA_4
+    | dict(model_type="gemma4_text", attention_k_eq_v=True, num_global_key_value_heads=1, hidden_size_per_layer_input=0)
+    | dict(enable_moe_block=True, num_experts=4, top_k_experts=2, moe_intermediate_size=64),
+    "qwen3_5_moe_text": SHAPE | EXPERTS | DELTA_NET | dict(shared_expert_intermediate_size=64),
+    # A low limit, which the tiny experts' activations reach.
+    "gpt_oss": SHAPE | WINDOWS | dict(num_local_experts=4, num_experts_per_tok=2, swiglu_limit=0.7),
+    # A dense first layer, and a shared expert beside the routed ones.
+    "glm4_moe": SHAPE | dict(n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=64),
     "ministral": SHAPE | WINDOWS,
     "ministral3": SHAPE
     | dict(
@@ -90,11 +101,12 @@ def tokenizer():
 
 def save_model(folder, family="llama", dtype=torch.float32, **changes):
     ids = dict(vocab_size=VOCABULARY, pad_token_id=0, bos_token_id=None, eos_token_id=2)
+    settings = FAMILIES[family] | ids | changes
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **FAMILIES[family] | ids | changes))
-    for weight in model.parameters():
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**{"model_type": family} | settings))
+    for name, weight in model.named_parameters():
         # Norms of exactly 1 and biases of exactly 0 would hide a path that ignores them.
-        if weight.dim() == 1:
+        if weight.dim() == 1 or name.endswith("_proj_bias"):
             weight.data += 0.1 * torch.randn_like(weight)
     for name, weight in model.named_parameters():
         # Gemma 4 does not scale its scores. In a trained model the keys' norm does.

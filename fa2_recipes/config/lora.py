@@ -12,10 +12,12 @@ class LoraFlags(ModelConfig):
     """The adapter's rank."""
     lora_alpha: int = 32
     """The adapter's output is scaled by lora_alpha / lora_r."""
+    lora_expert_r: int | None = None
+    """The rank on each expert of a mixture of experts, or 0 for none. Default: lora_r / active experts, at least 1."""
     lora_dropout: float = 0.0
     """Dropout on the adapter's input."""
     lora_target_modules: tuple[str, ...] = ("all-linear",)
-    """The layers that get an adapter, such as: q_proj v_proj."""
+    """The layers that get an adapter, such as: q_proj v_proj experts. all-linear takes experts and no router."""
     lora_modules_to_save: tuple[str, ...] = ()
     """Modules that train whole beside the adapter, such as: embed_tokens lm_head."""
     use_dora: bool = False
@@ -27,5 +29,6 @@ class LoraFlags(ModelConfig):
         super().__post_init__()
         for name in ("lora_r", "lora_alpha"):
             require(0 < (value := getattr(self, name)) < math.inf, f"--{name} is {value}.", "Give a number above 0.")
+        require((self.lora_expert_r or 0) >= 0, f"--lora_expert_r is {self.lora_expert_r}.", "Give 0 or more.")
         require(0 <= self.lora_dropout < 1, f"--lora_dropout is {self.lora_dropout}.", "Give 0 or more, below 1.")
         require(bool(self.lora_target_modules), "--lora_target_modules is empty.", "Name layers, or leave it out.")

@@ -22,7 +22,7 @@ from transformers.pytorch_utils import Conv1D
 from fa2_recipes import console, hub
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.errors import InputError, did_you_mean, first_line
-from fa2_recipes.models import adapter_names, vocabulary
+from fa2_recipes.models import adapter_names, expert_adapter, experts, vocabulary
 
 INITS_IN_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 """Ways to start an adapter that also change the base's own weights."""
@@ -30,6 +30,9 @@ INITS_IN_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 def settings(config: TrainConfig, skeleton: PreTrainedModel, *, reward: bool = False) -> LoraConfig | None:
     """The adapter to train, or None for full fine-tuning. Raises if it does not fit the model."""
+    if config.lora_expert_r and (config.method == "full" or config.adapter):
+        why = "--adapter keeps its own ranks" if config.adapter else "--method full trains no adapter"
+        raise InputError(f"--lora_expert_r is {config.lora_expert_r}, but {why}.", "Leave it out.")
     if config.method == "full":
         return None
     lora = _stored(config, skeleton, reward) if config.adapter else _new(config, skeleton)
@@ -49,6 +52,9 @@ def attach(model: PreTrainedModel, lora: LoraConfig, adapter: str | None = None)
     if adapter:
         vocabulary.grow(model, vocabulary.size_of(lora, read(adapter, model), model))
     adapted = get_peft_model(model, lora)
+    if any(experts.modules(model)):
+        # PEFT shortens the list to names such as `down_proj`. When it loads them, it takes them for the experts' too.
+        lora.target_modules = set(adapted.base_model.targeted_module_names)
     vocabulary.expose_bias(model)
     if adapter:
         restore(adapted, adapter)
@@ -70,7 +76,13 @@ def _new(config: TrainConfig, skeleton: PreTrainedModel) -> LoraConfig:
     head = skeleton.get_output_embeddings()
     modules = dict(skeleton.named_modules())
     unfit = _unfit_layers(skeleton) if "all-linear" in targets else []
-    if "all-linear" in targets and len(targets) > 1:
+    on_experts = expert_adapter.fields(config, skeleton, targets)
+    # PEFT's own `all-linear` takes the experts and the routers in some families, and neither in others.
+    has_experts = any(experts.modules(skeleton))
+    unfit += experts.router_layers(skeleton)
+    if on_experts:
+        targets = [target for target in targets if target != expert_adapter.TARGET]
+    if "all-linear" in targets and (len(targets) > 1 or has_experts):
         linear = (name for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D))
         others = [target for target in targets if target != "all-linear"]
         targets = others + [name for name in linear if modules[name] is not head and name not in (*unfit, "score")]
@@ -79,7 +91,7 @@ def _new(config: TrainConfig, skeleton: PreTrainedModel) -> LoraConfig:
         layers = [name for name, module in modules.items() if isinstance(module, kinds) and module is not head]
         if any(modules.get(name) is head for name in targets if name in modules):
             raise InputError("TRL cannot train LoRA on the output head.", "Use --lora_modules_to_save lm_head.")
-        _check_names("lora_target_modules", targets, layers)
+        _check_names("lora_target_modules", targets, layers + [expert_adapter.TARGET] * has_experts)
     owners = [name for name, module in modules.items() if next(module.parameters(), None) is not None]
     _check_names("lora_modules_to_save", whole, owners)
     tied = [name for name, module in modules.items() if module in (head, skeleton.get_input_embeddings())]
@@ -94,6 +106,7 @@ def _new(config: TrainConfig, skeleton: PreTrainedModel) -> LoraConfig:
         exclude_modules=unfit if unfit and targets == ["all-linear"] else None,
         modules_to_save=whole or None,
         ensure_weight_tying=is_tied and any(_matches(name, tied) for name in whole),
+        **on_experts,
     )
 
 

@@ -13,7 +13,7 @@ from fa2_recipes.attention.interface import packing_obstacle
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.data.tokens.special import embedding_rows
 from fa2_recipes.errors import InputError, first_line
-from fa2_recipes.models import adapters, classes, towers, vocabulary, weights
+from fa2_recipes.models import adapters, classes, expert_adapter, towers, vocabulary, weights
 from fa2_recipes.precision.policy import four_bit_layers
 
 
@@ -46,6 +46,7 @@ def load(config: TrainConfig, dtype: torch.dtype, *, reward: bool = False) -> Pr
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     size = f"{trainable:,} weights train; the base has {empty.num_parameters():,}"
     console.say("model", f"{hub.base_name(config)}, {config.method}: {size}")
+    expert_adapter.explain(config, model)
     if isinstance(empty, towers.WithoutTowers):
         names = ", ".join(name.rpartition(".")[2] for name in empty.towers)
         console.say("towers", f"only the text model is loaded; a saved model gets the rest unchanged ({names})")
