@@ -22,6 +22,8 @@ class Options:
     """A token sees this many tokens, itself included."""
     softcap: float | None = None
     dropout: float = 0.0
+    sinks: Tensor | None = None
+    """One more score for each head, which takes its share of the softmax and has no value."""
 
 
 def attend(backend: str, query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options) -> Tensor:
@@ -53,6 +55,8 @@ def attend_with_logsumexp(
 
 
 def unsupported(backend: str, options: Options) -> str | None:
+    if options.sinks is not None and backend != "eager":
+        return "attention sinks"
     if options.softcap and backend in ("torch_flash", "sdpa"):
         return "soft-capping"
     return "attention dropout" if options.dropout and backend == "torch_flash" else None
@@ -130,8 +134,10 @@ def _eager(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tenso
     if options.softcap:
         scores = options.softcap * torch.tanh(scores / options.softcap)
     scores = scores.masked_fill(~_visible(query, key, options.window), -torch.inf)
-    weights = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32)).to(value.dtype)
-    return dropout(weights, options.dropout) @ value
+    if options.sinks is not None:
+        scores = torch.cat([scores, options.sinks[:, None, None].expand(*scores.shape[:3], 1)], dim=3)
+    weights = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32))[..., : key.size(2)]
+    return dropout(weights.to(value.dtype), options.dropout) @ value
 
 
 BACKENDS: dict[str, Callable[[Tensor, Tensor, Tensor, Layout, Options], Tensor]] = {

@@ -48,6 +48,8 @@ def _needs(model: PreTrainedModel) -> tuple[int, Options]:
 
 
 def _model_obstacle(backend: str, model: PreTrainedModel, packed: bool) -> str | None:
+    if backend != "eager" and any(getattr(module, "sinks", None) is not None for module in model.modules()):
+        return "only eager attention has sinks"
     if packed or backend == "eager":
         return None
     if backend == "torch_flash":

@@ -91,9 +91,10 @@ def _forward(
     # No mask function is registered under our name, so transformers builds no mask: the layout stands in for it.
     if "packed_layout" not in kwargs:
         raise _Unpackable("its layers do not hand their arguments on to attention")
-    if attention_mask is not None or kwargs.get("s_aux") is not None or kwargs.get("position_bias") is not None:
-        raise _Unpackable("its attention has a mask, a bias or sinks of its own")
-    options = Options(kwargs.get("scaling"), _window(module, kwargs), kwargs.get("softcap"), kwargs.get("dropout", 0.0))
+    if attention_mask is not None or kwargs.get("position_bias") is not None:
+        raise _Unpackable("its attention has a mask or a bias of its own")
+    scale, softcap, sinks = map(kwargs.get, ("scaling", "softcap", "s_aux"))
+    options = Options(scale, _window(module, kwargs), softcap, kwargs.get("dropout", 0.0), sinks)
     if query.is_meta:
         raise _Reached
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))

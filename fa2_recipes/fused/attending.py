@@ -1,8 +1,9 @@
 """Attention's kernels for the fused blocks, with a backward pass that writes into the blocks' buffers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,8 +16,8 @@ from fa2_recipes.ops import attention_backward, attention_forward, row_sums, seg
 
 TRITON = "triton"
 
-Backward = Callable[[Tensor, Tensor, Tensor], None]
-"""Takes the output's gradient, and then fills those of `query` and of `key_value`."""
+Backward = Callable[[Tensor, Tensor, Tensor], Tensor | None]
+"""Takes the output's gradient, and fills those of `query` and of `key_value`. Returns that of sinks that train."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Kernels:
 
     def forward(self, query: Tensor, key_value: Tensor, layout: Layout, options: Options) -> Tensor:
         key_value = layout.gather(key_value)
-        if self.backend == TRITON:
+        if self.backend == TRITON or (self.own_backward and options.sinks is not None):
             return self._with_logsumexp(query, key_value, layout, options)[0]
         key, value = key_value.chunk(2, dim=1)
         return attend_gathered(self.backend, query, key, value, layout, options)
@@ -46,31 +47,40 @@ class Kernels:
         backward: Backward
         if self.own_backward:
             out, logsumexp = self._with_logsumexp(query, key_value, layout, options)
-            backward = partial(attention_backward.kernel, query, key_value, out, logsumexp, layout, *_numbers(options))
+            backward = partial(_by_kernel, (query, key_value, out, logsumexp, layout), options)
         else:
             q, k, v = (states.detach().requires_grad_() for states in (query, *key_value.chunk(2, dim=1)))
             with torch.enable_grad():
                 out = attend_gathered(self.backend, q, k, v, layout, options)
-            backward = partial(_by_autograd, out, (q, k, v))
+            sinks = [options.sinks] if options.sinks is not None and options.sinks.requires_grad else []
+            backward = partial(_by_autograd, out, (q, k, v, *sinks))
         return out, partial(_by_token, backward, layout) if layout.shares_keys else backward
 
     def _with_logsumexp(
         self, query: Tensor, key_value: Tensor, layout: Layout, options: Options
     ) -> tuple[Tensor, Tensor]:
+        if options.sinks is not None:
+            # With the sink in both results, the usual backward pass is right for the queries, keys and values.
+            out, logsumexp = self._with_logsumexp(query, key_value, layout, replace(options, sinks=None))
+            with_sinks = torch.logaddexp(logsumexp, options.sinks.float()[:, None])
+            return out.mul_((logsumexp - with_sinks).exp_().T[..., None]), with_sinks
         if self.backend == TRITON:
             return attention_forward.kernel(query, key_value, layout, *_numbers(options))
         key, value = key_value.chunk(2, dim=1)
         return attend_with_logsumexp(self.backend, query, key, value, layout, options)
 
 
-def choose(is_free: bool, backend: str, dtype: torch.dtype, head_size: int, softcap: float | None) -> Kernels:
+def choose(
+    is_free: bool, backend: str, dtype: torch.dtype, head_size: int, softcap: float | None, has_sinks: bool
+) -> Kernels:
     """The kernels for one layer. `backend` serves every layer, and does both passes unless the choice `is_free`."""
     device = hardware.device()
-    if not is_free:
+    # The backward pass of FlashAttention's libraries cannot be told of sinks.
+    if not is_free or (has_sinks and not segments.suits(device, dtype, head_size)):
         return Kernels(backend)
     for flash in [backend] if backend in FLASH else FLASH:
         if kernel_obstacle(flash, dtype, head_size, Options(softcap=softcap)) is None:
-            return Kernels(flash, attention_backward.is_faster(device, dtype, head_size))
+            return Kernels(flash, has_sinks or attention_backward.is_faster(device, dtype, head_size))
     return Kernels(TRITON, own_backward=True) if segments.suits(device, dtype, head_size) else Kernels(backend)
 
 
@@ -79,13 +89,24 @@ def _numbers(options: Options) -> tuple[float, int | None, float | None]:
     return options.scale, options.window, options.softcap
 
 
-def _by_token(backward: Backward, layout: Layout, d_out: Tensor, d_query: Tensor, d_key_value: Tensor) -> None:
+def _by_token(backward: Backward, layout: Layout, d_out: Tensor, d_query: Tensor, d_key_value: Tensor) -> Any:
     by_segment = d_key_value.new_empty(len(layout.index), *d_key_value.shape[1:])
-    backward(d_out, d_query, by_segment)
+    d_sinks = backward(d_out, d_query, by_segment)
     row_sums.add_up(by_segment.flatten(1), layout.uses, layout.use_offsets, d_key_value.flatten(1))
+    return d_sinks
 
 
-def _by_autograd(out: Tensor, inputs: tuple[Tensor, ...], d_out: Tensor, d_query: Tensor, d_key_value: Tensor) -> None:
+def _by_kernel(forward: tuple[Any, ...], options: Options, d_out: Tensor, d_query: Tensor, d_key_value: Tensor) -> Any:
+    query, key_value, out, logsumexp, layout = forward
+    attention_backward.kernel(query, key_value, out, logsumexp, layout, *_numbers(options), d_out, d_query, d_key_value)
+    if options.sinks is None or not options.sinks.requires_grad:
+        return None
+    shares = (options.sinks.float()[:, None] - logsumexp).exp()
+    return -(shares.T * (out * d_out).sum(2, dtype=torch.float32)).sum(0)
+
+
+def _by_autograd(out: Tensor, inputs: tuple[Tensor, ...], d_out: Tensor, d_query: Tensor, d_key_value: Tensor) -> Any:
     grads = torch.autograd.grad(out, inputs, d_out)
-    for target, grad in zip((d_query, *d_key_value.chunk(2, dim=1)), grads, strict=True):
+    for target, grad in zip((d_query, *d_key_value.chunk(2, dim=1)), grads[:3], strict=True):
         target.copy_(grad)
+    return next(iter(grads[3:]), None)

@@ -1,6 +1,6 @@
 """Attention as a block: the merged projection, the heads' norms and rotary embedding, and the output projection."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -82,6 +82,10 @@ class AttentionBlock(Block):
             if self._groups and part.query_scale is None:
                 self._groups = [_Heads(slice(q + k), slice(q + k), None, False, 1)]
         self.trainable += [weight for group in self._groups if group.norm for weight in group.norm.trainable]
+        self.needs = self.head_size, self.options.softcap, part.sinks is not None
+        """What decides its kernels."""
+        if part.sinks and getattr(module, part.sinks).requires_grad:
+            self.trainable.append((module, part.sinks))
 
     def forwards(self, context: Context) -> Forwards:
         def forward(hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], **_: Any) -> tuple[Any, None]:
@@ -102,8 +106,9 @@ class AttentionBlock(Block):
         query, key_value = self._split(states)
         if self._stores:
             call.second_output = key_value.clone()
-        inputs = query, call.extra if self._reuses else key_value, context.packed.layout, self.options
-        kernels = context.kernels(self.head_size, self.options.softcap)
+        options = replace(self.options, sinks=self._sinks) if self._part.sinks else self.options
+        inputs = query, call.extra if self._reuses else key_value, context.packed.layout, options
+        kernels = context.kernels(*self.needs)
         attended, backward = kernels.with_backward(*inputs) if keep else (kernels.forward(*inputs), None)
         attended = attended.detach().flatten(1)
         if self.narrows:
@@ -127,7 +132,9 @@ class AttentionBlock(Block):
             d_states = d_raw.new_empty(tokens, self._head_count, self.head_size)
         d_query, d_key_value = self._split(d_states)
         d_extra = call.extra.new_empty(call.extra.shape) if self._reuses else None
-        backward(self._by_head(d_attended), d_query, d_key_value if d_extra is None else d_extra)
+        d_sinks = backward(self._by_head(d_attended), d_query, d_key_value if d_extra is None else d_extra)
+        if d_sinks is not None:
+            grads[self._sinks] = d_sinks
         del backward, attended, d_attended
         if self._stores:
             d_key_value += d_second
@@ -153,11 +160,15 @@ class AttentionBlock(Block):
             working=attention_grads(queries, keys, units) + units.value * (states + gathered),
         )
 
+    @property
+    def _sinks(self) -> Tensor:
+        return getattr(self.module, str(self._part.sinks))
+
     def _angles(self, context: Context, cos: Tensor, sin: Tensor) -> tuple[rotary.Angles, rotary.Angles]:
         """Those of the queries and of the keys. Layers with the same rotary table share them."""
         if cos not in context.forward_only:
-            interleaved = self._part.rotary_pairs == "neighbours"
-            queries = keys = rotary.Angles(cos[0].chunk(2, dim=1)[0], sin[0].chunk(2, dim=1)[0], interleaved)
+            interleaved, pairs = self._part.rotary_pairs == "neighbours", cos.size(2) // self._part.rotary_copies
+            queries = keys = rotary.Angles(cos[0, :, :pairs], sin[0, :, :pairs], interleaved)
             if self._part.query_scale:
                 scale = self._part.query_scale(self.module, context.packed.position_ids[0])[:, None]
                 queries = rotary.Angles(keys.cos * scale, keys.sin * scale, interleaved)

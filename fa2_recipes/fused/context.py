@@ -26,8 +26,8 @@ class Context:
     recomputed: int
     """The first so many layers keep only their input for the backward pass."""
     offloader: Offloader | None
-    kernels: Callable[[int, float | None], Kernels]
-    """Attention's kernels for a head size and a soft cap."""
+    kernels: Callable[..., Kernels]
+    """Attention's kernels for an `AttentionBlock`'s `needs`."""
     forward_only: dict[Any, Any] = field(default_factory=dict)
     """What one block leaves for a later one. It is cleared after the forward pass."""
     _grad: Wide | None = None

@@ -67,8 +67,8 @@ class FusedModel:
         self._has_dropout = any(projection.rate for projection, _ in self.projections())
         self._adapted, self._cached, self._has_buffers = True, 0, False
 
-    def choose_kernels(self, choose: Callable[[int, float | None], Kernels]) -> None:
-        """Before the first pass. `choose` gives attention's kernels for a head size and a soft cap."""
+    def choose_kernels(self, choose: Callable[..., Kernels]) -> None:
+        """Before the first pass. `choose` gives attention's kernels for an `AttentionBlock`'s `needs`."""
         self._kernels = functools.cache(choose)
 
     def projections(self) -> Iterator[tuple[Projection, bool]]:
@@ -80,7 +80,7 @@ class FusedModel:
     def attention_kernels(self) -> dict[int, Kernels]:
         """For each head size."""
         blocks = (block for layer in self.layers for block in layer.blocks if isinstance(block, AttentionBlock))
-        return {block.head_size: self._kernels(block.head_size, block.options.softcap) for block in blocks}
+        return {block.head_size: self._kernels(*block.needs) for block in blocks}
 
     def adapter_is_blank(self) -> bool:
         """Whether the model is its base: nothing trains but the blocks' LoRA, and every B is zero."""

@@ -36,9 +36,13 @@ class Attention(Part):
     norms_over: Literal["head", "all heads"] = "head"
     rotary_pairs: Literal["halves", "neighbours"] = "halves"
     """Which two values of a head rotate together. The width of the model's rotary table says how many do."""
+    rotary_copies: int = 2
+    """How often the rotary table holds each angle."""
     rotates: Callable[[Any], bool] = lambda _: True
     window: Callable[[Any], int | None] = lambda _: None
     softcap: Callable[[Any], float | None] = lambda _: None
+    sinks: str | None = None
+    """The module's weight that gives each head one more score in its softmax."""
     query_scale: Callable[[Any, Tensor], Tensor] | None = None
     """A factor for the queries at each of the given positions."""
     stores_keys: Callable[[Any], str | None] = lambda _: None
