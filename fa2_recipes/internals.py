@@ -55,6 +55,16 @@ def set_checkpointing(layer: Any, is_on: bool, function: Callable[..., Any]) -> 
     layer.gradient_checkpointing, layer._gradient_checkpointing_func = is_on, function
 
 
+def activate_experts(experts: Any, rows: torch.Tensor) -> torch.Tensor:
+    """What a module of experts does between its two projections."""
+    return experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows)
+
+
+def finish_experts(experts: Any, rows: torch.Tensor, expert_ids: torch.Tensor) -> torch.Tensor:
+    """What it does after them."""
+    return experts._apply_post_expert_norm(rows, expert_ids) if experts.has_post_expert_norm else rows
+
+
 def has_autocast(model: Any) -> bool:
     """Whether accelerate has prepared the model, which wraps its forward pass in autocast."""
     return getattr(model, "_is_accelerate_prepared", False)

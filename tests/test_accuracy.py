@@ -8,7 +8,7 @@ import math
 import pytest
 import tiny
 import torch
-from test_blocks import EXPERTS, FAMILIES, SETTINGS
+from test_blocks import FAMILIES, SETTINGS
 
 from fa2_recipes import dpo, reward, sft
 from fa2_recipes.batching.rows import fetch
@@ -37,7 +37,7 @@ def three_ways(flags_for, rows_of, tmp_path):
 
     def build(recipe, family="llama", shape=None, **changes):
         model = tiny.save_model(tmp_path / "model", family, torch.bfloat16, **shape or HEADS.get(family, {}))
-        more = ["router_aux_loss_coef=0"] * (family in EXPERTS) + ["disable_dropout=false"] * (recipe is not sft)
+        more = ["router_aux_loss_coef=0"] * (recipe is not reward) + ["disable_dropout=false"] * (recipe is not sft)
         flags = dict(model=model, data=rows_of("sft" if recipe is sft else "dpo", 64), trainer_args=more or None)
         ways = ("fp32", "bf16", "bf16")
         trainers = [tiny.trainer_of(recipe, **flags_for(recipe, **flags | changes, precision=way)) for way in ways]

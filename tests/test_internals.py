@@ -8,6 +8,7 @@ from pathlib import Path
 import accelerate.accelerator
 import pytest
 from transformers import configuration_utils, modeling_layers, modeling_utils, trainer
+from transformers.integrations import moe
 
 from fa2_recipes import internals
 
@@ -24,7 +25,7 @@ NAMES = private_names(internals.__file__)
 
 @pytest.mark.parametrize("name", sorted(NAMES))
 def test_each_name_exists(name):
-    modules = (configuration_utils, modeling_layers, modeling_utils, trainer, accelerate.accelerator)
+    modules = (configuration_utils, modeling_layers, modeling_utils, moe, trainer, accelerate.accelerator)
     assert any(re.search(rf"\b{name}\b", inspect.getsource(module)) for module in modules)
 
 

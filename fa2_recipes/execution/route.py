@@ -43,8 +43,6 @@ def choose(model: nn.Module, config: TrainConfig, objective: Objective) -> Route
     family, text = families.of(base.config), base.config.get_text_config()
     if family is None or base.is_remote_code():
         return Route("packed", f"the {text.model_type} family has no description for the fused blocks")
-    if feature := family.undescribed(text):
-        return Route("packed", f"the fused blocks do not cover {feature}")
     if parallel.named(config.strategy).owns_gradients:
         return Route("packed", f"the fused blocks do not run under --strategy {config.strategy}")
     if obstacle := _triton_obstacle():

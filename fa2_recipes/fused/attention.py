@@ -70,9 +70,10 @@ class AttentionBlock(Block):
         targets = [slice(q), slice(q, q + k), slice(q + k, q + 2 * k)]
         sources = [*targets[:2], targets[1 if self._values_from_keys else 2]]
         tables = (0, 1, None) if part.rotates(module) else (None, None, None)
+        norms = [getattr(module, name, None) if name else None for name in part.norms]
         self._groups = [
-            _Heads(source, target, Norm(getattr(module, name), family.norm_offset) if name else None, over_all, table)
-            for source, target, name, table in zip(sources[: 3 if k else 1], targets, part.norms, tables, strict=False)
+            _Heads(source, target, Norm(norm, family.norm_offset) if norm else None, over_all, table)
+            for source, target, norm, table in zip(sources[: 3 if k else 1], targets, norms, tables, strict=False)
             for over_all in [part.norms_over == "all heads"]
         ]
         # A norm needs its input for the backward pass. Without norms the heads are rotated where they lie.

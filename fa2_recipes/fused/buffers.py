@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fa2_recipes.fused.frozen import Frozen, form_of
 from fa2_recipes.fused.projection import Projection
+from fa2_recipes.fused.stack import StackProjection
 from fa2_recipes.ops import cells
 
 
@@ -26,7 +27,7 @@ class Slot:
 class Loader:
     """Fills a slot for one layer in two launches. One for each matrix would take a slow host longer than the GPU."""
 
-    def __init__(self, projections: list[Projection], slot: Slot) -> None:
+    def __init__(self, projections: list[Projection | StackProjection], slot: Slot) -> None:
         # A slot that pointed back at its loader would hold its memory until the garbage is collected.
         self.slot, self._mark = slot, object()
         self._projections, self._ranks = projections, [projection.ranks for projection in projections]

@@ -7,13 +7,20 @@ from typing import Any
 from peft.tuners.lora import LoraLayer
 from transformers import PreTrainedModel
 
-from fa2_recipes.fused.linear import Linear, in_use, uncovered
-from fa2_recipes.models.families.description import Attention, DeltaNet, Family, LayerInput, Mlp, Part
+from fa2_recipes.fused.linear import ADAPTER, Linear, in_use, uncovered
+from fa2_recipes.models import experts
+from fa2_recipes.models.families.description import Attention, DeltaNet, Experts, Family, LayerInput, Mlp, Part
 
 ACTIVATIONS = {"silu": False, "swish": False, "gelu_pytorch_tanh": True, "gelu_new": True}
 """Those that the kernels have, and whether each is GELU."""
 
-_NAMES = {Attention: "attention", DeltaNet: "the delta net", Mlp: "the MLP", LayerInput: "the per-layer input"}
+_NAMES = {
+    Attention: "attention",
+    DeltaNet: "the delta net",
+    Mlp: "the MLP",
+    Experts: "the experts",
+    LayerInput: "the per-layer input",
+}
 
 
 @dataclass
@@ -60,10 +67,15 @@ def stock_parts(layers: list[list[Found]]) -> list[str]:
 
 def _parts(layer: Any, family: Family) -> list[Part]:
     has_own_input = family.layer_input and hasattr(layer, family.layer_input.output)
-    return [family.mixer(layer), family.mlp, *([family.layer_input] if family.layer_input and has_own_input else [])]
+    feed_forward: list[Part] = [family.mlp]
+    if family.experts and family.experts.stacks in dict(layer.named_modules()):
+        feed_forward = [*filter(None, [family.experts.beside]), family.experts]
+    return [family.mixer(layer), *feed_forward, *([family.layer_input] if family.layer_input and has_own_input else [])]
 
 
 def _find(layer: Any, part: Part, family: Family, config: Any) -> Found:
+    if isinstance(part, Experts):
+        return Found(part, [], [], next(_experts_obstacles(layer, part, family.activation(config)), None))
     module = in_use(layer.get_submodule(part.module))
     if not all(hasattr(module, name) for name in (part.inputs[0], part.output)):
         return Found(part, [], [], "its experts" if hasattr(module, "experts") else "its unknown projections")
@@ -80,3 +92,13 @@ def _find(layer: Any, part: Part, family: Family, config: Any) -> Found:
             yield f"the activation {family.activation(config)}"
 
     return Found(part, inputs, output, next(obstacles(), None))
+
+
+def _experts_obstacles(layer: Any, part: Experts, activation: str) -> Iterator[str]:
+    stacks = experts.stacks(layer.get_submodule(part.stacks))
+    if not stacks:
+        yield "their trainable copy"
+    elif not part.clamp(stacks[0].owner) and activation not in ACTIVATIONS:
+        yield f"the activation {activation}"
+    if any(list(stack.adapter.lora_A) != [ADAPTER] for stack in stacks if stack.adapter):
+        yield "several adapters"

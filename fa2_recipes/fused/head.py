@@ -1,4 +1,4 @@
-"""The final norm, and the output head with its log-softmax. The logits never exist all at once."""
+"""The output head with its log-softmax. The logits never exist all at once."""
 
 import math
 from collections.abc import Iterator
@@ -7,18 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fa2_recipes.fused.context import Context
-from fa2_recipes.fused.norm import Norm
-from fa2_recipes.fused.projection import Grads
-from fa2_recipes.ops import log_softmax, rms_norm
+from fa2_recipes.ops import log_softmax
 
 Transform = tuple[float, float | None]
 """The logits' scale and soft cap."""
-
-
-def final_norm(norm: Norm, context: Context, x: Tensor) -> Tensor:
-    """`x` is `[1, tokens, hidden]`. The result has the compute dtype."""
-    return _FinalNorm.apply(norm, context, x, *(getattr(owner, name) for owner, name in norm.trainable))
 
 
 def score_tokens(
@@ -106,23 +98,3 @@ class _TrainedHead(torch.autograd.Function):
             else:
                 d_weight.addmm_(d_logits.T.float(), scaled[rows].float())
         return _scaled(directions, grad), d_weight, None, None, None
-
-
-class _FinalNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, norm: Norm, context: Context, x: Tensor, *weights: Tensor) -> Tensor:
-        hidden = x.new_empty(x.shape, dtype=context.dtype)
-        rms_norm.forward(x[0], norm.now, hidden[0])
-        ctx.norm, ctx.context, ctx.weights = norm, context, weights
-        ctx.save_for_backward(x)
-        return hidden
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-        x, context, ctx.context = ctx.saved_tensors[0][0], ctx.context, None
-        if context.offloader:
-            context.offloader.prefetch()
-        grads: Grads = {}
-        dx = context.new_grad(x)
-        ctx.norm.backward(dy[0].contiguous(), x, None, dx, grads)
-        return None, None, dx[None], *(grads[weight] for weight in ctx.weights)

@@ -18,15 +18,12 @@ from fa2_recipes.fused.attention import AttentionBlock
 from fa2_recipes.fused.block import Forwards
 from fa2_recipes.fused.buffers import Slot
 from fa2_recipes.fused.context import Context
-from fa2_recipes.fused.head import final_norm, score_tokens
+from fa2_recipes.fused.head import score_tokens
 from fa2_recipes.fused.layer import Layer
 from fa2_recipes.fused.norm import Norm
 from fa2_recipes.fused.offload import Offloader
-from fa2_recipes.fused.projection import Projection
+from fa2_recipes.fused.projection import ALIGNMENT, Projection
 from fa2_recipes.models.families.description import Family
-
-# Rows of a buffer stay aligned to 128 bytes, and the products' inner dimension to a whole tile.
-_ALIGNMENT = 64
 
 
 class FusedModel:
@@ -47,12 +44,13 @@ class FusedModel:
         found = coverage.survey(base, family)
         groups = (group for parts in found for one in parts if not one.obstacle for group in (one.inputs, one.output))
         rank = max(sum(member.rank for member in group) for group in groups)
-        self._spare = -(-rank // _ALIGNMENT) * _ALIGNMENT
+        self._spare = -(-rank // ALIGNMENT) * ALIGNMENT
         self.layers = [
             Layer(module, index, family, parts, self._spare, dtype)
             for index, (module, parts) in enumerate(zip(self._decoder.layers, found, strict=True))
         ]
-        self.is_whole = not any(one.obstacle for parts in found for one in parts)
+        self.is_whole = all(one.inputs and not one.obstacle for parts in found for one in parts)
+        """Whether no stock linear layer runs."""
         self._narrows = scored_only and self.layers[-1].can_narrow
         for block in self.layers[-1].blocks:
             # The last layer's input is needed again at once.
@@ -60,7 +58,7 @@ class FusedModel:
         self._norm = Norm(self._decoder.norm, family.norm_offset)
         config = base.config.get_text_config()
         self._transform = float(family.logit_scale(config)), family.logit_softcap(config)
-        self._halves = [half for projection, _ in self.projections() for half in projection.halves]
+        self._halves = [half for layer in self.layers for one in layer.buffered for half in one.halves]
         self.recomputed, self.offload = 0, False
         self.seed: int | None = None
         """Fixes the dropout masks, and turns dropout on outside training too."""
@@ -145,7 +143,7 @@ class FusedModel:
         return score_tokens(hidden, weight, targets, self._transform, packed.input_ids.size(1))
 
     def _final_norm(self, context: Context, x: Tensor) -> Tensor:
-        return final_norm(self._norm, context, x if self._narrows else x.index_select(1, context.packed.scored))
+        return self._norm(x if self._narrows else x.index_select(1, context.packed.scored), context, is_final=True)
 
     def _next_seed(self) -> int | None:
         if self.seed is not None or not (self._has_dropout and self._decoder.training):

@@ -24,6 +24,9 @@ from fa2_recipes.ops.lora_dropout import Masks
 Grads = dict[Tensor, Tensor]
 """The gradient of each trainable weight."""
 
+# Rows of a buffer stay aligned to 128 bytes, and the products' inner dimension to a whole tile.
+ALIGNMENT = 64
+
 
 class Wide(NamedTuple):
     """Activations with spare columns, and views of the two parts. Without such columns, `low` is None."""
@@ -34,8 +37,13 @@ class Wide(NamedTuple):
 
     @staticmethod
     def empty(like: Tensor, tokens: int, width: int, spare: int, dtype: torch.dtype) -> "Wide":
-        whole = like.new_empty(tokens, width + spare, dtype=dtype)
-        return Wide(whole, *whole.split_with_sizes([width, spare], dim=1)) if spare else Wide(whole, whole, None)
+        return Wide.of(like.new_empty(tokens, width + spare, dtype=dtype), spare)
+
+    @staticmethod
+    def of(whole: Tensor, spare: int) -> "Wide":
+        if not spare:
+            return Wide(whole, whole, None)
+        return Wide(whole, *whole.split_with_sizes([whole.size(1) - spare, spare], dim=1))
 
 
 @dataclass(slots=True)

@@ -69,8 +69,8 @@ def stock_mlp(config: Any, modules: Iterable[nn.Module], units: Units) -> Sizes:
 def stock_layer(config: Any, model: nn.Module, units: Units) -> Sizes:
     """An average layer of `model`, recomputed as a whole."""
     parts = Sizes.of_layer([stock_attention(config, (), units), stock_mlp(config, (), units)])
-    boundary, adapters = units.stream * config.hidden_size, _adapters(model.modules(), units) / config.num_hidden_layers
-    return Sizes(parts.kept + adapters, boundary, parts.working, offloadable=boundary)
+    boundary, dropped = units.stream * config.hidden_size, adapters(model.modules(), units) / config.num_hidden_layers
+    return Sizes(parts.kept + dropped, boundary, parts.working, offloadable=boundary)
 
 
 def _stock(config: Any, modules: Iterable[nn.Module], units: Units, kept: float, working: float) -> Sizes:
@@ -78,10 +78,10 @@ def _stock(config: Any, modules: Iterable[nn.Module], units: Units, kept: float,
     hidden = config.hidden_size
     # A norm keeps its input in fp32, and more copies when its own weight trains.
     norm = (1.5 * units.value + (4 if units.stream == units.value else 11)) * hidden
-    return Sizes(kept + norm + _adapters(modules, units), units.stream * hidden, working + 12 * hidden)
+    return Sizes(kept + norm + adapters(modules, units), units.stream * hidden, working + 12 * hidden)
 
 
-def _adapters(modules: Iterable[nn.Module], units: Units) -> float:
+def adapters(modules: Iterable[nn.Module], units: Units) -> float:
     """Dropout keeps its result and its mask, and DoRA two products."""
     total = 0
     for linear in (Linear(module) for module in modules if isinstance(module, LoraLayer)):

@@ -1,10 +1,12 @@
 """A part of a layer that no block covers. It runs as it is, but is recomputed when its layer is."""
 
+from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from fa2_recipes.architecture import replaced_forwards
 from fa2_recipes.fused import sizes
 from fa2_recipes.fused.block import Forwards, unchanged
 from fa2_recipes.fused.context import Context
@@ -19,14 +21,21 @@ class StockPart:
         self._estimate = sizes.stock_attention if isinstance(part, Attention) else sizes.stock_mlp
 
     def forwards(self, context: Context) -> Forwards:
-        if self._index >= context.recomputed:
-            return {}
-        module, norm = self._module.forward, self._norm.forward if self._norm else unchanged
-
-        def forward(hidden_states: Tensor, **kwargs: Any) -> Any:
-            return checkpoint(lambda x: module(norm(x), **kwargs), hidden_states, use_reentrant=False)
-
-        return {self._module: forward} | ({self._norm: unchanged} if self._norm else {})
+        return recomputed(self._module, self._norm, {}) if self._index < context.recomputed else {}
 
     def sizes(self, units: sizes.Units) -> sizes.Sizes:
         return self._estimate(self._config, self._module.modules(), units)
+
+
+def recomputed(module: nn.Module, norm: nn.Module | None, forwards: Forwards) -> Forwards:
+    """Makes `module(norm(x))` keep only `x` for the backward pass. Both times it runs with `forwards`."""
+    inner = {one: one.forward for one in (module, norm) if one} | forwards
+
+    def run(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        with replaced_forwards(inner):
+            return inner[module](inner[norm](x) if norm else x, *args, **kwargs)
+
+    def forward(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return checkpoint(partial(run, **kwargs), hidden_states, *args, use_reentrant=False)
+
+    return {module: forward} | ({norm: unchanged} if norm else {})

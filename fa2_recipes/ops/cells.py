@@ -12,14 +12,23 @@ _BLOCK = 1024
 
 def writer(cells: list[Tensor], sources: list[Tensor]) -> Callable[[], object]:
     """Each call of the result copies what the sources hold then."""
-    if cells and cells[0].is_cuda and all(source.is_contiguous() for source in sources):
-        return kernel(cells, sources)
-    return partial(reference, cells, sources)
+    pairs = list(zip(cells, sources, strict=True))
+    matrices = [pair for pair in pairs if _suits(*pair)]
+    others = [pair for pair in pairs if not _suits(*pair)]
+    rest = partial(reference, [cell for cell, _ in others], [source for _, source in others])
+    if not matrices:
+        return rest
+    launch = kernel([cell for cell, _ in matrices], [source for _, source in matrices])
+    return (lambda: (launch(), rest())) if others else launch
+
+
+def _suits(cell: Tensor, source: Tensor) -> bool:
+    return cell.is_cuda and cell.dim() == 2 and cell.stride(1) == 1 and source.is_contiguous()
 
 
 def reference(cells: list[Tensor], sources: list[Tensor]) -> None:
     for cell, source in zip(cells, sources, strict=True):
-        cell.copy_(source)
+        cell.copy_(source.view_as(cell))
 
 
 def kernel(cells: list[Tensor], sources: list[Tensor]) -> Callable[[], object]:

@@ -13,19 +13,19 @@ from torch import Tensor, int32
 _WORDS = 512
 
 Job = tuple[Tensor, Any, Tensor]
-"""Packed weights, their quantization state, and where they go."""
+"""Packed weights, their quantization state, and where they go: a matrix, or a stack of them."""
 
 
 def dequantizer(jobs: list[Job]) -> Callable[[], object]:
     # The kernel takes no blocks that run over the end of a row: no model of any size has them.
-    if jobs and all(out.is_cuda and out.size(1) % state.blocksize == 0 for _, state, out in jobs):
+    if jobs and all(out.is_cuda and out.size(-1) % state.blocksize == 0 for _, state, out in jobs):
         return kernel(jobs)
     return partial(reference, jobs)
 
 
 def reference(jobs: list[Job]) -> None:
     for packed, state, out in jobs:
-        out.copy_(dequantize_4bit(packed, state))
+        out.copy_(dequantize_4bit(packed, state).view(out.shape))
 
 
 def kernel(jobs: list[Job]) -> Callable[[], object]:
@@ -35,7 +35,10 @@ def kernel(jobs: list[Job]) -> Callable[[], object]:
         outer = (state.state2.code, state.state2.absmax, state.offset) if state.nested else (state.code,) * 3
         tensors.append((packed.view(-1).view(int32), state.code, state.absmax, *outer, out))
         outer_block = state.state2.blocksize if state.nested else 0
-        shapes.append((out.numel() // 8, out.size(1) // 8, out.stride(0), state.blocksize // 8, outer_block))
+        # The rows that lie between two matrices of a stack.
+        gap = out.stride(0) // out.stride(1) - out.size(1) if out.dim() == 3 else 0
+        rows = (out.size(-1) // 8, out.stride(-2), out.size(-2), gap)
+        shapes.append((out.numel() // 8, *rows, state.blocksize // 8, outer_block))
     starts = (0, *itertools.accumulate(-(-shape[0] // _WORDS) for shape in shapes))
     return partial(_dequantize[(starts[-1],)], tuple(tensors), starts, *zip(*shapes, strict=True), _WORDS)
 
@@ -43,7 +46,7 @@ def kernel(jobs: list[Job]) -> Callable[[], object]:
 @triton.jit
 def _dequantize(  # type: ignore[no-untyped-def]
     tensors, STARTS: tl.constexpr, COUNTS: tl.constexpr, PER_ROW: tl.constexpr, STRIDES: tl.constexpr,
-    PER_BLOCK: tl.constexpr, OUTER: tl.constexpr, WORDS: tl.constexpr,
+    ROWS: tl.constexpr, GAPS: tl.constexpr, PER_BLOCK: tl.constexpr, OUTER: tl.constexpr, WORDS: tl.constexpr,
 ):  # fmt: skip
     for job in tl.static_range(len(tensors)):
         if (tl.program_id(0) >= STARTS[job]) & (tl.program_id(0) < STARTS[job + 1]):
@@ -58,5 +61,8 @@ def _dequantize(  # type: ignore[no-untyped-def]
                 scale = tl.load(outer_code + scale.to(tl.int32)) * outer + tl.load(offset)
             # In each byte the high half comes first.
             values = tl.load(code + ((bits[:, None] >> 4 * (place ^ 1)) & 15)) * scale[:, None]
-            start = (word // PER_ROW[job]).to(tl.int64) * STRIDES[job] + (word % PER_ROW[job]) * 8
+            row = word // PER_ROW[job]
+            if GAPS[job]:
+                row += row // ROWS[job] * GAPS[job]
+            start = row.to(tl.int64) * STRIDES[job] + (word % PER_ROW[job]) * 8
             tl.store(out + start[:, None] + place, values, mask=inside[:, None])

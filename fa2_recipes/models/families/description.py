@@ -32,7 +32,7 @@ class Attention(Part):
     inputs: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
     output: str = "o_proj"
     norms: tuple[str | None, str | None, str | None] = (None, None, None)
-    """The module's norms of the queries, the keys and the values."""
+    """The module's norms of the queries, the keys and the values, where it has them."""
     norms_over: Literal["head", "all heads"] = "head"
     rotary_pairs: Literal["halves", "neighbours"] = "halves"
     """Which two values of a head rotate together. The width of the model's rotary table says how many do."""
@@ -68,12 +68,28 @@ class DeltaNet(Part):
 
 @dataclass(frozen=True, kw_only=True)
 class Mlp(Part):
-    """`output(activation(gate) * up)`. Where a layer has experts in its place, they stay stock."""
+    """`output(activation(gate) * up)`."""
 
     module: str = "mlp"
     norm_before: str | None = "post_attention_layernorm"
     inputs: tuple[str, ...] = ("gate_proj", "up_proj")
     output: str = "down_proj"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts(Part):
+    """A mixture of experts, in the layers that have one. The layer adds its result."""
+
+    module: str = "mlp"
+    norm_before: str | None = "post_attention_layernorm"
+    inputs: tuple[str, ...] = ()
+    output: str = ""
+    stacks: str = "mlp.experts"
+    """The module that holds the stacked weights. It takes the tokens, their experts, and the router's weights."""
+    clamp: Callable[[Any], tuple[float, float] | None] = lambda _: None
+    """The limit and the sharpness of an activation like gpt-oss's. It takes the module of stacks."""
+    beside: Mlp | None = None
+    """The MLP of a layer that has both. Otherwise the experts take the MLP's place."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,14 +111,13 @@ class Family:
     delta_net: DeltaNet | None = None
     """What some layers have in place of attention."""
     mlp: Mlp = Mlp()
+    experts: Experts | None = None
     layer_input: LayerInput | None = None
     norm_offset: float = 0.0
     """The RMS norms multiply by this plus their weight."""
     activation: Callable[[Any], str] = lambda config: config.hidden_act
     logit_scale: Callable[[Any], float] = lambda _: 1.0
     logit_softcap: Callable[[Any], float | None] = lambda _: None
-    undescribed: Callable[[Any], str | None] = lambda _: None
-    """Names a feature of this model that the description does not hold for. Nothing is fused then."""
 
     def mixer(self, layer: Any) -> Part:
         """The part of a decoder layer that mixes its tokens."""

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fa2_recipes.models.families.description import Attention, Family, LayerInput, Mlp, layer_window
+from fa2_recipes.models.families.description import Attention, Experts, Family, LayerInput, Mlp, layer_window
 
 _ATTENTION = Attention(norm_after="post_attention_layernorm", window=layer_window)
 
@@ -34,7 +34,12 @@ _GEMMA_4 = replace(
         norm_after="post_per_layer_input_norm",
     ),
     norm_offset=0.0,
-    undescribed=lambda config: "experts beside the MLP" if getattr(config, "enable_moe_block", False) else None,
+    experts=Experts(
+        module="experts",
+        stacks="experts",
+        norm_before="pre_feedforward_layernorm_2",
+        beside=replace(_GEMMA_2.mlp, norm_after="post_feedforward_layernorm_1", adds_residual=False),
+    ),
 )
 
 FAMILIES = [_GEMMA_2, _GEMMA_3, _GEMMA_4]

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fa2_recipes.models.families.description import Attention, Family, layer_window, model_window
+from fa2_recipes.models.families.description import Attention, Experts, Family, layer_window, model_window
 
 
 def _long_context_scale(module: Any, positions: Tensor) -> Tensor:
@@ -14,7 +14,7 @@ def _long_context_scale(module: Any, positions: Tensor) -> Tensor:
 
 
 FAMILIES = [
-    Family(model_types=("mistral", "mixtral"), attention=Attention(window=model_window)),
+    Family(model_types=("mistral", "mixtral"), attention=Attention(window=model_window), experts=Experts()),
     Family(model_types=("ministral",), attention=Attention(window=layer_window)),
     Family(model_types=("ministral3",), attention=Attention(window=model_window, query_scale=_long_context_scale)),
 ]
