@@ -28,6 +28,7 @@ from fa2_recipes.ops import (
     norm_weight,
     rms_norm,
     rotary,
+    routed_glu,
     row_sums,
     segments,
     tiles,
@@ -297,6 +298,36 @@ def test_dequantize(matrix, widths):
     for weight, (*_, found), (*_, wanted) in zip(weights, ours, theirs, strict=True):
         assert distance(wanted, weight) < 0.2
         assert_close(found, wanted)
+
+
+def test_dequantize_a_stack_beside_a_matrix():
+    torch.manual_seed(0)
+    quantized = quantize_4bit(torch.randn(3 * 40, 128, device=DEVICE), quant_type="nf4", compress_statistics=True)
+    ours, theirs = ([torch.zeros(shape, device=DEVICE) for shape in ((3, 48, 136), (120, 136))] for _ in "12")
+    nf4.kernel([(*quantized, ours[0][:, :40, :128]), (*quantized, ours[1][:, :128])])()
+    nf4.reference([(*quantized, theirs[0][:, :40, :128]), (*quantized, theirs[1][:, :128])])
+    for found, wanted in zip(ours, theirs, strict=True):
+        assert_close(found, wanted)
+
+
+@pytest.mark.parametrize("gate", [routed_glu.Gate(), routed_glu.Gate(gelu=True), routed_glu.Gate(clamp=(0.8, 1.702))])
+@pytest.mark.parametrize("width", [37, 1100])
+def test_routed_glu(matrix, gate, width):
+    gate_up, dy, weights = matrix(2 * width), matrix(width), torch.rand(5, device=DEVICE)
+    exact = [values.double().requires_grad_() for values in (gate_up, weights)]
+    active = gated(exact[0], gate.gelu)
+    if gate.clamp:
+        low, up = exact[0][:, 0::2].clamp(max=0.8), exact[0][:, 1::2].clamp(-0.8, 0.8)
+        active = silu(1.702 * low) / 1.702 * (up + 1)
+    out = active * exact[1][:, None]
+    wanted = (out, out, *torch.autograd.grad(out, exact, dy.double()))
+
+    for way in ("kernel", "reference"):
+        y, again, d_gate_up = matrix(width), matrix(width).copy_(dy), matrix(2 * width)
+        getattr(routed_glu, f"forward_{way}")(gate_up, weights, gate, y)
+        d_weights = getattr(routed_glu, f"backward_{way}")(gate_up, weights, gate, again, d_gate_up)
+        for ours, theirs in zip((y, again, d_gate_up, d_weights), wanted, strict=True):
+            assert_close(ours, theirs)
 
 
 @pytest.mark.parametrize(

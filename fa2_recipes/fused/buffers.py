@@ -31,7 +31,8 @@ class Loader:
         # A slot that pointed back at its loader would hold its memory until the garbage is collected.
         self.slot, self._mark = slot, object()
         self._projections, self._ranks = projections, [projection.ranks for projection in projections]
-        self._first_base, self._bound_to = projections[0].members[0].base, None
+        self._first_base = projections[0].members[0].base
+        self._bound_to: Tensor | None = None
         for projection, buffer in zip(projections, slot.buffers, strict=True):
             projection.use(buffer)
 

@@ -56,7 +56,7 @@ class ExpertsBlock:
         shared = largest(self._config, "shared_expert_intermediate_size") or 0
         shared += (largest(self._config, "n_shared_experts") or 0) * inner
         # The router's logits, and its softmax in fp32. The balancing loss has another.
-        stock = 12 * first.count + units.value * (4 * shared + hidden * bool(shared))
+        stock: float = 12 * first.count + units.value * (4 * shared + hidden * bool(shared))
         stock += sizes.adapters(self._module.modules(), units)
         x = units.stream * hidden
         # The gradients of the two products' outputs, and that of the activation.

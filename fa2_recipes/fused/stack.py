@@ -42,7 +42,8 @@ class StackProjection:
         self.count, *sides = stack.shape
         self.inputs, self.outputs = sides if stack.is_transposed else reversed(sides)
         lora: Any = stack.adapter
-        self.rank, self._scale = (lora.r[ADAPTER], lora.scaling[ADAPTER]) if lora else (0, 1.0)
+        self.rank: int = lora.r[ADAPTER] if lora else 0
+        self._scale: float = lora.scaling[ADAPTER] if lora else 1.0
         self.halves = [lora.lora_A[ADAPTER], lora.lora_B[ADAPTER]] if lora else []
         self.ranks, self.widths = [self.rank], [self.outputs]
         self.spare = -(-(self.rank + self._has_bias) // ALIGNMENT) * ALIGNMENT
