@@ -78,6 +78,7 @@ def save_model(folder, family, dtype=torch.float32, **text_changes):
     for weight in model.parameters():
         if weight.dim() == 1:
             weight.data += 0.1 * torch.randn_like(weight)
+    tiny.lengthen_memory(model)
     for weight in model.parameters():
         weight.data = weight.data.to(dtype)
     model.save_pretrained(folder)

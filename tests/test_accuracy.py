@@ -21,13 +21,18 @@ ROWS = 48
 GPU = pytest.mark.gpu
 LARGER = dict(hidden_size=1024, intermediate_size=2816, num_attention_heads=8, num_key_value_heads=2, head_dim=128)
 LARGER |= dict(num_hidden_layers=8, initializer_range=0.03)
+ODDEST = ("gemma4_text", "qwen3_5_text")
 # The heads of the real models, which decide the kernels.
+QWEN_3_5 = dict(head_dim=256, linear_key_head_dim=128, linear_value_head_dim=128)
 HEADS = {
     "gemma2": dict(head_dim=256),
     "gemma3_text": dict(head_dim=256),
     "gemma4_text": dict(head_dim=256, global_head_dim=512),
     "gemma4_unified_text": dict(head_dim=256, global_head_dim=512),
     "phi3": dict(head_dim=96),
+    "qwen3_5_text": QWEN_3_5,
+    "qwen3_5_moe_text": QWEN_3_5,
+    "qwen3_next": QWEN_3_5,
 }
 
 
@@ -80,11 +85,12 @@ def assert_within_bound(label, exact, stock, fused):
 def cases():
     """Each family with QLoRA, and each other setting on the plainest family and on the oddest."""
     pairs = [(family, "qlora") for family in FAMILIES]
-    pairs += [(family, name) for family in ("llama", "gemma4_text") for name in SETTINGS if name != "qlora"]
+    pairs += [(family, name) for family in ("llama", *ODDEST) for name in SETTINGS if name != "qlora"]
     for family, setting in pairs:
         for recipe in (sft, dpo, *[reward] * (family == "llama" and setting == "qlora")):
             yield pytest.param(family, setting, recipe, marks=GPU, id=f"{family}-{setting}-{recipe.__name__[12:]}")
     yield pytest.param("gemma3_text", "dropout", sft, id="here-sft")
+    yield pytest.param("qwen3_5_text", "qlora", sft, id="here-delta-net", marks=pytest.mark.slow)
     yield pytest.param("llama", "qlora", reward, id="here-reward", marks=pytest.mark.slow)
 
 

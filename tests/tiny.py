@@ -59,6 +59,8 @@ FAMILIES = {
     "gemma4_moe": GEMMA_4
     | dict(model_type="gemma4_text", attention_k_eq_v=True, num_global_key_value_heads=1, hidden_size_per_layer_input=0)
     | dict(enable_moe_block=True, num_experts=4, top_k_experts=2, moe_intermediate_size=64),
+    "qwen3_5_text": SHAPE | DELTA_NET,
+    "qwen3_next": SHAPE | EXPERTS | DELTA_NET | dict(shared_expert_intermediate_size=64),
     "qwen3_5_moe_text": SHAPE | EXPERTS | DELTA_NET | dict(shared_expert_intermediate_size=64),
     # A low limit, which the tiny experts' activations reach.
     "gpt_oss": SHAPE | WINDOWS | dict(num_local_experts=4, num_experts_per_tok=2, swiglu_limit=0.7),
@@ -112,12 +114,22 @@ def save_model(folder, family="llama", dtype=torch.float32, **changes):
         # Gemma 4 does not scale its scores. In a trained model the keys' norm does.
         if family.startswith("gemma4") and name.endswith("k_norm.weight"):
             weight.data *= len(weight) ** -0.5
+    lengthen_memory(model)
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.fill_(0.9)
     model.to(dtype).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def lengthen_memory(model):
+    """A new delta net forgets its state within a few tokens, and its filters are small. Both would hide a leak."""
+    for name, weight in model.named_parameters():
+        if name.endswith("linear_attn.A_log"):
+            weight.data.copy_(torch.linspace(-5, -2, len(weight)))
+        elif name.endswith("linear_attn.conv1d.weight"):
+            weight.data.normal_(std=0.5)
 
 
 def save_rows(path, task, count=24, seed=0):

@@ -74,7 +74,7 @@ def save(shape: str, tokenizer_name: str, folder: Path, quantized: bool = True) 
     torch.manual_seed(0)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    for attention in (layer.self_attn for layer in model.get_decoder().layers):
+    for attention in (layer.self_attn for layer in model.get_decoder().layers if hasattr(layer, "self_attn")):
         # Gemma 4 does not scale its scores. In a trained model the keys' norm does.
         if attention.scaling == 1 and hasattr(attention, "k_norm"):
             attention.k_norm.weight.data.fill_(attention.head_dim**-0.5)

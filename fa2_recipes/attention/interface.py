@@ -22,18 +22,22 @@ class _Unpackable(NotImplementedError):
     """The model's attention needs something that packing does not give it."""
 
 
-def packing_obstacle(model: PreTrainedModel) -> str | None:
+def packing_obstacle(model: PreTrainedModel, packs_delta_nets: bool = False) -> str | None:
     """Why the rows of a packed micro-batch could reach each other in `model`, or None. Needs no weights."""
     config = model.config.get_text_config()
     other_layers = set(getattr(config, "layer_types", None) or ()) - _PACKABLE_LAYERS
+    other_layers -= {"linear_attention"} if packs_delta_nets else set()
     if other_layers:
         return f"it has {', '.join(sorted(other_layers))} layers"
     # A model that does not support FlashAttention may keep anything in its mask, which packing replaces.
-    if model.is_remote_code() or not (model.is_backend_compatible() and internals.supports(model, "flash_attn")):
+    # Those with delta nets use the attention interface without declaring it.
+    uses_interface = packs_delta_nets or model.is_backend_compatible()
+    if model.is_remote_code() or not (uses_interface and internals.supports(model, "flash_attn")):
         return "it has attention code of its own"
     if not all(getattr(owner, "is_causal", True) for owner in (config, *model.get_decoder().modules())):
         return "its attention is not causal"
-    return _dry_run(model) if all(weight.is_meta for weight in model.parameters()) else None
+    # The stock delta nets would warn of their slow scan.
+    return _dry_run(model) if all(weight.is_meta for weight in model.parameters()) and not packs_delta_nets else None
 
 
 class _Reached(Exception):

@@ -15,7 +15,9 @@ class Layout:
     """
 
     def __init__(self, query_lengths: list[int], keys: list[np.ndarray], device: torch.device) -> None:
-        self.query_lengths = query_lengths
+        self.query_lengths, self.device = query_lengths, device
+        self.continued = [int(k[-q - 1]) if len(k) > q else -1 for q, k in zip(query_lengths, keys, strict=True)]
+        """For each segment, the last token that it borrows, or -1."""
         self.key_lengths = [len(sequence) for sequence in keys]
         self.query_offsets = upload(np.cumsum([0, *self.query_lengths], dtype=np.int32), device)
         self.key_offsets = upload(np.cumsum([0, *self.key_lengths], dtype=np.int32), device)

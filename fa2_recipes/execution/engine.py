@@ -30,6 +30,8 @@ class Engine(Runner):
             console.say("attention", f"{self.attention.backend}: {self.attention.reason}")
             for head_size, kernels in self._own_kernels().items():
                 console.say("attention", f"for heads of size {head_size}, {kernels}, which is faster here")
+            if self._scan():
+                console.say("delta net", str(self.delta))
             console.say("path", str(self.route))
             self.footprint, self.workload = memory.needs(
                 self.model, self.config, self.objective, self.route, self.dtype, datasets, processes.count()
@@ -103,6 +105,7 @@ class Engine(Runner):
             "reason": self.route.reason,
             "attention": self.attention.backend,
             "attention_by_head_size": {str(size): str(kernels) for size, kernels in self._own_kernels().items()},
+            **({"delta_net": str(self.delta)} if self._scan() else {}),
             "memory_budget": self.budget,
             "micro_batch_tokens": self.plan.capacity,
             "recomputed_layers": recomputed,
@@ -110,6 +113,10 @@ class Engine(Runner):
             "cached_layers": self.plan.cached,
             "planned_peak_memory": self.plan.highest(self.workload),
         }
+
+    def _scan(self) -> bool:
+        """Whether the model has delta nets that take a scan of our choice."""
+        return self.packed and bool(self.delta.modules)
 
     def _own_kernels(self) -> dict[int, Any]:
         """For each head size at which the fused blocks take other kernels than the back end's."""

@@ -36,7 +36,7 @@ def choose(model: nn.Module, config: TrainConfig, objective: Objective) -> Route
     base = base_of(model)
     if not config.fast:
         return Route("padded", "--fast is false")
-    if obstacle := packing_obstacle(base):
+    if obstacle := packing_obstacle(base, families.has_delta_nets(base.config)):
         return Route("padded", f"the model cannot be packed safely, as {obstacle}")
     if objective.head == "score" and not hasattr(base, "score"):
         return Route("padded", "the model has a score head of its own kind")

@@ -18,7 +18,7 @@ from fa2_recipes.batching.rows import Row
 from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.objective import Objective
-from fa2_recipes.execution import route
+from fa2_recipes.execution import delta_nets, route
 from fa2_recipes.precision.policy import without_input_copies
 
 if TYPE_CHECKING:
@@ -50,6 +50,7 @@ class Runner:
         self.fused: FusedModel | None = None
         self.own_attention = config.attention == "auto"
         """Whether the fused blocks may take our attention kernels where those are better than the back end's."""
+        self.delta = delta_nets.DeltaNets(self.base)
         self._padded = padded
         self._extra = {"output_router_logits": True} if router_logits else {}
         self._stock_layers = _checkpointable(self.base)
@@ -66,6 +67,7 @@ class Runner:
             from fa2_recipes.fused import attending
 
             self.fused = route.fuse(self.model, self.route, self.dtype)
+            self.fused.scan = self.delta.scan
             self.fused.choose_kernels(partial(attending.choose, self.own_attention, self.attention.backend, self.dtype))
 
     def release(self) -> None:
@@ -95,6 +97,7 @@ class Runner:
         """Wraps the forward and backward passes: recomputed layers must find the model as it was."""
         with ExitStack() as stack:
             stack.enter_context(packed_attention(self.base) if self.packed else without_misleading_warnings())
+            stack.enter_context(architecture.replaced_forwards(self.delta.forwards() if self.packed else {}))
             is_all_fused = self.fused is not None and self.fused.is_whole
             if not is_all_fused and self.dtype != torch.float32 and self.config.method == "lora":
                 stack.enter_context(without_input_copies(self.model))

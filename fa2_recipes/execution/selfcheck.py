@@ -41,6 +41,8 @@ def settle(runner: Runner, rows: list[Row]) -> None:
     """Leaves `runner` on the fastest path that agrees with the stock modules."""
     runner.model.eval()
     probes = _probes(rows)
+    if runner.packed and runner.delta.modules:
+        runner.delta.obstacle = _anywhere(runner.delta.kernel_obstacle(runner.dtype))
     while runner.packed and (fault := _fault(runner, probes)):
         kernels = runner.fused.attention_kernels().values() if runner.fused else ()
         if any(processes.gather(any(one.own_backward for one in kernels))):
@@ -48,6 +50,11 @@ def settle(runner: Runner, rows: list[Row]) -> None:
             if not _fault(runner, probes):
                 console.warn(f"attention in Triton failed its self-check, as {fault}; it is left out")
                 break
+        if runner.delta.obstacle is None:
+            runner.delta.obstacle = f"the kernels failed their self-check, as {fault}"
+            if not _fault(runner, probes):
+                break
+            runner.delta.obstacle = None
         reason = f"the {runner.route.path} path failed its self-check, as {fault}"
         if runner.route.path == "fused":
             console.warn(reason)
@@ -96,6 +103,7 @@ def _fault(runner: Runner, rows: list[Row]) -> str | None:
             fault = first_line(error)
         if fault := _anywhere(fault):
             return fault
+        stack.enter_context(runner.delta.stock_in_pytorch())
         wanted = _outcome(runner, lambda: _stock(runner, rows))
         if not all(processes.gather(all(values.isfinite().all() for values in wanted.values()))):
             # The model or the rows are at fault, which the guards will say.

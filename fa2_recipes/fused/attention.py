@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fa2_recipes.attention.backends import Options
@@ -28,7 +29,7 @@ class _Heads:
     """Which of the call's angles they take: 0 for the queries', 1 for the keys'."""
 
     def forward(self, raw: Tensor, states: Tensor, angles: Any) -> None:
-        x, out, norm = raw[:, self.source], states[:, self.target], self.norm.now if self.norm else None
+        x, out, norm = self._read(raw), states[:, self.target], self.norm.now if self.norm else None
         if norm and self.over_all:
             rms_norm.forward(x.flatten(1), norm, out.flatten(1))
             x, norm = out, None
@@ -37,7 +38,7 @@ class _Heads:
     def backward(self, d_states: Tensor, raw: Any, angles: Any, grads: Grads) -> Tensor:
         """Turns these heads of `d_states` into the gradient of their source, and returns them."""
         grad, norm, angles = d_states[:, self.target], self.norm, self._angles(angles)
-        x = raw[:, self.source] if norm else grad
+        x = self._read(raw) if norm else grad
         if norm and (norm.trainable or self.over_all):
             rotary.backward(grad, grad, angles, None, grad)
             if self.over_all:
@@ -48,6 +49,10 @@ class _Heads:
         if norm or angles:
             rotary.backward(grad, x, angles, norm.now if norm else None, grad)
         return grad
+
+    def _read(self, raw: Tensor) -> Tensor:
+        # The kernels take heads that lie side by side.
+        return raw[:, self.source].contiguous() if self.source.step else raw[:, self.source]
 
     def _angles(self, angles: Any) -> rotary.Angles | None:
         return None if self.table is None else angles[self.table]
@@ -64,11 +69,15 @@ class AttentionBlock(Block):
         self._values_from_keys = part.values_from_keys(module) and not self._reuses
         self.head_size = module.head_dim
         q = self._queries = last.inputs // self.head_size
-        k = (first.outputs // self.head_size - q) // (1 if self._values_from_keys else 2)
+        self._gates = slice(1, 2 * q, 2) if part.gates_output else None
+        k = (first.outputs // self.head_size - (2 * q if self._gates else q)) // (1 if self._values_from_keys else 2)
         self._head_count = q + 2 * k
         self._key_heads = q // module.num_key_value_groups
         targets = [slice(q), slice(q, q + k), slice(q + k, q + 2 * k)]
         sources = [*targets[:2], targets[1 if self._values_from_keys else 2]]
+        if self._gates:
+            sources = [slice(0, 2 * q, 2), *(slice(one.start + q, one.stop + q) for one in sources[1:])]
+        self._moves_heads = sources != targets
         tables = (0, 1, None) if part.rotates(module) else (None, None, None)
         norms = [getattr(module, name, None) if name else None for name in part.norms]
         self._groups = [
@@ -77,7 +86,7 @@ class AttentionBlock(Block):
             for over_all in [part.norms_over == "all heads"]
         ]
         # A norm needs its input for the backward pass. Without norms the heads are rotated where they lie.
-        self._in_place = not (self._values_from_keys or any(group.norm for group in self._groups))
+        self._in_place = not (self._moves_heads or any(group.norm for group in self._groups))
         if self._in_place:
             self._groups = [group for group in self._groups if group.table is not None]
             if self._groups and part.query_scale is None:
@@ -111,7 +120,7 @@ class AttentionBlock(Block):
         inputs = query, call.extra if self._reuses else key_value, context.packed.layout, options
         kernels = context.kernels(*self.needs)
         attended, backward = kernels.with_backward(*inputs) if keep else (kernels.forward(*inputs), None)
-        attended = attended.detach().flatten(1)
+        attended = (attended.detach() * raw[:, self._gates].sigmoid() if self._gates else attended.detach()).flatten(1)
         if self.narrows:
             attended = attended.index_select(0, context.packed.scored)
         call.inner = (None if self._in_place else raw, backward, attended) if keep else None
@@ -123,14 +132,18 @@ class AttentionBlock(Block):
         tokens = len(normed.values)
         d_attended = self.last.backward(dy, call.last)
         self.last.add_grads(grads, dy, attended, call.last_low, call.last)
-        if self.narrows:
-            d_attended = d_attended.new_zeros(tokens, self.last.inputs).index_copy_(
-                0, context.packed.scored, d_attended
-            )
+        d_attended = self._for_all_tokens(d_attended, context)
         d_qkv = context.wide(d_attended, tokens, self.first.outputs)
         d_raw = d_states = self._by_head(d_qkv.values)
-        if self._values_from_keys:
+        if self._moves_heads:
+            d_raw.zero_()
             d_states = d_raw.new_empty(tokens, self._head_count, self.head_size)
+        if self._gates:
+            # `attended` holds the gate's sigmoid. The derivative's other factor is 1 - sigmoid.
+            d_gate = self._by_head(d_attended * self._for_all_tokens(attended, context))
+            torch.mul(d_gate, raw[:, self._gates].neg().sigmoid_(), out=d_raw[:, self._gates])
+            self._by_head(d_attended).mul_(raw[:, self._gates].sigmoid())
+            del d_gate
         d_query, d_key_value = self._split(d_states)
         d_extra = call.extra.new_empty(call.extra.shape) if self._reuses else None
         d_sinks = backward(self._by_head(d_attended), d_query, d_key_value if d_extra is None else d_extra)
@@ -139,12 +152,10 @@ class AttentionBlock(Block):
         del backward, attended, d_attended
         if self._stores:
             d_key_value += d_second
-        if self._values_from_keys:
-            d_raw.zero_()
         for group in self._groups:
             grad = group.backward(d_states, raw, call.angles, grads)
-            if self._values_from_keys:
-                d_raw[:, group.source] += grad
+            if self._moves_heads:
+                d_raw[:, group.source].add_(grad)
         d_normed = self.first.backward(d_qkv, call.first, needed)
         self.first.add_grads(grads, d_qkv, normed.values, normed.low, call.first)
         return d_normed, d_extra
@@ -153,12 +164,13 @@ class AttentionBlock(Block):
         queries, keys = self.last.inputs, self._key_heads * self.head_size
         states, raw = self._head_count * self.head_size, 0 if self._in_place else self.first.outputs
         gathered = 2 * keys * units.keys_per_token if units.keys_per_token > 1 else 0
+        gated = queries if self._gates else 0
         # Stored keys stay beside their gradient until this block's backward pass.
         stored = 4 * keys * units.value if self._stores else 0
         return Sizes(
-            kept=units.value * (states + raw + gathered + queries) + 4 * self._queries + stored,
+            kept=units.value * (states + raw + gathered + queries + gated) + 4 * self._queries + stored,
             boundary=stored,
-            working=attention_grads(queries, keys, units) + units.value * (states + gathered),
+            working=attention_grads(queries, keys, units) + units.value * (states + gathered + 2 * gated),
         )
 
     @property
@@ -175,6 +187,13 @@ class AttentionBlock(Block):
                 queries = rotary.Angles(keys.cos * scale, keys.sin * scale, interleaved)
             context.forward_only[cos] = queries, keys
         return context.forward_only[cos]
+
+    def _for_all_tokens(self, values: Tensor, context: Context) -> Tensor:
+        """Undoes the narrowing, with zeros for the tokens that are not scored."""
+        if not self.narrows:
+            return values
+        tokens = context.packed.input_ids.size(1)
+        return values.new_zeros(tokens, values.size(1)).index_copy_(0, context.packed.scored, values)
 
     def _by_head(self, values: Tensor) -> Tensor:
         return values.view(values.size(0), -1, self.head_size)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fa2_recipes.attention.delta import Scan
 from fa2_recipes.batching.packing import Packed
 from fa2_recipes.fused.attending import Kernels
 from fa2_recipes.fused.offload import Offloader
@@ -28,6 +29,8 @@ class Context:
     offloader: Offloader | None
     kernels: Callable[..., Kernels]
     """Attention's kernels for an `AttentionBlock`'s `needs`."""
+    scan: Scan
+    """That of the delta nets."""
     forward_only: dict[Any, Any] = field(default_factory=dict)
     """What one block leaves for a later one. It is cleared after the forward pass."""
     _grad: Wide | None = None

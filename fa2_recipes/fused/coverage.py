@@ -88,6 +88,9 @@ def _find(layer: Any, part: Part, family: Family, config: Any) -> Found:
         if isinstance(part, Attention):
             if getattr(module, "attention_dropout", 0):
                 yield "its dropout"
+        elif isinstance(part, DeltaNet):
+            if part.regroup:
+                yield "the order of its projections' outputs"
         elif family.activation(config) not in ACTIVATIONS:
             yield f"the activation {family.activation(config)}"
 

@@ -10,6 +10,7 @@ from fa2_recipes.fused.attention import AttentionBlock
 from fa2_recipes.fused.block import Block
 from fa2_recipes.fused.buffers import Loader, Slot
 from fa2_recipes.fused.coverage import Found
+from fa2_recipes.fused.delta import DeltaNetBlock
 from fa2_recipes.fused.dora import DoraProjection
 from fa2_recipes.fused.experts import ExpertsBlock
 from fa2_recipes.fused.layer_input import LayerInputBlock
@@ -18,9 +19,14 @@ from fa2_recipes.fused.mlp import MlpBlock
 from fa2_recipes.fused.projection import Projection
 from fa2_recipes.fused.sizes import Sizes, Units
 from fa2_recipes.fused.stock import StockPart
-from fa2_recipes.models.families.description import Attention, Experts, Family, LayerInput, Mlp, config_of
+from fa2_recipes.models.families.description import Attention, DeltaNet, Experts, Family, LayerInput, Mlp, config_of
 
-_BLOCKS: dict[type, type[Block]] = {Attention: AttentionBlock, Mlp: MlpBlock, LayerInput: LayerInputBlock}
+_BLOCKS: dict[type, type[Block]] = {
+    Attention: AttentionBlock,
+    DeltaNet: DeltaNetBlock,
+    Mlp: MlpBlock,
+    LayerInput: LayerInputBlock,
+}
 
 
 class Layer:

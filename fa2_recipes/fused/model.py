@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from fa2_recipes import hardware, processes
 from fa2_recipes.architecture import replaced_forwards
+from fa2_recipes.attention import delta
 from fa2_recipes.batching.packing import Packed
 from fa2_recipes.fused import coverage
 from fa2_recipes.fused.attending import Kernels
@@ -60,6 +61,7 @@ class FusedModel:
         self._transform = float(family.logit_scale(config)), family.logit_softcap(config)
         self._halves = [half for layer in self.layers for one in layer.buffered for half in one.halves]
         self.recomputed, self.offload = 0, False
+        self.scan: delta.Scan = delta.reference
         self.seed: int | None = None
         """Fixes the dropout masks, and turns dropout on outside training too."""
         self._has_dropout = any(projection.rate for projection, _ in self.projections())
@@ -119,7 +121,7 @@ class FusedModel:
             self._make_buffers(hardware.device())
             self._has_buffers = True
         offloader = Offloader(hardware.device()) if self.offload else None
-        settings = self._adapted, self._next_seed(), self.recomputed, offloader, self._kernels
+        settings = self._adapted, self._next_seed(), self.recomputed, offloader, self._kernels, self.scan
         context = Context(packed, self._dtype, self._spare, *settings)
         rotary = self._decoder.rotary_emb.forward
         # The rotary module answers in the dtype of what it is given.

@@ -8,6 +8,7 @@ from peft.tuners.lora import LoraLayer
 from torch import nn
 
 from fa2_recipes.architecture import head_size, largest
+from fa2_recipes.attention.delta import CHUNK, Heads
 from fa2_recipes.fused.linear import Linear
 
 
@@ -50,6 +51,24 @@ def attention_grads(queries: int, keys: int, units: Units) -> float:
     return 4 * queries + units.value * (2 * queries + 2 * (queries + keys) * units.keys_per_token)
 
 
+def delta_scan(heads: Heads, units: Units) -> tuple[float, float]:
+    """What TRL's convolution and scan keep, with their output, and what their backward pass adds to that."""
+    keys, _, values = heads.widths
+    state, keys_by_value = values * heads.key_size, heads.values * heads.key_size
+    # The convolution's output, its contiguous copy, each chunk's triangular matrix, and the gates with their inputs.
+    kept = units.value * (2 * sum(heads.widths) + values + (CHUNK + 1) * heads.values) + 12 * heads.values
+    # Each chunk has a state and its gradient. A segment, taken as 128 tokens, adds half a chunk and a state in fp32.
+    states = 2 * units.value * state * (1 / CHUNK + 1 / 256) + 4 * state / 128
+    return kept, states + units.value * (6 * values + 3 * keys_by_value + 3 * keys)
+
+
+def stock_delta_net(config: Any, modules: Iterable[nn.Module], units: Units) -> Sizes:
+    heads = Heads.of(config)
+    (kept, working), values = delta_scan(heads, units), heads.widths[2]
+    # The gated norm keeps three copies of its values in fp32, and two in the compute dtype.
+    return _stock(config, modules, units, kept + units.value * (sum(heads.widths) + 2 * values) + 12 * values, working)
+
+
 def stock_attention(config: Any, modules: Iterable[nn.Module], units: Units) -> Sizes:
     heads, size = largest(config, "num_attention_heads") or 1, head_size(config)
     queries, keys = heads * size, (largest(config, "num_key_value_heads") or heads) * size
@@ -68,7 +87,8 @@ def stock_mlp(config: Any, modules: Iterable[nn.Module], units: Units) -> Sizes:
 
 def stock_layer(config: Any, model: nn.Module, units: Units) -> Sizes:
     """An average layer of `model`, recomputed as a whole."""
-    parts = Sizes.of_layer([stock_attention(config, (), units), stock_mlp(config, (), units)])
+    mixer = stock_delta_net if getattr(config, "linear_num_value_heads", None) else stock_attention
+    parts = Sizes.of_layer([mixer(config, (), units), stock_mlp(config, (), units)])
     boundary, dropped = units.stream * config.hidden_size, adapters(model.modules(), units) / config.num_hidden_layers
     return Sizes(parts.kept + dropped, boundary, parts.working, offloadable=boundary)
 

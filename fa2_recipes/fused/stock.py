@@ -10,7 +10,9 @@ from fa2_recipes.architecture import replaced_forwards
 from fa2_recipes.fused import sizes
 from fa2_recipes.fused.block import Forwards, unchanged
 from fa2_recipes.fused.context import Context
-from fa2_recipes.models.families.description import Attention, Part
+from fa2_recipes.models.families.description import Attention, DeltaNet, Part
+
+_ESTIMATES: dict[type, Any] = {Attention: sizes.stock_attention, DeltaNet: sizes.stock_delta_net}
 
 
 class StockPart:
@@ -18,7 +20,7 @@ class StockPart:
         self._index, self._config = index, config
         self._module = layer.get_submodule(part.module)
         self._norm = layer.get_submodule(part.norm_before) if part.norm_before else None
-        self._estimate = sizes.stock_attention if isinstance(part, Attention) else sizes.stock_mlp
+        self._estimate = _ESTIMATES.get(type(part), sizes.stock_mlp)
 
     def forwards(self, context: Context) -> Forwards:
         return recomputed(self._module, self._norm, {}) if self._index < context.recomputed else {}

@@ -13,6 +13,12 @@ def of(config: Any) -> Family | None:
     return by_model_type().get(config.get_text_config().model_type)
 
 
+def has_delta_nets(config: Any) -> bool:
+    """Whether the model's layers of linear attention are described, so that rows can be packed for them."""
+    family = of(config)
+    return family is not None and family.delta_net is not None
+
+
 @functools.cache
 def by_model_type() -> dict[str, Family]:
     modules = (importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__))

@@ -61,9 +61,11 @@ class DeltaNet(Part):
 
     module: str = "linear_attn"
     norm_before: str | None = "input_layernorm"
-    inputs: tuple[str, ...] = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
-    """Their outputs are the queries, keys and values; the norm's gate; the writing strengths; the decay rates."""
+    inputs: tuple[str, ...] = ("in_proj_qkv", "in_proj_b", "in_proj_a", "in_proj_z")
+    """Their outputs are the queries, keys and values; the writing strengths; the decay rates; the norm's gate."""
     output: str = "out_proj"
+    regroup: Callable[..., tuple[Tensor, ...]] | None = None
+    """Takes the module and the outputs of other `inputs`, and gives those four. Such a part is packed but not fused."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,259 @@
+"""Gated delta nets on packed rows: nothing leaks, each scan is the plain recurrence, and a wrong kernel is left out.
+
+test_blocks.py has the loss and the gradients of each family under each setting.
+"""
+
+import multimodal
+import numpy as np
+import pytest
+import tiny
+import torch
+from hypothesis import given, settings
+from test_blocks import assert_as_stock
+from test_packing import steps
+from torch.nn.functional import conv1d, normalize, silu
+
+from fa2_recipes import dpo, kto, reward, sft
+from fa2_recipes.attention import delta
+from fa2_recipes.attention.tree import Tree
+from fa2_recipes.batching.packing import Packed, packed_length
+from fa2_recipes.batching.rows import Row
+from fa2_recipes.batching.splitting import MicroBatch
+from fa2_recipes.execution import delta_nets, route
+
+pytest.importorskip("triton")
+from triton.runtime.autotuner import Autotuner
+from trl.kernels import tree_gated_delta_rule
+
+from fa2_recipes.fused import delta_kernels
+
+FAMILY = "qwen3_5_text"
+CPU, ON_GPU = torch.device("cpu"), torch.cuda.is_available()
+HEADS = delta.Heads(keys=1, values=2, key_size=16, value_size=32)
+# The last layer's delta net gives the scored tokens alone.
+THREE_LAYERS = dict(num_hidden_layers=3, layer_types=None, full_attention_interval=2)
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """Lets TRL's kernels run in Triton's interpreter, which cannot time them and counts loops in Python's integers."""
+
+    class Step(int):
+        def to(self, _dtype):
+            return int(self)
+
+    if ON_GPU:
+        pytest.skip("the kernels take half precision on a GPU")
+    monkeypatch.setattr(tree_gated_delta_rule, "range", lambda *ends: map(Step, range(*ends)), raising=False)
+    for kernel in vars(tree_gated_delta_rule).values():
+        for tuner in (kernel, getattr(kernel, "fn", None)):
+            if isinstance(tuner, Autotuner):
+                monkeypatch.setattr(tuner, "configs", tuner.configs[:1])
+
+
+def take_kernels(monkeypatch, scan):
+    """The self-check then finds a machine that has kernels, and they compute `scan`."""
+    monkeypatch.setattr(delta_nets, "_machine_obstacle", lambda _: None)
+    monkeypatch.setattr(delta_kernels, "scan", scan)
+
+
+def token_by_token(qkv, weight, decay, beta):
+    """One sequence, by the definition of the gated delta rule."""
+    mixed = silu(conv1d(qkv.T, weight, padding=weight.size(2) - 1, groups=len(weight))[:, : len(qkv)]).T
+    query, key, value = HEADS.split(mixed)
+    query, key = (normalize(one, dim=2).repeat_interleave(HEADS.values // HEADS.keys, 1) for one in (query, key))
+    state, outputs = qkv.new_zeros(HEADS.values, HEADS.key_size, HEADS.value_size), []
+    for q, k, v, g, b in zip(query, key, value, decay, beta, strict=True):
+        state = state * g.exp()[:, None, None]
+        state = state + torch.einsum("h,hk,hv->hkv", b, k, v - torch.einsum("hk,hkv->hv", k, state))
+        outputs.append(torch.einsum("hk,hkv->hv", q, state) * HEADS.key_size**-0.5)
+    return torch.stack(outputs)
+
+
+def assert_as_each_sequence_alone(scan, layout):
+    tokens = sum(layout.query_lengths)
+    inputs, d_out = delta_nets.probe_inputs(HEADS, 4, tokens, torch.float32)
+    qkv, weight, decay, beta = inputs = [one.to(layout.device).requires_grad_() for one in inputs]
+    sequences = layout.gather(torch.arange(tokens, device=layout.device)).split(layout.key_lengths)
+    alone = [
+        token_by_token(qkv[places], weight, decay[places], beta[places])[-own:]
+        for places, own in zip(sequences, layout.query_lengths, strict=True)
+    ]
+    found, wanted = (
+        (out, *torch.autograd.grad(out, inputs, d_out.to(layout.device)))
+        for out in (scan(*inputs, HEADS, layout), torch.cat(alone))
+    )
+    for ours, theirs in zip(found, wanted, strict=True):
+        assert torch.allclose(ours, theirs, atol=1e-4 * float(theirs.detach().abs().max()) + 1e-8)
+
+
+@given(steps)
+@settings(max_examples=25)
+def test_the_pytorch_scan_takes_each_sequence_alone(rows):
+    assert_as_each_sequence_alone(delta.reference, Packed(rows, CPU).layout)
+
+
+@pytest.mark.parametrize("most_tokens", [2048, 100])
+def test_the_pytorch_scan_over_many_chunks_and_calls(monkeypatch, most_tokens):
+    monkeypatch.setattr(delta, "_MOST_TOKENS", most_tokens)
+    assert_as_each_sequence_alone(delta.reference, delta_nets.probe())
+
+
+def test_the_probe_branches_where_the_kernels_could_go_wrong():
+    tree = Tree(delta_nets.probe())
+    is_parent, is_long = np.isin(range(len(tree.parents)), tree.parents), tree.lengths > delta.CHUNK
+
+    assert (is_long & is_parent & (tree.parents >= 0)).any() and (is_long & ~is_parent & (tree.parents >= 0)).any()
+    assert (is_parent & (tree.lengths < 3)).any() and (tree.parents < 0).sum() > 1
+
+
+@pytest.mark.slow
+def test_the_kernels_take_each_sequence_alone(interpreted):
+    assert_as_each_sequence_alone(delta_kernels.scan, delta_nets.probe())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("values", [16, 32, 48])
+def test_the_kernels_pass_their_trial_at_the_published_shapes(dtype, values):
+    obstacle = delta_nets.trial(delta.Heads(16, values, 128, 128), 4, dtype)
+    if obstacle and "Hopper" in obstacle:
+        pytest.skip(obstacle)
+    assert obstacle is None
+
+
+@pytest.mark.parametrize("path", ["fused", pytest.param("packed", marks=pytest.mark.slow)])
+def test_a_step_through_the_kernels_is_the_stock_step(flags_for, model_of, interpreted, monkeypatch, path):
+    model = model_of(FAMILY, linear_num_key_heads=1, linear_num_value_heads=2)
+    trainer = tiny.trainer_of(sft, **flags_for(sft, model=model, method="full"))
+    engine = trainer.engine
+    engine.delta.obstacle = None
+    engine.fuse() if path == "fused" else engine.step_down("for the test")
+    # So that the PyTorch scan cannot stand in.
+    monkeypatch.delattr(delta, "_mix")
+
+    assert engine.route.path == path
+    tiny.assert_same_step(tiny.step_of(trainer, 2), tiny.stock_step_of(trainer, 2))
+
+
+def group(prompt, answers):
+    return [Row({"prompt_ids": prompt, "completion_ids": answer}) for answer in answers]
+
+
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("path", ["fused", "packed"])
+def test_changing_one_row_changes_no_other(flags_for, model_of, path, precision):
+    trainer = tiny.trainer_of(sft, **flags_for(sft, model=model_of(FAMILY, **THREE_LAYERS), precision=precision))
+    engine, rng = trainer.engine, np.random.default_rng(0)
+    if path == "packed":
+        engine.step_down("for the test")
+    assert engine.route.path == path
+
+    def text(first, length):
+        # The first token fixes a row's place in the micro-batch.
+        return [first, *rng.integers(3, 300, length - 1).tolist()]
+
+    def scores(rows):
+        with engine.running(), engine.autocast(), torch.no_grad():
+            return engine.scores(trainer.model, MicroBatch(rows))["log_probs"]
+
+    prompt = text(4, 80)
+    rows = group(text(3, 9), [text(3, 9)]) + group(prompt, [text(at, 70) for at in range(3, 9)])
+    rows += group(text(5, 2), [text(3, 9)])
+    before = scores(rows)
+    # The six answers' prompt is there once, but for its last token.
+    assert packed_length(rows) == 17 + 79 + 6 * 70 + 10
+    for at, changed in ((0, group(text(3, 9), [text(3, 9)])), (1, group(prompt, [text(3, 70)]))):
+        after = scores(rows[:at] + changed + rows[at + 1 :])
+        assert [not torch.equal(*pair) for pair in zip(before, after, strict=True)] == [one == at for one in range(8)]
+    alone = torch.cat([scores([row]) for row in rows[1:7]])
+    assert tiny.distance(before[1:7], alone) < (1e-6 if precision == "fp32" else 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "changes"),
+    [
+        (kto, {}),
+        pytest.param(reward, dict(method="full"), marks=pytest.mark.slow),
+        pytest.param(dpo, dict(lora_target_modules=["in_proj_qkv", "q_proj"], lora_r=5), marks=pytest.mark.slow),
+        pytest.param(sft, dict(lora_target_modules=["down_proj"]), marks=pytest.mark.slow),
+        pytest.param(
+            sft, dict(method="lora", lora_r=40, lora_modules_to_save=["conv1d", "norm"]), marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_other_objectives_and_adapters(flags_for, model_of, recipe, changes):
+    assert_as_stock(tiny.trainer_of(recipe, **flags_for(recipe, model=model_of(FAMILY, **THREE_LAYERS), **changes)))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", pytest.param("qwen3_5_moe", marks=pytest.mark.slow)])
+def test_the_text_model_of_a_multimodal_checkpoint(flags_for, tmp_path, family):
+    model = multimodal.save_model(tmp_path / "model", family)
+    assert_as_stock(tiny.trainer_of(dpo, **flags_for(dpo, model=model, trainer_args=["router_aux_loss_coef=0"])))
+
+
+@pytest.mark.parametrize("family", [FAMILY, pytest.param("qwen3_next", marks=pytest.mark.slow)])
+def test_without_triton_the_rows_are_still_packed(flags_for, model_of, monkeypatch, family):
+    monkeypatch.setattr(route, "_triton_obstacle", lambda: "it is not installed")
+    flags = flags_for(sft, model=model_of(family), method="full", trainer_args=["router_aux_loss_coef=0"])
+    trainer = tiny.trainer_of(sft, **flags)
+    assert trainer.engine.route.path == "packed"
+    kept = tiny.step_of(trainer)
+    monkeypatch.setattr(type(trainer.engine.plan), "recompute", lambda plan, _: (plan.footprint.layers, True))
+    recomputed, wanted = tiny.step_of(trainer), tiny.stock_step_of(trainer)
+
+    tiny.assert_same_step(kept, wanted)
+    tiny.assert_same_step(recomputed, wanted)
+
+
+def test_a_run_says_and_records_its_scan(train, model_of, capsys):
+    found = train(sft, model=model_of(FAMILY), max_steps=1).record["results"]["execution"]["delta_net"]
+
+    assert found.startswith("transformers' PyTorch scan, on packed rows: the kernels")
+    assert f"delta net {found}" in " ".join(capsys.readouterr().err.split())
+
+
+def raising(*_):
+    raise RuntimeError("this Triton is known to be wrong here")
+
+
+def with_wrong_gradient(at):
+    def scan(*inputs):
+        inputs = list(inputs)
+        inputs[at] = 1.1 * inputs[at] - 0.1 * inputs[at].detach()
+        return delta.reference(*inputs)
+
+    return scan
+
+
+def without_gradient_of_the_state(*inputs):
+    """Right but for the backward pass from a segment into its parent."""
+    sound = delta._mix
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(delta, "checkpoint", lambda _, *args, **__: sound(*args[:5], *(one.detach() for one in args[5:])))
+        return delta.reference(*inputs)
+
+
+def wrong_for_short_rows(qkv, *rest):
+    """It passes the trial, and is left to the check of the whole model."""
+    return delta.reference(qkv, *rest).roll(int(len(qkv) < 200), 0)
+
+
+@pytest.mark.parametrize(
+    ("scan", "said"),
+    [
+        (delta.reference, "TRL's Triton kernels: they agree"),
+        (raising, "the kernels fail here (this Triton is known to be wrong here)"),
+        (with_wrong_gradient(2), "their gradients of the decay are off by 10.0%"),
+        (without_gradient_of_the_state, "their gradients of the keys are off"),
+        (wrong_for_short_rows, "the kernels failed their self-check, as its scores are off"),
+    ],
+    ids=["sound", "raising", "decay", "state", "short"],
+)
+def test_the_self_check_decides_on_the_kernels_alone(flags_for, model_of, monkeypatch, capsys, scan, said):
+    is_sound = scan is delta.reference
+    take_kernels(monkeypatch, kernels := lambda *inputs: scan(*inputs))
+    engine = tiny.trainer_of(sft, **flags_for(sft, model=model_of(FAMILY))).engine
+
+    assert said in " ".join(capsys.readouterr().err.split())
+    assert engine.route.path == "fused" and engine.fused.scan is (kernels if is_sound else delta.reference)
