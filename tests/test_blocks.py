@@ -69,11 +69,8 @@ def test_each_family_and_setting(flags_for, model_of, family, setting, recipe):
         recipe, **flags_for(recipe, model=model_of(family), trainer_args=more, **SETTINGS[setting])
     )
 
-    stock = "the delta net in 1 of 2 layers, for the order of its projections' outputs; " * (family == "qwen3_next")
-    assert trainer.engine.route.reason in (
-        "they cover every part",
-        f"these stay stock: {stock}the head, for the routers' balancing loss",
-    )
+    stock = "the delta net in 1 of 2 layers, for the order of its projections' outputs"
+    assert trainer.engine.route.reason.endswith(stock if family == "qwen3_next" else "they cover every part")
     assert_as_stock(trainer)
 
 

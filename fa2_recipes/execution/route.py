@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
 
 from fa2_recipes import hardware, parallel
-from fa2_recipes.architecture import base_of, largest
+from fa2_recipes.architecture import base_of
 from fa2_recipes.attention.interface import packing_obstacle
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.objective import Objective
@@ -51,7 +50,7 @@ def choose(model: nn.Module, config: TrainConfig, objective: Objective) -> Route
     stock = coverage.stock_parts(layers)
     if all(one.obstacle for parts in layers for one in parts):
         return Route("packed", f"the fused blocks do not cover {'; '.join(stock)}")
-    obstacle = _head_obstacle(base) if objective.head == "tokens" else None
+    obstacle = coverage.head_obstacle(base) if objective.head == "tokens" else None
     stock += [f"the head, for {obstacle}"] if obstacle else []
     return Route("fused", f"these stay stock: {'; '.join(stock)}" if stock else "they cover every part", not obstacle)
 
@@ -69,12 +68,6 @@ def fuse(model: nn.Module, route: Route, dtype: torch.dtype) -> "FusedModel":
 def keeps_start(config: TrainConfig) -> bool:
     """Whether a run can keep the first values of what trains, and so compute its reference a step at a time."""
     return config.method != "full" and not parallel.named(config.strategy).shards_state
-
-
-def _head_obstacle(base: PreTrainedModel) -> str | None:
-    # TRL's head also computes the balancing loss.
-    has_routers = largest(base.config.get_text_config(), "num_experts_per_tok")
-    return "the routers' balancing loss" if has_routers else coverage.head_obstacle(base)
 
 
 def _triton_obstacle() -> str | None:

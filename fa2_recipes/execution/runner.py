@@ -18,7 +18,7 @@ from fa2_recipes.batching.rows import Row
 from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.objective import Objective
-from fa2_recipes.execution import delta_nets, route
+from fa2_recipes.execution import balancing, delta_nets, route
 from fa2_recipes.precision.policy import without_input_copies
 
 if TYPE_CHECKING:
@@ -112,8 +112,9 @@ class Runner:
         """The forward pass through `model`, which is our model inside any wrappers."""
         if not self.packed:
             return self._padded(model, batch.rows)
-        packed, whole = batch.packed, {}
+        packed = batch.packed
         with ExitStack() as stack:
+            whole = stack.enter_context(balancing.measured(self.base, packed)) if self._extra else {}
             if self.fused:
                 stack.enter_context(self.fused.computing(packed))
             if self.route.fuses_head or self.objective.head == "score":
@@ -121,10 +122,8 @@ class Runner:
                 with architecture.replaced_forwards({self.base: partial(self._with_own_head, packed)}):
                     per_token = model(input_ids=packed.input_ids)
             else:
-                inputs = self._inputs(packed) | self._extra
-                outputs = model(**inputs, shift_labels=packed.shift_labels, fused_lm_head=True)
+                outputs = model(**self._inputs(packed), shift_labels=packed.shift_labels, fused_lm_head=True)
                 per_token = {name: values[0, packed.scored] for name, values in outputs.items() if values.dim() == 2}
-                whole = {name: value for name, value in outputs.items() if name == "aux_loss"}
         return {name: packed.spread(values) for name, values in per_token.items()} | whole
 
     def _inputs(self, packed: Packed) -> dict[str, Any]:
@@ -133,6 +132,7 @@ class Runner:
             "position_ids": packed.position_ids,
             "packed_layout": packed.layout,
             "packed_backend": self.attention.backend,
+            **self._extra,
         }
 
     def _with_own_head(self, packed: Packed, **_: Any) -> Scores:

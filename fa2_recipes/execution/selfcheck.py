@@ -104,6 +104,8 @@ def _fault(runner: Runner, rows: list[Row]) -> str | None:
         if fault := _anywhere(fault):
             return fault
         stack.enter_context(runner.delta.stock_in_pytorch())
+        # The stock modules need room for dense weights of their own.
+        runner.release()
         wanted = _outcome(runner, lambda: _stock(runner, rows))
         if not all(processes.gather(all(values.isfinite().all() for values in wanted.values()))):
             # The model or the rows are at fault, which the guards will say.
