@@ -57,11 +57,13 @@ SETTINGS = [
     (dpo, "gemma4_text", {}),
     (dpo, "olmo3", dict(method="full")),
     (reward, "phi3", dict(method="lora")),
+    (sft, "gpt_oss", {}),
+    (dpo, "qwen3_moe", {}),
 ]
 
 
 @pytest.mark.parametrize(
-    ("recipe", "family", "changes"), [*SETTINGS, (sft, "starcoder2", {}), (sft, "qwen3_moe", {}), (sft, "lfm2", {})]
+    ("recipe", "family", "changes"), [*SETTINGS, (sft, "starcoder2", {}), (sft, "qwen2_moe", {}), (sft, "lfm2", {})]
 )
 def test_plan_shows_the_path_and_the_sizes_of_the_run(
     flags_for, model_of, monkeypatch, capsys, recipe, family, changes

@@ -1,8 +1,9 @@
 """A mixture of experts. One autograd function sorts the tokens by expert and computes both grouped products with LoRA.
 
-The norm before it is fused too. The router and any shared expert are small and differ with the family: they stay stock.
+The norms around it are fused too. The router and any shared expert are small and differ by family: they stay stock.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,10 +29,10 @@ class ExpertsBlock:
     loader: Loader
 
     def __init__(self, layer: Any, index: int, family: Family, part: Experts, dtype: torch.dtype) -> None:
-        self._index, self._config = index, config_of(layer)
+        self._index, self._config, self._is_beside = index, config_of(layer), part.beside is not None
         self._module, self._experts = layer.get_submodule(part.module), layer.get_submodule(part.stacks)
-        self._stock_norm = layer.get_submodule(str(part.norm_before))
-        self._norm = Norm(self._stock_norm, family.norm_offset)
+        self._norm_before, *others = map(layer.get_submodule, (part.norm_before, *part.other_norms))
+        self._norms = {module: Norm(module, family.norm_offset) for module in (self._norm_before, *others)}
         stacks = experts.stacks(self._experts)
         self.first, self.last = (StackProjection(stack, dtype) for stack in stacks)
         clamp = part.clamp(stacks[0].owner)
@@ -45,8 +46,11 @@ class ExpertsBlock:
             with torch.autocast(x.device.type, enabled=False):
                 return _Function.apply(self, context.adapted, x, chosen, weights, *trainable)
 
-        forwards: Forwards = {self._experts: compute, self._stock_norm: lambda x: self._norm(x, context)}
-        return recomputed(self._module, self._stock_norm, forwards) if self._index < context.recomputed else forwards
+        forwards: Forwards = {module: partial(norm, context=context) for module, norm in self._norms.items()}
+        forwards[self._experts] = compute
+        if self._index < context.recomputed:
+            forwards |= recomputed(self._module, self._norm_before, dict(forwards))
+        return forwards
 
     def sizes(self, units: sizes.Units) -> sizes.Sizes:
         first, last, active = self.first, self.last, experts.active(self._config) or 1
@@ -58,10 +62,12 @@ class ExpertsBlock:
         # The router's logits, and its softmax in fp32. The balancing loss has another.
         stock: float = 12 * first.count + units.value * (4 * shared + hidden * bool(shared))
         stock += sizes.adapters(self._module.modules(), units)
-        x = units.stream * hidden
+        # An MLP beside the experts keeps the same input, which the router's norm reads too. Other norms keep theirs.
+        x, normed = units.stream * hidden, units.value * hidden * max(len(self._norms) - 2, 0)
         # The gradients of the two products' outputs, and that of the activation.
-        working = units.value * (active * (hidden + 3 * inner + 2 * last.spare + first.spare) + 2 * hidden) + x
-        return sizes.Sizes(x + units.value * hidden + own + stock, x + 4 * first.count, working)
+        working = units.value * (active * (hidden + 3 * inner + 2 * last.spare + first.spare) + 2 * hidden)
+        kept = (0 if self._is_beside else x) + normed + units.value * hidden + own + stock
+        return sizes.Sizes(kept, x + normed + 4 * first.count, working)
 
 
 def _add_choices(rows: Tensor, places: Tensor, tokens: int) -> Tensor:

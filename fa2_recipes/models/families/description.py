@@ -90,6 +90,8 @@ class Experts(Part):
     """The module that holds the stacked weights. It takes the tokens, their experts, and the router's weights."""
     clamp: Callable[[Any], tuple[float, float] | None] = lambda _: None
     """The limit and the sharpness of an activation like gpt-oss's. It takes the module of stacks."""
+    other_norms: tuple[str, ...] = ()
+    """Norms that the layer runs around `module`. They are fused one by one."""
     beside: Mlp | None = None
     """The MLP of a layer that has both. Otherwise the experts take the MLP's place."""
 

@@ -38,6 +38,7 @@ _GEMMA_4 = replace(
         module="experts",
         stacks="experts",
         norm_before="pre_feedforward_layernorm_2",
+        other_norms=("router.norm", "post_feedforward_layernorm_2", "post_feedforward_layernorm"),
         beside=replace(_GEMMA_2.mlp, norm_after="post_feedforward_layernorm_1", adds_residual=False),
     ),
 )
