@@ -3,18 +3,23 @@
 test_blocks.py has the loss and the gradients of each family under each setting.
 """
 
+import weakref
+
 import multimodal
 import numpy as np
 import pytest
 import tiny
 import torch
 from hypothesis import given, settings
+from jobs import launch
 from test_blocks import assert_as_stock
 from test_packing import steps
 from torch.nn.functional import conv1d, normalize, silu
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fa2_recipes import dpo, kto, reward, sft
 from fa2_recipes.attention import delta
+from fa2_recipes.attention.layout import Layout
 from fa2_recipes.attention.tree import Tree
 from fa2_recipes.batching.packing import Packed, packed_length
 from fa2_recipes.batching.rows import Row
@@ -23,9 +28,11 @@ from fa2_recipes.execution import delta_nets, route
 
 pytest.importorskip("triton")
 from triton.runtime.autotuner import Autotuner
+from triton.runtime.jit import KernelInterface
 from trl.kernels import tree_gated_delta_rule
 
-from fa2_recipes.fused import delta_kernels
+from fa2_recipes.fused import attending, delta_kernels, sizes
+from fa2_recipes.ops import rotary
 
 FAMILY = "qwen3_5_text"
 CPU, ON_GPU = torch.device("cpu"), torch.cuda.is_available()
@@ -108,8 +115,83 @@ def test_the_probe_branches_where_the_kernels_could_go_wrong():
 
 
 @pytest.mark.slow
-def test_the_kernels_take_each_sequence_alone(interpreted):
+def test_the_kernels_take_each_sequence_alone(interpreted, monkeypatch):
+    monkeypatch.setattr(delta_kernels, "_MOST_SEGMENTS", 2)
     assert_as_each_sequence_alone(delta_kernels.scan, delta_nets.probe())
+    assert_as_each_sequence_alone(delta_kernels.scan, Layout([5, 1], [np.arange(5), np.array([5])], CPU))
+
+
+class Allocations(TorchDispatchMode):
+    """Counts the bytes of the tensors that are made inside, for as long as they live."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.peak = weakref.WeakKeyDictionary(), 0
+
+    @property
+    def now(self):
+        return sum(self.live.values())
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and not function.is_view and not any(result is one for one in args):
+            self.live[result.untyped_storage()] = result.untyped_storage().nbytes()
+            self.peak = max(self.peak, self.now)
+        return result
+
+
+@pytest.fixture
+def unlaunched(monkeypatch):
+    """The kernels' callers make their tensors, and nothing is computed."""
+    for name, kernel in vars(tree_gated_delta_rule).items():
+        if isinstance(kernel, KernelInterface):
+            monkeypatch.setattr(tree_gated_delta_rule, name, Unlaunched())
+    monkeypatch.setattr(tree_gated_delta_rule, "IS_NVIDIA_HOPPER", False)
+    monkeypatch.setattr(tree_gated_delta_rule, "check_shared_mem", lambda *_: True)
+    for name in ("forward", "backward"):
+        monkeypatch.setattr(rotary, name, lambda *_: None)
+
+
+class Unlaunched:
+    def __getitem__(self, _grid):
+        return lambda *_, **__: None
+
+
+@pytest.mark.parametrize("values", [16, 32, 48])
+def test_the_plan_counts_what_the_kernels_allocate(unlaunched, values):
+    heads, lengths = delta.Heads(16, values, 128, 128), [100, 130, 160, 120]
+    layout = Layout(lengths, np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1]), CPU)
+    shapes = [(510, sum(heads.widths)), (510, values), (510, values), (values,), (values,), (sum(heads.widths), 1, 4)]
+    qkv, *narrow, weight = (
+        torch.zeros(shape, dtype=torch.bfloat16, requires_grad=at < 3) for at, shape in enumerate(shapes)
+    )
+    with Allocations() as allocations:
+        out = delta_kernels.scan(qkv, weight, *delta.gates(*narrow), heads, layout)
+        kept = allocations.now
+        torch.autograd.grad(out, [qkv, *narrow[:2]], torch.ones_like(out))
+    counted = sizes.delta_scan(heads, sizes.Units(2, 2, 1.0))
+
+    assert 510 * counted[0] == pytest.approx(kept, rel=0.01)
+    assert 1 <= 510 * sum(counted) / allocations.peak < 1.15
+
+
+def test_the_block_keeps_what_it_says(flags_for, model_of, monkeypatch, request):
+    engine = tiny.trainer_of(
+        sft, **flags_for(sft, model=model_of(FAMILY, full_attention_interval=2, layer_types=None, num_hidden_layers=4))
+    ).engine
+    request.getfixturevalue("unlaunched")
+    monkeypatch.setattr(attending, "attend_with_logsumexp", tiny.attend_with_logsumexp)
+    engine.fused.choose_kernels(lambda *_: attending.Kernels("eager", own_backward=True))
+    engine.fused.scan, batch, kept = delta_kernels.scan, MicroBatch(engine.workload.worst(2048)), []
+    for recomputed in (2, 2, 1, 0):
+        engine.recompute(recomputed, engine.footprint.layers, offload=False)
+        with engine.running(), Allocations() as allocations:
+            scores = engine.scores(engine.model, batch)
+        kept.append(allocations.now / batch.packed.input_ids.size(1))
+        del scores
+    delta_net, attention = (layer.kept - layer.boundary for layer in engine.footprint.parts[:2])
+
+    assert np.diff(kept[1:]).tolist() == pytest.approx([attention, delta_net], rel=0.03)
 
 
 @pytest.mark.gpu
@@ -148,6 +230,8 @@ def test_changing_one_row_changes_no_other(flags_for, model_of, path, precision)
     if path == "packed":
         engine.step_down("for the test")
     assert engine.route.path == path
+    # TRL refuses some versions of Triton on Hopper.
+    assert precision == "fp32" or engine.delta.obstacle is None or "Hopper" in engine.delta.obstacle
 
     def text(first, length):
         # The first token fixes a row's place in the micro-batch.
@@ -257,3 +341,19 @@ def test_the_self_check_decides_on_the_kernels_alone(flags_for, model_of, monkey
 
     assert said in " ".join(capsys.readouterr().err.split())
     assert engine.route.path == "fused" and engine.fused.scan is (kernels if is_sound else delta.reference)
+
+
+@pytest.mark.slow
+def test_sharded_delta_nets_train_as_in_one_process(flags_for, model_of, tmp_path):
+    cases = {sft: dict(method="full"), dpo: dict(method="qlora")}
+
+    def flags(recipe, name, **more):
+        usual = dict(model=model_of(FAMILY), batch_size=9, trainer_args=["adam_epsilon=1e-4"])
+        return flags_for(recipe, f"{recipe.__name__}-{name}", **usual | cases[recipe] | more)
+
+    launch(tmp_path, [dict(recipe=one.__name__, flags=flags(one, "many", strategy="fsdp")) for one in cases], 2)
+    for recipe in cases:
+        many, one = tiny.Finished(tmp_path / f"{recipe.__name__}-many"), tiny.run(recipe, **flags(recipe, "one"))
+        assert many.record["results"]["execution"]["path"] == "fused"
+        assert many.series("grad_norm") == pytest.approx(one.series("grad_norm"), rel=1e-3)
+        assert tiny.distance(many.weights, one.weights) < 1e-3

@@ -15,6 +15,8 @@ from fa2_recipes.ops import rms_norm, rotary
 
 # What transformers adds to the squared length of a query or a key.
 _EPS = 1e-6
+# A launch has a program for each segment and head, and CUDA allows 65,535 on that axis.
+_MOST_SEGMENTS = 512
 
 
 def scan(qkv: Tensor, weight: Tensor, decay: Tensor, beta: Tensor, heads: Heads, layout: Layout) -> Tensor:
@@ -71,6 +73,7 @@ def _plan(layout: Layout, width: int) -> tuple[dict[str, Any], Tensor]:
             "tree_n_chunks": int((-(-tree.lengths // CHUNK)).sum()),
         }
     )
-    levels = [upload(level.numpy(), layout.device) for level in plan.pop("tree_levels")]
+    launches = (part for level in plan.pop("tree_levels") for part in level.split(_MOST_SEGMENTS))
+    levels = [upload(part.numpy(), layout.device) for part in launches]
     on_device = {name: upload(values.numpy(), layout.device) for name, values in plan.items()}
     return on_device | {"tree_levels": levels}, upload(tree.windows(width).astype(np.int32), layout.device)
