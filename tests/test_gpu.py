@@ -88,7 +88,9 @@ def test_dpo_from_an_adapter_at_a_tiny_rate_moves_nearly_every_value(train):
     assert torch.cat([(run.weights[name] != old).flatten() for name, old in start.weights.items()]).float().mean() > 0.9
 
 
-@pytest.mark.parametrize(("family", "changes"), [("llama", {}), ("gemma4_text", dict(global_head_dim=512))])
+@pytest.mark.parametrize(
+    ("family", "changes"), [("llama", {}), ("gemma4_text", dict(global_head_dim=512)), ("qwen3_5_text", {})]
+)
 def test_new_batch_shapes_compile_nothing(flags_for, model_of, monkeypatch, family, changes):
     import triton
 

@@ -30,6 +30,7 @@ FLAGS = {
     "ours-torch": "--attention torch_flash",
     "ours-dora": "--use_dora true",
     "ours-embeddings": "--lora_modules_to_save embed_tokens lm_head",
+    "ours-lora": "--method lora",
     "ours-full": "--method full",
 }
 # The rows in a micro-batch without checkpointing. With it, a peer takes the whole step at once.
@@ -45,6 +46,8 @@ OTHER_CELLS = (
     *("gemma-3-4b:sft:ours", "gemma-3-4b:sft:unsloth-tuned:32"),
     *("gemma-3-4b:dpo-long:ours", "gemma-3-4b:dpo-long:unsloth-tuned"),
     *("gemma-4-e4b:sft:ours", "gemma-4-e4b:sft:unsloth-tuned:32"),
+    *("qwen3.5-4b:sft:ours", "qwen3.5-4b:sft:ours-lora", "qwen3.5-4b:sft:unsloth-tuned:32"),
+    *("qwen3.5-4b:dpo-long:ours", "qwen3.5-4b:dpo-long:unsloth-tuned"),
 )
 # Later cells import their libraries while an earlier one has the GPU.
 WAITING = 3
@@ -67,7 +70,7 @@ def arguments() -> argparse.Namespace:
 
 def model_of(cell: str, work: Path) -> Path:
     """The folder of the cell's model. It is in 4 bits, unless all of it trains."""
-    return work / (cell.split(":")[0] + ("--bf16" if cell.endswith(":ours-full") else ""))
+    return work / (cell.split(":")[0] + ("--bf16" if cell.endswith((":ours-lora", ":ours-full")) else ""))
 
 
 class Cell:

@@ -11,6 +11,8 @@ from pathlib import Path
 
 LORA = {"r": 16, "lora_alpha": 32}
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+# Those of a gated delta net.
+TARGETS += ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"]
 RATES = {"sft": 2e-4, "dpo": 1e-6}
 
 

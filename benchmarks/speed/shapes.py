@@ -17,6 +17,7 @@ _12B = _GEMMA_4 | {"sliding_window": 1024, "attention_k_eq_v": True, "num_global
 _31B = _12B | {"num_global_key_value_heads": 4, "hidden_size_per_layer_input": 0}
 _HEADS_128 = {"head_dim": 128}
 _EXPERTS = _HEADS_128 | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+_QWEN_3_5 = {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 32}
 _SHAPES = {
     "llama-3-8b": ("llama", 128256, False, (4096, 14336, 32, 32, 8), _LLAMA),
     "llama-3-70b": ("llama", 128256, False, (8192, 28672, 80, 64, 8), _LLAMA),
@@ -27,7 +28,14 @@ _SHAPES = {
     "qwen3-8b": ("qwen3", 151936, False, (4096, 12288, 36, 32, 8), _HEADS_128),
     "qwen3-32b": ("qwen3", 151936, False, (5120, 25600, 64, 64, 8), _HEADS_128),
     "qwen3-30b-a3b": ("qwen3_moe", 151936, False, (2048, 6144, 48, 32, 4), _EXPERTS),
-    "qwen3.5-4b": ("qwen3_5_text", 248320, True, (2560, 9216, 32, 16, 4), {"head_dim": 256}),
+    "qwen3.5-4b": ("qwen3_5_text", 248320, True, (2560, 9216, 32, 16, 4), _QWEN_3_5),
+    "qwen3.5-27b": (
+        "qwen3_5_text",
+        248320,
+        False,
+        (5120, 17408, 64, 24, 4),
+        _QWEN_3_5 | {"linear_num_value_heads": 48},
+    ),
     "gemma-2-9b": ("gemma2", 256000, True, (3584, 14336, 42, 16, 8), {"head_dim": 256}),
     "gemma-3-4b": ("gemma3_text", 262208, True, (2560, 10240, 34, 8, 4), _GEMMA_3),
     "gemma-3-12b": ("gemma3_text", 262208, True, (3840, 15360, 48, 16, 8), _GEMMA_3),

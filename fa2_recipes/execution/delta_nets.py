@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from fa2_recipes import hardware
+from fa2_recipes import console, hardware
 from fa2_recipes.attention import delta
 from fa2_recipes.attention.layout import Layout
 from fa2_recipes.errors import first_line
@@ -52,9 +52,10 @@ class DeltaNets:
 
     def kernel_obstacle(self, dtype: torch.dtype) -> str | None:
         """Why the kernels cannot serve this model on this machine, or None."""
-        return _machine_obstacle(dtype) or trial(
-            delta.Heads.of(self._config), self._config.linear_conv_kernel_dim, dtype
-        )
+        if obstacle := _machine_obstacle(dtype):
+            return obstacle
+        console.say("delta net", "tuning and checking TRL's kernels, which takes minutes until Triton has cached them")
+        return trial(delta.Heads.of(self._config), self._config.linear_conv_kernel_dim, dtype)
 
     def forwards(self) -> dict[nn.Module, Callable[..., Tensor]]:
         """For each delta net, a `forward` for packed rows that still calls its own projections and its norm."""
