@@ -40,7 +40,9 @@ def describe(shape: str, tokens: int) -> str:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--shapes", nargs="+", default=[shape for shape in SHAPES if shape != "tiny"], choices=SHAPES)
+    parser.add_argument(
+        "--shapes", nargs="+", default=[shape for shape in SHAPES if "tiny" not in shape], choices=SHAPES
+    )
     parser.add_argument("--tokens", type=int, default=2048, help="the length of each row")
     options = parser.parse_args()
     for shape in options.shapes:

@@ -26,8 +26,11 @@ from benchmarks.speed.workloads import WORKLOADS
 CONTENDERS = ("ours", "unsloth-tuned", "unsloth-default", "ours-small", "trl-tuned", "trl-default")
 FLAGS = {
     "ours-padded": "--fast false",
+    "ours-15gib": "--max_memory 15GiB",
     "ours-24gib": "--max_memory 24GiB",
     "ours-torch": "--attention torch_flash",
+    # Unsloth gives each expert the whole rank.
+    "ours-rank-16": "--lora_expert_r 16",
     "ours-dora": "--use_dora true",
     "ours-embeddings": "--lora_modules_to_save embed_tokens lm_head",
     "ours-lora": "--method lora",
@@ -48,6 +51,9 @@ OTHER_CELLS = (
     *("gemma-4-e4b:sft:ours", "gemma-4-e4b:sft:unsloth-tuned:32"),
     *("qwen3.5-4b:sft:ours", "qwen3.5-4b:sft:ours-lora", "qwen3.5-4b:sft:unsloth-tuned:32"),
     *("qwen3.5-4b:dpo-long:ours", "qwen3.5-4b:dpo-long:unsloth-tuned"),
+    *("qwen3-30b-a3b-8-layers:sft:ours-rank-16", "qwen3-30b-a3b-8-layers:sft:unsloth-tuned"),
+    *("gpt-oss-20b-8-layers:sft:ours-rank-16", "gpt-oss-20b-8-layers:sft:unsloth-tuned"),
+    *("qwen3-30b-a3b:sft-2k:ours-24gib", "gpt-oss-20b:sft-2k:ours-15gib"),
 )
 # Later cells import their libraries while an earlier one has the GPU.
 WAITING = 3

@@ -18,6 +18,10 @@ _31B = _12B | {"num_global_key_value_heads": 4, "hidden_size_per_layer_input": 0
 _HEADS_128 = {"head_dim": 128}
 _EXPERTS = _HEADS_128 | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 _QWEN_3_5 = {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 32}
+_GPT_OSS = {"head_dim": 64, "num_local_experts": 32, "num_experts_per_tok": 4, "sliding_window": 128}
+_A3B = _QWEN_3_5 | {"num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
+_A4B = _12B | {"num_global_key_value_heads": 2, "hidden_size_per_layer_input": 0, "enable_moe_block": True}
+_A4B |= {"num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
 _SHAPES = {
     "llama-3-8b": ("llama", 128256, False, (4096, 14336, 32, 32, 8), _LLAMA),
     "llama-3-70b": ("llama", 128256, False, (8192, 28672, 80, 64, 8), _LLAMA),
@@ -28,6 +32,10 @@ _SHAPES = {
     "qwen3-8b": ("qwen3", 151936, False, (4096, 12288, 36, 32, 8), _HEADS_128),
     "qwen3-32b": ("qwen3", 151936, False, (5120, 25600, 64, 64, 8), _HEADS_128),
     "qwen3-30b-a3b": ("qwen3_moe", 151936, False, (2048, 6144, 48, 32, 4), _EXPERTS),
+    "qwen3-30b-a3b-8-layers": ("qwen3_moe", 151936, False, (2048, 6144, 8, 32, 4), _EXPERTS),
+    "gpt-oss-20b": ("gpt_oss", 201088, False, (2880, 2880, 24, 64, 8), _GPT_OSS),
+    "gpt-oss-20b-8-layers": ("gpt_oss", 201088, False, (2880, 2880, 8, 64, 8), _GPT_OSS),
+    "qwen3.5-35b-a3b": ("qwen3_5_moe_text", 248320, False, (2048, 512, 40, 16, 2), _A3B),
     "qwen3.5-4b": ("qwen3_5_text", 248320, True, (2560, 9216, 32, 16, 4), _QWEN_3_5),
     "qwen3.5-27b": (
         "qwen3_5_text",
@@ -41,6 +49,7 @@ _SHAPES = {
     "gemma-3-12b": ("gemma3_text", 262208, True, (3840, 15360, 48, 16, 8), _GEMMA_3),
     "gemma-4-e4b": ("gemma4_text", 262144, True, (2560, 10240, 42, 8, 2), _E4B),
     "gemma-4-12b": ("gemma4_unified_text", 262144, True, (3840, 15360, 48, 16, 8), _12B),
+    "gemma-4-26b-a4b": ("gemma4_text", 262144, True, (2816, 2112, 30, 16, 8), _A4B),
     "gemma-4-31b": ("gemma4_text", 262144, True, (5376, 21504, 60, 32, 16), _31B),
     "phi-4": ("phi3", 100352, False, (5120, 17920, 40, 40, 10), {}),
     "granite-3-8b": ("granite", 49159, True, (4096, 12800, 40, 32, 8), {}),
@@ -48,6 +57,7 @@ _SHAPES = {
     "smollm3-3b": ("smollm3", 128256, True, (2048, 11008, 36, 16, 4), {}),
     "glm-4-9b": ("glm4", 151552, False, (4096, 13696, 40, 32, 2), {}),
     "tiny": ("llama", 49152, False, (128, 256, 2, 2, 1), _LLAMA),
+    "tiny-experts": ("gpt_oss", 49152, False, (128, 64, 2, 2, 1), _GPT_OSS | {"num_local_experts": 8}),
 }
 SHAPES = {
     name: {"model_type": family, "vocab_size": vocabulary, "tie_word_embeddings": tied}
@@ -59,14 +69,17 @@ SHAPES = {
 
 @functools.cache
 def matrix_weights(shape: str) -> tuple[int, int]:
-    """The weights in the decoder's matrices, and those in the head."""
+    """The weights of the decoder's matrices that one token meets, and those in the head."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
+
+    from fa2_recipes.models import experts
 
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[shape]))
     linears = (module for module in model.get_decoder().modules() if isinstance(module, torch.nn.Linear))
-    return sum(linear.weight.numel() for linear in linears), model.get_output_embeddings().weight.numel()
+    routed = sum(experts.active(model.config) * stack.shape[1:].numel() for _, stack in experts.all_stacks(model))
+    return sum(linear.weight.numel() for linear in linears) + routed, model.get_output_embeddings().weight.numel()
 
 
 def save(shape: str, tokenizer_name: str, folder: Path, quantized: bool = True) -> None:

@@ -39,8 +39,9 @@ WORKLOADS = {
     "dpo-short": Workload("dpo", "dpo-short", 32, 60, 130),
     # cuBLAS loads a kernel when a shape first needs it, which slows a run's first steps.
     "dpo-long-later": Workload("dpo", "dpo-long", 8, 690, 102, warm_up_steps=40),
-    # Every row of these two is cut to the full length.
+    # Every row of these three is cut to the full length.
     "sft-32k": Workload("sft", "sft-32k", 1, 1, 100_000, max_length=32768, steps_per_window=1, warm_up_steps=0),
+    "sft-2k": Workload("sft", "sft-2k", 4, 1, 8000, max_length=2048, steps_per_window=1, warm_up_steps=0),
     "dpo-2k": Workload("dpo", "dpo-2k", 2, 600, 5000, max_length=2048, steps_per_window=1, warm_up_steps=0),
 }
 
