@@ -4,13 +4,11 @@ import runpy
 import sys
 
 from fa2_recipes import __version__, cli
+from fa2_recipes.config.recipes import RECIPES
 from fa2_recipes.errors import InputError, did_you_mean
 
 COMMANDS = {
-    "sft": "teach a model the answers in your data",
-    "dpo": "teach a model to prefer chosen answers",
-    "kto": "teach a model from answers labelled good or bad",
-    "reward": "train a reward model on pairs",
+    **{name: recipe.job for name, recipe in RECIPES.items()},
     "new": "copy a recipe out, to edit",
     "preview": "show the rows as the model will see them",
     "plan": "show the memory needed and the settings that would be chosen",

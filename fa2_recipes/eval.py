@@ -70,7 +70,7 @@ def main(config: Config) -> None:
         reporting.add_scores(run.run_folder, result, run.record)
     elif result["answers"] and not chosen:
         # The run's own metrics are only named, since one may be a file of code.
-        names = run.flags.get("metric") or [*metrics.BUILT_IN, "FILE.py:FUNCTION"]
+        names = run.flags.get("metric") or run.flags.get("reward") or [*metrics.BUILT_IN, "FILE.py:FUNCTION"]
         console.say("next", f"add --metric to score the answers themselves, with {' or '.join(names)}")
 
 

@@ -10,9 +10,8 @@ from importlib import metadata, resources
 from pathlib import Path
 
 from fa2_recipes import cli, console
+from fa2_recipes.config.recipes import RECIPES
 from fa2_recipes.errors import InputError
-
-RECIPES = ("sft", "dpo", "kto", "reward")
 
 
 def main(recipe: str, path: Path) -> None:

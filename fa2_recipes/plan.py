@@ -3,10 +3,11 @@
 python -m fa2_recipes.plan --model Qwen/Qwen2.5-14B-Instruct --data chats.jsonl --max_memory 24GiB
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
 
-from fa2_recipes import cli, console, dpo, kto
+from fa2_recipes import cli, console, dpo, grpo, kto
+from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.model import require
 from fa2_recipes.config.train import parse_size
 
@@ -14,13 +15,13 @@ _CARDS = ("16GiB", "24GiB", "48GiB", "80GiB")
 
 
 @dataclass(kw_only=True)
-class Config(dpo.Config):
+class Config(dpo.Config, grpo.Config):
     """It takes every recipe's flags, so a training command or its YAML file can be planned as it stands."""
 
-    task: Literal["sft", "dpo", "kto", "reward"] = "sft"
+    task: Literal["sft", "dpo", "kto", "grpo", "reward"] = "sft"
     """The recipe to plan."""
-    loss_type: tuple[Literal[dpo.Loss, kto.Loss], ...] = ("sigmoid",)  # type: ignore[assignment]
-    """As in dpo or kto."""
+    loss_type: tuple[Literal[dpo.Loss, kto.Loss, grpo.Loss], ...] = ("sigmoid",)  # type: ignore[assignment]
+    """As in dpo, kto or grpo."""
     desirable_weight: float | None = None
     """As in kto."""
     undesirable_weight: float | None = None
@@ -33,22 +34,35 @@ class Config(dpo.Config):
         require(self.processes > 0, f"--processes is {self.processes}.", "Give a number above 0.")
 
 
+def _recipe(config: Config) -> TrainConfig:
+    """GRPO's defaults for the size of a step and for the reference are its own."""
+    if config.task != "grpo":
+        return config
+    own = {field.name for field in fields(grpo.Config)} - {"loss_type"}
+    given = config.typed_flags | {one.name for one in fields(config) if getattr(config, one.name) != one.default}
+    return grpo.Config(**{name: getattr(config, name) for name in given & own})
+
+
 def main(config: Config) -> None:
+    recipe = _recipe(config)
+
     import torch
 
     from fa2_recipes import data, hardware, objectives
+    from fa2_recipes.batching import stand_ins
     from fa2_recipes.execution import memory, route
     from fa2_recipes.models.loading import trainable_skeleton
     from fa2_recipes.precision.policy import DTYPES
 
-    objective = objectives.named(config.task, config)
+    objective = objectives.named(config.task, recipe)
     rows = data.prepare(config, objective.rows)
     model = trainable_skeleton(config, reward=objective.head == "score")
     way = route.choose(model, config, objective)
     console.say("path", str(way))
     datasets = [dataset for dataset in (rows.train, rows.eval) if dataset is not None]
+    datasets = stand_ins.of(datasets, objective, recipe.batch_size)
     dtype = DTYPES.get(config.precision, torch.bfloat16)
-    footprint, workload = memory.needs(model, config, objective, way, dtype, datasets, config.processes)
+    footprint, workload = memory.needs(model, recipe, objective, way, dtype, datasets, config.processes)
     least = memory.least(footprint, workload)
     parts = {
         "weights": footprint.weights,

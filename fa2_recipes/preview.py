@@ -7,13 +7,14 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, Literal
+from typing import Any
 
 from rich.text import Text
 
 from fa2_recipes import cli, console
 from fa2_recipes.config import DataConfig
 from fa2_recipes.config.model import require
+from fa2_recipes.config.objective import Rows
 
 _STYLES = {
     "trained": "bold green",
@@ -28,7 +29,7 @@ _BAR = 40
 
 @dataclass(kw_only=True)
 class Config(DataConfig):
-    task: Literal["sft", "dpo", "kto"] = "sft"
+    task: Rows = "sft"
     """The recipe that the rows are for. A reward model reads those of dpo."""
     rows: int = 3
     """How many rows to show."""
@@ -50,7 +51,11 @@ def main(config: Config) -> None:
         return
     for index in range(min(config.rows, len(prepared.kept))):
         row = prepared.kept[index]
-        _show_row(f"{prepared.where(row)}, {row['length']:,} tokens", list(_spans(prepared.tokenizer, row)))
+        spans = list(_spans(prepared.tokenizer, row))
+        if not prepared.summary["trained_tokens"]:
+            (question,) = prepared.questions(prepared.kept.select([index]))
+            spans.append(("reference", question.reference["content"] or "(none)"))
+        _show_row(f"{prepared.where(row)}, {row['length']:,} tokens", spans)
     _show_totals(prepared.summary)
 
 
@@ -66,7 +71,8 @@ def _spans(tokenizer: Any, row: dict[str, Any]) -> Iterator[tuple[str, str]]:
         return
     if "labels" not in row:
         for kind in ("prompt", "chosen", "rejected"):
-            yield kind, _decode(tokenizer, row[f"{kind}_ids"])
+            if f"{kind}_ids" in row:
+                yield kind, _decode(tokenizer, row[f"{kind}_ids"])
         return
     for trained, group in groupby(zip(row["input_ids"], row["labels"], strict=True), lambda both: both[1] >= 0):
         yield "trained" if trained else "prompt", _decode(tokenizer, [token for token, _ in group])
@@ -88,11 +94,12 @@ def _show_row(title: str, spans: list[tuple[str, str]]) -> None:
         if (extra := len(text) - _LONGEST_SPAN) > 100:
             text = f"{text[: _LONGEST_SPAN // 2]} ... ({extra:,} more characters) ... {text[-_LONGEST_SPAN // 2 :]}"
         if kind not in ("prompt", "trained"):
-            body.append(f"\n{kind + ':':<10}", "bold")
-        marked = text if coloured or kind == "prompt" else f"[[{text}]]"
+            body.append(f"\n{kind + ':':<9} ", "bold")
+        marked = text if coloured or kind not in _STYLES else f"[[{text}]]"
         body.append(console.plain(marked), _STYLES.get(kind, "dim"))
-    legend = "in colour" if coloured else "in [[ ]]"
-    terminal.print(Text(f"\n{console.plain(title)}; the loss covers what is {legend}", "bold cyan"), soft_wrap=True)
+    legend = "what is in colour" if coloured else "what is in [[ ]]"
+    legend = "the model's own answers" if spans[-1][0] == "reference" else legend
+    terminal.print(Text(f"\n{console.plain(title)}; the loss covers {legend}", "bold cyan"), soft_wrap=True)
     terminal.print(body, soft_wrap=True)
 
 
@@ -109,8 +116,9 @@ def _show_totals(summary: dict[str, Any]) -> None:
     totals += [("to train on", summary["train"]), ("to evaluate on", summary["eval"])]
     terminal.print()
     console.table("Rows", ["", "rows"], [(name, f"{count:,}") for name, count in totals], stderr=False)
-    share = summary["trained_tokens"] / summary["tokens"]
-    terminal.print(f"\nThe loss covers {summary['trained_tokens']:,} of {summary['tokens']:,} tokens ({share:.0%}).")
+    if trained := summary["trained_tokens"]:
+        tokens = summary["tokens"]
+        terminal.print(f"\nThe loss covers {trained:,} of {tokens:,} tokens ({trained / tokens:.0%}).")
     if labels := summary.get("labels"):
         terminal.print(f"Of the rows to train on, {labels['good']:,} are good and {labels['bad']:,} bad.")
     if (longer := summary["chosen_longer"]) is not None:

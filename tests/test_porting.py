@@ -7,11 +7,12 @@ import tiny
 import trl
 import yaml
 
-from fa2_recipes import cli, dpo, kto, plan, reward, sft
+from fa2_recipes import cli, dpo, grpo, kto, plan, reward, sft
 from fa2_recipes.config import trl_fields
 from fa2_recipes.errors import InputError
 
 TRL_CONFIGS = {sft: trl.SFTConfig, dpo: trl.DPOConfig, kto: trl.KTOConfig, reward: trl.RewardConfig}
+TRL_CONFIGS[grpo] = trl.GRPOConfig
 SCRIPT_ARGUMENTS = (trl.ModelConfig, trl.ScriptArguments, trl.DatasetMixtureConfig)
 
 
@@ -48,6 +49,8 @@ def test_a_file_that_spells_out_all_of_trls_defaults_runs(recipe, flags_for, tmp
     }
     (tmp_path / "trl.yaml").write_text(yaml.safe_dump(defaults))
     flags = flags_for(recipe, config=tmp_path / "trl.yaml", max_length=128, batch_size=None, precision=None)
+    if recipe is grpo:
+        flags |= dict(data=None, max_completion_length=8)
     trainer = tiny.trainer_of(recipe, **flags)
 
     assert (trainer.recipe.method, trainer.recipe.batch_size, trainer.args.lr_scheduler_type) == ("full", 8, "linear")

@@ -27,6 +27,7 @@ SIGNATURES = {
     "errors:RecipeError": "cause, fix=''",
     "evaluation:open_run": "run, **flags",
     "fast:DPOTrainer": "model, args, *, recipe, **kwargs",
+    "fast:GRPOTrainer": "model, args, *, recipe, **kwargs",
     "fast:KTOTrainer": "model, args, *, recipe, **kwargs",
     "fast:ReferenceFreeTrainer": "model, args, *, recipe, **kwargs",
     "fast:RewardTrainer": "model, args, *, recipe, **kwargs",
@@ -39,6 +40,7 @@ SIGNATURES = {
     "precision:fp32_trainable": "model",
     "precision:set_compute_dtype": "model, dtype",
     "runs:Run": "config, task, rows",
+    "runs:Run.rewards": "self, given",
     "runs:Run.save": "self, trainer",
     "runs:Run.settings": "self, config_class, **own",
     "runs:Run.train": "self, trainer",
@@ -77,11 +79,13 @@ MORE_TRAIN = f"{MORE_DATA} {UPLOAD}" + (
 OPENING = "model allow_changed_base=False load_in_4bit trust_remote_code=False"
 SIMPO = "simpo_gamma=0.5 cpo_alpha=0.0"
 WEIGHTS = "desirable_weight undesirable_weight"
+GROUPS = "reward=() reward_weights=() num_generations=8 max_completion_length=256 temperature=1.0"
 MORE_FLAGS = {
     **dict.fromkeys(("sft", "reward"), MORE_TRAIN),
     "dpo": f"{MORE_TRAIN} {SIMPO}",
-    "plan": f"{MORE_TRAIN} {SIMPO} {WEIGHTS}",
+    "plan": f"{MORE_TRAIN} {SIMPO} {WEIGHTS} {GROUPS}",
     "kto": f"{TRAIN} {MORE_TRAIN} {WEIGHTS} beta=0.1 loss_type=kto",
+    "grpo": f"{TRAIN.replace('size=16', 'size=64')} {MORE_TRAIN} {GROUPS} beta=0.0 loss_type=dapo",
     "preview": MORE_DATA,
     "eval": OPENING + " metric=() encoding",
     "chat": OPENING + " chat_template_kwargs=()",
@@ -90,11 +94,11 @@ MORE_FLAGS = {
 }
 # A module imports from its own line and from the lines below it.
 LAYERS = [
-    "__main__ sft dpo kto reward new preview plan doctor eval chat merge report",
+    "__main__ sft dpo kto grpo reward new preview plan doctor eval chat merge report",
     "fast",
     "runs evaluation export reporting diagnosis",
-    "inference",
     "objectives",
+    "inference",
     "training",
     "execution",
     "fused batching",
@@ -213,7 +217,7 @@ def test_each_optional_library_has_one_home(library, home):
     assert users and all(user.startswith(home) for user in users)
 
 
-@pytest.mark.parametrize("recipe", ["sft", "dpo", "kto", "reward"])
+@pytest.mark.parametrize("recipe", ["sft", "dpo", "kto", "grpo", "reward"])
 def test_a_recipe_is_one_page_and_imports_only_what_is_public(recipe):
     public = {"fa2_recipes." + name.replace(":", ".") for name in SIGNATURES}
     public |= {name.rpartition(".")[0] for name in public}

@@ -13,7 +13,7 @@ from datasets import Dataset
 from fa2_recipes.data.tokens import IGNORED
 
 CHAT = "chat"
-"""The column that tells which rows are turns of one chat. They begin alike, so they are kept together."""
+"""The column that tells which rows are turns of one chat, or answers to one prompt. They begin alike."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Tokens:
 
 
 class Row:
-    """A prepared row: one sequence for SFT and KTO; the chosen and the rejected one for a pair."""
+    """A prepared row: one sequence, or the chosen and the rejected one of a pair. A prompt alone has nothing scored."""
 
     def __init__(self, fields: dict[str, Any]) -> None:
         self.fields = fields
@@ -39,9 +39,9 @@ class Row:
         else:
             prompt = fields["prompt_ids"]
             sides = ("completion_ids",) if "completion_ids" in fields else ("chosen_ids", "rejected_ids")
+            answers = [fields[side] for side in sides if side in fields] or [[]]
             self.sequences = [
-                Tokens(np.array(prompt + fields[side]), np.array([IGNORED] * len(prompt) + fields[side]))
-                for side in sides
+                Tokens(np.array(prompt + ids), np.array([IGNORED] * len(prompt) + ids)) for ids in answers
             ]
 
     @property

@@ -10,7 +10,7 @@ from fa2_recipes.batching.packing import Packed, packed_length, shared_length
 from fa2_recipes.batching.rows import CHAT, Row
 
 Unit = tuple[Row, ...]
-"""Rows that go into one micro-batch together: a single row, or the turns of a chat."""
+"""Rows that go into one micro-batch together: a single row, turns of a chat, or answers to one prompt."""
 
 
 @dataclass
@@ -62,9 +62,17 @@ def _costs(rows: list[Row], capacity: int, processes: int) -> tuple[int, dict[Un
     chats = [tuple(turns) for _, turns in itertools.groupby(rows, key=lambda row: row.fields.get(CHAT, row))]
     units: list[Unit] = []
     for chat in chats:
-        stays_whole = len(chat) == 1 or (len(chats) >= processes and packed_length(chat) <= capacity)
-        units += [chat] if stays_whole else [(row,) for row in chat]
+        units += _cut(chat, -(-processes // len(chats)), capacity)
     return shared, {unit: packed_length(unit) - shared for unit in units}
+
+
+def _cut(rows: Unit, least: int, capacity: int) -> list[Unit]:
+    """Rows that begin alike, in as few runs as fit `capacity`, and in `least` at least. Each run repeats that start."""
+    for count in range(least, len(rows)):
+        runs = [rows[len(rows) * at // count : len(rows) * (at + 1) // count] for at in range(count)]
+        if all(len(run) == 1 or packed_length(run) <= capacity for run in runs):
+            return runs
+    return [(row,) for row in rows]
 
 
 def _rows_of(units: list[Unit]) -> list[Row]:

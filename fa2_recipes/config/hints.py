@@ -9,6 +9,7 @@ from fa2_recipes.errors import did_you_mean
 _OTHER_NAMES = {
     "model": "base_model model_name model_id",
     "run": "model adapter",
+    "reward": "reward_funcs reward_func rewards",
     "data": "dataset train_file train_data data_path dataset_mixer dataset_mixture",
     "eval_data": "validation_file eval_dataset",
     "eval_fraction": "val_set_size val_size",
@@ -33,6 +34,9 @@ _FOR_RECIPES = {
     **dict.fromkeys(trl_fields.DPO_FLAGS | trl_fields.DPO_ONLY, "It belongs to the dpo recipe."),
     **dict.fromkeys(reference_free.SIMPO_FLAGS, "It belongs to `dpo --loss_type simpo`."),
     **dict.fromkeys(trl_fields.KTO_WEIGHTS, "It belongs to the kto recipe."),
+    **dict.fromkeys(
+        (trl_fields.GRPO_FLAGS | trl_fields.GRPO_ONLY) - trl_fields.DPO_FLAGS, "It belongs to the grpo recipe."
+    ),
 }
 
 

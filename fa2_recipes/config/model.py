@@ -13,7 +13,7 @@ class ModelConfig:
     model: str | None = None
     """The base model: a Hub name or a folder. Also --model_name_or_path. May be left out with --adapter."""
     adapter: str | None = None
-    """A LoRA adapter to go on from, such as a finished run's folder. In DPO and KTO it is also the reference."""
+    """A LoRA adapter to go on from, such as a finished run's folder. It is also the reference, if there is one."""
     revision: str | None = None
     """The model's branch, tag or commit on the Hub."""
     trust_remote_code: bool = False
@@ -38,8 +38,9 @@ def _checked_names(config_class: type) -> set[str]:
     """The fields that this package declares. Those that a copied recipe adds are its own affair."""
     classes = [one for one in config_class.__mro__ if one.__module__.startswith("fa2_recipes.")]
     names = {name for one in classes for name in inspect.get_annotations(one)}
-    if all(hasattr(config_class, name) for name in trl_fields.DPO_FLAGS):
-        names |= trl_fields.DPO_FLAGS
+    for own in (trl_fields.DPO_FLAGS, trl_fields.GRPO_FLAGS):
+        if all(hasattr(config_class, name) for name in own):
+            names |= own
     # These two may hold rows in memory, and DataConfig converts them.
     return names - {"data", "eval_data"}
 

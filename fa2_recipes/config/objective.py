@@ -4,14 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+Rows = Literal["sft", "dpo", "kto", "grpo"]
+"""The shapes of rows, as `data.prepare` names them: single sequences, pairs, labelled answers, or prompts."""
+
 
 @dataclass(frozen=True)
 class Objective:
     """Each module in `objectives/` has one, named `OBJECTIVE`, beside its trainer."""
 
     name: str
-    rows: Literal["sft", "dpo", "kto"]
-    """The shape of its rows, as `data.prepare` names it: single sequences, pairs, or labelled answers."""
+    rows: Rows
     head: Literal["tokens", "score"] = "tokens"
     """What the model gives: the log-probability of each trained token, or one score for each sequence."""
     needs_reference: bool = False
@@ -22,3 +24,9 @@ class Objective:
     """What a step's loss is a mean over. It weighs the micro-batches, and the steps of an evaluation."""
     per_token_metrics: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """The metrics that are means over tokens, and which of a row's sequences they count. The others are over rows."""
+    answers: int = 0
+    """How many answers the model writes to each prompt, to be trained on. 0 if the rows bring their answers."""
+    answer_tokens: int = 0
+    """The most tokens in such an answer."""
+    temperature: float = 1.0
+    """The logits are divided by it."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fa2_recipes.config import groups
 from fa2_recipes.config.model import ModelConfig, require
 
 
@@ -14,7 +15,8 @@ class ScoringFlags(ModelConfig):
     load_best_model_at_end: bool | None = None
     """Save the weights of the best evaluation, not the last ones. Default: only with --early_stopping_patience."""
     metric_for_best_model: str | None = None
-    """What makes an evaluation the best: a --metric's name, or loss. Default: the first --metric, or else loss."""
+    """What makes an evaluation the best: a --metric's name, or loss. Default: the first --metric, or else loss.
+    In grpo, reward takes the place of loss."""
     greater_is_better: bool | None = None
     """Whether the best value is the highest. Default: true, unless the name ends in loss."""
     early_stopping_patience: int | None = None
@@ -38,7 +40,7 @@ class ScoringFlags(ModelConfig):
         if self.metric_for_best_model:
             name = self.metric_for_best_model.rpartition(":")[2]
             return name if name in names else name.removeprefix("eval_")
-        return names[0] if names else "loss"
+        return names[0] if names else "reward" if groups.samples(self) else "loss"
 
     @property
     def best_is_greatest(self) -> bool:

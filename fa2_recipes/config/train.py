@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from fa2_recipes.config import fields, reference_free, trl_fields
+from fa2_recipes.config import fields, groups, reference_free, trl_fields
 from fa2_recipes.config.data import DataConfig
 from fa2_recipes.config.lora import LoraFlags
 from fa2_recipes.config.model import require
@@ -82,12 +82,21 @@ class TrainConfig(UploadFlags, ScoringFlags, LoraFlags, DataConfig):
         for key, text in fields.key_values("trainer_args", self.trainer_args).items():
             trl_fields.check_numbers(key, text, key)
         # Here and not in dpo.py, so that copies of that recipe are checked too.
+        if groups.samples(self):
+            groups.check(self)
+        if getattr(self, "task", None) == "grpo":
+            return  # `plan` checks these flags with that recipe's own Config.
         if trl_fields.DPO_FLAGS.issubset(vars(self)):
             _check_dpo(vars(self))
         if trl_fields.DPO_FLAGS.union(reference_free.SIMPO_FLAGS).issubset(vars(self)):
             reference_free.check(self)
         if trl_fields.KTO_WEIGHTS.issubset(vars(self)):
             _check_kto(vars(self))
+
+    @property
+    def rows_per_step(self) -> int:
+        """The rows of the data that a step takes. In GRPO each is a prompt, and --batch_size counts the answers."""
+        return self.batch_size // vars(self)["num_generations"] if groups.samples(self) else self.batch_size
 
     def _adopt_trainer_args(self) -> None:
         """Sets the flags that may also be written in --trainer_args. The words stay, as a stored run has them."""

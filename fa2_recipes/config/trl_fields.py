@@ -110,25 +110,86 @@ FORWARDED = {
     *("ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers", "ddp_static_graph", "ddp_timeout"),
     *("router_aux_loss_coef", "pad_to_multiple_of", "disable_dropout", "center_rewards_coefficient"),
 }
+# The fields that only TRL's GRPOConfig has.
+_GRPO_DECIDED = _by_field(
+    {
+        "The run generates in batches itself, and keeps the adapter in fp32.": (
+            "use_transformers_continuous_batching transformers_continuous_batching_config use_transformers_paged "
+            "cache_implementation ds3_gather_for_generation"
+        ),
+        "The run writes a group of answers from each step to sampled_answers.jsonl, and the report shows some.": (
+            "log_completions log_multimodal num_completions_to_print log_unique_prompts"
+        ),
+    }
+)
+GRPO_UNSUPPORTED = _by_field(
+    {
+        "Each step samples its own answers, and updates the model once. --batch_size sets how many there are.": (
+            "num_iterations steps_per_generation generation_batch_size"
+        ),
+        "Use --temperature, --top_p, --top_k, --min_p and --repetition_penalty.": "generation_kwargs",
+        "The head computes in the dtype of --precision.": "cast_lm_head_to_fp32",
+        "TRL takes this quantile for each micro-batch, so the update would depend on the memory.": (
+            "top_entropy_quantile"
+        ),
+        "The fused head gives the entropy no gradient. To keep the answers varied, raise --beta or --temperature.": (
+            "entropy_coef use_adaptive_entropy"
+        ),
+        "The sampled answers stay in the run folder.": "log_completions_hub_repo",
+    }
+)
+_GRPO_UNUSED = _by_field(
+    {
+        "there is no entropy bonus": "entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target",
+        "the run calls no tools": "max_tool_calling_iterations",
+    }
+)
+_GRPO_CHOICES = {"scale_rewards", "multi_objective_aggregation", "importance_sampling_level"}
+VLLM = {
+    f"vllm_{name}"
+    for name in (
+        *("mode", "model_impl", "enable_sleep_mode", "structured_outputs_regex", "server_base_url", "server_host"),
+        *("server_port", "server_timeout", "group_port", "gpu_memory_utilization", "max_model_length"),
+        *("tensor_parallel_size", "importance_sampling_correction", "importance_sampling_mode"),
+        *("importance_sampling_clip_max", "importance_sampling_clip_min", "importance_sampling_cap"),
+    )
+}
+_GRPO_FORWARDED = {
+    *(VLLM | _GRPO_CHOICES),
+    *("use_vllm", "num_generations_eval", "top_p", "top_k", "min_p", "repetition_penalty", "use_bias_correction_kl"),
+    *("epsilon", "epsilon_high", "delta", "sapo_temperature_neg", "sapo_temperature_pos", "off_policy_mask_threshold"),
+    *("vespo_k_pos", "vespo_k_neg", "vespo_lambda_pos", "vespo_lambda_neg", "mask_truncated_completions"),
+}
+GRPO_ONLY = {*_GRPO_DECIDED, *GRPO_UNSUPPORTED, *_GRPO_UNUSED, *_GRPO_FORWARDED}
+DECIDED |= _GRPO_DECIDED
+UNSUPPORTED |= GRPO_UNSUPPORTED
+UNUSED |= _GRPO_UNUSED
+FORWARDED |= _GRPO_FORWARDED
+CHOICES |= _GRPO_CHOICES
 # Flags of ours that --trainer_args takes too, as it did before they were flags.
 ALSO_TRAINER_ARGS = {"load_best_model_at_end", "metric_for_best_model", "greater_is_better"}
 ALSO_TRAINER_ARGS |= {"push_to_hub", "hub_model_id", "hub_private_repo"}
 DPO_FLAGS = {"beta", "loss_type", "label_smoothing"}
 KTO_WEIGHTS = {"desirable_weight", "undesirable_weight"}
+GRPO_FLAGS = {"reward", "reward_weights", "num_generations", "max_completion_length", "temperature"}
+GRPO_FLAGS |= {"beta", "loss_type"}
 
 _HARMLESS = {"truncation_mode": "keep_start", "bnb_4bit_quant_type": "nf4", "resume_from_checkpoint": "true"}
+_HARMLESS |= {"num_iterations": "1", "steps_per_generation": "1", "top_entropy_quantile": "1"}
 _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = _by_field(
     {
         ("above 0", lambda x: 0 < x < math.inf): (
             "beta discopop_tau adam_epsilon ddp_timeout ddp_bucket_cap_mb pad_to_multiple_of "
-            "desirable_weight undesirable_weight"
+            "desirable_weight undesirable_weight num_generations_eval repetition_penalty delta "
+            "sapo_temperature_neg sapo_temperature_pos"
         ),
         ("of 0 or more", lambda x: 0 <= x < math.inf): (
             "weight_decay warmup_steps eval_delay eval_steps data_seed router_aux_loss_coef "
-            "center_rewards_coefficient simpo_gamma cpo_alpha lr_scheduler_kwargs"
+            "center_rewards_coefficient simpo_gamma cpo_alpha lr_scheduler_kwargs top_k epsilon epsilon_high"
         ),
         ("from 0 to below 1", lambda x: 0 <= x < 1): "adam_beta1 adam_beta2 label_smoothing",
-        ("from 0 to 1", lambda x: 0 <= x <= 1): "ld_alpha",
+        ("from 0 to 1", lambda x: 0 <= x <= 1): "ld_alpha min_p",
+        ("above 0, and 1 at most", lambda x: 0 < x <= 1): "top_p",
         ("that is finite", math.isfinite): "f_alpha_divergence_coef loss_weights optim_args",
         ("such as 1, or 0 for no clipping", lambda x: not math.isnan(x)): "max_grad_norm",
     }
@@ -138,6 +199,7 @@ _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = _by_field(
 def known(flags: Collection[str]) -> set[str]:
     """The fields of TRL that a recipe with these `flags` takes besides them."""
     names = {*DECIDED, *UNSUPPORTED, *UNUSED, *FORWARDED} - {*flags, *RENAMED}
+    names -= set() if GRPO_FLAGS.issubset(flags) else GRPO_ONLY
     return names if DPO_FLAGS.issubset(flags) else names - DPO_ONLY
 
 
@@ -147,7 +209,7 @@ def is_off(text: str) -> bool:
 
 def is_harmless(key: str, text: str) -> bool:
     """Whether this value of an UNSUPPORTED field asks only for what a run does anyway."""
-    return is_off(text) or text.lower() == _HARMLESS.get(key)
+    return is_off(text) or text.lower().removesuffix(".0") == _HARMLESS.get(key)
 
 
 def check_numbers(key: str, value: object, label: str) -> None:

@@ -14,7 +14,7 @@ from fa2_recipes.data.layouts.columns import Columns
 from fa2_recipes.data.layouts.examples import Reading
 from fa2_recipes.data.readers.reader import Reader
 from fa2_recipes.data.readers.sources import Source
-from fa2_recipes.data.rows import BadRow, Chat, Dropped, Findings, Row
+from fa2_recipes.data.rows import SHAPES, BadRow, Chat, Dropped, Findings, Row
 from fa2_recipes.data.tokens.encode import encode
 from fa2_recipes.data.tokens.sequences import Origin, Tokenizing, Tokens, question_key, record_batch, schema
 from fa2_recipes.data.tokens.tokenizer import named
@@ -140,7 +140,7 @@ class Builder:
         if any(tokens.cut for tokens in made):
             self._count("events", "cut", origin.source, origin.line)
         if len(made) > 1:
-            parts = "windows" if is_raw else "sides" if self.steps.task == "kto" else "turns"
+            parts = "windows" if is_raw else SHAPES[self.steps.task].parts
             entry = self._count("events", parts, origin.source, origin.line)
             entry["made"] = entry.get("made", 0) + len(made)
         if found.typed:

@@ -18,10 +18,10 @@ from fa2_recipes.data.layouts.columns import Columns
 from fa2_recipes.data.prepared import Prepared
 from fa2_recipes.data.readers import sources
 from fa2_recipes.data.readers.sources import Source, Split
-from fa2_recipes.data.rows import Task
+from fa2_recipes.data.rows import SHAPES, Task
 from fa2_recipes.data.summary import Summary, rows
 from fa2_recipes.data.tokens import end_token, special, tokenizer
-from fa2_recipes.data.tokens.sequences import ID_COLUMNS, Tokenizing
+from fa2_recipes.data.tokens.sequences import Tokenizing
 from fa2_recipes.data.tokens.template import Template
 from fa2_recipes.errors import InputError
 
@@ -32,13 +32,13 @@ _SAMPLES = Path(__file__).parent / "samples"
 def prepare(config: DataConfig, task: Task) -> Prepared:
     """Reads, checks, renders and tokenizes the rows that `config` names, and prints what it found.
 
-    `task` is "sft" for chats and raw text, "dpo" for pairs, or "kto" for labelled answers and pairs:
+    `task` is "sft" for chats and raw text, "dpo" for pairs, "kto" for labelled answers or pairs, "grpo" for prompts:
 
         rows = prepare(DataConfig(model="Qwen/Qwen2.5-3B-Instruct", data="chats.jsonl"), "sft")
     """
     check_again(config)
-    if task not in ID_COLUMNS:
-        raise InputError(f"The task {task!r} is unknown.", "Give sft, dpo or kto.")
+    if task not in SHAPES:
+        raise InputError(f"The task {task!r} is unknown.", f"Give one of: {', '.join(SHAPES)}.")
     if task != "sft" and config.train_on != "answers":
         raise InputError("--train_on is for SFT: other rows are always scored on their last answer.", "Leave it out.")
     Columns(task, config.columns)  # A mistyped role is refused before anything is fetched.
@@ -177,9 +177,8 @@ def _dataset(table: pa.Table, steps: Tokenizing, order: np.ndarray | None = None
     """The columns for training, with the rows in `order` if that is given."""
     # Without a fingerprint of ours, `datasets` would hash the whole table.
     digests = table["digest"].to_numpy()
-    table = table.select(
-        [*ID_COLUMNS[steps.task], *["label"] * (steps.task == "kto"), "length", "line", "source", "record"]
-    )
+    shape = SHAPES[steps.task]
+    table = table.select([*shape.ids, *shape.switches, "length", "line", "source", "record"])
     if steps.train_on == "turns":
         table = table.append_column("chat", pa.array((table["source"].to_numpy() << 40) + table["record"].to_numpy()))
     dataset = Dataset(table, fingerprint=_fingerprint(digests)[:32])

@@ -15,8 +15,9 @@ class Prepared:
     """Tokenized rows, cut to the maximum length.
 
     SFT rows have `input_ids` and `labels`; pairs have `prompt_ids`, `chosen_ids` and `rejected_ids`; KTO rows have
-    `prompt_ids`, `completion_ids` and `label`. All have `length`, and the `source`, `line` and `record` that they come
-    from. Under --train_on turns, the rows of one chat are adjacent and have the same `chat`.
+    `prompt_ids`, `completion_ids` and `label`; GRPO rows have `prompt_ids` alone. All have `length`, and the `source`,
+    `line` and `record` that they come from. Under --train_on turns, the rows of one chat are adjacent and have the
+    same `chat`.
     """
 
     tokenizer: Any

@@ -1,6 +1,7 @@
 """The text behind tokenized rows, for generating answers and scoring them."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -11,16 +12,20 @@ from fa2_recipes.data.layouts.columns import Columns
 from fa2_recipes.data.layouts.examples import Reading, record
 from fa2_recipes.data.readers.reader import Reader
 from fa2_recipes.data.readers.sources import Source
-from fa2_recipes.data.rows import BadRow, Chat, Dropped, Findings, Message, Pair, Row
+from fa2_recipes.data.rows import BadRow, Chat, Dropped, Findings, Message, Pair, Prompt, Row
 from fa2_recipes.data.tokens.encode import encode
 from fa2_recipes.data.tokens.render import Rendering
 from fa2_recipes.data.tokens.sequences import Tokenizing
+from fa2_recipes.data.tokens.template import Template
 from fa2_recipes.errors import InputError
 
 
 @dataclass
 class Question:
-    """A row's last trained answer, and what comes before it. In a pair, that answer is the chosen one."""
+    """A row's last trained answer, and what comes before it.
+
+    In a pair, that answer is the chosen one. For a prompt it is the reference, which may be empty.
+    """
 
     where: str
     """As in "tickets.csv line 17"."""
@@ -60,7 +65,24 @@ def _of_row(row: Row, where: str, columns: Columns, steps: Tokenizing) -> Iterat
     example = Reading(row, columns, Findings()).example()
     if isinstance(example, str) or (isinstance(example, Chat) and example.label is False):
         return
+    if isinstance(example, Prompt):
+        yield _of_prompt(example, where, record(row), steps.template)
+        return
     rendering = Rendering(steps.template, example, Findings())
     at = len(rendering.read) - 2 if isinstance(example, Pair) else rendering.trained[-1]
     prompt, answer = encode(steps.template.tokenizer, [rendering.exchange(at)])[0]
     yield Question(where, rendering.read[:at], example.tools, rendering.read[at], record(row), prompt, answer)
+
+
+def _of_prompt(example: Prompt, where: str, cells: dict[str, Any], template: Template) -> Question:
+    asked = Rendering(template, example, Findings())
+    reference, answer = example.reference or {"role": "assistant", "content": ""}, ""
+    # The reference is never trained, so one that the template cannot show is still of use as text.
+    with suppress(BadRow, Dropped):
+        if example.reference:
+            chat = Chat([*example.messages, reference], example.tools, example.variables)
+            whole = Rendering(template, chat, Findings())
+            reference = whole.read[-1]
+            answer = whole.exchange(len(whole.read) - 1)[1]
+    (prompt_ids,), (_, answer_ids) = encode(template.tokenizer, [[asked.prompt()], ["", answer]])
+    return Question(where, asked.read, example.tools, reference, cells, prompt_ids, answer_ids)

@@ -3,8 +3,28 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-Task = Literal["sft", "dpo", "kto"]
+from fa2_recipes.config.objective import Rows
+
+Task = Rows
 Message = dict[str, Any]
+
+
+class Shape(NamedTuple):
+    """The columns that a task's rows have, besides their length and their origin."""
+
+    ids: tuple[str, ...]
+    switches: tuple[str, ...] = ()
+    """Those that hold true or false."""
+    parts: str = "turns"
+    """What the summary calls the rows, if one chat or pair makes several."""
+
+
+SHAPES = {
+    "sft": Shape(("input_ids", "labels")),
+    "dpo": Shape(("prompt_ids", "chosen_ids", "rejected_ids")),
+    "kto": Shape(("prompt_ids", "completion_ids"), ("label",), "sides"),
+    "grpo": Shape(("prompt_ids",)),
+}
 
 MAX_CHARACTERS = 16_000_000
 MAX_DEPTH = 64
@@ -82,4 +102,15 @@ class Pair:
     variables: dict[str, Any] = field(default_factory=dict)
 
 
-Example = Chat | Pair | str
+@dataclass
+class Prompt:
+    """Turns that the model is to answer itself."""
+
+    messages: list[Message]
+    reference: Message | None
+    """What a reward may compare the model's answers with. It is never trained."""
+    tools: list[Any] | None = None
+    variables: dict[str, Any] = field(default_factory=dict)
+
+
+Example = Chat | Pair | Prompt | str

@@ -18,12 +18,30 @@ Graded = list[dict[str, Any]]
 _MOST_LABELS = 12
 
 
+def reference_of(tokenizer: Any, question: data.Question) -> str:
+    if "tool_calls" not in question.reference:
+        return question.reference["content"]
+    # Calls are spelled as the model writes them.
+    answer = Answer.of(tokenizer, question.answer_ids[:-1], [])
+    return data.split_reasoning(tokenizer, [answer.text])[0][1]
+
+
+def attempts(tokenizer: Any, questions: Sequence[data.Question], answers: Sequence[Answer]) -> list[Attempt]:
+    """What a metric gets for the answer to each question. One that was cut off while reasoning has no reply."""
+    found = []
+    replies = data.split_reasoning(tokenizer, [answer.text for answer in answers])
+    for question, answer, (_, reply) in zip(questions, answers, replies, strict=True):
+        is_blank = not answer.ended and data.is_still_reasoning(tokenizer, question.prompt_ids, answer.text)
+        found.append(Attempt(question, reference_of(tokenizer, question), "" if is_blank else reply, answer.ids))
+    return found
+
+
 class Grader:
     """Refuses at once a metric that fits none of the references."""
 
     def __init__(self, tokenizer: Any, questions: Sequence[data.Question], metrics: Sequence[Metric]) -> None:
         self._tokenizer, self.questions, self.metrics = tokenizer, questions, metrics
-        self.references = [self._reference(question) for question in questions]
+        self.references = [reference_of(tokenizer, question) for question in questions]
         self.prompts = [list(ids) for ids in dict.fromkeys(tuple(question.prompt_ids) for question in questions)]
         """Each prompt once: several rows may share theirs."""
         cause = "--metric needs rows with a prompt and an answer, and these have none, as in raw text or bad answers."
@@ -50,16 +68,12 @@ class Grader:
         """Takes one answer for each of `prompts`."""
         by_prompt = dict(zip(map(tuple, self.prompts), answers, strict=True))
         answers = [by_prompt[tuple(question.prompt_ids)] for question in self.questions]
-        replies = [reply for _, reply in data.split_reasoning(self._tokenizer, [answer.text for answer in answers])]
-        for at, (question, answer) in enumerate(zip(self.questions, answers, strict=True)):
-            if not answer.ended and data.is_still_reasoning(self._tokenizer, question.prompt_ids, answer.text):
-                replies[at] = ""
-        attempts = list(map(Attempt, self.questions, self.references, replies, (answer.ids for answer in answers)))
-        scores = {metric.name: metric.score(attempts) for metric in self.metrics}
+        tried = attempts(self._tokenizer, self.questions, answers)
+        scores = {metric.name: metric.score(tried) for metric in self.metrics}
         return [
-            {"text": answer.text, "reply": reply, "ended": answer.ended}
+            {"text": answer.text, "reply": attempt.reply, "ended": answer.ended}
             | {"scores": {name: values[at] for name, values in scores.items()}}
-            for at, (answer, reply) in enumerate(zip(answers, replies, strict=True))
+            for at, (answer, attempt) in enumerate(zip(answers, tried, strict=True))
         ]
 
     def figures(self, graded: Graded) -> dict[str, Figure]:
@@ -93,13 +107,6 @@ class Grader:
             "question": question.messages[-1]["content"] if question.messages else "",
             "reference": self.references[at],
         }
-
-    def _reference(self, question: data.Question) -> str:
-        if "tool_calls" not in question.reference:
-            return question.reference["content"]
-        # Calls are spelled as the model writes them.
-        answer = Answer.of(self._tokenizer, question.answer_ids[:-1], [])
-        return data.split_reasoning(self._tokenizer, [answer.text])[0][1]
 
     def _differences(self, before: Graded, after: Graded) -> dict[str, Figure]:
         found = {}

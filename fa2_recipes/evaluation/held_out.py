@@ -3,11 +3,11 @@
 import io
 from contextlib import redirect_stderr
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 from fa2_recipes import console, data
 from fa2_recipes.config.model import require
-from fa2_recipes.data.rows import Task
+from fa2_recipes.config.recipes import RECIPES
 from fa2_recipes.errors import InputError
 from fa2_recipes.evaluation import kept
 from fa2_recipes.inference.saved import SavedModel
@@ -70,7 +70,7 @@ def of_data(run: SavedModel, names: Any, split: str | None, columns: Any, encodi
 def _prepare(run: SavedModel, **changes: Any) -> data.Prepared:
     # Its messages are about rows to train on.
     with redirect_stderr(io.StringIO()):
-        return data.prepare(run.data_config(**changes), cast(Task, "dpo" if run.task == "reward" else run.task))
+        return data.prepare(run.data_config(**changes), RECIPES[run.task].rows)
 
 
 def _rows(prepared: data.Prepared, rows: Any, source: str, as_in_training: bool | None) -> Rows:

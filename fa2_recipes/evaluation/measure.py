@@ -6,6 +6,7 @@ from typing import Any
 
 from fa2_recipes import console
 from fa2_recipes.config import reference_free
+from fa2_recipes.config.recipes import RECIPES
 from fa2_recipes.evaluation import intervals, losses
 from fa2_recipes.evaluation.grading import Graded, Grader
 from fa2_recipes.evaluation.held_out import Rows
@@ -26,6 +27,7 @@ def evaluate(
     if metrics:
         grader.warn_of_limits(max_new_tokens, positions(variants.model))
 
+    shape = RECIPES[run.task].rows
     figures: dict[str, losses.Figures] = {}
     pairs: dict[str, losses.Pairs] = {}
     singles: dict[str, list[float]] = {}
@@ -34,12 +36,13 @@ def evaluate(
     free_loss = free_loss if free_loss in reference_free.LOSSES else None
     for name in [BASE, START, TUNED] if variants.find_start() else [BASE, TUNED]:
         with variants.use(name) as model:
-            if run.task == "sft":
+            figures[name] = {}  # Prompts have no loss.
+            if shape == "sft":
                 figures[name] = losses.text_figures(model, held.rows, tokenizer.pad_token_id)
-            elif run.task == "kto":
+            elif shape == "kto":
                 singles[name] = losses.answer_scores(model, held.rows, tokenizer.pad_token_id)
                 figures[name] = losses.by_label("log_prob", singles[name], held.rows)
-            else:
+            elif shape == "dpo":
                 pairs[name] = losses.pair_scores(model, held.rows, tokenizer.pad_token_id, run.task == "reward")
                 figures[name] = (losses.preference if run.task == "reward" else losses.likelihood)(pairs[name])
                 if free_loss:

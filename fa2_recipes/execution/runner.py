@@ -140,7 +140,7 @@ class Runner:
             body = self.base.get_decoder() if self.fused else self.base.base_model
             hidden = body(**self._inputs(packed), use_cache=False).last_hidden_state.squeeze(0)
             if self.fused and self.objective.head == "tokens":
-                return self.fused.score_tokens(hidden, packed)
+                return self.fused.score_tokens(hidden, packed, self.objective.temperature)
             logits = self.base.score(hidden if self.fused else hidden[packed.scored])[:, 0].float()
         return {"logits": logits, "label_mask": torch.ones_like(logits, dtype=torch.bool)}
 

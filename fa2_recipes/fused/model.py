@@ -140,9 +140,12 @@ class FusedModel:
             if offloader:
                 offloader.wait()
 
-    def score_tokens(self, hidden: Tensor, packed: Packed) -> dict[str, Tensor]:
+    def score_tokens(self, hidden: Tensor, packed: Packed, temperature: float) -> dict[str, Tensor]:
         weight, targets = self._base.get_output_embeddings().weight, packed.shift_labels[0, packed.scored]
-        return score_tokens(hidden, weight, targets, self._transform, packed.input_ids.size(1))
+        # Dividing the scale and the cap by the temperature divides the capped logits by it.
+        scale, cap = self._transform
+        transform = scale / temperature, cap and cap / temperature
+        return score_tokens(hidden, weight, targets, transform, packed.input_ids.size(1))
 
     def _final_norm(self, context: Context, x: Tensor) -> Tensor:
         return self._norm(x if self._narrows else x.index_select(1, context.packed.scored), context, is_final=True)

@@ -10,10 +10,18 @@ from typing import Any
 import torch
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, TextStreamer
+from transformers import (
+    DynamicCache,
+    DynamicLayer,
+    GenerationConfig,
+    LogitsProcessor,
+    LogitsProcessorList,
+    TextStreamer,
+)
 
-from fa2_recipes import console, data, hardware, processes
+from fa2_recipes import architecture, console, data, hardware, processes
 from fa2_recipes.inference import batches
+from fa2_recipes.inference.sampling import Sampler
 from fa2_recipes.precision.policy import without_input_copies
 
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -68,6 +76,7 @@ def generate(
     *,
     progress: Callable[[float], None] = lambda _: None,
     sharded: bool = False,
+    sampler: Sampler | None = None,
 ) -> list[Answer]:
     """One answer to each of any number of prompts. A batch that runs out of memory is done again at half the size.
 
@@ -80,6 +89,7 @@ def generate(
         stream: Gets the text of a single answer as it grows.
         progress: Is called at each decoding step with the number of answers that are left, as `progress_bar` wants.
         sharded: The weights are spread over the processes. All of them must then call with the same prompts.
+        sampler: Chooses the tokens, in place of `temperature`.
     """
     stops = stop_ids(model, tokenizer)
     sizes = [(len(prompt), min(max_new_tokens, positions(model) - len(prompt))) for prompt in prompts]
@@ -99,12 +109,14 @@ def generate(
                 use_cache=True,
                 **sampling,
             )
+            processors = [_Counter(progress, len(waiting), len(batch) / limit)]
+            processors += [sampler.for_batch(batch, limit)] if sampler else []
             try:
                 written = _continued(
                     model,
                     [prompts[at] for at in batch],
                     settings,
-                    logits_processor=LogitsProcessorList([_Counter(progress, len(waiting), len(batch) / limit)]),
+                    logits_processor=LogitsProcessorList(processors),
                     streamer=stream and _Streamer(tokenizer, stops, stream),
                     synced_gpus=sharded,
                 )
@@ -127,17 +139,40 @@ def generate(
 
 
 def _continued(model: Any, prompts: list[list[int]], settings: GenerationConfig, **options: Any) -> list[list[int]]:
-    """The new tokens of one batch, which is padded on the left."""
+    """The new tokens of one batch."""
+    inputs = _padded(prompts, settings.pad_token_id)
+    if (cache := _shared_cache(model, prompts, settings.pad_token_id)) is not None:
+        inputs["cache"] = cache
+    output = model.generate(**inputs, generation_config=settings, **options)
+    return output[:, inputs["input_ids"].size(1) :].tolist()
+
+
+def _padded(prompts: Sequence[Sequence[int]], pad: int) -> dict[str, Any]:
+    """On the left."""
     width = max(map(len, prompts))
-    ids = [[settings.pad_token_id] * (width - len(prompt)) + prompt for prompt in prompts]
+    ids = [[pad] * (width - len(prompt)) + list(prompt) for prompt in prompts]
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-    output = model.generate(
-        input_ids=torch.tensor(ids, device=hardware.device()),
-        attention_mask=torch.tensor(mask, device=hardware.device()),
-        generation_config=settings,
-        **options,
-    )
-    return output[:, width:].tolist()
+    device = hardware.device()
+    return {"input_ids": torch.tensor(ids, device=device), "attention_mask": torch.tensor(mask, device=device)}
+
+
+def _shared_cache(model: Any, prompts: list[list[int]], pad: int) -> DynamicCache | None:
+    """If prompts repeat, as in GRPO: the cache of all but their last token, for which each is read only once."""
+    starts = [tuple(prompt[:-1]) for prompt in prompts]
+    places = {start: place for place, start in enumerate(dict.fromkeys(starts))}
+    if 2 * len(places) > len(prompts) or not all(places):
+        return None
+    settings = GenerationConfig(max_new_tokens=1, pad_token_id=pad, use_cache=True, return_dict_in_generate=True)
+    cache = model.generate(**_padded(list(places), pad), generation_config=settings, synced_gpus=False).cache
+    # A model with a cache class of its own may keep more in it than `reorder_cache` copies.
+    if type(cache) is not DynamicCache or not any(isinstance(layer, DynamicLayer) for layer in cache.layers):
+        return None
+    copies = torch.tensor([places[start] for start in starts], device=hardware.device())
+    cache.reorder_cache(copies)
+    # Qwen's multimodal wrappers keep an offset of the positions for each row, outside the cache.
+    if torch.is_tensor(getattr(body := architecture.base_of(model).base_model, "rope_deltas", None)):
+        body.rope_deltas = body.rope_deltas[copies]
+    return cache
 
 
 @contextmanager

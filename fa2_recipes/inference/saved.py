@@ -16,6 +16,7 @@ from fa2_recipes import hub, identity, records
 from fa2_recipes.config import DataConfig
 from fa2_recipes.config.model import require
 from fa2_recipes.config.opening import OpenFlags
+from fa2_recipes.config.recipes import RECIPES
 from fa2_recipes.errors import InputError, first_line
 
 _RESTORE = "Restore it from a copy, or train again with --overwrite."
@@ -38,7 +39,7 @@ class SavedModel:
     step: int | None = None
     """A checkpoint's step."""
     task: str
-    """sft, dpo, kto or reward. A copied recipe with a name of its own counts as the one that it is like."""
+    """One of the recipes. A copied recipe with a name of its own counts as the one that it is like."""
     method: str
     precision: str
     base: str
@@ -153,12 +154,12 @@ class SavedModel:
         self.method, self.precision = self.flags.get("method", ""), record["results"].get("precision", "")
         self.base, self.revision = record.get("base_model", ""), self.flags.get("revision")
         self.task = record["results"].get("objective") or record["task"]
-        if self.task not in ("sft", "dpo", "kto", "reward"):
+        if str(self.task) not in RECIPES:
             # Pairs train either a policy or a score head, and only the second is measured by plain accuracy.
             has_head = any("margin" in entry and "accuracy" in entry for entry in records.read_metrics(run_folder))
             self.task = "reward" if has_head else record["data"].get("task", "")
         is_whole = (
-            self.task in ("sft", "dpo", "kto", "reward")
+            str(self.task) in RECIPES
             and self.method in ("qlora", "lora", "full")
             and self.precision in _PRECISIONS.values()
             and isinstance(self.base, str)

@@ -15,11 +15,10 @@ from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.config.objective import Objective
 from fa2_recipes.execution.runner import Scores
 from fa2_recipes.objectives.reference_loop import ReferenceLoop
+from fa2_recipes.objectives.weighting import counted
 from fa2_recipes.training.loop import Step
 
 OBJECTIVE = Objective("kto", rows="kto", needs_reference=True)
-# A class's metrics are means over its own rows, so each is added up beside its weight, and divided by it at the end.
-_WEIGHT = "weight of "
 
 
 class KTOTrainer(ReferenceLoop, trl.KTOTrainer):
@@ -75,14 +74,13 @@ class KTOTrainer(ReferenceLoop, trl.KTOTrainer):
         shares: dict[str, float] = {}
         for name, value in () if batch.filler else metrics.items():
             kind, _, side = name.partition("/")
-            counted = good == (side == "chosen") if side else torch.ones_like(good)
-            weight = int(mask[counted].sum() if kind in ("entropy", "logits") else counted.sum()) / len(step.rows)
-            shares |= {name: value * weight, _WEIGHT + name: weight}
+            own = good == (side == "chosen") if side else torch.ones_like(good)
+            weight = int(mask[own].sum() if kind in ("entropy", "logits") else own.sum()) / len(step.rows)
+            shares |= counted(name, value, weight)
         return loss.to(self.args.device) * step.row_share(batch), shares
 
     def finish_metrics(self, totals: dict[str, float]) -> dict[str, float]:
-        names = (name for name in totals if not name.startswith(_WEIGHT))
-        metrics = {name: totals[name] / totals.get(_WEIGHT + name, 1) for name in names}
+        metrics = super().finish_metrics(totals)
         if "rewards/chosen" in metrics and "rewards/rejected" in metrics:
             metrics["rewards/margins"] = metrics["rewards/chosen"] - metrics["rewards/rejected"]
         return metrics

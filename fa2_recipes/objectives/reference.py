@@ -1,25 +1,58 @@
-"""The reference is the model as it was at the start. Its log-probabilities are computed once for each row."""
+"""The reference is the model as it was at the start. Its log-probabilities of stored rows are computed once."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
-from fa2_recipes import processes
+from fa2_recipes import parallel, processes
 from fa2_recipes.batching.rows import Row
 from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.execution.engine import Engine
 from fa2_recipes.execution.runner import Scores
 
-if TYPE_CHECKING:
-    from fa2_recipes.fused.model import FusedModel
-
 _FILE = "reference.json"
+
+
+class Start:
+    """Keeps the first values of what trains. It must be made before the first update, and before a resume."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._in_place = parallel.named(engine.config.strategy).shards_state
+        is_blank = engine.fused and not self._in_place and engine.fused.adapter_is_blank()
+        self._fused, self._has_moved = engine.fused if is_blank else None, False
+        trainable = (weight for weight in engine.model.parameters() if weight.requires_grad and not is_blank)
+        self._values = {weight: _local(weight).clone() for weight in trainable}
+
+    def weights(self) -> AbstractContextManager[None]:
+        """Inside, the model is as it was at the start. For passes without a gradient."""
+        if self._fused is None:
+            return self._swapped()
+        # A new adapter starts at zero, so the reference skips LoRA's products. That rounds differently from the
+        # policy's pass, so it begins only once the adapter has moved.
+        self._has_moved = self._has_moved or not self._fused.adapter_is_blank()
+        return self._fused.without_adapter() if self._has_moved else nullcontext()
+
+    @contextmanager
+    def _swapped(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for weight, other in self._values.items():
+            if self._in_place:
+                # FSDP and DeepSpeed hold views of a weight's memory, so the values must move.
+                self._values[weight] = _local(weight).clone()
+                _local(weight).copy_(other)
+            else:
+                self._values[weight], weight.data = weight.data, other
 
 
 class Reference:
@@ -30,13 +63,7 @@ class Reference:
         self._ld_alpha = ld_alpha
         self._known: dict[str, list[float]] = {}
         self._queued: list[tuple[MicroBatch, Scores]] = []
-        self._has_moved = False
-        self._at_start: Callable[[], AbstractContextManager[None]] = nullcontext
-        if keeps_start and engine.fused and engine.fused.adapter_is_blank():
-            self._at_start = partial(self._without_adapter, engine.fused)
-        elif keeps_start:
-            trainable = (weight for weight in engine.model.parameters() if weight.requires_grad)
-            self._at_start = partial(_holding, {weight: weight.detach().clone() for weight in trainable})
+        self._at_start = Start(engine).weights if keeps_start else nullcontext
 
     def knows(self, rows: list[Row]) -> bool:
         self._collect()
@@ -64,14 +91,6 @@ class Reference:
     def load(self, folder: Path) -> None:
         self._known = json.loads((folder / _FILE).read_text())
 
-    def _without_adapter(self, fused: "FusedModel") -> AbstractContextManager[None]:
-        """A new adapter starts at zero, so the reference skips LoRA's products.
-
-        That rounds differently from the policy's pass, so it begins only once the adapter has moved.
-        """
-        self._has_moved = self._has_moved or not fused.adapter_is_blank()
-        return fused.without_adapter() if self._has_moved else nullcontext()
-
     def _collect(self) -> None:
         """Waits for what `compute` queued, on all processes. Until it is needed, the policy's pass can queue behind."""
         if not self._queued:
@@ -97,13 +116,6 @@ class Reference:
         return (log_probs * ~beyond).sum(1) + self._ld_alpha * (log_probs * beyond).sum(1)
 
 
-@contextmanager
-def _holding(values: dict[nn.Parameter, Tensor]) -> Iterator[None]:
-    now = {weight: weight.data for weight in values}
-    try:
-        for weight, value in values.items():
-            weight.data = value
-        yield
-    finally:
-        for weight, value in now.items():
-            weight.data = value
+def _local(weight: Tensor) -> Tensor:
+    """This process's part of a weight."""
+    return (weight.to_local() if isinstance(weight, DTensor) else weight).detach()

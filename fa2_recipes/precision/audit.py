@@ -1,6 +1,7 @@
 """A Trainer callback that checks the precision rule on the live tensors of the first steps."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,10 +10,11 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from fa2_recipes import console
 from fa2_recipes.config import reference_free
+from fa2_recipes.config.groups import SAMPLER_GAP
 from fa2_recipes.errors import GuardError
 from fa2_recipes.precision.passes import PassWatcher
 from fa2_recipes.precision.policy import PURE_HALF, dtype_name, four_bit_layers, frozen_weights
-from fa2_recipes.precision.updates import Sample, trained_tensors
+from fa2_recipes.precision.updates import Sample, Trained, trained_tensors
 
 # A sound fp32 update moves nearly every value that has a gradient. One that rounds away moves a few in a hundred.
 _LEAST_CHANGED = 0.1
@@ -23,6 +25,7 @@ _STEP_1 = "Call precision.set_compute_dtype(model, dtype) (step 1)."
 _STEP_2 = "Call precision.cast_frozen(model, dtype) (step 2), and drop prepare_model_for_kbit_training."
 _STEP_3 = "Give the trainer's config **precision.autocast_args(dtype) (step 3)."
 _STEP_4 = f"Build the trainer inside `with precision.fp32_trainable(model):` (step 4). {PURE_HALF}"
+_NO_CAST = "Generate under autocast, and never call .to(dtype) or .half() on the model."
 
 
 class Audit(TrainerCallback):
@@ -37,6 +40,26 @@ class Audit(TrainerCallback):
         self._strict = strict
         self._reference = reference
         self._watcher: PassWatcher | None = None
+        self._trained: list[Trained] = []
+
+    @contextmanager
+    def generation(self) -> Iterator[None]:
+        """Wraps each generation of a run. The trainable weights must enter and leave it in fp32, and unchanged."""
+        if not self._trained:
+            yield
+            return
+        check = "weights around each generation"
+        self._check_dtypes(check, self._trained_dtypes(), _NO_CAST)
+        self._stop_on_fault()
+        sample = Sample(self._trained)
+        yield
+        self._check_dtypes(check, self._trained_dtypes(), _NO_CAST)
+        self._stop_on_fault()
+        if check not in self._faults:
+            name = sample.changed()
+            fault = GuardError(f"Generating has changed {name}.", _NO_CAST) if name else None
+            self._record(check, f"{name} changed" if name else "fp32 before and after, and unchanged", fault)
+            self._stop_on_fault()
 
     def on_train_begin(self, args: TrainingArguments, *_: Any, model: nn.Module, optimizer: Any, **__: Any) -> None:
         self._begin(args, model, optimizer)
@@ -48,6 +71,7 @@ class Audit(TrainerCallback):
         self._faults: dict[str, GuardError] = {}
         self._steps = self._idle_steps = 0
         self._update_judged = False
+        self._sampler_gaps = 0.0, 0.0
         self._trained = trained_tensors(model, optimizer)
         self._check_weights(model)
         self._stop_on_fault()
@@ -77,6 +101,12 @@ class Audit(TrainerCallback):
         control.should_log |= state.global_step == 1
 
     def on_log(self, args: TrainingArguments, state: TrainerState, *_: Any, logs: dict[str, float], **__: Any) -> None:
+        if f"{SAMPLER_GAP}/mean" in logs:
+            self._note_sampler(logs[f"{SAMPLER_GAP}/mean"], logs[f"{SAMPLER_GAP}/max"])
+        # In GRPO a step rightly has no gradient if no answer beats its group, or if all are masked for their length.
+        is_masked = getattr(args, "mask_truncated_completions", False) and logs.get("completions/clipped_ratio", 0) > 0
+        if logs.get("frac_reward_zero_std") == 1 or is_masked:
+            self._idle_steps = 0
         has_rewards = "rewards/chosen" in logs or "rewards/rejected" in logs
         if self._watcher is not None and state.global_step == 1 and has_rewards:
             if self._has_reference(args, logs, self._watcher):
@@ -105,12 +135,18 @@ class Audit(TrainerCallback):
         self._check_dtypes("frozen weights", frozen, _STEP_3 if no_autocast else _STEP_2)
         rotary = ((name, buffer.dtype, torch.float32) for name, buffer in model.named_buffers() if "inv_freq" in name)
         self._check_dtypes("rotary frequencies", rotary, "Load the model again, and never call .to(dtype) or .half().")
-        self._check_dtypes(
-            "trainable weights", ((t.name, t.value().dtype, torch.float32) for t in self._trained), _STEP_4
-        )
+        self._check_dtypes("trainable weights", self._trained_dtypes(), _STEP_4)
         if not self._trained:
             fault = GuardError("No weight is trainable.", "Load the adapter with is_trainable=True.")
             self._record("trainable weights", "none", fault)
+
+    def _trained_dtypes(self) -> Iterator[tuple[str, torch.dtype, torch.dtype]]:
+        return ((tensor.name, tensor.value().dtype, torch.float32) for tensor in self._trained)
+
+    def _note_sampler(self, mean: float, most: float) -> None:
+        mean, most = self._sampler_gaps = max(self._sampler_gaps[0], mean), max(self._sampler_gaps[1], most)
+        found = f"log-probabilities differ by {mean:.2g} in the worst step's mean, {most:.2g} at most"
+        self._record("sampler against trainer", found, None)
 
     def _check_dtypes(self, check: str, tensors: Iterable[tuple[str, torch.dtype, torch.dtype]], fix: str) -> None:
         found = list(tensors)

@@ -83,6 +83,15 @@ class Sample:
         counts = processes.add(torch.stack([had_gradient.sum(), (had_gradient & changed).sum()]))
         return Update(int(processes.add(torch.stack(flags).long()).count_nonzero()), *counts.tolist())
 
+    def changed(self) -> str | None:
+        """The name of a tensor whose values are no longer those of the sample."""
+        if torch.equal(self._values(), self._before):
+            return None
+        now = [_spread(tensor.value()) for tensor in self._trained]
+        both = zip(self._trained, now, self._before.split([len(values) for values in now]), strict=True)
+        # A NaN equals nothing, and is for the guards to report.
+        return next((tensor.name for tensor, new, old in both if not new.allclose(old, 0, 0, equal_nan=True)), None)
+
     def _values(self) -> torch.Tensor:
         return torch.cat([_spread(tensor.value()) for tensor in self._trained])
 

@@ -31,7 +31,13 @@ _CHARTS = {
     "Learning rate": {"learning_rate": ""},
     "Tokens a second": {"tokens_per_second": ""},
 }
-_FROM_ZERO = ("Gradient norm", "Learning rate", "Tokens a second")
+_GROUP_CHARTS = {
+    "Tokens in an answer": {"completions/mean_length": "training", "eval_completions/mean_length": "held out"},
+    "Shares that teach little": {"frac_reward_zero_std": "equal rewards", "completions/clipped_ratio": "cut off"},
+    "KL from the start": {"kl": "training", "eval_kl": "held out"},
+    "Entropy": {"entropy": "training", "eval_entropy": "held out"},
+}
+_FROM_ZERO = ("Shares that teach little", "Gradient norm", "Learning rate", "Tokens a second")
 
 
 @dataclass
@@ -59,6 +65,11 @@ def of(runs: Sequence[History]) -> list[Chart]:
     # A user's function may be called accuracy, as a reward model's own figure is.
     taken = {metric for metrics in scores.values() for metric in metrics}
     usual = {title: metrics for title, metrics in _CHARTS.items() if not taken & metrics.keys()}
+    if rewards := dict.fromkeys(name for run in runs for name in run.rewards):
+        lines = {"Reward": "reward"} if len(rewards) > 1 else {}
+        lines |= {f"Reward: {name}": f"rewards/{name}/mean" for name in rewards}
+        scores |= {title: {line: "training", f"eval_{line}": "held out"} for title, line in lines.items()}
+        usual = _GROUP_CHARTS | usual
     charts = (_chart(title, metrics, runs) for title, metrics in (scores | usual).items())
     return [chart for chart in charts if chart]
 

@@ -5,13 +5,13 @@ from datetime import timedelta
 from typing import Any
 
 from fa2_recipes.config import reference_free
+from fa2_recipes.config.recipes import RECIPES
 from fa2_recipes.reporting.history import History, finite
 
 Facts = dict[str, str]
 
-TASKS = {"sft": "Supervised fine-tuning", "dpo": "Direct preference optimization", "reward": "Reward modelling"}
+TASKS = {name: recipe.title for name, recipe in RECIPES.items()}
 TASKS |= {"orpo": "Odds ratio preference optimization", "simpo": "Simple preference optimization"}
-TASKS["kto"] = "Kahneman-Tversky optimization"
 METHODS = {"qlora": "QLoRA", "lora": "LoRA", "full": "all weights"}
 _ADAPTER_FLAGS = ("lora_", "use_dora", "use_rslora")
 _SECRET = re.compile(r"(\w*(?:hub_token|hf_token|access_token|api_key|secret|password)\w*=)\S+", re.IGNORECASE)
@@ -22,7 +22,7 @@ def headline(run: History) -> Facts:
     facts: Facts = {}
     for label, metric, form in (
         *((f"Held-out {name}", f"eval_{name}", ".4g") for name in run.metrics),
-        ("Held-out loss", "eval_loss", ".4g"),
+        ("Held-out reward", "eval_reward", ".4g") if run.rewards else ("Held-out loss", "eval_loss", ".4g"),
         ("Held-out accuracy", "eval_rewards/accuracies", ".0%"),
         ("Held-out accuracy", "eval_accuracy", ".0%"),
         ("Held-out margin", "eval_rewards/margins", ".3g"),
@@ -34,8 +34,8 @@ def headline(run: History) -> Facts:
             starts_tied = "rewards/" in metric and not run.free_loss
             ends = points[-1:] if starts_tied or len(points) == 1 else [points[0], points[-1]]
             facts[label] = " → ".join(format(value, form) for _, value in ends)
-    if loss := run.series("loss"):
-        facts |= {"Last training loss": f"{loss[-1][1]:.4g}", "Steps": f"{loss[-1][0]:,}"}
+    if last := run.series(name := "reward" if run.rewards else "loss"):
+        facts |= {f"Last training {name}": f"{last[-1][1]:.4g}", "Steps": f"{last[-1][0]:,}"}
     if run.number("results", "best", "step") is not None:
         facts["Weights saved from step"] = f"{run.saved_step:,}"
     seconds, tokens = sum(value for _, value in run.series("seconds")), run.series("num_tokens")
@@ -75,7 +75,7 @@ def data(run: History) -> Facts:
             **{f"Of those, {name}": _count(run.get("data", "labels", name)) for name in ("good", "bad")},
             "Rows held out": _count(run.get("data", "eval")),
             "Tokens": _count(run.get("data", "tokens")),
-            "Tokens under the loss": _count(run.get("data", "trained_tokens")),
+            "Tokens under the loss": _count(run.get("data", "trained_tokens") or None),
             "Tokens in a row": [f"{name} {value:,.0f}" for name, value in lengths if value is not None],
             "Chosen is the longer": None if longer is None else f"{longer:.0%} of pairs",
         }

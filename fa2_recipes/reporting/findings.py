@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean, median
 
+from fa2_recipes.reporting import groups
 from fa2_recipes.reporting.history import History, Points
 
 # The held-out loss must end this share above its lowest value. Less is the noise of a few rows.
@@ -25,7 +26,8 @@ class Finding:
 
 def of(run: History) -> list[Finding]:
     collapse = _collapse_without_reference if run.free_loss else _collapse
-    return [*_ending(run), *_held_out(run), *_scores(run), *collapse(run), *_gradients(run), *_data(run)]
+    held_out = _rewards if run.rewards else _held_out
+    return [*_ending(run), *held_out(run), *_scores(run), *collapse(run), *_gradients(run), *_data(run)]
 
 
 def _ending(run: History) -> Iterator[Finding]:
@@ -68,6 +70,14 @@ def _held_out(run: History) -> Iterator[Finding]:
             f"Their loss went from {held[0][1]:.4g} to {last:.4g}. If the training loss is flat too, raise the "
             "learning rate; if that rose, lower the rate.",
         )
+
+
+def _rewards(run: History) -> Iterator[Finding]:
+    held = run.series_until_saved("eval_reward")
+    if len(held) > 1 and held[-1][1] <= held[0][1]:
+        text = f"Their reward went from {held[0][1]:.4g} to {held[-1][1]:.4g}. If the training reward is flat too"
+        yield Finding("No gain on held-out rows", f"{text}, raise the learning rate or train for longer.")
+    yield from (Finding(*concern) for concern in groups.concerns(run.entries))
 
 
 def _scores(run: History) -> Iterator[Finding]:
@@ -116,7 +126,8 @@ def _collapse_without_reference(run: History) -> Iterator[Finding]:
 
 
 def _gradients(run: History) -> Iterator[Finding]:
-    norms = run.series("grad_norm")
+    # A step of GRPO whose rewards all tie has no gradient.
+    norms = [point for point in run.series("grad_norm") if point[1] or not run.rewards]
     # Each against the steps just before it: a norm that falls steadily has no spike.
     for at in range(5, len(norms)):
         (step, norm), usual = norms[at], median(value for _, value in norms[max(at - 20, 0) : at])

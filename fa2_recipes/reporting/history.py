@@ -49,6 +49,11 @@ class History:
         return [name for name in self.sequence("results", "metrics") if isinstance(name, str)]
 
     @property
+    def rewards(self) -> list[str]:
+        """The names of a GRPO run's rewards. Its loss says nothing about how well it learns."""
+        return [name for name in self.sequence("results", "rewards") if isinstance(name, str)]
+
+    @property
     def free_loss(self) -> str | None:
         """orpo or simpo, if the run's loss had no reference."""
         objective = self.get("results", "objective")

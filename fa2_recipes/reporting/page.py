@@ -8,7 +8,7 @@ import jinja2
 from markupsafe import Markup
 
 from fa2_recipes import console
-from fa2_recipes.reporting import charts, facts, findings, scores
+from fa2_recipes.reporting import charts, facts, findings, groups, scores
 from fa2_recipes.reporting.history import History, finite
 
 NAME = "report.html"
@@ -30,7 +30,7 @@ def render(runs: Sequence[History]) -> str:
         findings=[(run, finding) for run in runs for finding in findings.of(run)],
         headline=_side_by_side(runs, lambda run: _headline(run, compared)),
         scored=[(run, found.data.source, found.tables()) for run, found in compared],
-        samples=[(run, table) for run in runs for table in scores.samples(run)],
+        samples=[(run, table) for run in runs for table in (*scores.samples(run), *groups.samples(run))],
         charts=charts.of(runs),
         frame=charts,
         audit=_side_by_side(runs, facts.audit),

@@ -124,7 +124,7 @@ class Comparison(BaseModel):
             labels = heads = [" ".join(label.split()) for label in table.labels]
             if any(len(label) > 24 for label in labels):
                 heads = [f"({number})" for number in range(1, len(labels) + 1)]
-                labels = [f"{head} {_excerpt(label, 100)}" for head, label in zip(heads, labels, strict=True)]
+                labels = [f"{head} {excerpt(label, 100)}" for head, label in zip(heads, labels, strict=True)]
             rows = [[label, *map(str, counts)] for label, counts in zip(labels, table.counts, strict=False)]
             yield Table(f"What {model} answered", ["reference", *heads, "(other)"], rows)
 
@@ -141,8 +141,8 @@ class Comparison(BaseModel):
 
     def _shown(self, title: str, rows: list[_Row], most: int) -> Table:
         cells = [
-            [f"{_excerpt(row.question)}\n({row.where})", _excerpt(row.reference)]
-            + [_excerpt(row.of(model).reply) + " [does not end]" * (not row.of(model).ended) for model in self.models]
+            [f"{excerpt(row.question)}\n({row.where})", excerpt(row.reference)]
+            + [excerpt(row.of(model).reply) + " [does not end]" * (not row.of(model).ended) for model in self.models]
             for row in rows[:most]
         ]
         count = f"{most} of {len(rows):,}" if len(rows) > most else str(len(rows))
@@ -180,19 +180,19 @@ def samples(run: History) -> list[Table]:
     shown = [*found[: -1 : -(-len(found) // _STEPS) or 1], *found[-1:]]
     return [
         Table(
-            f"During training: {_excerpt(first.question)}",
+            f"During training: {excerpt(first.question)}",
             ["", "answer"],
-            [["reference", _excerpt(first.reference)]]
-            + [[f"step {one.step:,}", _excerpt(one.samples[at].reply)] for one in shown if at < len(one.samples)],
+            [["reference", excerpt(first.reference)]]
+            + [[f"step {one.step:,}", excerpt(one.samples[at].reply)] for one in shown if at < len(one.samples)],
         )
         for at, first in enumerate(found[0].samples if found else ())
     ]
 
 
-def read_answers(folder: Path) -> list[dict[str, Any]]:
-    """The whole lines of ANSWERS. A killed run may have left half of its last one."""
+def read_answers(folder: Path, name: str = ANSWERS) -> list[dict[str, Any]]:
+    """The whole lines of a file with one for each step. A killed run may have left half of its last one."""
     lines = []
-    for text in (folder / ANSWERS).read_bytes().splitlines() if (folder / ANSWERS).is_file() else ():
+    for text in (folder / name).read_bytes().splitlines() if (folder / name).is_file() else ():
         try:
             line = json.loads(text)
         except ValueError:
@@ -202,6 +202,6 @@ def read_answers(folder: Path) -> list[dict[str, Any]]:
     return lines
 
 
-def _excerpt(text: str, most: int = _CHARACTERS) -> str:
+def excerpt(text: str, most: int = _CHARACTERS) -> str:
     text = text.strip()
     return text if len(text) <= most else f"{text[: most * 2 // 3]} ... {text[-most // 3 :]}"

@@ -26,7 +26,9 @@ OLD_BEHAVIOUR: dict[str, Any] = {}
 
 def planned_steps(record: Record) -> int:
     flags = record["config"]
-    per_epoch = -(-record["data"]["train"] // flags["batch_size"])
+    # In GRPO, --batch_size counts the answers to the rows.
+    answers = flags.get("num_generations", 1) if record["data"].get("task") == "grpo" else 1
+    per_epoch = -(-record["data"]["train"] * answers // flags["batch_size"])
     return flags["max_steps"] if flags["max_steps"] > 0 else math.ceil(flags["num_train_epochs"] * per_epoch)
 
 

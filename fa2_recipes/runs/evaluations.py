@@ -8,12 +8,13 @@ from typing import Any
 
 from fa2_recipes import processes
 from fa2_recipes.config import TrainConfig
+from fa2_recipes.config.groups import samples
 from fa2_recipes.config.model import require
 from fa2_recipes.data import Prepared, Question
 from fa2_recipes.evaluation import kept, metrics
 from fa2_recipes.evaluation.grading import Grader
 from fa2_recipes.inference.generation import positions
-from fa2_recipes.reporting import scores
+from fa2_recipes.reporting import groups, scores
 from fa2_recipes.runs.best import BestStep
 from fa2_recipes.runs.scoring import Scoring
 from fa2_recipes.runs.signals import Signals
@@ -42,7 +43,8 @@ class Evaluations:
         self._grader = Grader(rows.tokenizer, self._questions, chosen) if chosen else None
         self._scoring = Scoring(config, self._grader, folder, signals) if self._grader else None
         self.files = [*kept.FILES * (rows.eval is not None), *[scores.ANSWERS] * bool(chosen)]
-        """The names that `begin` writes."""
+        """The names of the files with the rows and with the answers to them."""
+        self.files += [groups.FILE] * samples(config)
 
     def check(self, trainer: Any) -> None:
         if self._grader:

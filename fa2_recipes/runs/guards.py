@@ -63,7 +63,7 @@ class FiniteGuard(TrainerCallback):
         other = "--precision bf16 or fp32" if args.fp16 else "a lower --learning_rate"
         raise GuardError(
             f"At step {state.global_step + 1} {fault}. The weights were not touched, and the checkpoints are kept. "
-            f"The step's rows: {', '.join(map(self._where, rows))}.",
+            f"The step's rows: {', '.join(dict.fromkeys(map(self._where, rows)))}.",
             f"Look at those rows with `fa2-recipes preview`. If they are sound, start again with {other}.",
         )
 

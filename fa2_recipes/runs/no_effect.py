@@ -29,6 +29,7 @@ def warn(config: TrainConfig, config_class: type, settings: dict[str, Any]) -> l
     for found in (
         _adapter(config, args),
         _loss(args),
+        _groups(args),
         _optimizer(args),
         _timing(args),
         _scoring(config, args),
@@ -66,6 +67,23 @@ def _loss(args: Any) -> Reasons:
         yield "f_alpha_divergence_coef", "only --f_divergence_type alpha_divergence uses it"
 
 
+def _groups(args: Any) -> Reasons:
+    if not hasattr(args, "num_generations"):
+        return
+    once = "each answer is trained on once, by the model that wrote it, so every probability ratio is 1"
+    names = ["epsilon", "epsilon_high", "delta", "importance_sampling_level"]
+    if not args.use_vllm:
+        yield from dict.fromkeys(trl_fields.VLLM, "--use_vllm is not set").items()
+        names += ["off_policy_mask_threshold", "vespo_k_pos", "vespo_k_neg", "vespo_lambda_pos", "vespo_lambda_neg"]
+    yield from dict.fromkeys([*names, "sapo_temperature_pos", "sapo_temperature_neg"], once).items()
+    if not args.beta:
+        yield "use_bias_correction_kl", "--beta is 0"
+    if args.multi_objective_aggregation == "normalize_then_sum":
+        yield "scale_rewards", "--multi_objective_aggregation normalize_then_sum scales them itself"
+    if args.eval_strategy == "no" and not args.eval_on_start:
+        yield "num_generations_eval", "nothing is evaluated"
+
+
 def _optimizer(args: Any) -> Reasons:
     for name in ("adam_beta1", "adam_beta2", "adam_epsilon"):
         if _same_optimizer(args, name, getattr(args, name) / 2 + 0.25e-3):
@@ -89,7 +107,9 @@ def _timing(args: Any) -> Reasons:
 
 
 def _rows(config: TrainConfig, args: Any) -> Reasons:
-    if config.fast:
+    if hasattr(args, "num_generations"):
+        yield "pad_to_multiple_of", "sampled answers are packed, or padded to the longest"
+    elif config.fast:
         yield "pad_to_multiple_of", "packed rows are not padded, and only --fast false asks for padded ones"
     if args.train_sampling_strategy == "sequential":
         yield "data_seed", "--train_sampling_strategy sequential does not shuffle"

@@ -45,7 +45,7 @@ class Reporter(TrainerCallback):
             self._tokens += tokens
             entry |= {"seconds": seconds, "tokens_per_second": tokens / seconds}
             self._recent.append((seconds, tokens))
-            self._show(state, logs["loss"])
+            self._show(state, logs)
         elif "eval_loss" in logs:
             console.say("held out", f"step {state.global_step}: {held_out(logs, self._scores)}")
         else:
@@ -62,10 +62,10 @@ class Reporter(TrainerCallback):
     def _restart_clock(self) -> None:
         self._since = time.perf_counter()
 
-    def _show(self, state: TrainerState, loss: float) -> None:
+    def _show(self, state: TrainerState, logs: dict[str, Any]) -> None:
         seconds, tokens = map(sum, zip(*self._recent, strict=True))
         left = timedelta(seconds=round(seconds / len(self._recent) * (state.max_steps - state.global_step)))
-        text = f"loss {loss:.4f}, {tokens / seconds:,.0f} tokens/s, {left} left"
+        text = f"{_main_figure(logs)}, {tokens / seconds:,.0f} tokens/s, {left} left"
         self._bar.update(self._task, completed=state.global_step, description=text)
         is_last = state.global_step == state.max_steps
         if self._bar.disable and (self._since - self._printed_at > _SECONDS_BETWEEN_LINES or is_last):
@@ -90,10 +90,16 @@ class ScheduleNote(TrainerCallback):
             )
 
 
+def _main_figure(entry: dict[str, Any], prefix: str = "") -> str:
+    """GRPO's loss stays near 0 however well it learns, so its reward is shown."""
+    name = "reward" if f"{prefix}completions/mean_length" in entry else "loss"
+    return f"{name} not finite" if entry[prefix + name] is None else f"{name} {entry[prefix + name]:.4f}"
+
+
 def held_out(entry: dict[str, Any], metrics: list[str]) -> str:
     """One evaluation in words. `metrics` are the names that --metric gave."""
     accuracy = entry.get("eval_rewards/accuracies", None if metrics else entry.get("eval_accuracy"))
-    text = "loss not finite" if entry["eval_loss"] is None else f"loss {entry['eval_loss']:.4f}"
+    text = _main_figure(entry, "eval_")
     text += "".join(f", {name} {value:.4g}" for name in metrics if (value := entry.get(f"eval_{name}")) is not None)
     if accuracy is None and (margin := entry.get("eval_rewards/margins")):
         text += f", margin {margin:.3g}"

@@ -7,7 +7,7 @@ import shutil
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import TracebackType
@@ -19,9 +19,12 @@ from transformers import PrinterCallback
 from transformers.utils import logging as transformers_logging
 
 from fa2_recipes import console, hardware, hub, objectives, processes, records, reporting
+from fa2_recipes.batching import stand_ins
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.data import Prepared
+from fa2_recipes.data.rows import SHAPES
 from fa2_recipes.errors import InputError, Stopped
+from fa2_recipes.evaluation.metrics import Given
 from fa2_recipes.execution import preflight
 from fa2_recipes.export import upload
 from fa2_recipes.models import portable
@@ -31,6 +34,8 @@ from fa2_recipes.runs.evaluations import Evaluations
 from fa2_recipes.runs.folder import REPLACED, RunFolder
 from fa2_recipes.runs.guards import Checkpointing, FiniteGuard
 from fa2_recipes.runs.progress import Reporter, ScheduleNote
+from fa2_recipes.runs.rewards import RowRewards
+from fa2_recipes.runs.sampled import Sampled
 from fa2_recipes.runs.signals import Signals
 from fa2_recipes.training import machine
 
@@ -101,6 +106,21 @@ class Run:
         self._record["results"]["without_effect"] = no_effect.warn(self._config, config_class, fields)
         return fields
 
+    def rewards(self, given: Sequence[Given]) -> RowRewards:
+        """The `reward_funcs` of `fast.GRPOTrainer`, from built-in names, FILE.py:FUNCTION words or functions.
+
+            rewards = run.rewards(["number", my_function])
+
+        With none given, the bundled sample is scored by `number`.
+        """
+        given = [given] if isinstance(given, str) or callable(given) else list(given)
+        if not given and self._rows.summary["sample"]:
+            console.say("reward", "no --reward is given, so the bundled sample is scored by number")
+            given = ["number"]
+        rewards = RowRewards(given, self._rows)
+        self._record["results"]["rewards"] = rewards.names
+        return rewards
+
     def train(self, trainer: Any) -> None:
         """Trains under the audit and the guards, going on from the last whole checkpoint if there is one."""
         began = time.perf_counter()
@@ -132,6 +152,7 @@ class Run:
             lambda: {entry["step"] for entry in records.read_metrics(self.output_dir) if "eval_loss" in entry}
         )
         callbacks = [FiniteGuard(trainer, self._rows.where), self._audit, reporter]
+        callbacks += [Sampled(trainer, self.output_dir)] if trainer.objective.answers else []
         if step and (earlier := self._folder.earlier):
             callbacks.append(ScheduleNote(comparison.planned_steps(earlier)))
         trainer.remove_callback(PrinterCallback)
@@ -195,10 +216,10 @@ class Run:
         task = self._record["task"]
         # A copied recipe may have a task name of its own. Its rows then say what it is most like.
         columns = self._rows.train.column_names
-        like = "sft" if "input_ids" in columns else "kto" if "completion_ids" in columns else "dpo"
+        like = next((name for name, shape in SHAPES.items() if set(shape.ids) <= set(columns)), "dpo")
         datasets = [rows for rows in (self._rows.train, self._rows.eval) if rows is not None]
         objective = objectives.named(task if task in objectives.NAMES else like, self._config)
-        preflight.check_memory(self._config, objective, datasets)
+        preflight.check_memory(self._config, objective, stand_ins.of(datasets, objective, self._config.batch_size))
 
     def _on_first(self, action: Any) -> None:
         def write() -> None:

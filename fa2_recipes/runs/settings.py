@@ -11,7 +11,7 @@ from pydantic import PydanticSchemaGenerationError, TypeAdapter, ValidationError
 from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
 
 from fa2_recipes import hardware, processes
-from fa2_recipes.config import TrainConfig, trl_fields
+from fa2_recipes.config import TrainConfig, groups, trl_fields
 from fa2_recipes.config.fields import key_values
 from fa2_recipes.data import Prepared
 from fa2_recipes.errors import InputError, all_at_once, did_you_mean, first_line
@@ -20,6 +20,9 @@ from fa2_recipes.runs import rehearsal
 # TRL checks these choices only once it trains.
 _CHOICES = {
     "train_sampling_strategy": ("random", "sequential"),
+    "scale_rewards": ("group", "batch", "none", "true", "false"),
+    "multi_objective_aggregation": ("sum_then_normalize", "normalize_then_sum"),
+    "importance_sampling_level": ("token", "sequence"),
     "f_divergence_type": ("reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"),
     **dict.fromkeys(
         ("log_level", "log_level_replica"), ("passive", "detail", "debug", "info", "warning", "error", "critical")
@@ -35,7 +38,7 @@ ONLY_LOGGING = {
 def build(config: TrainConfig, folder: Path, config_class: type, own: dict[str, Any], rows: Prepared) -> dict[str, Any]:
     """The fields for `config_class`, checked so far that training with them can begin."""
     evaluates = rows.eval is not None
-    per_epoch = -(-len(rows.train) // config.batch_size)
+    per_epoch = -(-len(rows.train) // config.rows_per_step)
     steps = config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * per_epoch)
     settings: dict[str, Any] = {
         "output_dir": str(folder),
@@ -49,7 +52,7 @@ def build(config: TrainConfig, folder: Path, config_class: type, own: dict[str, 
         "per_device_train_batch_size": config.batch_size,
         "per_device_eval_batch_size": config.batch_size,
         "activation_checkpointing": False,
-        "max_length": None,
+        **({"max_length": None} if hasattr(config_class, "max_length") else {}),
         # No autocast until step 3 of the recipe asks for it.
         "bf16": False,
         "use_cpu": hardware.device().type == "cpu",
@@ -79,8 +82,9 @@ def build(config: TrainConfig, folder: Path, config_class: type, own: dict[str, 
     if (flag := config.flag_that_needs_evaluations) and settings["eval_strategy"] == "no":
         raise InputError(f"--{flag} needs evaluations, and --eval_strategy is no.", "Leave one of them out.")
     for key, value in given.items():
-        trl_fields.check_numbers(key, value, key)
-        if key in _CHOICES and value not in _CHOICES[key]:
+        if not (key == "beta" and value == 0 and groups.samples(config)):  # GRPO then has no reference.
+            trl_fields.check_numbers(key, value, key)
+        if key in _CHOICES and str(value).lower() not in _CHOICES[key]:
             raise InputError(f"{key} is {value!r}.", f"Give one of: {', '.join(_CHOICES[key])}.")
     try:
         rehearsal.take_a_step(config_class(**settings), steps)

@@ -4,7 +4,7 @@ import dataclasses
 import gc
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from transformers.trainer_utils import EvalLoopOutput
 from typing_extensions import override
 
 from fa2_recipes import console, processes
+from fa2_recipes.batching import stand_ins
 from fa2_recipes.batching.rows import Row, Steps
 from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.config import TrainConfig
@@ -23,6 +24,9 @@ from fa2_recipes.errors import GuardError
 from fa2_recipes.execution.engine import Engine
 from fa2_recipes.execution.runner import Scores
 from fa2_recipes.parallel.strategy import Strategy
+
+WEIGHT = "weight of "
+"""Begins the name of a share that the metric of the remaining name is divided by, once both are added up."""
 
 
 @dataclasses.dataclass
@@ -41,6 +45,14 @@ class Step:
 def trained_tokens(rows: list[Row]) -> int:
     """The tokens under the loss; for pairs, those of the chosen answers."""
     return sum(len(row.sequences[0].scored) for row in rows)
+
+
+def is_extreme(metric: str) -> Callable[[Iterable[float]], float] | None:
+    """`min` or `max`, if the metric is one. The other metrics of a step are sums of its micro-batches' shares."""
+    for word, extreme in (("min", min), ("max", max)):
+        if metric.startswith(f"{word}_") or metric.endswith((f"/{word}", f"_{word}")):
+            return extreme
+    return None
 
 
 @dataclasses.dataclass
@@ -75,12 +87,17 @@ class StepLoop(Trainer):
         """What `batch` adds to the step's loss, and to each metric."""
         raise NotImplementedError
 
+    def answered(self, rows: list[Row]) -> tuple[list[Row], dict[str, float]]:
+        """The rows that a step computes, and metrics of them. An objective that samples its answers does so here."""
+        return rows, {}
+
     def prepare_step(self, model: nn.Module, step: Step) -> None:
         """Runs before the micro-batches of each training or evaluation step."""
 
     def finish_metrics(self, totals: dict[str, float]) -> dict[str, float]:
         """The metrics to log, from the added shares of a training step or of a whole evaluation."""
-        return totals
+        names = (name for name in totals if not name.startswith(WEIGHT))
+        return {name: totals[name] / totals.get(WEIGHT + name, 1) for name in names}
 
     def start(self) -> None:
         """Shards, checks and plans. Not in the constructor, because the weights are final only after it."""
@@ -92,7 +109,8 @@ class StepLoop(Trainer):
         self.engine = Engine(self.model, self.recipe, self.objective, dtype, self.padded_scores, router_logits)
         self.strategy.wrap(self.model, self.accelerator, dtype)
         self._trainable = [weight for weight in self.model.parameters() if weight.requires_grad]
-        self.engine.start([rows for rows in (self.train_dataset, self.eval_dataset) if rows is not None])
+        datasets = [rows for rows in (self.train_dataset, self.eval_dataset) if rows is not None]
+        self.engine.start(stand_ins.of(datasets, self.objective, self.recipe.batch_size))
         max_norm = self.args.max_grad_norm
         if own := self.strategy.wrap_optimizer(self.model, self.accelerator, self.create_optimizer, dtype, max_norm):
             self.model_wrapped, self.optimizer = own
@@ -131,7 +149,7 @@ class StepLoop(Trainer):
     def get_train_dataloader(self) -> Steps:
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
         shuffled = self.args.train_sampling_strategy != "sequential"
-        return Steps(self.train_dataset, self.recipe.batch_size, seed if shuffled else None)
+        return Steps(self.train_dataset, self.recipe.rows_per_step, seed if shuffled else None)
 
     @override
     def get_resumed_dataloader(self, dataloader: Steps, num_batches: int) -> Steps:
@@ -139,7 +157,7 @@ class StepLoop(Trainer):
 
     @override
     def get_eval_dataloader(self, eval_dataset: Dataset | None = None) -> Steps:
-        return Steps(self.eval_dataset if eval_dataset is None else eval_dataset, self.recipe.batch_size)
+        return Steps(self.eval_dataset if eval_dataset is None else eval_dataset, self.recipe.rows_per_step)
 
     @override
     def get_total_train_batch_size(self, args: Any) -> int:
@@ -148,9 +166,9 @@ class StepLoop(Trainer):
     @override
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         self.set_mode(model, training=True)
-        rows = inputs["rows"]
-        metrics = self.finish_metrics(self._fitted(model, rows))
-        self.engine.get_ready(inputs["upcoming"]() if "upcoming" in inputs else [])
+        rows, metrics = self.answered(inputs["rows"])
+        metrics = self.finish_metrics(metrics | self._fitted(model, rows))
+        self.engine.get_ready(inputs["upcoming"]() if "upcoming" in inputs and not self.objective.answers else [])
         self.outcome = Outcome(rows, metrics.pop("loss"))
         self.state.num_input_tokens_seen += sum(row.length for row in rows)
         self.report(metrics | {"num_tokens": self.state.num_input_tokens_seen})
@@ -165,10 +183,10 @@ class StepLoop(Trainer):
         sums: dict[str, float] = defaultdict(float)
         total = 0
         for inputs in dataloader:
-            rows = inputs["rows"]
+            rows, metrics = self.answered(inputs["rows"])
             weight = trained_tokens(rows) if self.objective.mean_over == "tokens" else len(rows)
             with torch.no_grad():
-                for name, value in self._fitted(model, rows).items():
+                for name, value in (metrics | self._fitted(model, rows)).items():
                     sums[name] += weight * value
             total += weight
             self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
@@ -221,8 +239,7 @@ class StepLoop(Trainer):
         totals: dict[str, float] = {}
         for share in (share for some in processes.gather(shares) for share in some):
             for name, value in share.items():
-                combine = min if name.startswith("min_") else max if name.startswith("max_") else sum
-                totals[name] = combine((totals[name], value)) if name in totals else value
+                totals[name] = (is_extreme(name) or sum)((totals[name], value)) if name in totals else value
         return totals
 
     @override

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import Trainer
 from typing_extensions import override
 
 from fa2_recipes import architecture, console, parallel
@@ -92,7 +93,12 @@ class TrlLoop(Checkpoints):
 
     def to_device(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         """A collated batch on this process's device."""
-        return self._prepare_inputs(inputs)
+        # Past the override of TRL's GRPOTrainer, which generates.
+        return Trainer._prepare_inputs(self, inputs)
+
+    def trl_generate(self, prompts: list[list[int]], group_size: int) -> tuple[list[list[int]], list[list[float]]]:
+        """The ids and the log-probabilities of the answers that TRL's GRPOTrainer gets from vLLM."""
+        return self._generate_single_turn(prompts, None, {}, group_size)[:2]
 
     def stock_scores(self, model: nn.Module, inputs: dict[str, Tensor]) -> Scores:
         extra = {"output_router_logits": True} if self.aux_loss_enabled else {}
@@ -109,10 +115,10 @@ class _OneProcess:
     def __init__(self, accelerator: Any, device: torch.device) -> None:
         self._accelerator, self.device = accelerator, device
 
-    def gather(self, tensor: Tensor) -> Tensor:
+    def gather(self, tensor: Tensor, **_: Any) -> Tensor:
         return tensor
 
-    gather_for_metrics = gather
+    gather_for_metrics = reduce = gather
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._accelerator, name)

@@ -104,7 +104,8 @@ class Columns:
                 found.setdefault(_ROLE_OF[fold(name)], []).append(name)
         named = {self._named_role[fold(name)]: [name] for name in names if fold(name) in self._named_role}
         found |= named
-        title, roles = {"sft": self._sft, "dpo": self._dpo, "kto": self._kto}[self.task](names, found, set(named))
+        recognise = {"sft": self._sft, "dpo": self._dpo, "kto": self._kto, "grpo": self._grpo}[self.task]
+        title, roles = recognise(names, found, set(named))
         roles = [*roles, "answer"] if unanswered else roles
         for role in roles:
             if len(candidates := found.get(role, [])) > 1:
@@ -169,6 +170,13 @@ class Columns:
             raise self._unknown(names, missing, "KTO needs a prompt, an answer and a label, or pairs", other)
         title, roles = self._sft(names, found, named - {"text"})
         return f"labelled {title}", [*roles, "label"]
+
+    def _grpo(self, names: Sequence[str], found: dict[str, list[str]], named: set[str]) -> tuple[str, Sequence[str]]:
+        if "messages" in found and ("messages" in named or "prompt" not in found):
+            return "prompts", ["system", "messages", *_SETTINGS, *(named & {"answer"})]
+        if not found.keys() & {"prompt", "input"}:
+            raise self._unknown(names, ["prompt"], "GRPO needs a prompt or messages")
+        return "prompts", [*_QUESTION, "answer", *_SETTINGS]
 
     def _unknown(self, names: Sequence[str], missing: Sequence[str], need: str, more: str = "") -> BadRow:
         strangers = [name for name in names if not self.known(name)]

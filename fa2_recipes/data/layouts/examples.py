@@ -1,5 +1,6 @@
-"""Turns a row of any layout into a chat, a pair or raw text."""
+"""Turns a row of any layout into a chat, a pair, a prompt or raw text."""
 
+import json
 import re
 from typing import Any
 
@@ -7,8 +8,8 @@ from fa2_recipes.data import corrections
 from fa2_recipes.data.layouts import labels, masks, messages, parts, preferences, tools
 from fa2_recipes.data.layouts.cells import checked, fold, folded, text, unspell
 from fa2_recipes.data.layouts.columns import Columns, Layout, example, is_answer
-from fa2_recipes.data.readers.shapes import is_chat
-from fa2_recipes.data.rows import BadRow, Chat, Dropped, Example, Findings, Message, Pair, Row
+from fa2_recipes.data.readers.shapes import is_chat, is_message
+from fa2_recipes.data.rows import BadRow, Chat, Dropped, Example, Findings, Message, Pair, Prompt, Row
 
 _SPELLED_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value|messages)["']\s*:""")
 _HAS_SPEAKER = re.compile(r"""["'](role|from)["']\s*:""")
@@ -29,7 +30,7 @@ class Reading:
     """One row and its layout. `example` reads it. Both raise BadRow, and `example` also Dropped."""
 
     def __init__(self, row: Row, columns: Columns, found: Findings) -> None:
-        self.found = found
+        self.found, self._is_prompt = found, columns.task == "grpo"
         self.record = preferences.as_columns(record(row)) if columns.task != "sft" else record(row)
         self.layout = self._recognise(columns)
         self.cells = {role: self.record[name] for role, name in self.layout.columns.items()}
@@ -77,6 +78,8 @@ class Reading:
                 cells |= {"tools": cells.get("tools", request.get("tools")), role: request["messages"]}
         chat = self._messages("messages") if "messages" in cells else self._question()
         offered, variables = tools.schemas(cells.get("tools")), self._variables()
+        if self._is_prompt:
+            return Prompt(*self._prompt(chat), offered, variables)
         if "rejected" in cells:
             return Pair(*self._pair(chat), offered, variables)
         if "answer" in cells:
@@ -174,6 +177,20 @@ class Reading:
         if chat[0]["content"].strip() != message["content"].strip():
             raise BadRow(f"{what} and the first message give different system prompts", "Keep one of them.")
         return chat
+
+    def _prompt(self, chat: list[Message]) -> tuple[list[Message], Message | None]:
+        """The turns to answer, and the reference: the answer's column, or else an answer that ends the chat."""
+        cell = self.cells.get("answer")
+        if isinstance(cell, list | dict) and not (is_chat(cell) or is_message(cell)):
+            self.cells["answer"] = json.dumps(checked(cell, self._name("answer")), ensure_ascii=False, default=str)
+        chat = self._with_system(self._continued(chat, "answer") if "answer" in self.cells else chat)
+        reference = chat.pop() if chat and chat[-1]["role"] == "assistant" else None
+        asked = [turn["content"].strip() for turn in chat if turn["role"] == "user"]
+        if not asked or not all(asked):
+            raise Dropped("empty question")
+        if chat[-1]["role"] == "assistant":
+            raise Dropped("the prompt ends in an answer")
+        return chat, reference if reference and (reference["content"].strip() or "tool_calls" in reference) else None
 
     def _pair(self, prompt: list[Message]) -> tuple[list[Message], Message, Message]:
         """The turns that both sides share, the chosen answer and the rejected one."""

@@ -7,7 +7,7 @@ earlier answers otherwise than the model generates them, and then --train_on tur
 from collections.abc import Iterable
 
 from fa2_recipes.data import corrections
-from fa2_recipes.data.rows import Chat, Dropped, Findings, Message, Pair
+from fa2_recipes.data.rows import Chat, Dropped, Findings, Message, Pair, Prompt
 from fa2_recipes.data.tokens import history as earlier
 from fa2_recipes.data.tokens import omissions
 from fa2_recipes.data.tokens.marks import MARK, marked, shared_start
@@ -25,7 +25,7 @@ _REWRITTEN = (
 class Rendering:
     """The text of one example. Its methods add to `found` what is left out, and raise BadRow or Dropped."""
 
-    def __init__(self, template: Template, example: Chat | Pair, found: Findings) -> None:
+    def __init__(self, template: Template, example: Chat | Pair | Prompt, found: Findings) -> None:
         self.template, self.found = template, found
         self._setting = template.setting(example.tools, example.variables, found)
         if isinstance(example, Pair):

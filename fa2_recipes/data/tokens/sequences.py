@@ -10,14 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from fa2_recipes.data import corrections
-from fa2_recipes.data.rows import Dropped, Example, Findings, Pair, Task
+from fa2_recipes.data.rows import SHAPES, Dropped, Example, Findings, Pair, Prompt, Task
 from fa2_recipes.data.tokens import IGNORED
 from fa2_recipes.data.tokens.render import Pieces, Rendering
 from fa2_recipes.data.tokens.template import Template
 from fa2_recipes.data.tokens.tokenizer import adds_bos
 
-ID_COLUMNS = {"sft": ("input_ids", "labels"), "dpo": ("prompt_ids", "chosen_ids", "rejected_ids")}
-ID_COLUMNS["kto"] = ("prompt_ids", "completion_ids")
 # Text past this many characters for each allowed token is not tokenized, since it would be cut anyway.
 _CHARACTERS_PER_TOKEN = 128
 # Raw text is tokenized in stretches that end before a space, since the tokenizer needs some 100 bytes a character.
@@ -28,7 +26,7 @@ _NOTHING = "nothing to train on within --max_length"
 @dataclass
 class Tokens:
     columns: tuple[np.ndarray, ...]
-    """In the order of ID_COLUMNS."""
+    """In the order of the shape's `ids`."""
     length: int
     longest: int
     """The longest sequence that the model sees of this row."""
@@ -53,6 +51,8 @@ class Tokenizing:
         rendering = Rendering(self.template, example, found)
         if isinstance(example, Pair):
             sequences = rendering.pair()
+        elif isinstance(example, Prompt):
+            sequences = [[rendering.prompt()]]
         elif example.label is not None:
             sequences = [rendering.exchange(rendering.trained[-1])]
         elif any(self.template.reasoning.is_unfinished(rendering.read[at]) for at in rendering.trained):
@@ -84,6 +84,8 @@ class Tokenizing:
         """The rows that one example makes. Raises Dropped."""
         if self.task == "dpo":
             return [self._pair(*sequences)]
+        if self.task == "grpo":
+            return [self._prompt(sequences[0][0])]
         if label is not None:
             return [self._labelled(sequences[0], label)]
         if self.task == "kto":
@@ -115,6 +117,14 @@ class Tokenizing:
         has_bos = ids[:1] == [self.template.tokenizer.bos_token_id]
         starts = range(1, len(ids), step)
         return [self._sft([[ids[0 if has_bos else at - 1]], ids[at : at + step]]) for at in starts]
+
+    def _prompt(self, ids: list[int]) -> Tokens:
+        """A prompt is never cut, since its end asks for the answer."""
+        if not ids:
+            raise Dropped("empty question")
+        if len(ids) >= self.max_length:
+            raise Dropped("the prompt fills --max_length")
+        return Tokens((np.array(ids, np.int32),), len(ids), len(ids), trained=0, cut=False)
 
     def _labelled(self, pieces: list[list[int]], label: bool) -> Tokens:
         prompt, answer = pieces
@@ -152,7 +162,7 @@ def question_key(example: Example) -> int:
     else:
         turns = example.prompt if isinstance(example, Pair) else example.messages
         questions = [turn["content"] for turn in turns if turn["role"] == "user"] or [turns[0]["content"]]
-        asked = questions if isinstance(example, Pair) else questions[:1]
+        asked = questions if isinstance(example, Pair | Prompt) else questions[:1]
     return _hash(" ".join(" ".join(asked).casefold().split()).encode())
 
 
@@ -167,8 +177,8 @@ def _hash(content: bytes) -> int:
 
 def schema(task: Task) -> pa.Schema:
     """The columns for training, then those that only the split, the fingerprint and the summary read."""
-    fields = [(name, pa.list_(pa.int32())) for name in ID_COLUMNS[task]]
-    fields += [("label", pa.bool_())] * (task == "kto")
+    fields = [(name, pa.list_(pa.int32())) for name in SHAPES[task].ids]
+    fields += [(name, pa.bool_()) for name in SHAPES[task].switches]
     fields += [(name, pa.int64()) for name in ("length", "line", "source", "record", "longest", "trained")]
     return pa.schema([*fields, ("chosen_longer", pa.bool_()), ("question", pa.uint64()), ("digest", pa.uint64())])
 
@@ -186,11 +196,11 @@ class Origin(NamedTuple):
 def record_batch(task: Task, rows: list[tuple[Tokens, Origin]]) -> pa.RecordBatch:
     tokens, origins = zip(*rows, strict=True)
     columns: dict[str, Any] = dict(zip(Origin._fields, zip(*origins, strict=True), strict=True))
-    for index, name in enumerate(ID_COLUMNS[task]):
+    for index, name in enumerate(SHAPES[task].ids):
         arrays = [row.columns[index] for row in tokens]
         offsets = np.cumsum([0, *map(len, arrays)], dtype=np.int32)
         columns[name] = pa.ListArray.from_arrays(offsets, np.concatenate(arrays))
-    for name in ("length", "longest", "trained", "chosen_longer", *["label"] * (task == "kto")):
+    for name in ("length", "longest", "trained", "chosen_longer", *SHAPES[task].switches):
         columns[name] = [getattr(row, name) for row in tokens]
     columns["digest"] = [_digest(row) for row in tokens]
     return pa.RecordBatch.from_pydict(columns, schema(task))

@@ -1,9 +1,10 @@
-"""Turns the words of --metric into metrics. Needs no torch, so a mistyped one is refused at once."""
+"""Turns the words of --metric and --reward into metrics. Needs no torch, so a mistyped one is refused at once."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from fa2_recipes.config.model import require
+from fa2_recipes.config.recipes import RECIPES
 from fa2_recipes.errors import InputError, did_you_mean
 from fa2_recipes.evaluation.metrics import functions, json_data, text, tool_calls
 from fa2_recipes.evaluation.metrics.metric import Metric, of_texts
@@ -11,7 +12,7 @@ from fa2_recipes.evaluation.metrics.metric import Metric, of_texts
 Given = str | Callable[..., Any]
 
 BUILT_IN = {
-    "exact_match": [of_texts("exact_match", text.exact_match)],
+    "exact_match": [of_texts("exact_match", text.exact_match, "any text")],
     "contains": [of_texts("contains", text.contains, "any text")],
     "number": [of_texts("number", text.number, "a number")],
     "json": [of_texts("json", json_data.equal, "JSON alone"), of_texts("json_valid", json_data.valid, "JSON alone")],
@@ -20,8 +21,6 @@ BUILT_IN = {
 # The names of the figures that stand beside a metric's, in `eval --json` or in metrics.jsonl.
 _TAKEN = {"loss", "perplexity", "ends_by_itself", "answer_tokens", "entropy", "mean_token_accuracy", "num_tokens"}
 _TAKEN |= {"runtime", "samples_per_second", "steps_per_second", "aux_loss"}
-_TAKEN_BY_PAIRS = {"accuracy", "margin", "chosen_likelier", "log_prob_chosen", "log_prob_rejected"}
-_TAKEN_BY_LABELS = {"kl", "margin", "reward_good", "reward_bad", "log_prob_good", "log_prob_bad"}
 
 
 def load(given: Iterable[Given], task: str) -> list[Metric]:
@@ -29,21 +28,32 @@ def load(given: Iterable[Given], task: str) -> list[Metric]:
     given = list(dict.fromkeys(given))
     cause = "--metric scores generated answers, and a reward model writes none."
     require(not given or task != "reward", cause, "Leave it out: its accuracy on pairs is measured anyway.")
-    metrics = [metric for one in given for metric in _loaded(one)]
-    taken = _TAKEN | {"dpo": _TAKEN_BY_PAIRS, "kto": _TAKEN_BY_LABELS}.get(task, set())
+    metrics = [metric for one in given for metric in _loaded(one, "metric")]
+    taken = _TAKEN | set(RECIPES[task].figures)
     for metric in metrics:
         require(metric.name not in taken, f"The name {metric.name} is taken by another figure.", "Rename the function.")
         taken = taken | {metric.name}
     return metrics
 
 
-def _loaded(given: Given) -> list[Metric]:
+def load_rewards(given: Sequence[Given]) -> list[Metric]:
+    """One metric for each of `given`, as each has one weight. For json that is equality."""
+    fix = f"Add --reward with {', '.join(BUILT_IN)} or FILE.py:FUNCTION."
+    require(bool(given), "No reward is named, so nothing says which answers are better.", fix)
+    rewards = [_loaded(one, "reward")[0] for one in given]
+    names = [reward.name for reward in rewards]
+    for name in names:
+        require(names.count(name) == 1, f"Two rewards are called {name}.", "Leave one out, or rename its function.")
+    return rewards
+
+
+def _loaded(given: Given, flag: str) -> list[Metric]:
     if callable(given):
-        return [functions.of_function(given, getattr(given, "__name__", type(given).__name__))]
+        return [functions.of_function(given, getattr(given, "__name__", type(given).__name__), flag)]
     if given in BUILT_IN:
         return BUILT_IN[given]
     file, colon, name = given.rpartition(":")
     if not colon:
         fix = f"{did_you_mean(given.lower(), BUILT_IN)} Give {', '.join(BUILT_IN)} or FILE.py:FUNCTION."
-        raise InputError(f"--metric {given} is unknown.", fix.strip())
-    return [functions.from_file(file, name)]
+        raise InputError(f"--{flag} {given} is unknown.", fix.strip())
+    return [functions.from_file(file, name, flag)]

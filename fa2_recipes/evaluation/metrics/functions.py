@@ -20,38 +20,41 @@ from fa2_recipes.errors import InputError, did_you_mean, first_line
 from fa2_recipes.evaluation.metrics.metric import Attempt, Metric, Scores
 
 _SIGNATURE = "Write `def {}(prompts, completions, references, **columns)`, returning a number for each answer."
+_NONE = {"metric": "None leaves a row out.", "reward": "None leaves a row to the other rewards."}
 # What `completion[0]["content"]` and its like raise on a string.
 _WANTS_MESSAGES = re.compile(r"string ind|'str' object has no attribute 'get'")
 
 
-def from_file(file: str, name: str) -> Metric:
+def from_file(file: str, name: str, flag: str) -> Metric:
     """Imports `file`, with its folder first on the path so that it can import its neighbours."""
     path = Path(file).expanduser().resolve()
     spec = util.spec_from_file_location(f"_metric_{hashlib.sha256(bytes(path)).hexdigest()[:12]}", path)
     if not (path.is_file() and spec and spec.loader):
-        raise InputError(f"--metric names {file}, which is not a Python file.", "Write --metric FILE.py:FUNCTION.")
+        raise InputError(f"--{flag} names {file}, which is not a Python file.", f"Write --{flag} FILE.py:FUNCTION.")
     module = sys.modules[spec.name] = util.module_from_spec(spec)
     sys.path.insert(0, str(path.parent))
     try:
         with redirect_stdout(sys.stderr):
             spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
-        raise InputError(f"Importing {file} for --metric fails: {_told(error, path)}", "Mend the file.") from error
+        raise InputError(f"Importing {file} for --{flag} fails: {_told(error, path)}", "Mend the file.") from error
     finally:
         sys.path.remove(str(path.parent))
     known = [key for key, value in vars(module).items() if callable(value)]
     require(name in known, f"{file} has no function {name!r}.", did_you_mean(name, known) or _SIGNATURE.format(name))
-    return of_function(getattr(module, name), name, path)
+    return of_function(getattr(module, name), name, flag, path)
 
 
-def of_function(function: Callable[..., Any], name: str, path: Path | None = None) -> Metric:
-    return Metric(name, _Function(function, name, path).score)
+def of_function(function: Callable[..., Any], name: str, flag: str, path: Path | None = None) -> Metric:
+    """`flag` is what the messages call it: metric or reward."""
+    return Metric(name, _Function(function, name, flag, path).score)
 
 
 class _Function:
-    def __init__(self, function: Callable[..., Any], name: str, path: Path | None) -> None:
+    def __init__(self, function: Callable[..., Any], name: str, flag: str, path: Path | None) -> None:
         self._function, self._name, self._path = function, name, path
-        self._title = f"The metric {path.name}:{name}" if path else f"The metric {name}"
+        self._title = f"The {flag} {path.name}:{name}" if path else f"The {flag} {name}"
+        self._none = _NONE[flag]
         self._takes_messages = False
 
     def score(self, attempts: Sequence[Attempt]) -> Scores:
@@ -68,9 +71,8 @@ class _Function:
             raise self._failure(result, attempts, columns) from result
         if not isinstance(result, list) or len(result) != len(attempts):
             given = f"a list of {len(result):,}" if isinstance(result, list) else f"{result!r:.60}"
-            raise InputError(
-                f"{self._title} gave {given} for {len(attempts):,} answers.", _SIGNATURE.format(self._name)
-            )
+            asked = f"{len(attempts):,} answers, the first to {attempts[0].question.where}"
+            raise InputError(f"{self._title} gave {given} for {asked}.", _SIGNATURE.format(self._name))
         return [self._number(value, attempt) for value, attempt in zip(result, attempts, strict=True)]
 
     def _keywords(self, attempts: Sequence[Attempt], columns: list[str]) -> dict[str, list[Any]]:
@@ -115,7 +117,7 @@ class _Function:
 
     def _failure(self, error: BaseException, attempts: Sequence[Attempt], columns: list[str]) -> InputError:
         """Finds the row by calling the function on one at a time."""
-        fix = "Mend the function. It may return None for a row that it cannot score."
+        fix = f"Mend the function. {self._none}"
         for attempt in attempts:
             if isinstance(own := self._outcome([attempt], columns), type(error)):
                 row = f"{attempt.question.where}, whose answer is {attempt.reply[:200]!r}"
@@ -132,7 +134,7 @@ class _Function:
         except (TypeError, ValueError, OverflowError):
             number = math.nan
         cause = f"{self._title} gave {value!r:.60} for {attempt.question.where}."
-        require(abs(number) < 1e100, cause, "Return a finite number, or None to leave the row out.")
+        require(abs(number) < 1e100, cause, f"Return a finite number. {self._none}")
         return number
 
 

@@ -33,11 +33,14 @@ class Metric:
     """Whether a row's reference holds that."""
 
 
-def of_texts(name: str, compare: Callable[[str, str], bool | None], needs: str = "") -> Metric:
+def of_texts(name: str, compare: Callable[[str, str], bool | None], needs: str) -> Metric:
     """A metric that is 1 where `compare(reply, reference)` holds. That gives None for a reference it cannot use."""
 
+    def outcome_of(reply: str, reference: str) -> bool | None:
+        return compare(reply, reference) if reference.strip() else None
+
     def score(attempts: Sequence[Attempt]) -> Scores:
-        outcomes = (compare(one.reply, one.reference) for one in attempts)
+        outcomes = (outcome_of(one.reply, one.reference) for one in attempts)
         return [None if outcome is None else float(outcome) for outcome in outcomes]
 
-    return Metric(name, score, compare, needs, lambda one: compare("", one.reference) is not None)
+    return Metric(name, score, compare, needs, lambda one: outcome_of("", one.reference) is not None)

@@ -1,0 +1,46 @@
+"""Checks the flags of a recipe that samples a group of answers to each prompt, as `grpo` does."""
+
+import importlib.util
+import math
+from typing import Any
+
+from fa2_recipes.config import fields, trl_fields
+from fa2_recipes.config.model import require
+
+SAMPLER_GAP = "sampling/sampling_logp_difference"
+"""TRL's name for how far the sampler's log-probabilities lie from the trainer's. /mean and /max are logged."""
+
+
+def samples(config: Any) -> bool:
+    """Whether `config` is that of such a recipe. `plan` has these flags too, and hands them to the recipe's Config."""
+    return all(hasattr(config, name) for name in trl_fields.GRPO_FLAGS) and not is_planned(config)
+
+
+def is_planned(config: Any) -> bool:
+    return hasattr(config, "task") and hasattr(config, "processes")
+
+
+def check(config: Any) -> None:
+    size, batch = config.num_generations, config.batch_size
+    cause = f"--num_generations is {size}, and GRPO learns by comparing the answers to one prompt."
+    require(size >= 2, cause, "Give 2 or more, such as 8.")
+    cause = f"--batch_size is {batch}, and a step holds whole groups of --num_generations {size} answers."
+    fix = f"Give a multiple, such as --batch_size {-(-batch // size) * size}. The number of processes plays no part."
+    require(batch % size == 0, cause, fix)
+    for name in ("max_completion_length", "temperature"):
+        value = getattr(config, name)
+        require(0 < value < math.inf, f"--{name} is {value}.", "Give a number above 0.")
+    require(0 <= config.beta < math.inf, f"--beta is {config.beta}.", "Give a number of 0 or more.")
+    cause = "--beta needs the model's first weights, which are not kept under ZeRO-3."
+    require(not config.beta or config.strategy != "zero3", cause, "Take --strategy fsdp, or --beta 0.")
+    if weights := config.reward_weights:
+        cause = f"--reward_weights has {len(weights)} numbers, and --reward names {len(config.reward)}."
+        require(len(weights) == len(config.reward) or not config.reward, cause, "Give one weight for each reward.")
+        cause = f"--reward_weights is {' '.join(map(str, weights))}."
+        require(all(map(math.isfinite, weights)) and any(weights), cause, "Give finite numbers, and not only 0.")
+    if not trl_fields.is_off(fields.key_values("trainer_args", config.trainer_args).get("use_vllm", "")):
+        fix = "Leave it out: the run generates without vLLM."
+        cause = f"--use_vllm needs a whole model in each process, and --strategy is {config.strategy}."
+        require(config.strategy == "ddp", cause, fix)
+        cause = "--use_vllm is set, and vLLM is not installed."
+        require(importlib.util.find_spec("vllm") is not None, cause, f"{fix} Or run `pip install 'trl[vllm]'`.")

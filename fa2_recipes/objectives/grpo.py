@@ -1,0 +1,158 @@
+"""Group relative policy optimization: TRL's losses on sampled answers, each measured against its prompt's others."""
+
+import dataclasses
+from typing import Any
+
+import torch
+import trl
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from fa2_recipes.batching.rows import CHAT, IGNORED, Row, longest
+from fa2_recipes.batching.splitting import MicroBatch
+from fa2_recipes.config import TrainConfig, trl_fields
+from fa2_recipes.config.groups import SAMPLER_GAP
+from fa2_recipes.config.model import require
+from fa2_recipes.config.objective import Objective
+from fa2_recipes.execution.runner import Scores
+from fa2_recipes.inference.generation import positions
+from fa2_recipes.objectives import advantages
+from fa2_recipes.objectives.reference import Start
+from fa2_recipes.objectives.rollouts import Rewards, Rollout, RolloutLoop
+from fa2_recipes.objectives.weighting import counted
+from fa2_recipes.training.loop import Step, is_extreme
+
+OBJECTIVE = Objective("grpo", rows="grpo")
+# These losses are means over the step's tokens. The others are means over its answers.
+_OVER_TOKENS = ("bnpo", "dapo", "cispo", "vespo")
+
+
+def under(settings: Any) -> Objective:
+    """The objective under a recipe's flags, or under TRL's config."""
+    return dataclasses.replace(
+        OBJECTIVE,
+        needs_reference=settings.beta != 0,
+        answers=settings.num_generations,
+        answer_tokens=settings.max_completion_length,
+        temperature=settings.temperature,
+    )
+
+
+class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
+    """TRL's GRPOTrainer with each group's prompt computed once. Its `reward_funcs` come from `Run.rewards`."""
+
+    def __init__(self, model: nn.Module, args: Any, *, recipe: TrainConfig, **kwargs: Any) -> None:
+        _check(model, args, recipe, kwargs)
+        self.objective, self.rewards = under(args), kwargs["reward_funcs"]
+        args.num_generations_eval = args.num_generations_eval or 1
+        args.scale_rewards = {"true": "group", "false": "none"}.get(args.scale_rewards, args.scale_rewards)
+        # With a beta, TRL's constructor would load a second model or copy the adapter.
+        beta, args.beta = args.beta, 0.0
+        try:
+            placeholders = [self.rewards.score] * len(self.rewards.names)
+            super().__init__(model, args, recipe=recipe, **kwargs | {"reward_funcs": placeholders})
+        finally:
+            self.beta = args.beta = beta
+        self.current_gradient_accumulation_steps = 1
+
+    def start(self) -> None:
+        if not self._is_started:
+            super().start()
+            self._start = Start(self.engine) if self.beta else None
+
+    def answered(self, rows: list[Row]) -> tuple[list[Row], dict[str, float]]:
+        groups = self.groups(rows)
+        values = [[[torch.nan if v is None else v for v in one.scores] for one in group] for group in groups]
+        scores = torch.tensor(values, dtype=torch.float64)
+        totals, relative = advantages.of(scores, self.reward_weights.double(), self.args)
+        answered = [
+            Row(row.fields | {"completion_ids": one.ids, CHAT: at, "rollout": one, "reward": r, "advantage": a})
+            for at, (row, group) in enumerate(zip(rows, groups, strict=True))
+            for one, r, a in zip(group, totals[at].tolist(), relative[at].tolist(), strict=True)
+        ]
+        rollouts = [one for group in groups for one in group]
+        return answered, advantages.metrics(scores, totals, self.rewards.names) | _lengths(rollouts)
+
+    def padded_scores(self, model: nn.Module, rows: list[Row]) -> Scores:
+        ids = [torch.from_numpy(row.sequences[0].ids) for row in rows]
+        labels = [torch.from_numpy(row.sequences[0].labels) for row in rows]
+        inputs = {
+            "input_ids": pad_sequence(ids, True, self.processing_class.pad_token_id),
+            "attention_mask": pad_sequence([torch.ones_like(one) for one in ids], True),
+            "labels": pad_sequence(labels, True, IGNORED),
+        }
+        return self.stock_scores(model, inputs)
+
+    def prepare_step(self, model: nn.Module, step: Step) -> None:
+        self._tokens = max(sum(len(row.fields["completion_ids"]) for row in step.rows if self._counts(row)), 1)
+        self._reference: dict[int, Tensor] = {}
+        if self._start:
+            with torch.no_grad(), self._start.weights():
+                self._reference = {id(batch): self.scores(model, batch)["log_probs"] for batch in step.batches}
+
+    def share_of_loss(self, model: nn.Module, step: Step, batch: MicroBatch) -> tuple[Tensor, dict[str, float]]:
+        # On the host: the GPU would stand idle for TRL's many tiny operations, and for each metric's copy.
+        scores = {name: values.cpu() for name, values in self.scores(model, batch).items()}
+        written = scores["label_mask"]
+        mask = written.long() * torch.tensor([self._counts(row) for row in batch.rows])[:, None]
+        drawn = torch.tensor([value for row in batch.rows for value in row.fields["rollout"].log_probs])
+        # TRL reads only the shapes of the ids, since the forward pass has run.
+        inputs = dict.fromkeys(("prompt_ids", "prompt_mask"), mask[:, :0])
+        inputs |= dict.fromkeys(("completion_ids", "completion_mask"), mask)
+        inputs["advantages"] = torch.tensor([row.fields["advantage"] for row in batch.rows])
+        inputs["num_items_in_batch"] = mask.sum()
+        if self.use_vllm:
+            inputs["sampling_per_token_logps"] = torch.zeros(mask.shape).masked_scatter(written, drawn)
+        if self._start:
+            inputs["ref_per_token_logps"] = self._reference[id(batch)].cpu()
+        loss, metrics = self.trl_loss(scores, inputs)
+        if batch.filler:
+            return loss.to(self.args.device) * 0, {}
+        of_tokens = int(mask.sum()) / self._tokens
+        gaps = (scores["log_probs"].detach()[written] - drawn).abs().nan_to_num(0)
+        # TRL gives NaN for the extremes of a micro-batch whose answers are all masked.
+        shares = {name: v * (1 if is_extreme(name) else of_tokens) for name, v in metrics.items() if v == v}
+        shares |= counted(f"{SAMPLER_GAP}/mean", float(gaps.mean()), len(gaps))
+        shares[f"{SAMPLER_GAP}/max"] = float(gaps.max())
+        share = of_tokens if self.loss_type in _OVER_TOKENS else step.row_share(batch)
+        return loss.to(self.args.device) * share, shares
+
+    def _counts(self, row: Row) -> bool:
+        """Whether an answer is under the loss."""
+        return row.fields["rollout"].answer.ended or not self.mask_truncated_completions
+
+
+def _lengths(rollouts: list[Rollout]) -> dict[str, float]:
+    lengths = [len(one.ids) for one in rollouts]
+    return {
+        "completions/mean_length": sum(lengths) / len(lengths),
+        "completions/min_length": min(lengths),
+        "completions/max_length": max(lengths),
+        "completions/clipped_ratio": sum(not one.answer.ended for one in rollouts) / len(rollouts),
+    }
+
+
+def _check(model: nn.Module, args: Any, recipe: TrainConfig, kwargs: dict[str, Any]) -> None:
+    """Refuses what a copied recipe may ask of TRL's trainer, and this one would not do."""
+    cause = "The trainer's reward_funcs must come from the run, which knows the text behind each row."
+    fix = "Write reward_funcs=run.rewards([my_function, ...])."
+    require(isinstance(kwargs.get("reward_funcs"), Rewards), cause, fix)
+    for name in ("tools", "rollout_func", "environment_factory", "reward_processing_classes"):
+        require(not kwargs.get(name), f"The trainer does not take {name}.", "Use trl.GRPOTrainer for that.")
+    values = {name: str(getattr(args, name)) for name in trl_fields.GRPO_UNSUPPORTED}
+    del values["generation_batch_size"]  # TRL's config derives it, and steps_per_generation from it.
+    for name, text in values.items():
+        require(trl_fields.is_harmless(name, text), f"{name} is refused.", trl_fields.GRPO_UNSUPPORTED[name])
+    cause = f"A step has {recipe.rows_per_step} prompts with {args.num_generations} answers each."
+    fix = f"Set num_generations through the recipe's flag, so that this makes --batch_size {recipe.batch_size}."
+    require(recipe.rows_per_step * args.num_generations == recipe.batch_size, cause, fix)
+    is_filtered = args.top_k or args.top_p < 1 or args.min_p or args.vllm_structured_outputs_regex
+    cause = "With a filter such as --top_k, TRL's correction for vLLM needs a head that knows the filter."
+    fix = "Sample from all tokens, or give --vllm_importance_sampling_correction false."
+    require(not (args.use_vllm and args.vllm_importance_sampling_correction and is_filtered), cause, fix)
+    datasets = (kwargs.get("train_dataset"), kwargs.get("eval_dataset"))
+    prompt = max((longest(rows, 1)[0].length for rows in datasets if rows is not None), default=0)
+    room, limit = positions(model) - prompt, args.max_completion_length
+    cause = f"The longest prompt has {prompt:,} tokens, which leaves {room:,} of the model's positions for an answer."
+    fix = f"Give --max_completion_length {room} or less, or drop the long prompts with a lower --max_length."
+    require(limit is not None and limit <= room, cause, fix)

@@ -1,0 +1,116 @@
+"""The base class of a trainer whose model writes the answers that it is trained on."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from datasets import Dataset
+
+from fa2_recipes import console, processes
+from fa2_recipes.batching.rows import Row, Steps
+from fa2_recipes.errors import GuardError, InputError
+from fa2_recipes.inference import generation
+from fa2_recipes.inference.generation import Answer
+from fa2_recipes.inference.sampling import Sampler
+from fa2_recipes.precision.audit import Audit
+from fa2_recipes.training.trl_loop import TrlLoop
+
+
+class Rewards(ABC):
+    """Scores the answers. `Run.rewards` makes one."""
+
+    names: list[str]
+
+    @abstractmethod
+    def score(self, prompts: Sequence[Row], answers: Sequence[Answer]) -> list[list[float | None]]:
+        """For each answer a value of each reward, of which at least one is a number. Raises InputError."""
+
+
+@dataclasses.dataclass
+class Rollout:
+    """One sampled answer."""
+
+    answer: Answer
+    ids: list[int]
+    """With the stop token, if the model wrote one."""
+    log_probs: list[float]
+    """Those of `ids`, as the sampler computed them."""
+    scores: list[float | None] = dataclasses.field(default_factory=list)
+
+
+class RolloutLoop(TrlLoop):
+    """The rows of its data sets are prompts. Each process samples and scores whole groups, and all get the results."""
+
+    rewards: Rewards
+
+    def get_eval_dataloader(self, eval_dataset: Dataset | None = None) -> Steps:
+        steps = super().get_eval_dataloader(eval_dataset)
+        return dataclasses.replace(steps, batch_size=max(self.recipe.batch_size // self.num_generations_eval, 1))
+
+    def groups(self, prompts: list[Row]) -> list[list[Rollout]]:
+        """The scored answers to each prompt. A failure loses no step."""
+        try:
+            shares = processes.together(lambda: self._own_groups(prompts))
+        except InputError:
+            if self.state.global_step and self.staged_checkpoint:
+                self.save_checkpoint()
+                console.say("run", f"saved step {self.state.global_step:,}, from which the same command goes on")
+            raise
+        return [shares[at % len(shares)][at // len(shares)] for at in range(len(prompts))]
+
+    def _own_groups(self, prompts: list[Row]) -> list[list[Rollout]]:
+        """Those of every Nth prompt. With sharded weights, all N processes generate for all prompts together."""
+        is_training, sharded = self.model.training, self.strategy.shards_weights
+        size = self.num_generations if is_training else self.num_generations_eval
+        own = range(processes.rank(), len(prompts), processes.count())
+        places = range(len(prompts)) if sharded else own
+        # Every evaluation draws the same random numbers, so that two of them differ only by the model.
+        step = self.state.global_step + 1 if is_training else 0
+        seeds = [
+            (self.args.seed, step, prompts[at].fields["source"], prompts[at].fields["record"], at, answer)
+            for at in places
+            for answer in range(size)
+        ]
+        ids = [prompts[at].fields["prompt_ids"] for at in places for _ in range(size)]
+        with self._generating():
+            written = iter(self._from_vllm(ids, size) if self.use_vllm else self._sampled(ids, seeds))
+        groups = {at: [next(written) for _ in range(size)] for at in places}
+        asked, rollouts = [prompts[at] for at in own for _ in range(size)], [one for at in own for one in groups[at]]
+        scores = self.rewards.score(asked, [one.answer for one in rollouts]) if rollouts else []
+        for rollout, values in zip(rollouts, scores, strict=True):
+            rollout.scores = values
+        return [groups[at] for at in own]
+
+    @contextmanager
+    def _generating(self) -> Iterator[None]:
+        self.engine.release()
+        with ExitStack() as stack:
+            for audit in (one for one in self.callback_handler.callbacks if isinstance(one, Audit)):
+                stack.enter_context(audit.generation())
+            # Not `set_mode`, which would have a schedule-free optimizer put other weights in the model.
+            stack.callback(self.model.train, self.model.training)
+            self.model.eval()
+            yield
+
+    def _sampled(self, prompts: list[list[int]], seeds: Sequence[Sequence[int]]) -> list[Rollout]:
+        sampler, limit, sharded = Sampler(seeds, self.args), self.objective.answer_tokens, self.strategy.shards_weights
+        try:
+            with generation.predicting(self.model, self.engine.dtype), self.strategy.generating(self.model):
+                answers = generation.generate(
+                    self.model, self.processing_class, prompts, limit, sampler=sampler, sharded=sharded
+                )
+        except torch.OutOfMemoryError as error:
+            cause = f"Sampling the answers of step {self.state.global_step + 1} ran out of memory."
+            raise GuardError(cause, "Free the GPU, raise --max_memory, or lower --max_completion_length.") from error
+        return [Rollout(one, *sampler.drawn(at, len(one.ids) + one.ended)) for at, one in enumerate(answers)]
+
+    def _from_vllm(self, prompts: list[list[int]], size: int) -> list[Rollout]:
+        stops = generation.stop_ids(self.model, self.processing_class)
+        written: Any = self.trl_generate(prompts, size)
+        return [
+            Rollout(Answer.of(self.processing_class, ids, stops), ids, [torch.nan if v is None else v for v in values])
+            for ids, values in zip(*written, strict=True)
+        ]

@@ -1,0 +1,80 @@
+"""What a GRPO run sampled, as text for its warnings and its report."""
+
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from fa2_recipes.config.groups import SAMPLER_GAP
+from fa2_recipes.reporting import scores
+from fa2_recipes.reporting.history import History, finite
+
+FILE = "sampled_answers.jsonl"
+"""A line for each step, with the group whose rewards differed most."""
+WINDOW = 5
+"""The number of last steps by which a run is judged."""
+
+_STEPS = 6
+# Each concern's metric, the mean above which it is raised, and its text.
+_CONCERNS = {
+    "Most groups have equal rewards": (
+        "frac_reward_zero_std",
+        0.5,
+        "In the last steps {:.0%} of the prompts got the same reward for every answer, and those teach nothing. If "
+        "the reward is high, add harder prompts. If it is low, check it against " + FILE + ", give partial credit, "
+        "raise --num_generations, or start from an sft run.",
+    ),
+    "Most answers hit the length limit": (
+        "completions/clipped_ratio",
+        0.5,
+        "In the last steps {:.0%} were cut off, and were scored unfinished. Raise --max_completion_length.",
+    ),
+    "The sampler and the trainer disagree": (
+        f"{SAMPLER_GAP}/mean",
+        0.1,
+        "In the last steps their log-probabilities of a token differed by {:.2g} on average, so the answers are not "
+        "quite the trained model's. Turn dropout off, or try --precision fp16 or fp32.",
+    ),
+}
+
+
+class _Answer(BaseModel):
+    text: str
+    ended: bool
+    reward: float
+
+
+class _Group(BaseModel):
+    step: int
+    question: str
+    reference: str
+    answers: list[_Answer] = Field(min_length=1)
+
+
+def concerns(entries: Sequence[dict[str, Any]]) -> Iterator[tuple[str, str]]:
+    """A title and a text for each thing that is amiss in the last steps among the logged `entries`."""
+    for title, (metric, most, text) in _CONCERNS.items():
+        values = [value for entry in entries if (value := finite(entry.get(metric))) is not None]
+        if values and (mean := fmean(values[-WINDOW:])) > most:
+            yield title, text.format(mean)
+
+
+def samples(run: History) -> list[scores.Table]:
+    """The best and the worst answer to one prompt, at a few steps."""
+    found = []
+    for line in scores.read_answers(run.folder, FILE):
+        try:
+            found.append(_Group.model_validate(line))
+        except ValidationError:
+            continue
+    tables = []
+    for group in [*found[: -1 : -(-len(found) // (_STEPS - 1)) or 1], *found[-1:]]:
+        ranked = sorted(group.answers, key=lambda answer: -answer.reward)
+        rows = [["reference", scores.excerpt(group.reference)]] if group.reference else []
+        for answer in (ranked[0], ranked[-1]):
+            rows.append([f"{answer.reward:.4g}", scores.excerpt(answer.text) + " (cut off)" * (not answer.ended)])
+        tables.append(
+            scores.Table(f"Step {group.step:,}: {scores.excerpt(group.question)}", ["reward", "answer"], rows)
+        )
+    return tables

@@ -1,0 +1,58 @@
+"""The sampler draws from the model's distribution, and an answer does not depend on the others in its batch."""
+
+from types import SimpleNamespace
+
+import multimodal
+import pytest
+import tiny
+import torch
+from transformers import AutoModelForCausalLM
+
+from fa2_recipes import hardware
+from fa2_recipes.inference import generation
+from fa2_recipes.inference.sampling import Sampler
+
+
+def sampler(seeds, **changes):
+    settings = dict(temperature=0.7, top_k=0, top_p=1.0, min_p=None, repetition_penalty=1.0) | changes
+    return Sampler([(seed,) for seed in seeds], SimpleNamespace(**settings))
+
+
+@pytest.mark.parametrize(
+    ("changes", "weights"),
+    [
+        ({}, [8, 0, 4, 2, 1]),
+        (dict(top_k=3), [8, 0, 4, 2, 0]),
+        (dict(top_p=0.7), [8, 0, 4, 0, 0]),
+        (dict(min_p=0.2), [8, 0, 4, 2, 0]),
+        (dict(repetition_penalty=3), [2, 0, 4, 2, 1]),
+    ],
+)
+def test_tokens_are_drawn_by_their_probability(changes, weights):
+    count, device = 4000, hardware.device()
+    odds = torch.tensor([8.0, 0, 4, 2, 1], device=device)
+    own = sampler(range(count), **changes)
+    left = own.for_batch(range(count), 1)(odds.new_zeros(count, 1).long(), 0.7 * odds.log().repeat(count, 1))
+    shares = (left.argmax(1).bincount(minlength=5) / count).tolist()
+    assert shares == pytest.approx([weight / sum(weights) for weight in weights], abs=0.025)
+    assert [share > 0 for share in shares] == [weight > 0 for weight in weights]
+    (token,), (log_prob,) = own.drawn(7, 1)
+    assert token == left[7].argmax() and log_prob == pytest.approx(float((odds[token] / 15).log()), abs=1e-5)
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "gpt2", "mamba", "qwen3_5"])
+def test_a_group_that_shares_its_prompt_gets_the_answers_of_each_row_alone(model_of, tmp_path, family):
+    if family in multimodal.FAMILIES:
+        model = multimodal.load(multimodal.save_model(tmp_path, family))
+    else:
+        model = AutoModelForCausalLM.from_pretrained(model_of(family))
+    model, tokenizer = model.to(hardware.device()).eval(), tiny.tokenizer()
+    prompts = [list(range(10, 30))] * 2 + [list(range(40, 45))] * 2
+    with generation.predicting(model, None):
+        together = sampler(range(4))
+        generation.generate(model, tokenizer, prompts, 3, sampler=together)
+        for at, prompt in enumerate(prompts):
+            alone = sampler([at])
+            generation.generate(model, tokenizer, [prompt], 3, sampler=alone)
+            (ids, log_probs), wanted = together.drawn(at, 3), alone.drawn(0, 3)
+            assert ids == wanted[0] and log_probs == pytest.approx(wanted[1], abs=1e-4)
