@@ -16,8 +16,8 @@ class RowRewards(Rewards):
     """Refuses at once a row that no reward could score, since its answers could not be compared."""
 
     def __init__(self, given: Sequence[metrics.Given], rows: Prepared) -> None:
-        self._metrics, self._tokenizer = metrics.load_rewards(given), rows.tokenizer
-        self.names = [metric.name for metric in self._metrics]
+        self._scorers, self._tokenizer = metrics.load_rewards(given), rows.tokenizer
+        self.names = [metric.name for metric in self._scorers]
         self._questions: dict[tuple[int, int], Question] = {}
         for dataset in (rows.train, rows.eval) if rows.eval is not None else (rows.train,):
             places = dataset.with_format("arrow").select_columns(["source", "record"])[:].to_pydict()
@@ -31,7 +31,7 @@ class RowRewards(Rewards):
 
     def score(self, prompts: Sequence[Row], answers: Sequence[Answer]) -> list[list[float | None]]:
         attempts = grading.attempts(self._tokenizer, [self.question(row) for row in prompts], answers)
-        scores = [list(values) for values in zip(*(metric.score(attempts) for metric in self._metrics), strict=True)]
+        scores = [list(values) for values in zip(*(metric.score(attempts) for metric in self._scorers), strict=True)]
         for attempt, values in zip(attempts, scores, strict=True):
             if all(value is None for value in values):
                 row = f"{attempt.question.where}, whose answer is {attempt.reply[:200]!r}"
@@ -43,13 +43,13 @@ class RowRewards(Rewards):
         questions = (question for _, question in sorted(self._questions.items()))
         rows = [Attempt(one, grading.reference_of(self._tokenizer, one), "") for one in questions]
         fix = "Name the column that holds them with --columns answer=COLUMN, or take another reward."
-        for metric in self._metrics:
+        for metric in self._scorers:
             cause = f"--reward {metric.name} needs references that hold {metric.needs}, and none does."
             require(any(map(metric.fits, rows)), f"{cause} {_example(rows[0])}", fix)
         # tool_call also scores a reference in words, where any call is wrong.
-        unfit = (row for row in rows if not any(metric.fits(row) for metric in self._metrics))
-        if unscored := [row for row in unfit if all(metric.score([row]) == [None] for metric in self._metrics)]:
-            needs = " or ".join(dict.fromkeys(metric.needs for metric in self._metrics))
+        unfit = (row for row in rows if not any(metric.fits(row) for metric in self._scorers))
+        if unscored := [row for row in unfit if all(metric.score([row]) == [None] for metric in self._scorers)]:
+            needs = " or ".join(dict.fromkeys(metric.needs for metric in self._scorers))
             cause = f"--reward needs references that hold {needs}, and {len(unscored):,} of {len(rows):,} do not."
             raise InputError(f"{cause} {_example(unscored[0])}", "Mend or remove those rows, or add a reward for them.")
 

@@ -76,7 +76,7 @@ class Scoring:
         trainer.engine.release()
         try:
             with generation.progress_bar("held out", len(prompts)) as show:
-                answers = self._generate(trainer, prompts, show, sharded)
+                answers = self._written(trainer, prompts, show, sharded)
         except _Signalled:
             return []
         except torch.OutOfMemoryError as error:
@@ -84,7 +84,7 @@ class Scoring:
             raise GuardError(cause, "Free the GPU, or raise --max_memory.") from error
         return answers[own] if sharded else answers
 
-    def _generate(
+    def _written(
         self, trainer: Any, prompts: Sequence[list[int]], show: Callable[[float], None], sharded: bool
     ) -> list[Answer]:
         def progress(left: float) -> None:
