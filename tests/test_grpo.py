@@ -40,7 +40,7 @@ def fixed_answers():
     """Of uneven length. Those at the limit were cut off."""
     rng = random.Random(0)
     lengths = [LIMIT, *(rng.randint(2, LIMIT) for _ in range(PROMPTS * GROUP - 1))]
-    return [rng.choices(range(3, tiny.VOCABULARY), k=size - 1) + [2 if size < LIMIT else 7] for size in lengths]
+    return [[*rng.choices(range(3, tiny.VOCABULARY), k=size - 1), 2 if size < LIMIT else 7] for size in lengths]
 
 
 def answer_alike(ours):
