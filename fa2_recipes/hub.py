@@ -42,6 +42,13 @@ def base_revision(config: ModelConfig) -> str | None:
     return config.revision
 
 
+def has_old_experts(config: TrainConfig) -> bool:
+    """`records.has_old_experts` for the run of `config`. It follows a resumed run, and a QLoRA run's `--adapter`."""
+    run = _adapters_run(config)
+    follows = run is not None and run[1]["config"].get("method") == "qlora" and records.has_old_experts(run[1])
+    return config.resumes_old_experts or config.trains_experts_whole or follows
+
+
 def _adapters_run(config: ModelConfig) -> tuple[Path, dict[str, Any]] | None:
     """The run that wrote `--adapter`. None also if the user has named another base in its adapter_config.json."""
     if not config.adapter or not (run := identity.run_of(config.adapter)):

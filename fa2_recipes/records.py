@@ -15,7 +15,8 @@ from typing import Any
 from fa2_recipes import __version__
 from fa2_recipes.errors import InputError, first_line
 
-# Format 2 adds to format 1: `base_checksum` in run.json, and checkpoints whose weights are in several files.
+# Format 2 adds to format 1: `base_checksum` and `old_experts` in run.json, and
+# checkpoints whose weights are in several files.
 FORMAT_VERSION = 2
 RUN, METRICS, MANIFEST = "run.json", "metrics.jsonl", "manifest.json"
 _SECTIONS = {"status": str, "task": str, "config": dict, "data": dict, "audit": list, "results": dict, "files": list}
@@ -46,6 +47,11 @@ def read_run(folder: Path) -> dict[str, Any]:
     if not isinstance(version, int) or not all(isinstance(record.get(key), kind) for key, kind in _SECTIONS.items()):
         raise InputError(f"{path} is not the record of a run.", "Name the --output_dir of a training run.")
     return record
+
+
+def has_old_experts(record: dict[str, Any]) -> bool:
+    """Whether a run treats experts as format 1 did: dense under QLoRA, and with PEFT's own `all-linear`."""
+    return bool(record.get("old_experts", record.get("format_version") == 1))
 
 
 def write_run(folder: Path, record: dict[str, Any]) -> None:

@@ -68,8 +68,8 @@ def test_dpo_turns_off_dropout_that_is_no_module(train, model_of, family, change
 
 
 def test_experts_that_stay_in_full_width_are_named(train, model_of, capsys):
-    train(sft, model=model_of("qwen3_moe"), max_steps=1)
-    assert "weights of experts stay in full width" in capsys.readouterr().err
+    train(sft, model=model_of("qwen3_moe", moe_intermediate_size=160, num_experts=8), max_steps=1)
+    assert "stay in full width: their width is no multiple of 64" in " ".join(capsys.readouterr().err.split())
 
 
 def test_rows_that_rescale_the_rotary_embedding_get_a_warning(train, tmp_path, capsys):

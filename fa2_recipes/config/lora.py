@@ -25,6 +25,14 @@ class LoraFlags(ModelConfig):
     use_rslora: bool = False
     """Rank-stabilized LoRA: the adapter's output is scaled by lora_alpha / sqrt(lora_r)."""
 
+    # No field: `Run` sets it when it resumes a run for which `records.has_old_experts` holds.
+    resumes_old_experts = False
+
+    @property
+    def trains_experts_whole(self) -> bool:
+        """Whether --lora_modules_to_save takes in the experts, if the model has any. Then they cannot be 4-bit."""
+        return any(name.rpartition(".")[2] in ("experts", "mlp") for name in self.lora_modules_to_save)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("lora_r", "lora_alpha"):

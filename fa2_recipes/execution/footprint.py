@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from fa2_recipes import parallel
+from fa2_recipes import hub, parallel
 from fa2_recipes.architecture import base_of
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.objective import Objective
@@ -16,6 +16,7 @@ from fa2_recipes.execution import route
 from fa2_recipes.fused import frozen, sizes
 from fa2_recipes.fused.linear import in_use
 from fa2_recipes.fused.sizes import Sizes, Units
+from fa2_recipes.models import experts, four_bit_experts
 
 # cuBLAS's workspaces and the many small tensors.
 _SUNDRIES = 100 * 2**20
@@ -90,7 +91,8 @@ def measure(
         if module not in of_head and "score" not in name.split(".")
     ]
     form = frozen.FourBit if config.method == "qlora" else frozen.Frozen
-    weights = form.nbytes(sum(matrices), dtype) + (others - sum(matrices)) * unit + 4 * trainable
+    packed = sum(matrices) + _packed_experts(model, config)
+    weights = form.nbytes(packed, dtype) + (others - packed) * unit + 4 * trainable
     layer_weights = max(others + trainable - table, 1) // layers + 1
 
     embeddings = in_use(base.get_input_embeddings())
@@ -130,6 +132,16 @@ def measure(
         logits=unit * text.vocab_size // 4 if has_logits and way.fuses_head else 0,
         layer_weights=layer_weights,
     )
+
+
+def _packed_experts(model: nn.Module, config: TrainConfig) -> int:
+    """The number of weights that QLoRA holds in 4 bits beside the linear layers', less the routers that it spares."""
+    if config.method != "qlora" or hub.has_old_experts(config):
+        return 0
+    stacks = [stack for _, stack in experts.all_stacks(model) if not four_bit_experts.obstacle(stack)]
+    routers = (weight for name in experts.router_layers(model) for weight in model.get_submodule(name).parameters())
+    spared = sum(_count(weight) for weight in routers if weight.dim() == 2 and not weight.requires_grad)
+    return sum(stack.shape.numel() for stack in stacks) - spared
 
 
 def _count(weight: torch.Tensor) -> int:

@@ -23,7 +23,7 @@ from fa2_recipes.errors import InputError
 from fa2_recipes.inference.generation import stop_ids
 from fa2_recipes.inference.saved import SavedModel
 from fa2_recipes.inference.variants import Variants
-from fa2_recipes.models import classes, portable, towers
+from fa2_recipes.models import classes, experts, four_bit_experts, portable, stored_forms, towers
 from fa2_recipes.models.four_bit import dequantized
 from fa2_recipes.precision.policy import dtype_name, frozen_weights
 from fa2_recipes.reporting import card
@@ -82,8 +82,7 @@ def write_card(run: SavedModel, folder: Path, merged_as: str | None, use: str | 
 def _blank(variants: Variants, model: Any) -> Any:
     """The standard model that is to be written, without weights."""
     config = copy.deepcopy(model.config)
-    for name in ("quantization_config", "_pre_quantization_dtype"):
-        vars(config).pop(name, None)
+    stored_forms.forget(config)
     blank = classes.build(config, variants.run.task == "reward", variants.run.trust_remote_code).requires_grad_(False)
     if isinstance(blank, towers.WithoutTowers):
         blank.source = model.source
@@ -121,6 +120,8 @@ def _merged(module: Any) -> Any:
         return _merged(copy.deepcopy(module).float().unload_and_optionally_merge_module(True, False, None))
     if isinstance(module, Linear4bit):
         return dequantized(module)
+    if stacks := experts.stacks(module):
+        return _merged_experts(stacks)
     if not isinstance(module, BaseTunerLayer):
         return module
     if not isinstance(module.get_base_layer(), Linear4bit):
@@ -140,6 +141,25 @@ def _merged(module: Any) -> Any:
             raise InputError("The adapter adds a bias to a layer that has none.", "Use it without merging.")
         dense.bias.add_(module.scaling[name] * module.lora_B[name].bias)
     return dense
+
+
+def _merged_experts(stacks: list[experts.Stack]) -> nn.Module:
+    """The sums are made on the CPU. One layer's experts in fp32 may be more than a small GPU has left."""
+    owner, merged = stacks[0].owner, nn.Module()
+    for name, value in (
+        *owner.named_parameters(recurse=False),
+        *owner.named_buffers(recurse=False),
+        *owner.named_children(),
+    ):
+        setattr(merged, name, value)
+    for stack in stacks:
+        dense = four_bit_experts.dequantized(stack, torch.float32, "cpu")
+        if layer := stack.adapter:
+            (name,) = layer.active_adapters
+            a, b = experts.by_expert(len(dense), *(x[name].weight.float().cpu() for x in (layer.lora_A, layer.lora_B)))
+            dense.baddbmm_(*((a.mT, b.mT) if stack.is_transposed else (b, a)), alpha=layer.scaling[name])
+        setattr(merged, stack.name, nn.Parameter(dense, requires_grad=False))
+    return merged
 
 
 def _stored(name: str, weight: Tensor, dtype: torch.dtype | None) -> Tensor:

@@ -19,6 +19,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers import GenerationConfig
+from transformers.core_model_loading import dot_natural_key, revert_weight_conversion
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from fa2_recipes import console, data, hub
@@ -26,7 +27,7 @@ from fa2_recipes.config.model import require
 from fa2_recipes.export import answers, drift, merging
 from fa2_recipes.inference.saved import SavedModel
 from fa2_recipes.inference.variants import Variants
-from fa2_recipes.models import adapters, classes
+from fa2_recipes.models import adapters, classes, experts, stored_forms
 
 _MERGE = "Make a standard model with `fa2-recipes merge`, and serve that."
 _NOT_SERVED = {
@@ -39,8 +40,9 @@ _NOT_SERVED = {
 }
 # The values that vLLM's --max-lora-rank takes.
 _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
-# vLLM takes PEFT's stacks of experts for other families.
-_KEYS_PER_EXPERT = ("qwen3_moe",)
+# For these vLLM takes PEFT's stacks of experts. Other families get keys for each expert, as their checkpoints have.
+_STACKED = ("qwen3_5_moe", "qwen3_5_moe_text", "gpt_oss", "gemma4", "gemma4_text")
+_PREFIX = "base_model.model."
 
 
 def write(run: SavedModel, folder: Path) -> int:
@@ -63,8 +65,8 @@ def write(run: SavedModel, folder: Path) -> int:
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)}
     if len({(layer.r["default"], layer.scaling["default"]) for layer in layers.values()} | {_usual(lora)}) > 1:
         lora, stored = _with_one_rank(lora, layers, stored)
-    if base.config.model_type in _KEYS_PER_EXPERT:
-        stored = _by_expert(lora, layers, stored)
+    if base.config.model_type not in _STACKED:
+        stored = _by_expert(lora, base, layers, stored)
     require(lora.r <= _RANKS[-1], f"{run.name} has the rank {lora.r}, above vLLM's {_RANKS[-1]}.", _MERGE)
 
     lora.base_model_name_or_path, lora.revision, lora.inference_mode = run.base, run.revision, True
@@ -83,7 +85,8 @@ def write(run: SavedModel, folder: Path) -> int:
 
 def compare(run: SavedModel) -> None:
     """Measures how far a QLoRA adapter drifts on the unquantized base, which is what vLLM loads, and advises."""
-    if run.method != "qlora" or hasattr(hub.model_config(run.data_config()), "quantization_config"):
+    stored = stored_forms.settings_of(hub.model_config(run.data_config()))
+    if run.method != "qlora" or (stored and not stored_forms.named_by(stored)):
         console.say("drift", "not measured: vLLM loads the same base weights that the adapter was trained on")
         return
     variants = Variants(run, None)
@@ -137,28 +140,29 @@ def _with_one_rank(
     return lora, weights
 
 
-def _by_expert(lora: LoraConfig, layers: dict[str, Any], stored: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Gives each expert its own `gate_proj`, `up_proj` and `down_proj`, in the weights and in `lora`."""
+def _by_expert(lora: LoraConfig, base: Any, layers: dict[str, Any], stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Gives each expert the projections that it has in the checkpoint's files, in the weights and in `lora`."""
     weights = dict(stored)
     for name, layer in layers.items():
         if getattr(layer, "num_experts", 1) > 1:
-            a, b = _unstacked(layer, *(weights.pop(f"{name}.lora_{x}.weight") for x in "AB"))
-            parts = ["gate_proj", "up_proj"] if layer.parameter_name == "gate_up_proj" else [layer.parameter_name]
-            weights |= _expert_keys(name.removesuffix(".base_layer"), parts, a, b)
+            stack = f"{name.removeprefix(_PREFIX).removesuffix('.base_layer')}.{layer.parameter_name}"
+            if len(keys := revert_weight_conversion(base, {stack: layer.get_param()})) > 1:
+                a, b = _unstacked(layer, *(weights.pop(f"{name}.lora_{x}.weight") for x in "AB"))
+                weights |= _expert_keys(sorted(keys, key=dot_natural_key), a, b)
     if weights.keys() != stored.keys():
         lora.target_modules = {key.partition(".lora_")[0].rpartition(".")[2] for key in weights}
         lora.target_parameters = None
     return weights
 
 
-def _expert_keys(name: str, parts: list[str], a: Tensor, b: Tensor) -> Iterator[tuple[str, Tensor]]:
-    for expert in range(len(a)):
-        for part, rows in zip(parts, b[expert].chunk(len(parts)), strict=True):
-            yield f"{name}.{expert}.{part}.lora_A.weight", a[expert]
-            yield f"{name}.{expert}.{part}.lora_B.weight", rows
+def _expert_keys(keys: list[str], a: Tensor, b: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """`keys` are in the order of the stack's rows: by expert, and the gate before the up projection."""
+    parts = len(keys) // len(a)
+    for at, rows in enumerate(b.flatten(0, 1).chunk(len(keys))):
+        name = _PREFIX + keys[at].removesuffix(".weight")
+        yield f"{name}.lora_A.weight", a[at // parts]
+        yield f"{name}.lora_B.weight", rows
 
 
 def _unstacked(layer: Any, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """A as `[experts, rank, in]` and B as `[experts, out, rank]`. PEFT stores B with the expert as the last index."""
-    experts = getattr(layer, "num_experts", 1)
-    return a.unflatten(0, (experts, -1)), b.unflatten(1, (-1, experts)).permute(2, 0, 1)
+    return experts.by_expert(getattr(layer, "num_experts", 1), a, b)

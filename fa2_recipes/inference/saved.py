@@ -62,7 +62,7 @@ class SavedModel:
             cause = f"--load_in_4bit is for an adapter's base, and all weights of {self.name} were trained."
             require(self.method != "full", cause, "Leave it out.")
             cause = f"{self.base} is stored in 4 bits, so --load_in_4bit cannot be false."
-            require("quantization_config" not in self._base_config(), cause, "Leave it out.")
+            require(not _is_4_bit(self._base_config()), cause, "Leave it out.")
             self.method = "qlora" if given.load_in_4bit else "lora"
 
     @property
@@ -190,7 +190,7 @@ class SavedModel:
         is_gone = self.base.startswith(("/", ".")) and not Path(self.base).is_dir()
         require(not is_gone, f"The base model of {self.name} was in {self.base}, which is gone.", fix)
         config = self._base_config()
-        self.method = "qlora" if "quantization_config" in config else "lora"
+        self.method = "qlora" if _is_4_bit(config) else "lora"
         self.precision = _PRECISIONS.get(config.get("dtype") or config.get("torch_dtype", ""), "bf16")
 
     def _base_config(self) -> dict[str, Any]:
@@ -212,6 +212,11 @@ class SavedModel:
                     json.loads(path.read_bytes())
             except (OSError, ValueError, SafetensorError) as error:
                 raise InputError(f"{Path(self.name, name)} is damaged: {first_line(error)}.", fix) from error
+
+
+def _is_4_bit(config: dict[str, Any]) -> bool:
+    """Whether a model stays quantized when it is loaded. FP8 and MXFP4 are dequantized."""
+    return bool((config.get("quantization_config") or {}).get("load_in_4bit"))
 
 
 def _downloaded(name: str) -> Path:

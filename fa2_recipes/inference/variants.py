@@ -131,6 +131,7 @@ class Variants:
             device=hardware.device() if self._dtype or run.method == "qlora" else "cpu",
             reward=run.task == "reward",
             quantize=run.method == "qlora",
+            old_experts=run.flags.get("method") == "qlora" and records.has_old_experts(run.record),
         )
         if new_head and name != run.base:
             raise InputError(f"{name} lacks its score head.", "Restore it from a copy.")

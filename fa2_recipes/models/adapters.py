@@ -22,7 +22,7 @@ from transformers.pytorch_utils import Conv1D
 from fa2_recipes import console, hub
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.errors import InputError, did_you_mean, first_line
-from fa2_recipes.models import adapter_names, expert_adapter, experts, vocabulary
+from fa2_recipes.models import adapter_names, expert_adapter, expert_products, experts, four_bit_experts, vocabulary
 
 INITS_IN_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 """Ways to start an adapter that also change the base's own weights."""
@@ -30,9 +30,7 @@ INITS_IN_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 def settings(config: TrainConfig, skeleton: PreTrainedModel, *, reward: bool = False) -> LoraConfig | None:
     """The adapter to train, or None for full fine-tuning. Raises if it does not fit the model."""
-    if config.lora_expert_r and (config.method == "full" or config.adapter):
-        why = "--adapter keeps its own ranks" if config.adapter else "--method full trains no adapter"
-        raise InputError(f"--lora_expert_r is {config.lora_expert_r}, but {why}.", "Leave it out.")
+    expert_adapter.check(config)
     if config.method == "full":
         return None
     lora = _stored(config, skeleton, reward) if config.adapter else _new(config, skeleton)
@@ -51,7 +49,12 @@ def attach(model: PreTrainedModel, lora: LoraConfig, adapter: str | None = None)
     adapter_names.fit_settings(lora, model)
     if adapter:
         vocabulary.grow(model, vocabulary.size_of(lora, read(adapter, model), model))
-    adapted = get_peft_model(model, lora)
+    for name, stack in experts.all_stacks(model):
+        if stack.quant_state and any(f".{whole}." in f".{name}" for whole in lora.modules_to_save or ()):
+            raise InputError(f"The adapter trains {name} whole, so that cannot be 4-bit.", "Take --method lora.")
+    with four_bit_experts.placeholders(model):
+        adapted = get_peft_model(model, lora)
+    expert_products.install(model)
     if any(experts.modules(model)):
         # PEFT shortens the list to names such as `down_proj`. When it loads them, it takes them for the experts' too.
         lora.target_modules = set(adapted.base_model.targeted_module_names)
@@ -76,10 +79,12 @@ def _new(config: TrainConfig, skeleton: PreTrainedModel) -> LoraConfig:
     head = skeleton.get_output_embeddings()
     modules = dict(skeleton.named_modules())
     unfit = _unfit_layers(skeleton) if "all-linear" in targets else []
-    on_experts = expert_adapter.fields(config, skeleton, targets)
     # PEFT's own `all-linear` takes the experts and the routers in some families, and neither in others.
-    has_experts = any(experts.modules(skeleton))
-    unfit += experts.router_layers(skeleton)
+    # Format 1 left it at that.
+    is_old = hub.has_old_experts(config)
+    has_experts = any(experts.modules(skeleton)) and not is_old
+    on_experts = {} if is_old else expert_adapter.fields(config, skeleton, targets)
+    unfit += [] if is_old else experts.router_layers(skeleton)
     if on_experts:
         targets = [target for target in targets if target != expert_adapter.TARGET]
     if "all-linear" in targets and (len(targets) > 1 or has_experts):

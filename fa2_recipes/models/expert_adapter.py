@@ -15,6 +15,15 @@ TARGET = "experts"
 """The word in --lora_target_modules that names the stacks of experts."""
 
 
+def check(config: TrainConfig) -> None:
+    """Raises if --lora_expert_r is given to a run that makes no new adapter for experts."""
+    cause, fix = f"--lora_expert_r is {config.lora_expert_r}, but", "Leave it out."
+    if config.lora_expert_r:
+        require(config.method != "full", f"{cause} --method full trains no adapter.", fix)
+        require(not config.adapter, f"{cause} --adapter keeps its own ranks.", fix)
+        require(not config.trains_experts_whole, f"{cause} --lora_modules_to_save trains the experts whole.", fix)
+
+
 def fields(config: TrainConfig, skeleton: PreTrainedModel, targets: list[str]) -> dict[str, Any]:
     """The fields of PEFT's `LoraConfig` that adapt the experts, or none. Raises if the flags cannot take effect."""
     stacks = sorted({".".join(name.split(".")[-2:]) for name, _ in experts.all_stacks(skeleton)})
@@ -44,7 +53,7 @@ def fields(config: TrainConfig, skeleton: PreTrainedModel, targets: list[str]) -
 def explain(config: TrainConfig, model: Any) -> None:
     """Says what adapter the experts of `model` have got."""
     stacks = [stack for _, stack in experts.all_stacks(model)]
-    if not stacks or config.method == "full":
+    if not stacks or config.method == "full" or config.trains_experts_whole:
         return
     if ranks := sorted({stack.adapter.r["default"] for stack in stacks if stack.adapter}):
         console.say("experts", f"each has an adapter of rank {' or '.join(map(str, ranks))}")

@@ -79,6 +79,11 @@ def all_stacks(model: nn.Module) -> Iterator[tuple[str, Stack]]:
     return ((f"{name}.{stack.name}", stack) for name, module in modules(model) for stack in stacks(module))
 
 
+def by_expert(count: int, a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Views of PEFT's A as (experts, rank, in), and of its B as (experts, out, rank)."""
+    return a.unflatten(0, (count, -1)), b.unflatten(1, (-1, count)).permute(2, 0, 1)
+
+
 def router_layers(model: nn.Module) -> list[str]:
     """The names of the linear layers that choose or weigh experts. Many routers are bare parameters, and have none."""
     routers = (

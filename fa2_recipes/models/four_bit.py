@@ -10,13 +10,20 @@ from bitsandbytes.nn import Linear4bit
 from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.base import get_keys_to_not_convert
 
 from fa2_recipes.models.checkpoint import Checkpoint, renamer
 from fa2_recipes.parallel.loading import gathered
 
 
-def nf4() -> BitsAndBytesConfig:
-    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+def nf4(skeleton: PreTrainedModel, spared: list[str]) -> BitsAndBytesConfig:
+    """The settings that quantize every linear layer but the head and those in `spared`."""
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        llm_int8_skip_modules=[*get_keys_to_not_convert(skeleton), *spared] if spared else None,
+    )
 
 
 def unquantized_layers(checkpoint: Checkpoint, skeleton: PreTrainedModel) -> list[str]:

@@ -13,7 +13,17 @@ from fa2_recipes.attention.interface import packing_obstacle
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.data.tokens.special import embedding_rows
 from fa2_recipes.errors import InputError, first_line
-from fa2_recipes.models import adapters, classes, expert_adapter, towers, vocabulary, weights
+from fa2_recipes.models import (
+    adapters,
+    classes,
+    expert_adapter,
+    experts,
+    four_bit_experts,
+    stored_forms,
+    towers,
+    vocabulary,
+    weights,
+)
 from fa2_recipes.precision.policy import four_bit_layers
 
 
@@ -56,7 +66,7 @@ def load(config: TrainConfig, dtype: torch.dtype, *, reward: bool = False) -> Pr
 def skeleton(config: TrainConfig, *, reward: bool = False) -> PreTrainedModel:
     """The base model's modules without weights."""
     architecture = copy.deepcopy(hub.model_config(config))
-    _check_quantization(config, getattr(architecture, "quantization_config", None))
+    _check_quantization(config, stored_forms.settings_of(architecture))
     with hub.explained(hub.base_name(config)):
         return classes.build(architecture, reward, config.trust_remote_code)
 
@@ -86,11 +96,11 @@ def _trainable(
 
 
 def _check_quantization(config: TrainConfig, stored: dict[str, Any] | None) -> None:
-    if stored is None:
+    if stored is None or stored_forms.named_by(stored):
         return
     name = hub.base_name(config)
     if not stored.get("load_in_4bit"):
-        cause = f"{name} is quantized with {stored.get('quant_method')}, and not as bitsandbytes' 4 bits."
+        cause = f"{name} is quantized with {stored.get('quant_method')}, and not as bitsandbytes' 4 bits, FP8 or MXFP4."
         raise InputError(cause, "Name the model that it was made from.")
     if config.method != "qlora":
         cause = f"{name} is stored in 4 bits, so --method {config.method} cannot have its 16-bit weights."
@@ -110,13 +120,23 @@ def _base(
         reward=reward,
         quantize=quantize,
         attention=attention,
+        old_experts=hub.has_old_experts(config),
     )
     if quantize:
-        linear = sum(layer.in_features * layer.out_features for _, layer in four_bit_layers(model))
-        if (stacked := sum(weight.numel() for weight in model.parameters() if weight.dim() == 3)) > linear:
-            console.warn(
-                f"bitsandbytes quantizes linear layers only: {stacked:,} weights of experts stay in full width"
-            )
+        _explain_experts(config, model)
     if new_head:
         console.say("head", "the score head is new, as expected for a reward model: it trains in fp32 and is saved")
     return model
+
+
+def _explain_experts(config: TrainConfig, model: PreTrainedModel) -> None:
+    stacks = [stack for _, stack in experts.all_stacks(model)]
+    if packed := sum(stack.shape.numel() for stack in stacks if stack.quant_state):
+        console.say("experts", f"{packed:,} weights were quantized to NF4 as they loaded")
+    linear = sum(layer.in_features * layer.out_features for _, layer in four_bit_layers(model))
+    if (dense := sum(weight.numel() for weight in model.parameters() if weight.dim() == 3)) > linear:
+        reasons = [reason for stack in stacks if (reason := four_bit_experts.obstacle(stack))]
+        if hub.has_old_experts(config):
+            reasons = ["they train whole" if config.trains_experts_whole else "the earlier run was trained so"]
+        reason = reasons[0] if reasons else "their module is of an unknown kind"
+        console.warn(f"{dense:,} weights of experts stay in full width: {reason}")

@@ -26,8 +26,8 @@ class WithoutTowers(PreTrainedModel):
 
     towers: list[str]
     """The names of the modules that were taken out."""
-    source: tuple[str, str | None] | None = None
-    """The name and the revision of the checkpoint that holds them. None for a model without weights."""
+    source: tuple[str, str | None, dict[str, Any] | None] | None = None
+    """The name, revision and quantization of the checkpoint that holds them. None for a model without weights."""
 
     def __init__(self, config: Any) -> None:
         attention = attention_of(config.get_text_config())
@@ -97,7 +97,7 @@ def untouched(model: PreTrainedModel) -> dict[str, Tensor]:
 def copy_processor(model: PreTrainedModel, folder: Path) -> None:
     """Copies the files that turn images, video and sound into the towers' input. A text-only model has none."""
     if isinstance(model, WithoutTowers) and model.source is not None:
-        name, revision = model.source
+        name, revision, _ = model.source
         for filename in _PROCESSOR_FILES:
             if path := hub.find_file(name, filename, revision):
                 (folder / filename).write_bytes(path.read_bytes())

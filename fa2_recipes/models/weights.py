@@ -1,19 +1,22 @@
 """Reads a model's weights straight onto a device. Training and the use of a finished run both load here."""
 
 import copy
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 from bitsandbytes.functional import dequantize_4bit
 from safetensors import SafetensorError
-from transformers import AutoConfig, PreTrainedModel
+from transformers import AutoConfig, GenerationConfig, PreTrainedModel
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from fa2_recipes import console, hardware, hub
 from fa2_recipes.attention.interface import without_misleading_warnings
 from fa2_recipes.errors import InputError, first_line
-from fa2_recipes.models import classes, four_bit, towers
-from fa2_recipes.models.checkpoint import Checkpoint
+from fa2_recipes.models import classes, expert_products, experts, four_bit, four_bit_experts, stored_forms, towers
+from fa2_recipes.models.checkpoint import Checkpoint, Unread
+from fa2_recipes.parallel.loading import one_at_a_time
 from fa2_recipes.precision.policy import four_bit_layers
 
 
@@ -32,34 +35,51 @@ def read(
     reward: bool,
     quantize: bool,
     attention: str | None = None,
+    old_experts: bool = False,
 ) -> tuple[PreTrainedModel, bool]:
-    """The model, and whether its reward head is new. `quantize` is NF4 with double quantization."""
+    """The model, and whether its reward head is new.
+
+    `quantize` is NF4 with double quantization. It takes the experts and no router, or with `old_experts` what format 1
+    took: the routers that are linear layers, and no experts.
+    """
     source = {"revision": revision, "trust_remote_code": trust_remote_code}
     # An adapter records this name, and must find its base from any working directory.
     place = str(Path(name).resolve()) if Path(name).is_dir() else name
-    options: dict[str, Any] = {}
     try:
         # The load report's findings are given below, in one line.
-        with hub.explained(name), without_misleading_warnings("LOAD REPORT"):
+        with hub.explained(name), without_misleading_warnings("LOAD REPORT"), ExitStack() as loading:
             architecture = AutoConfig.from_pretrained(name, **source)
             if reward:
                 architecture.num_labels = 1
-            if stored := getattr(architecture, "quantization_config", None):
+            options: dict[str, Any] = {
+                "config": architecture,
+                "dtype": dtype,
+                "device_map": {"": device},
+                "attn_implementation": attention or usual_attention(architecture),
+                # The default fetches kernels from the Hub, and fails without a network.
+                "use_kernels": False,
+                "output_loading_info": True,
+            }
+            stored = stored_forms.settings_of(architecture)
+            if form := stored_forms.named_by(stored):
+                console.say("weights", f"{name} is stored in {form.NAME}, and is dequantized a layer at a time")
+                stored_forms.forget(architecture)
+            if stored or quantize:
                 skeleton = classes.build(copy.deepcopy(architecture), reward, trust_remote_code)
+            if stored and not form:
                 stored["llm_int8_skip_modules"] = four_bit.unquantized_layers(Checkpoint(name, revision), skeleton)
             elif quantize:
-                options["quantization_config"] = four_bit.nf4()
-            model, report = classes.model_class(architecture, reward).from_pretrained(
-                place,
-                config=architecture,
-                dtype=dtype,
-                device_map={"": device},
-                attn_implementation=attention or usual_attention(architecture),
-                # The default fetches kernels from the Hub, and fails without a network.
-                use_kernels=False,
-                output_loading_info=True,
-                **source | options,
-            )
+                routers = [] if old_experts else experts.router_layers(skeleton)
+                options["quantization_config"] = four_bit.nf4(skeleton, spared=routers)
+            packs_experts = quantize and not old_experts and any(experts.modules(skeleton))
+            if packs_experts:
+                loading.enter_context(four_bit_experts.quantizing())
+            if packs_experts or form:
+                loading.enter_context(one_at_a_time())
+            if form:
+                model, report = _dequantizing(type(skeleton), place, revision, stored, options)
+            else:
+                model, report = classes.model_class(architecture, reward).from_pretrained(place, **source | options)
     except SafetensorError as error:
         raise InputError(f"The weights of {name} are damaged: {first_line(error)}", "Restore them.") from error
     except torch.OutOfMemoryError as error:
@@ -74,13 +94,14 @@ def read(
         values = torch.randn(weight.shape, generator=torch.Generator().manual_seed(torch.initial_seed()))
         weight.data.copy_(values * getattr(architecture.get_text_config(), "initializer_range", 0.02))
     four_bit.dequantize_head(model, dtype)
+    expert_products.install(model)
     if (
         output := model.get_output_embeddings()
     ) is not None and output.weight is not model.get_input_embeddings().weight:
         # Some configs claim a tie that their weights do not have, and PEFT believes the config.
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     if isinstance(model, towers.WithoutTowers):
-        model.source = place, revision
+        model.source = place, revision, stored
         for key, weight in model.named_parameters():
             weight.requires_grad_(weight.requires_grad and towers.is_text(model, key))
     if hardware.device().type == "cpu" and (layer := _first_misread(model)):
@@ -89,6 +110,19 @@ def read(
             "The results will differ from other machines'. Take a GPU, or train with --method lora"
         )
     return model, bool(head)
+
+
+def _dequantizing(model_class: Any, name: str, revision: str | None, stored: Any, options: dict[str, Any]) -> Any:
+    """`from_pretrained` for one of the `stored_forms`. transformers' own dequantizing cannot be followed by NF4."""
+    checkpoint = Checkpoint(name, revision, stored)
+    state = {
+        key: Unread(checkpoint, key, options["dtype"], options["device_map"][""]) for key in checkpoint.weight_keys()
+    }
+    model, report = model_class.from_pretrained(None, state_dict=state, **options)
+    model.name_or_path = model.config.name_or_path = name
+    if model.can_generate() and hub.find_file(name, GENERATION_CONFIG_NAME, revision):
+        model.generation_config = GenerationConfig.from_pretrained(name, revision=revision)
+    return model, report
 
 
 def _first_misread(model: PreTrainedModel) -> str | None:

@@ -16,7 +16,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from fa2_recipes import hardware, processes
 from fa2_recipes.parallel import files, loading, sharding
 from fa2_recipes.parallel.strategy import Rename, Strategy
-from fa2_recipes.precision.policy import four_bit_layers
+from fa2_recipes.precision.policy import four_bit_layers, four_bit_stacks
 
 
 class Fsdp(Strategy):
@@ -46,6 +46,9 @@ class Fsdp(Strategy):
                 if not isinstance(layer.weight, dtensor.DTensor):
                     # FSDP shards floating-point tensors only. The bytes stay as they are.
                     layer.weight.data, layer.quant_storage = layer.weight.data.flatten().view(dtype)[:, None], dtype
+            for _, packed, _ in four_bit_stacks(module):
+                if not isinstance(packed, dtensor.DTensor):
+                    packed.data = packed.data.flatten().view(dtype)[:, None]
             fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
             for weight in weights:
                 # FSDP has put new parameters in their place. Whatever still refers to these must not keep them whole.

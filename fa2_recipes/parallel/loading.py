@@ -59,6 +59,18 @@ class _StoredTensor:
 
 
 @contextmanager
+def one_at_a_time() -> Iterator[None]:
+    """Inside, `from_pretrained` holds no more than the weights that it has placed, and the one that it is reading."""
+    with (
+        # Left alone, transformers reads ahead, keeps the files mapped, and reserves the whole size on a GPU.
+        patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
+        patch.object(modeling_utils, "safe_open", _UnmappedFile),
+        patch.object(modeling_utils, "caching_allocator_warmup", lambda *_: None),
+    ):
+        yield
+
+
+@contextmanager
 def in_shards() -> Iterator[None]:
     """Inside, `from_pretrained` and `get_peft_model` leave each process with its shard. Every process must enter."""
     marks: list[Tensor] = []
@@ -78,10 +90,7 @@ def in_shards() -> Iterator[None]:
             wrapping.enter_context(gathered(child))
 
     with (
-        # Left alone, transformers reads ahead, keeps the files mapped, and reserves the whole size on a GPU.
-        patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
-        patch.object(modeling_utils, "safe_open", _UnmappedFile),
-        patch.object(modeling_utils, "caching_allocator_warmup", lambda *_: None),
+        one_at_a_time(),
         register_module_parameter_registration_hook(on_weight),
         register_module_module_registration_hook(on_module),
         ExitStack() as wrapping,

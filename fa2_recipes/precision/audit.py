@@ -13,7 +13,7 @@ from fa2_recipes.config import reference_free
 from fa2_recipes.config.groups import SAMPLER_GAP
 from fa2_recipes.errors import GuardError
 from fa2_recipes.precision.passes import PassWatcher
-from fa2_recipes.precision.policy import PURE_HALF, dtype_name, four_bit_layers, frozen_weights
+from fa2_recipes.precision.policy import PURE_HALF, dtype_name, four_bit_layers, four_bit_stacks, frozen_weights
 from fa2_recipes.precision.updates import Sample, Trained, trained_tensors
 
 # A sound fp32 update moves nearly every value that has a gradient. One that rounds away moves a few in a hundred.
@@ -129,6 +129,7 @@ class Audit(TrainerCallback):
     def _check_weights(self, model: nn.Module) -> None:
         frozen = [(name, weight.dtype, wanted) for name, weight, wanted in frozen_weights(model, self._dtype)]
         layers = [(name, layer.compute_dtype, self._dtype) for name, layer in four_bit_layers(model)]
+        layers += [(name, state.dtype, self._dtype) for name, _, state in four_bit_stacks(model)]
         # Half-precision layers in a trainer without autocast mean that step 3 is the missing one.
         no_autocast = self._dtype == torch.float32
         self._check_dtypes("4-bit compute dtype", layers, _STEP_3 if no_autocast else _STEP_1)

@@ -44,7 +44,9 @@ def choose(precision: str = "auto") -> torch.dtype:
 
 
 def set_compute_dtype(model: nn.Module, dtype: torch.dtype) -> None:
-    """Step 1: the 4-bit layers compute in `dtype`, whatever a pre-quantized checkpoint says."""
+    """Step 1: the 4-bit layers and experts compute in `dtype`, whatever a pre-quantized checkpoint says."""
+    for _, _, state in four_bit_stacks(model):
+        state.dtype = dtype
     for name, layer in four_bit_layers(model):
         if getattr(layer.weight, "quant_state", None) is None:
             # transformers does this to a new head that has a bias. Its first call would fail on a bare assertion.
@@ -107,10 +109,18 @@ def four_bit_layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
     return ((name, layer) for name, layer in model.named_modules() if isinstance(layer, Linear4bit))
 
 
+def four_bit_stacks(model: nn.Module) -> Iterator[tuple[str, Any, Any]]:
+    """The name, the packed bytes and the `QuantState` of each 4-bit stack of experts."""
+    for prefix, module in model.named_modules():
+        for name, state in vars(module).get("quant_states", {}).items():
+            yield f"{prefix}.{name}", getattr(module, name), state
+
+
 def frozen_weights(model: nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, nn.Parameter, torch.dtype]]:
     """Each frozen floating-point weight, with the dtype that it should have when arithmetic runs in `dtype`."""
     # 4-bit weights may be stored in a float tensor, which is how FSDP shards them.
     packed = {id(layer.weight) for _, layer in four_bit_layers(model)}
+    packed |= {id(weight) for _, weight, _ in four_bit_stacks(model)}
     keep = {name for module in model.modules() for name in internals.fp32_patterns(module, dtype)}
     for name, weight in model.named_parameters():
         if weight.requires_grad or not weight.is_floating_point() or id(weight) in packed or _REFERENCE.search(name):

@@ -83,8 +83,6 @@ class Run:
             stack.callback(self._folder.close)
             self._owns_group = launch.join(self._config)
             machine.prepare()
-            if self._config.max_memory or hardware.device().type == "cuda":
-                self._check_memory()
             try:
                 self._resume = processes.on_first(lambda: self._folder.open(self._record))
             except Stopped:
@@ -92,6 +90,11 @@ class Run:
                 if finished := self._folder.earlier:
                     upload.push(upload.prepare(self._config, self.output_dir), self.output_dir, finished["files"])
                 raise
+            earlier = processes.on_first(lambda: self._folder.earlier) if self._resume else None
+            self._config.resumes_old_experts = earlier is not None and records.has_old_experts(earlier)
+            self._record["old_experts"] = hub.has_old_experts(self._config)
+            if self._config.max_memory or hardware.device().type == "cuda":
+                self._check_memory()
             self._repository = processes.on_first(lambda: upload.prepare(self._config, self.output_dir))
             self._entered = stack.pop_all()
         if not sys.stderr.isatty() or processes.rank():

@@ -50,8 +50,9 @@ def foreign(folder, base, **settings):
         ("llama", dict(target_modules="all-linear", rank_pattern={"q_proj": 12}, alpha_pattern={"up_proj": 3})),
         ("qwen3_moe", dict(target_modules="all-linear")),
         ("qwen3_moe", dict(target_modules=["q_proj"], target_parameters=["mlp.experts.down_proj"])),
+        ("mixtral", dict(target_modules=["q_proj"], target_parameters=["experts.gate_up_proj", "experts.down_proj"])),
     ],
-    ids=["rslora", "patterns", "all of the experts", "part of the experts"],
+    ids=["rslora", "patterns", "all of the experts", "part of the experts", "experts under other names"],
 )
 def test_the_keys_are_the_checkpoints_and_the_sum_is_pefts(command, model_of, tmp_path, family, settings):
     model = foreign(tmp_path / "theirs", model_of(family), **settings)
@@ -61,6 +62,25 @@ def test_the_keys_are_the_checkpoints_and_the_sum_is_pefts(command, model_of, tm
     base, merged = multimodal.tensors(model_of(family)), multimodal.tensors(tmp_path / "merged")
     wanted = {key: merged[key] - value for key, value in base.items() if not torch.equal(merged[key], value)}
     assert tiny.distance(updates(tmp_path / "out"), wanted) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "glm4_moe"])
+def test_the_lower_rank_of_experts_is_filled_up(run_of, command, model_of, tmp_path, family):
+    run = run_of("sft", family, method="lora", use_rslora=True)
+    command(export, run=run, format="adapter", output_dir=tmp_path / "out")
+
+    config = json.loads((tmp_path / "out/adapter_config.json").read_text())
+    assert (config["r"], config["rank_pattern"], config["alpha_pattern"]) == (16, {}, {})
+    ours, served = (AutoModelForCausalLM.from_pretrained(model_of(family), **PLAIN) for _ in range(2))
+    ours = PeftModel.from_pretrained(ours, run).merge_and_unload()
+    if family == "gpt_oss":
+        served = PeftModel.from_pretrained(served, tmp_path / "out").merge_and_unload()
+        assert tiny.distance(served.state_dict(), ours.state_dict()) < 1e-6
+    else:
+        ours.save_pretrained(tmp_path / "merged")
+        base, merged = multimodal.tensors(model_of(family)), multimodal.tensors(tmp_path / "merged")
+        wanted = {key: merged[key] - value for key, value in base.items() if not torch.equal(merged[key], value)}
+        assert tiny.distance(updates(tmp_path / "out"), wanted) < 1e-4
 
 
 def test_an_adapter_of_a_wrappers_text_model_gets_the_wrappers_keys(command, tmp_path):
