@@ -55,6 +55,10 @@ class TrlLoop(Checkpoints):
             super().start()
             if self._has_own_collator and self.engine.packed:
                 console.warn("data_collator has no effect, because the rows are packed. --fast false uses it.")
+            if getattr(self, "aux_loss_enabled", False):
+                source = "the model's config says" if self.args.router_aux_loss_coef is None else "asked"
+                term = f"{self.router_aux_loss_coef:g} times their balancing loss"
+                console.say("routers", f"the loss includes {term}, as {source}; --router_aux_loss_coef 0 leaves it out")
 
     @override
     def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
