@@ -36,16 +36,22 @@ FLAGS = {
     "ours-lora": "--method lora",
     "ours-full": "--method full",
 }
+# As many sequences as in dpo-long. They are not tuned yet, so try others with a cell's fourth part.
+_OTHER_OBJECTIVES = {"kto-long": 8, "orpo-long": 4, "grpo-long": 8}
 # The rows in a micro-batch without checkpointing. With it, a peer takes the whole step at once.
 TUNED_ROWS = {
-    "unsloth-tuned": {"sft": 64, "sft-dropout": 32, "dpo-long": 4, "dpo-short": 16},
-    "trl-tuned": {"sft": 32, "dpo-long": 4, "dpo-short": 8},
+    "unsloth-tuned": {"sft": 64, "sft-dropout": 32, "dpo-long": 4, "dpo-short": 16} | _OTHER_OBJECTIVES,
+    "trl-tuned": {"sft": 32, "dpo-long": 4, "dpo-short": 8} | _OTHER_OBJECTIVES,
+    # GRPO with transformers' continuous batching.
+    "trl-continuous-tuned": _OTHER_OBJECTIVES,
 }
 # The best size depends on the shape, so these are tried too.
 OTHER_ROWS = ("dpo-long:unsloth-tuned:8",)
 OTHER_CELLS = (
     *("llama-3-8b:sft-dropout:ours", "llama-3-8b:sft-dropout:unsloth-tuned"),
     *("qwen2.5-3b:sft:ours-dora", "qwen2.5-3b:sft:ours-embeddings", "qwen2.5-3b:sft:ours-full"),
+    *(f"qwen2.5-3b:{kind}-long:{one}" for kind in ("kto", "orpo") for one in ("ours", "unsloth-tuned", "trl-tuned")),
+    *(f"qwen2.5-3b:grpo-long:{one}" for one in ("ours", "trl-tuned", "trl-continuous-tuned", "trl-default")),
     *("gemma-3-4b:sft:ours", "gemma-3-4b:sft:unsloth-tuned:32"),
     *("gemma-3-4b:dpo-long:ours", "gemma-3-4b:dpo-long:unsloth-tuned"),
     *("gemma-4-e4b:sft:ours", "gemma-4-e4b:sft:unsloth-tuned:32"),
@@ -86,9 +92,10 @@ class Cell:
         self.workload = WORKLOADS[self.kind]
         self.folder = Path(tempfile.mkdtemp(prefix=name.replace(":", "_"), dir=work))
         tuned = self.contender.endswith("tuned")
-        ordered = workloads.grouped(self.workload, rows) if tuned and self.workload.task == "dpo" else rows
+        ordered = workloads.grouped(self.workload, rows) if tuned and self.workload.task in ("dpo", "orpo") else rows
         (self.folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ordered))
-        usual = TUNED_ROWS.get(self.contender, {}).get(self.kind, self.workload.rows_per_step)
+        whole = self.workload.rows_per_step * self.workload.num_generations
+        usual = TUNED_ROWS.get(self.contender, {}).get(self.kind, whole)
         self.micro_batch = int(micro_batch[0]) if micro_batch else usual
         cell = {"contender": self.contender, "tuned": tuned, "micro_batch": self.micro_batch, **vars(self.workload)}
         cell |= {"model": str(model_of(name, work)), "rows": str(self.folder / "rows.jsonl")}
@@ -140,6 +147,9 @@ class Cell:
             rows = workloads.rows_in(self.workload, self.rows, window)
             seconds = sum(steps[step]["seconds"] for step in window)
             rates.append(workloads.useful_tokens(rows) / seconds)
+            if self.workload.task == "kto" and "num_tokens" in steps[0]:
+                # KTO shuffles its rows whatever it is told, so the window held others.
+                rates[-1] = (steps[window[-1]]["num_tokens"] - steps[window[0] - 1]["num_tokens"]) / seconds
             flops = workloads.least_flops(self.workload, rows, *shapes.matrix_weights(self.shape))
             shares.append(flops / seconds / (self.tflops * 1e12))
         loaded, stepped = (

@@ -3,6 +3,7 @@
 It imports its libraries, waits for a line on standard input, and only then takes the GPU.
 """
 
+import importlib
 import json
 import os
 import sys
@@ -13,24 +14,36 @@ LORA = {"r": 16, "lora_alpha": 32}
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 # Those of a gated delta net.
 TARGETS += ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"]
-RATES = {"sft": 2e-4, "dpo": 1e-6}
+RATES = {"sft": 2e-4} | dict.fromkeys(("dpo", "kto", "orpo", "grpo"), 1e-6)
+
+
+def reward(completion_ids: list[list[int]], **_) -> list[float]:
+    """Takes no time, and differs within a group."""
+    return [float(sum(ids) % 7) for ids in completion_ids]
+
+
+def _group_settings(cell: dict) -> dict:
+    return {"num_generations": cell["num_generations"], "max_completion_length": cell["answer_tokens"]}
 
 
 def ours(cell: dict) -> dict:
-    from fa2_recipes import cli, data, dpo, models, records, runs, sft  # noqa: F401
+    from fa2_recipes import cli, data, dpo, fast, grpo, kto, models, records, runs, sft  # noqa: F401
 
     flags = sys.stdin.readline().split()
-    recipe, folder = {"sft": sft, "dpo": dpo}[cell["task"]], Path(cell["folder"], "run")
+    recipe = {"sft": sft, "dpo": dpo, "orpo": dpo, "kto": kto, "grpo": grpo}[cell["task"]]
+    folder = Path(cell["folder"], "run")
     rows = [json.loads(line) for line in Path(cell["rows"]).read_text().split("\n") if line]
     source = Path(cell["folder"], "data.jsonl")
     source.write_text("".join(json.dumps({k: v for k, v in row.items() if k != "ids"}) + "\n" for row in rows))
     options = {"model": cell["model"], "data": source, "output_dir": folder, "eval_fraction": 0}
     options |= {
-        "batch_size": cell["rows_per_step"],
+        "batch_size": cell["rows_per_step"] * cell["num_generations"],
         "max_length": cell["max_length"],
         "learning_rate": RATES[cell["task"]],
         "lora_dropout": cell["lora_dropout"],
     }
+    own = {"orpo": {"loss_type": "orpo"}, "grpo": {"reward": f"{__file__}:reward", **_group_settings(cell)}}
+    options |= own.get(cell["task"], {})
     if cell["profile"]:
         _profile_step(len(rows) // cell["rows_per_step"], Path(cell["folder"], "profile.txt"))
     flags += [word for name, value in options.items() for word in (f"--{name}", str(value))]
@@ -75,13 +88,19 @@ def peer(cell: dict) -> dict:
     from datasets import Dataset
     from transformers import TrainerCallback
 
-    trainer_class, config_class = (getattr(trl, cell["task"].upper() + kind) for kind in ("Trainer", "Config"))
+    task = cell["task"].upper()
+    home = trl if hasattr(trl, f"{task}Trainer") else importlib.import_module(f"trl.experimental.{cell['task']}")
+    trainer_class, config_class = (getattr(home, task + kind) for kind in ("Trainer", "Config"))
     sys.stdin.readline()
     model, tokenizer, extra = (_unsloth_model if is_unsloth else _trl_model)(cell)
     print("model      loaded", file=sys.stderr, flush=True)
     rows = [json.loads(line) for line in Path(cell["rows"]).read_text().split("\n") if line]
     if cell["task"] == "sft":
         rows = [{"input_ids": p + a, "labels": [-100] * len(p) + a} for p, a in (row["ids"] for row in rows)]
+    own = {"max_length": cell["max_length"]}
+    if cell["task"] == "grpo":
+        own, extra["reward_funcs"] = _group_settings(cell) | {"shuffle_dataset": False}, reward
+        own |= {"use_transformers_continuous_batching": True} if "continuous" in cell["contender"] else {}
     steps = []
 
     class Clock(TrainerCallback):
@@ -91,16 +110,15 @@ def peer(cell: dict) -> dict:
         def on_log(self, args, state, control, logs, **_):
             if "loss" in logs:
                 now = time.perf_counter()
-                steps.append(
-                    {name: float(logs[name]) for name in ("loss", "grad_norm")} | {"seconds": now - self.since}
-                )
+                names = (name for name in ("loss", "grad_norm", "num_tokens") if name in logs)
+                steps.append({name: float(logs[name]) for name in names} | {"seconds": now - self.since})
                 self.since = now
                 print(f"step       {state.global_step}/{state.max_steps}", file=sys.stderr, flush=True)
 
     args = config_class(
         output_dir=cell["folder"],
         per_device_train_batch_size=cell["micro_batch"],
-        gradient_accumulation_steps=cell["rows_per_step"] // cell["micro_batch"],
+        gradient_accumulation_steps=cell["rows_per_step"] * cell["num_generations"] // cell["micro_batch"],
         gradient_checkpointing=not cell["tuned"],
         train_sampling_strategy="sequential",
         learning_rate=RATES[cell["task"]],
@@ -114,7 +132,7 @@ def peer(cell: dict) -> dict:
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
-        **{"max_length": cell["max_length"]} | extra.pop("config", {}),
+        **own | extra.pop("config", {}),
     )
     dataset = Dataset.from_list([{name: value for name, value in row.items() if name != "ids"} for row in rows])
     trainer = trainer_class(model=model, args=args, train_dataset=dataset, processing_class=tokenizer, **extra)

@@ -9,6 +9,11 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 WARM_UP_STEPS, WINDOWS = 3, 3
+# The columns of a row's answers.
+_ANSWERS = {"sft": ("completion",), "kto": ("completion",), "grpo": ()}
+_ANSWERS |= dict.fromkeys(("dpo", "orpo"), ("chosen", "rejected"))
+# The operations for each frozen weight and token: 4 in the training pass, and 2 in each other pass.
+_FLOPS = {"sft": 4, "orpo": 4, "dpo": 6, "grpo": 6, "kto": 10}
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,8 @@ class Workload:
     steps_per_window: int = 3
     warm_up_steps: int = WARM_UP_STEPS
     lora_dropout: float = 0.0
+    num_generations: int = 1
+    """In GRPO a row is a prompt, and gets this many answers. Random weights write them up to `answer_tokens`."""
 
     @property
     def windows(self) -> list[range]:
@@ -39,6 +46,13 @@ WORKLOADS = {
     "dpo-short": Workload("dpo", "dpo-short", 32, 60, 130),
     # cuBLAS loads a kernel when a shape first needs it, which slows a run's first steps.
     "dpo-long-later": Workload("dpo", "dpo-long", 8, 690, 102, warm_up_steps=40),
+    "kto-long": Workload("kto", "dpo-long", 16, 690, 102),
+    "orpo-long": Workload("orpo", "dpo-long", 8, 690, 102),
+    "grpo-long": Workload("grpo", "dpo-long", 8, 690, 256, steps_per_window=1, warm_up_steps=1, num_generations=8),
+    # Small enough to try the three above on a CPU.
+    "kto-tiny": Workload("kto", "tiny", 4, 20, 8, steps_per_window=1, warm_up_steps=1),
+    "orpo-tiny": Workload("orpo", "tiny", 4, 20, 8, steps_per_window=1, warm_up_steps=1),
+    "grpo-tiny": Workload("grpo", "tiny", 2, 20, 8, steps_per_window=1, warm_up_steps=1, num_generations=4),
     # Every row of these three is cut to the full length.
     "sft-32k": Workload("sft", "sft-32k", 1, 1, 100_000, max_length=32768, steps_per_window=1, warm_up_steps=0),
     "sft-2k": Workload("sft", "sft-2k", 4, 1, 8000, max_length=2048, steps_per_window=1, warm_up_steps=0),
@@ -56,7 +70,7 @@ def make(workload: Workload, source: Path | None, tokenizer: PreTrainedTokenizer
     rows = [row for row in rows if width(row) <= limit][:count]
     if len(rows) < count:
         raise SystemExit(f"{source} has {len(rows)} usable rows, and {count} are needed.")
-    return rows
+    return [row | {"label": at % 2 == 0} for at, row in enumerate(rows)] if workload.task == "kto" else rows
 
 
 def grouped(workload: Workload, rows: list[dict]) -> list[dict]:
@@ -74,23 +88,25 @@ def width(row: dict) -> int:
 
 
 def useful_tokens(rows: list[dict]) -> int:
-    """A pair's prompt counts twice, for everyone."""
+    """A prompt counts once for each of its answers, for everyone."""
     return sum(len(row["ids"][0]) + len(answer) for row in rows for answer in row["ids"][1:])
 
 
 def least_flops(workload: Workload, rows: list[dict], layer_weights: int, head_weights: int) -> int:
-    """The frozen products alone: each row's prompt once, the head on answers only, and DPO's reference pass."""
+    """The frozen products alone: each row's prompt once, the head on answers only, and every other pass."""
     answers = sum(len(answer) for row in rows for answer in row["ids"][1:])
     prompts = sum(len(row["ids"][0]) for row in rows)
-    return (4 if workload.task == "sft" else 6) * (layer_weights * (prompts + answers) + head_weights * answers)
+    return _FLOPS[workload.task] * (layer_weights * (prompts + answers) + head_weights * answers)
 
 
 def _row(workload: Workload, tokenizer: PreTrainedTokenizerBase, question: str, *answers: str) -> dict:
     prompt = [{"role": "user", "content": question}]
     prompt_ids = tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]
     room = workload.max_length - len(prompt_ids)
+    if not (names := _ANSWERS[workload.task]):
+        return {"prompt": prompt, "ids": [prompt_ids, *[[0] * workload.answer_tokens] * workload.num_generations]}
+    answers = answers[: len(names)]
     answer_ids = [tokenizer.encode(text + tokenizer.eos_token, add_special_tokens=False)[:room] for text in answers]
-    names = ("completion",) if workload.task == "sft" else ("chosen", "rejected")
     turns = {name: [{"role": "assistant", "content": text}] for name, text in zip(names, answers, strict=True)}
     return {"prompt": prompt, **turns, "ids": [prompt_ids, *answer_ids]}
 
@@ -109,7 +125,7 @@ def _synthetic(workload: Workload, tokenizer: PreTrainedTokenizerBase, count: in
     def text(mean: int) -> str:
         return "".join(rng.choices(words, k=max(round(mean * rng.lognormvariate(-0.06, 0.35)), 1))).strip()
 
-    answers = 1 if workload.task == "sft" else 2
+    answers = len(_ANSWERS[workload.task])
     return [
         [text(workload.prompt_tokens), *(text(workload.answer_tokens) for _ in range(answers))] for _ in range(count)
     ]
