@@ -137,7 +137,7 @@ def test_the_correction_for_answers_from_vllm_equals_that_of_trl(flags_for):
 
 
 def test_each_prompt_is_computed_once_in_sampling_and_in_training(flags_for):
-    ours = tiny.trainer_of(grpo, **flags_for(temperature=0.6))
+    ours = tiny.trainer_of(grpo, **flags_for(temperature=0.6, method="qlora"))
     tiny.wake(ours.model)
     sizes = []
     ours.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: sizes.append(ids[0].shape))

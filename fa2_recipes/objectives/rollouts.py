@@ -12,7 +12,7 @@ from datasets import Dataset
 from fa2_recipes import console, processes
 from fa2_recipes.batching.rows import Row, Steps
 from fa2_recipes.errors import GuardError, InputError
-from fa2_recipes.inference import generation
+from fa2_recipes.inference import batches, generation, plain_layers
 from fa2_recipes.inference.generation import Answer
 from fa2_recipes.inference.sampling import Sampler
 from fa2_recipes.precision.audit import Audit
@@ -98,7 +98,14 @@ class RolloutLoop(TrlLoop):
     def _sampled(self, prompts: list[list[int]], seeds: Sequence[Sequence[int]]) -> list[Rollout]:
         sampler, limit, sharded = Sampler(seeds, self.args), self.objective.answer_tokens, self.strategy.shards_weights
         try:
-            with generation.predicting(self.model, self.engine.dtype), self.strategy.generating(self.model):
+            with ExitStack() as stack:
+                stack.enter_context(generation.predicting(self.model, self.engine.dtype))
+                stack.enter_context(self.strategy.generating(self.model))
+                if prompts and not sharded:
+                    # One large batch gains more than dense weights do, so they get what it leaves.
+                    batch = len(prompts) * batches.row_bytes(self.model, max(map(len, prompts)), limit)
+                    room = batches.free_memory() - batch
+                    stack.enter_context(plain_layers.in_place_of_lora(self.model, self.engine.dtype, room))
                 answers = generation.generate(
                     self.model, self.processing_class, prompts, limit, sampler=sampler, sharded=sharded
                 )

@@ -8,8 +8,8 @@ import tiny
 import torch
 from transformers import AutoModelForCausalLM
 
-from fa2_recipes import hardware
-from fa2_recipes.inference import generation
+from fa2_recipes import hardware, models, precision, sft
+from fa2_recipes.inference import generation, plain_layers
 from fa2_recipes.inference.sampling import Sampler
 
 
@@ -56,3 +56,27 @@ def test_a_group_that_shares_its_prompt_gets_the_answers_of_each_row_alone(model
             generation.generate(model, tokenizer, [prompt], 3, sampler=alone)
             (ids, log_probs), wanted = together.drawn(at, 3), alone.drawn(0, 3)
             assert ids == wanted[0] and log_probs == pytest.approx(wanted[1], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "room", "replaced"),
+    [
+        ("qwen2", dict(method="qlora", use_rslora=True), 2**30, 14),
+        ("llama", dict(method="qlora"), 4 * (128 * 128 + 128 * 64), 2),
+        ("llama", dict(method="lora"), 0, 14),
+        ("llama", dict(method="lora", use_dora=True), 2**30, 0),
+        ("gpt2", dict(method="lora"), 2**30, 0),
+    ],
+)
+def test_the_plain_layers_give_the_logits_of_peft(model_of, family, flags, room, replaced):
+    model = models.load(sft.Config(model=model_of(family), **flags), torch.float32).eval()
+    precision.set_compute_dtype(model, torch.float32)
+    tiny.wake(model)
+    ids = torch.arange(10, 40, device=hardware.device()).view(2, -1)
+    with torch.no_grad():
+        wanted = model(input_ids=ids).logits
+        with plain_layers.in_place_of_lora(model, torch.float32, room):
+            assert (
+                sum(hasattr(module, "lora_A") and "forward" in vars(module) for module in model.modules()) == replaced
+            )
+            assert tiny.distance(model(input_ids=ids).logits, wanted) < 1e-5
