@@ -226,6 +226,7 @@ def test_a_reward_that_fails_names_the_row_and_loses_no_step(train, tmp_path, bo
         ([{}, {}], dict(reward=None), "No reward is named"),
         ([{}, {}], dict(reward="numbr"), "--reward numbr is unknown"),
         ([{}, {}], dict(reward=[SAME, SAME]), "Two rewards are called same"),
+        ([{}, {}], dict(reward_weights=[1, 2]), "has 2 numbers, and the run has 1 reward"),
         ([{}, {}], dict(max_completion_length=510), "of the model's positions"),
     ],
 )
@@ -241,7 +242,7 @@ def test_rows_that_cannot_be_scored_are_refused_before_training(train, tmp_path,
     "flags",
     [
         *(dict(batch_size=12), dict(num_generations=1), dict(temperature=0), dict(beta=-1), dict(top_p=0)),
-        *(dict(reward_weights=[1, 2]), dict(reward_weights="nan"), dict(max_completion_length=0)),
+        *(dict(reward_weights="nan"), dict(max_completion_length=0)),
         *(dict(num_iterations=2), dict(entropy_coef=0.1), dict(top_entropy_quantile=0.2), dict(use_vllm=True)),
         dict(beta=0.1, strategy="zero3", method="lora"),
     ],

@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from fa2_recipes.config import fields, trl_fields
@@ -20,6 +21,12 @@ def is_planned(config: Any) -> bool:
     return hasattr(config, "task") and hasattr(config, "processes")
 
 
+def check_weights(weights: Sequence[float], rewards: int) -> None:
+    """Not a part of `check`, since a copied recipe may add rewards to those of --reward."""
+    cause = f"--reward_weights has {len(weights)} numbers, and the run has {rewards} reward{'s' * (rewards != 1)}."
+    require(len(weights) in (0, rewards), cause, "Give one weight for each reward.")
+
+
 def check(config: Any) -> None:
     size, batch = config.num_generations, config.batch_size
     cause = f"--num_generations is {size}, and GRPO learns by comparing the answers to one prompt."
@@ -34,8 +41,6 @@ def check(config: Any) -> None:
     cause = "--beta needs the model's first weights, which are not kept under ZeRO-3."
     require(not config.beta or config.strategy != "zero3", cause, "Take --strategy fsdp, or --beta 0.")
     if weights := config.reward_weights:
-        cause = f"--reward_weights has {len(weights)} numbers, and --reward names {len(config.reward)}."
-        require(len(weights) == len(config.reward) or not config.reward, cause, "Give one weight for each reward.")
         cause = f"--reward_weights is {' '.join(map(str, weights))}."
         require(all(map(math.isfinite, weights)) and any(weights), cause, "Give finite numbers, and not only 0.")
     if not trl_fields.is_off(fields.key_values("trainer_args", config.trainer_args).get("use_vllm", "")):

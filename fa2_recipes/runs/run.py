@@ -20,7 +20,7 @@ from transformers.utils import logging as transformers_logging
 
 from fa2_recipes import console, hardware, hub, objectives, processes, records, reporting
 from fa2_recipes.batching import stand_ins
-from fa2_recipes.config import TrainConfig
+from fa2_recipes.config import TrainConfig, groups
 from fa2_recipes.data import Prepared
 from fa2_recipes.data.rows import SHAPES
 from fa2_recipes.errors import InputError, Stopped
@@ -121,6 +121,7 @@ class Run:
             console.say("reward", "no --reward is given, so the bundled sample is scored by number")
             given = ["number"]
         rewards = RowRewards(given, self._rows)
+        groups.check_weights(getattr(self._config, "reward_weights", ()), len(given))
         self._record["results"]["rewards"] = rewards.names
         return rewards
 
