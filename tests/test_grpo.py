@@ -213,9 +213,13 @@ def test_a_run_whose_rewards_all_tie_warns_and_changes_no_weight(train, capsys):
 def test_a_reward_that_fails_names_the_row_and_loses_no_step(train, tmp_path, body, cause):
     (tmp_path / "own.py").write_text(f"def check(references):\n    return {body}\n")
     flags = dict(reward=f"{tmp_path}/own.py:check", eval_fraction=0, max_completion_length=1, fast=False)
+    flags |= dict(train_sampling_strategy="sequential")
     with pytest.raises(InputError, match=cause):
-        train(grpo, **flags, train_sampling_strategy="sequential")
+        train(grpo, **flags)
     assert (tmp_path / "run/checkpoint-1").is_dir()
+    (tmp_path / "own.py").write_text("def check(completion_ids):\n    return [sum(ids) for ids in completion_ids]\n")
+    rewards = train(grpo, **flags).series("reward")
+    assert len(rewards) == 3 and rewards[0] < 2 < rewards[1]
 
 
 @pytest.mark.parametrize(
