@@ -15,8 +15,8 @@ from typing import Any
 from fa2_recipes import __version__
 from fa2_recipes.errors import InputError, first_line
 
-# Format 2 adds to format 1: `base_checksum` and `old_experts` in run.json, and
-# checkpoints whose weights are in several files.
+# Format 2 adds to format 1: `base_checksum`, `base_stored_as` and `old_experts` in run.json, and checkpoints
+# whose weights are in several files.
 FORMAT_VERSION = 2
 RUN, METRICS, MANIFEST = "run.json", "metrics.jsonl", "manifest.json"
 _SECTIONS = {"status": str, "task": str, "config": dict, "data": dict, "audit": list, "results": dict, "files": list}

@@ -84,6 +84,13 @@ def test_experts_stay_without_an_adapter_where_peft_has_none(config_of, model_of
     assert_loads_in_plain_peft(model, AutoModelForCausalLM.from_pretrained(folder), tmp_path / "adapter")
 
 
+@pytest.mark.parametrize("flags", [dict(lora_dropout=0.1), dict(lora_expert_r=0)], ids=str)
+def test_the_names_of_a_shared_expert_do_not_bring_the_others_back(config_of, model_of, flags):
+    config = config_of(model_of("glm4_moe"), lora_target_modules=["gate_proj", "up_proj", "down_proj"], **flags)
+    adapted = adapters_of(loading.trainable_skeleton(config))
+    assert {name.split(".")[-2] for name in adapted} == {"mlp", "shared_experts"} and len(adapted) == 6
+
+
 @pytest.mark.parametrize(
     ("family", "flags", "words"),
     [
@@ -103,6 +110,12 @@ def test_what_cannot_take_effect_is_refused_before_the_weights_load(
     monkeypatch.delattr(weights, "read")
     with pytest.raises(InputError, match=words):
         models.load(config_of(model_of(family), **flags), torch.float32)
+
+
+def test_routers_train_when_they_are_named(train, model_of):
+    base, name = model_of("qwen3_moe"), "model.layers.1.mlp.gate.weight"
+    run = train(sft, model=base, lora_modules_to_save="gate", router_aux_loss_coef=0, max_steps=1)
+    assert 0 < tiny.distance(run.weights[f"base_model.model.{name}"], multimodal.tensors(base)[name]) < 0.1
 
 
 @pytest.mark.parametrize("fast", [True, False])

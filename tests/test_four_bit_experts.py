@@ -12,6 +12,7 @@ import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from jobs import launch, needs_deepspeed, seen_by
 from peft import PeftModel
+from test_stored_forms import MXFP4, quantize
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from fa2_recipes import chat, cli, console, dpo, export, merge, models, objectives, precision, sft
@@ -179,14 +180,17 @@ def test_the_dense_model_is_never_whole_in_memory(model_of, tmp_path, _device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["fsdp", "zero2"])
+@pytest.mark.parametrize("strategy", ["fsdp", "zero2", "zero3"])
 def test_sharded_runs_train_as_one_process_does(flags_for, model_of, tmp_path, strategy):
     needs_deepspeed(strategy)
     cases = {"qwen3_moe": sft, "gpt_oss": dpo}
+    bases = {"qwen3_moe": model_of("qwen3_moe"), "gpt_oss": quantize(model_of("gpt_oss"), tmp_path / "mxfp4", MXFP4)}
 
     def flags(family, name, **more):
         settings = ["router_aux_loss_coef=0", "adam_epsilon=1e-4"]
-        return flags_for(cases[family], f"{family}-{name}", model=model_of(family), trainer_args=settings, **more)
+        # ZeRO-3 holds no 4-bit weights.
+        more["method"] = "lora" if strategy == "zero3" else "qlora"
+        return flags_for(cases[family], f"{family}-{name}", model=bases[family], trainer_args=settings, **more)
 
     jobs = [dict(recipe=recipe.__name__, flags=flags(f, "many", strategy=strategy)) for f, recipe in cases.items()]
     launch(tmp_path, jobs, 2)
@@ -194,4 +198,4 @@ def test_sharded_runs_train_as_one_process_does(flags_for, model_of, tmp_path, s
         one, many = tiny.run(recipe, **flags(family, "one")), tiny.Finished(tmp_path / f"{family}-many")
         assert many.series("loss") == pytest.approx(one.series("loss"), rel=2e-4)
         assert tiny.distance(many.weights, one.weights) < 1e-3
-        assert seen_by(0, many.folder)["sharded"] == (strategy == "fsdp")
+        assert seen_by(0, many.folder)["sharded"] == (strategy != "zero2")

@@ -2,6 +2,8 @@
 
 import functools
 import json
+import re
+import runpy
 import shutil
 from pathlib import Path
 
@@ -115,6 +117,18 @@ def test_a_run_scores_and_merges_into_a_dense_model(train, twins_of, model_of, t
         assert "quant" not in config.read_text()
     if method != "full":
         assert json.loads((run.folder / "adapter_config.json").read_text())["base_model_name_or_path"] == str(stored)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", pytest.param("qwen3_moe", marks=pytest.mark.slow)])
+def test_the_cards_code_loads_the_adapter(train, twins_of, monkeypatch, family):
+    stored, _ = twins_of(family)
+    monkeypatch.chdir(train(sft, model=stored, max_steps=1).folder)
+    code = re.search(r"```python\n(.*)```", Path("README.md").read_text(), re.DOTALL)[1]
+    Path("load.py").write_text(code.replace('"BASE"', json.dumps(str(stored))))
+
+    model = runpy.run_path("load.py")["model"]
+    assert any(".experts." in name and "lora_B" in name and b.any() for name, b in model.named_parameters())
+    assert model(input_ids=torch.tensor([[5, 6, 7]], device=model.device)).logits.isfinite().all()
 
 
 def test_a_wrappers_unloaded_weights_are_dequantized_too(train, tmp_path):

@@ -97,6 +97,9 @@ def _new(config: TrainConfig, skeleton: PreTrainedModel) -> LoraConfig:
         if any(modules.get(name) is head for name in targets if name in modules):
             raise InputError("TRL cannot train LoRA on the output head.", "Use --lora_modules_to_save lm_head.")
         _check_names("lora_target_modules", targets, layers + [expert_adapter.TARGET] * has_experts)
+        if has_experts and expert_adapter.is_ruled_out(config):
+            # In some families PEFT takes a short name such as `down_proj` for the experts' too.
+            targets = [name for name in layers if any(_matches(target, [name]) for target in targets)]
     owners = [name for name, module in modules.items() if next(module.parameters(), None) is not None]
     _check_names("lora_modules_to_save", whole, owners)
     tied = [name for name, module in modules.items() if module in (head, skeleton.get_input_embeddings())]

@@ -50,14 +50,22 @@ def fields(config: TrainConfig, skeleton: PreTrainedModel, targets: list[str]) -
     return {"target_parameters": stacks, "rank_pattern": {pattern: rank}, "alpha_pattern": {pattern: alpha}}
 
 
+def is_ruled_out(config: TrainConfig) -> bool:
+    """Whether the flags allow no adapter on experts."""
+    return config.lora_expert_r == 0 or _obstacle(config) is not None
+
+
 def explain(config: TrainConfig, model: Any) -> None:
     """Says what adapter the experts of `model` have got."""
     stacks = [stack for _, stack in experts.all_stacks(model)]
     if not stacks or config.method == "full" or config.trains_experts_whole:
         return
+    is_wanted = (
+        config.lora_expert_r is None and not config.adapter and "all-linear" in ",".join(config.lora_target_modules)
+    )
     if ranks := sorted({stack.adapter.r["default"] for stack in stacks if stack.adapter}):
         console.say("experts", f"each has an adapter of rank {' or '.join(map(str, ranks))}")
-    elif (flag := _obstacle(config)) and config.lora_expert_r is None and not config.adapter:
+    elif (flag := _obstacle(config)) and is_wanted:
         console.warn(
             f"the experts get no adapter, because PEFT cannot apply {flag} to them. "
             f"Leave {flag} out to train them too, or confirm with --lora_expert_r 0"

@@ -15,6 +15,8 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _FOLDERS = re.compile(r"(?<![^\s(=])(?:~|\.{1,2})?/(?:[^\s/]+/)+")
 # What opens markup, HTML, mathematics or a table cell, and what makes a bare address a link.
 _MARKUP = re.compile(r"[\\`*\[\]<>&|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.IGNORECASE)
+# transformers' settings that dequantize a base, by the form that it is stored in.
+_DEQUANTIZING = {"MXFP4": "Mxfp4Config", "FP8": "FineGrainedFP8Config"}
 _NOT_FOR_READERS: tuple[str, ...] = ("model", "data", "eval_data", "output_dir", "overwrite", "report_to", "save_steps")
 _NOT_FOR_READERS += ("push_to_hub", "hub_model_id", "hub_private_repo")
 
@@ -74,6 +76,7 @@ def render(run: History, merged_as: str | None = None, use: str | None = None, f
         is_adapter=is_adapter,
         reward=reward,
         use=use,
+        dequantizing=is_adapter and _DEQUANTIZING.get(str(run.get("base_stored_as"))),
         **_loading(files or run.folder, is_adapter, reward),
         dtype={"bf16": "bfloat16", "fp16": "float16"}.get(str(run.get("results", "precision")), "float32"),
         is_ours=is_ours,
@@ -97,6 +100,7 @@ def _loading(folder: Path, is_adapter: bool, reward: bool) -> dict[str, object]:
     return {
         "auto": "AutoModelForSequenceClassification" if reward else writer,
         "has_code": "auto_map" in config,
+        "has_experts": bool(config.get("target_parameters")),
         "has_tokens": bool(config.get("trainable_token_indices")),
     }
 

@@ -24,6 +24,12 @@ def settings_of(architecture: Any) -> dict[str, Any] | None:
     return next(filter(None, (getattr(config, "quantization_config", None) for config in configs)), None)
 
 
+def name_of(architecture: Any) -> str | None:
+    """The `NAME` of the form that a model with this config is stored in."""
+    form = named_by(settings_of(architecture))
+    return form.NAME if form else None
+
+
 def forget(architecture: Any) -> None:
     """Makes a model's config that of dense weights."""
     for config in (architecture, architecture.get_text_config()):
