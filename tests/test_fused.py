@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import math
 
 import pytest
 import tiny
@@ -93,7 +94,7 @@ def test_a_new_adapters_reference_is_the_plain_model_after_the_adapter_has_moved
 
 def test_a_finished_trainer_frees_its_dequantized_weights_and_can_still_evaluate(flags_for):
     def buffers():
-        shapes = {one.buffer_shape for one, _ in trainer.engine.fused.projections()}
+        shapes = {(math.prod(one.buffer_shape),) for one, _ in trainer.engine.fused.projections()}
         tensors = (value for value in gc.get_objects() if type(value) is torch.Tensor)
         return sum(tensor.shape in shapes and not tensor.is_meta and not tensor._is_view() for tensor in tensors)
 

@@ -1,9 +1,11 @@
 """Keeps a layer's weights in the buffers that its products read."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from fa2_recipes.fused.frozen import Frozen, form_of
@@ -11,30 +13,48 @@ from fa2_recipes.fused.projection import Projection
 from fa2_recipes.fused.stack import StackProjection
 from fa2_recipes.ops import cells
 
+Group = Sequence[Projection | StackProjection]
+"""What is loaded at once: the linear layers of a decoder layer, or one stack of its experts."""
+
+
+def sizes(groups: Sequence[Group]) -> list[int]:
+    """The values in each buffer of a slot in which `groups` take turns."""
+    return [max(math.prod(one.buffer_shape) for one in sharing) for sharing in zip(*groups, strict=True)]
+
+
+def loaders(groups: Sequence[Group], dtype: torch.dtype, device: torch.device) -> list["Loader"]:
+    """One for each of `groups`, with a new slot in which they take turns."""
+    slot = Slot([torch.zeros(size, dtype=dtype, device=device) for size in sizes(groups)], _layout(groups[0]))
+    return [Loader(group, slot) for group in groups]
+
+
+def _layout(group: Group) -> list[tuple[int, ...]]:
+    return [(*projection.buffer_shape, *projection.ranks) for projection in group]
+
 
 @dataclass
 class Slot:
-    """A buffer for each projection of a layer. Layers of one shape can take turns in it."""
+    """A flat buffer for each projection of a group."""
 
     buffers: list[Tensor]
-    ranks: list[list[int]]
-    """The LoRA ranks last written to the buffers. Their adapter cells are zeroed when these change."""
+    layout: list[tuple[int, ...]]
+    """The shapes and the LoRA ranks last written to the buffers. Their adapter cells are zeroed when these change."""
     frozen: object = None
     trained: object = None
     """The marks of the loaders whose frozen and trained weights the buffers hold now."""
 
 
 class Loader:
-    """Fills a slot for one layer in two launches. One for each matrix would take a slow host longer than the GPU."""
+    """Fills a slot for one group in two launches. One for each matrix would take a slow host longer than the GPU."""
 
-    def __init__(self, projections: list[Projection | StackProjection], slot: Slot) -> None:
+    def __init__(self, projections: Group, slot: Slot) -> None:
         # A slot that pointed back at its loader would hold its memory until the garbage is collected.
         self.slot, self._mark = slot, object()
-        self._projections, self._ranks = projections, [projection.ranks for projection in projections]
+        self._projections, self._layout = projections, _layout(projections)
         self._first_base = projections[0].members[0].base
         self._bound_to: Tensor | None = None
         for projection, buffer in zip(projections, slot.buffers, strict=True):
-            projection.use(buffer)
+            projection.use(buffer[: math.prod(projection.buffer_shape)].view(projection.buffer_shape))
 
     def load(self, *, refresh: bool) -> None:
         """With `refresh`, the trained weights are written again even if the slot has them: they may have changed."""
@@ -48,10 +68,10 @@ class Loader:
             slot.frozen = self._mark
         if refresh or slot.trained is not self._mark:
             slot.trained = None
-            if slot.ranks != self._ranks:
+            if slot.layout != self._layout:
                 for projection in self._projections:
                     projection.clear_adapter()
-                slot.ranks = self._ranks
+                slot.layout = self._layout
             self._write_trained()
             slot.trained = self._mark
         if refresh:

@@ -12,7 +12,6 @@ from torch import Tensor
 from fa2_recipes.architecture import largest
 from fa2_recipes.fused import sizes
 from fa2_recipes.fused.block import Forwards
-from fa2_recipes.fused.buffers import Loader
 from fa2_recipes.fused.context import Context
 from fa2_recipes.fused.coverage import ACTIVATIONS
 from fa2_recipes.fused.norm import Norm
@@ -26,8 +25,6 @@ from fa2_recipes.ops import routed_glu, row_sums
 
 
 class ExpertsBlock:
-    loader: Loader
-
     def __init__(self, layer: Any, index: int, family: Family, part: Experts, dtype: torch.dtype) -> None:
         self._index, self._config, self._is_beside = index, config_of(layer), part.beside is not None
         self._module, self._experts = layer.get_submodule(part.module), layer.get_submodule(part.stacks)
@@ -37,8 +34,6 @@ class ExpertsBlock:
         self.first, self.last = (StackProjection(stack, dtype) for stack in stacks)
         clamp = part.clamp(stacks[0].owner)
         self.gate = routed_glu.Gate(not clamp and ACTIVATIONS[family.activation(self._config)], clamp)
-        self.leads = False
-        """Whether it is its layer's first block, which loads the layer's weights."""
 
     def forwards(self, context: Context) -> Forwards:
         def compute(x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
@@ -49,7 +44,9 @@ class ExpertsBlock:
         forwards: Forwards = {module: partial(norm, context=context) for module, norm in self._norms.items()}
         forwards[self._experts] = compute
         if self._index < context.recomputed:
-            forwards |= recomputed(self._module, self._norm_before, dict(forwards))
+            forwards |= recomputed(
+                self._module, self._norm_before, dict(forwards), context.offloader is not None and not self._is_beside
+            )
         return forwards
 
     def sizes(self, units: sizes.Units) -> sizes.Sizes:
@@ -67,7 +64,7 @@ class ExpertsBlock:
         # The gradients of the two products' outputs, and that of the activation.
         working = units.value * (active * (hidden + 3 * inner + 2 * last.spare + first.spare) + 2 * hidden)
         kept = (0 if self._is_beside else x) + normed + units.value * hidden + own + stock
-        return sizes.Sizes(kept, x + normed + 4 * first.count, working)
+        return sizes.Sizes(kept, x + normed + 4 * first.count, working, offloadable=0 if self._is_beside else x)
 
 
 def _add_choices(rows: Tensor, places: Tensor, tokens: int) -> Tensor:
@@ -85,7 +82,6 @@ class _Function(torch.autograd.Function):
         ctx: Any, block: ExpertsBlock, adapted: bool, x: Tensor, chosen: Tensor, weights: Tensor, *trainable: Tensor
     ) -> Tensor:
         first, last = block.first, block.last
-        block.loader.load(refresh=block.leads)
         order, places, ends = sort_by_expert(chosen, first.count)
         tokens, factors = order // chosen.size(1), weights.flatten().float()[order]
         rows = first.gather(x, tokens)
@@ -106,7 +102,6 @@ class _Function(torch.autograd.Function):
         block, needs_dx = ctx.block, ctx.needs_input_grad[2]
         first, last = block.first, block.last
         grads: Grads = {}
-        block.loader.load(refresh=False)
         d_rows = last.gather(dy, tokens)
         d_active, d_gate_up = last.backward(d_rows, ends), first.wide(x, *gate_up.shape)
         # This also turns `d_active` into the activation.

@@ -1,14 +1,14 @@
 """The blocks of one decoder layer."""
 
 import itertools
-import math
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 
 from fa2_recipes.fused.attention import AttentionBlock
 from fa2_recipes.fused.block import Block
-from fa2_recipes.fused.buffers import Loader, Slot
+from fa2_recipes.fused.buffers import Group
 from fa2_recipes.fused.coverage import Found
 from fa2_recipes.fused.delta import DeltaNetBlock
 from fa2_recipes.fused.dora import DoraProjection
@@ -48,25 +48,19 @@ class Layer:
         for before, block in itertools.pairwise(self.parts):
             if isinstance(before, Block) and isinstance(block, Block):
                 block.follows = before.adds_residual
-        self._loading = [part for part in self.parts if not isinstance(part, StockPart)]
-        for part in self._loading[:1]:
-            part.leads = True
-        self.buffered = [projection for part in self._loading for projection in (part.first, part.last)]
-        """`projections`, and those of experts."""
+        for block in self.blocks[:1]:
+            block.leads = True
         # Stock code would add the scored tokens' results to all tokens' residuals, or to all tokens' own inputs.
         self.can_narrow = len(found) == len(self.blocks) == 2 and all(block.adds_residual for block in self.blocks)
-        self.shape = tuple((projection.buffer_shape, *projection.widths) for projection in self.buffered)
-        self.buffer_bytes = sum(math.prod(projection.buffer_shape) for projection in self.buffered) * dtype.itemsize
+        self.stacks = [one for part in self.parts if isinstance(part, ExpertsBlock) for one in (part.first, part.last)]
 
-    def new_slot(self, device: torch.device) -> Slot:
-        buffers = [torch.zeros(one.buffer_shape, dtype=one.dtype, device=device) for one in self.buffered]
-        return Slot(buffers, [projection.ranks for projection in self.buffered])
-
-    def use(self, slot: Slot) -> None:
-        if self._loading:
-            loader = Loader(self.buffered, slot)
-            for part in self._loading:
-                part.loader = loader
+    def groups(self) -> Iterator[tuple[Hashable, Group, list[Any]]]:
+        """Each group of weights, after the key of those that it can take turns with, and before those who load it."""
+        if self.blocks:
+            yield tuple((one.inputs, *one.widths) for one in self.projections), self.projections, self.blocks
+        # A stack is most of a layer, so even the two of one layer take turns.
+        for stack in self.stacks:
+            yield "experts", [stack], [stack]
 
     def sizes(self, units: Units) -> Sizes:
         return Sizes.of_layer([part.sizes(units) for part in self.parts])

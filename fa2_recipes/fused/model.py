@@ -1,6 +1,7 @@
 """The fused blocks of a whole model. They stand in for the stock modules only while a packed forward pass runs."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,11 +14,10 @@ from fa2_recipes import hardware, processes
 from fa2_recipes.architecture import replaced_forwards
 from fa2_recipes.attention import delta
 from fa2_recipes.batching.packing import Packed
-from fa2_recipes.fused import coverage
+from fa2_recipes.fused import buffers, coverage
 from fa2_recipes.fused.attending import Kernels
 from fa2_recipes.fused.attention import AttentionBlock
 from fa2_recipes.fused.block import Forwards
-from fa2_recipes.fused.buffers import Slot
 from fa2_recipes.fused.context import Context
 from fa2_recipes.fused.head import score_tokens
 from fa2_recipes.fused.layer import Layer
@@ -59,7 +59,8 @@ class FusedModel:
         self._norm = Norm(self._decoder.norm, family.norm_offset)
         config = base.config.get_text_config()
         self._transform = float(family.logit_scale(config)), family.logit_softcap(config)
-        self._halves = [half for layer in self.layers for one in layer.buffered for half in one.halves]
+        groups_of_weights = (group for layer in self.layers for _, group, _ in layer.groups())
+        self._halves = [half for group in groups_of_weights for one in group for half in one.halves]
         self.recomputed, self.offload = 0, False
         self.scan: delta.Scan = delta.reference
         self.seed: int | None = None
@@ -110,9 +111,7 @@ class FusedModel:
         self._has_buffers = False
 
     def buffer_bytes(self, cached: int) -> int:
-        return sum(
-            {(min(at, cached), layer.shape): layer.buffer_bytes for at, layer in enumerate(self.layers)}.values()
-        )
+        return self._dtype.itemsize * sum(sum(buffers.sizes(groups)) for groups, _ in self._sharing(cached))
 
     @contextmanager
     def computing(self, packed: Packed) -> Iterator[None]:
@@ -157,8 +156,15 @@ class FusedModel:
         return int(torch.randint(2**31, (processes.count(),))[processes.rank()])
 
     def _make_buffers(self, device: torch.device) -> None:
-        slots: dict[Any, Slot] = {}
+        for groups, users in self._sharing(self._cached):
+            for loader, some in zip(buffers.loaders(groups, self._dtype, device), users, strict=True):
+                for user in some:
+                    user.loader = loader
+
+    def _sharing(self, cached: int) -> list[tuple[Any, ...]]:
+        """For each slot: the groups of weights that take turns in it, and those who load each."""
+        slots = defaultdict(list)
         for index, layer in enumerate(self.layers):
-            key = min(index, self._cached), layer.shape
-            slots[key] = slots.get(key) or layer.new_slot(device)
-            layer.use(slots[key])
+            for place, (key, group, users) in enumerate(layer.groups()):
+                slots[(index, place) if index < cached else key].append((group, users))
+        return [tuple(zip(*pairs, strict=True)) for pairs in slots.values()]

@@ -35,6 +35,8 @@ class _Stored:
 
 
 class StackProjection:
+    loader: Any
+
     def __init__(self, stack: Stack, dtype: torch.dtype) -> None:
         self._stored, self.dtype = _Stored(stack), dtype
         self.members = [self._stored]
@@ -82,6 +84,7 @@ class StackProjection:
 
     def forward(self, x: Wide, ends: Tensor, adapted: bool, bias_factors: Tensor | float) -> Tensor:
         """Fills `x.low`, and returns the product."""
+        self.loader.load(refresh=True)
         if self.rank and adapted:
             torch.mul(grouped_mm(x.values, self._a.mT, offs=ends), self._scale, out=x.low)
         elif self.spare:
@@ -92,6 +95,7 @@ class StackProjection:
 
     def backward(self, dy: Wide, ends: Tensor, needed: bool = True) -> Any:
         """Fills `dy.low`, and returns the input's gradient if that is `needed`."""
+        self.loader.load(refresh=False)
         if self.spare:
             dy.low.copy_(grouped_mm(dy.values, self._b, offs=ends))
             dy.low[:, : self.rank].mul_(self._scale)

@@ -1,9 +1,11 @@
 """A part of a layer that no block covers. It runs as it is, but is recomputed when its layer is."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
 from fa2_recipes.architecture import replaced_forwards
@@ -29,8 +31,11 @@ class StockPart:
         return self._estimate(self._config, self._module.modules(), units)
 
 
-def recomputed(module: nn.Module, norm: nn.Module | None, forwards: Forwards) -> Forwards:
-    """Makes `module(norm(x))` keep only `x` for the backward pass. Both times it runs with `forwards`."""
+def recomputed(module: nn.Module, norm: nn.Module | None, forwards: Forwards, offload: bool = False) -> Forwards:
+    """Makes `module(norm(x))` keep only `x` for the backward pass. Both times it runs with `forwards`.
+
+    With `offload`, `x` waits in the host's memory.
+    """
     inner = {one: one.forward for one in (module, norm) if one} | forwards
 
     def run(x: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -38,6 +43,7 @@ def recomputed(module: nn.Module, norm: nn.Module | None, forwards: Forwards) ->
             return inner[module](inner[norm](x) if norm else x, *args, **kwargs)
 
     def forward(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return checkpoint(partial(run, **kwargs), hidden_states, *args, use_reentrant=False)
+        with save_on_cpu(pin_memory=True) if offload and hidden_states.is_cuda else nullcontext():
+            return checkpoint(partial(run, **kwargs), hidden_states, *args, use_reentrant=False)
 
     return {module: forward} | ({norm: unchanged} if norm else {})
