@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import os
 import platform
 import re
@@ -50,6 +51,13 @@ def available_memory() -> int:
     # Kernels, library handles and NCCL's buffers are loaded later, outside PyTorch's allocator.
     outside = 2**29 if int(os.environ.get("WORLD_SIZE", 1)) == 1 else 2**31
     return min(free + torch.cuda.memory_reserved(device()), total // processes_per_device()) - outside
+
+
+def offload_memory() -> float:
+    """The host's bytes that this process may offload to. On a CPU nothing moves, so there is no limit."""
+    if device().type == "cpu":
+        return math.inf
+    return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def limit_memory(budget: int | None) -> None:

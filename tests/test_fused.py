@@ -15,6 +15,7 @@ from fa2_recipes.batching.rows import fetch
 from fa2_recipes.batching.splitting import MicroBatch
 
 pytest.importorskip("triton")
+from fa2_recipes.execution.footprint import Saving
 from fa2_recipes.fused import attending
 from fa2_recipes.ops import glu_lora
 
@@ -69,14 +70,14 @@ def test_every_memory_plan_gives_the_same_gradients(flags_for, model_of, family,
     tokens = MicroBatch(fetch(trainer.train_dataset, range(6))).packed.input_ids.size(1)
     seen = set()
     for recomputed, cached in ((0, 0), (1, bool(roomy.cached)), (None, 0)):
-        budget = 1 if recomputed is None else roomy.footprint.need(tokens, recomputed, cached) / 0.96 + 1
+        budget = 1 if recomputed is None else roomy.footprint.need(tokens, Saving(recomputed), cached) / 0.96 + 1
         plan = dataclasses.replace(roomy, budget=budget, cached=cached)
         trainer.engine.use(plan)
-        seen.add(plan.recompute(tokens))
+        seen.add(plan.saving(tokens))
         loss, gradients = tiny.step_of(trainer)
         assert loss == pytest.approx(wanted[0], rel=1e-6)
         assert tiny.distance(gradients, wanted[1]) < 1e-5
-    assert seen == {(0, False), (1, False), (2, True)}
+    assert seen == {Saving(0), Saving(1), Saving(2, offload=True)}
 
 
 @pytest.mark.parametrize("where", BOTH)

@@ -7,7 +7,7 @@ import functools
 import sys
 from pathlib import Path
 
-LONGEST = 32768
+LONGEST = 131072
 _FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 _LLAMA = {"rope_theta": 500000.0, "rms_norm_eps": 1e-5}
 _GEMMA_3 = {"head_dim": 256, "query_pre_attn_scalar": 256, "sliding_window": 1024}

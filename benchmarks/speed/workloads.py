@@ -53,7 +53,8 @@ WORKLOADS = {
     "kto-tiny": Workload("kto", "tiny", 4, 20, 8, steps_per_window=1, warm_up_steps=1),
     "orpo-tiny": Workload("orpo", "tiny", 4, 20, 8, steps_per_window=1, warm_up_steps=1),
     "grpo-tiny": Workload("grpo", "tiny", 2, 20, 8, steps_per_window=1, warm_up_steps=1, num_generations=4),
-    # Every row of these three is cut to the full length.
+    # Every row of these four is cut to the full length.
+    "sft-128k": Workload("sft", "sft-128k", 1, 1, 400_000, max_length=131072, steps_per_window=1, warm_up_steps=0),
     "sft-32k": Workload("sft", "sft-32k", 1, 1, 100_000, max_length=32768, steps_per_window=1, warm_up_steps=0),
     "sft-2k": Workload("sft", "sft-2k", 4, 1, 8000, max_length=2048, steps_per_window=1, warm_up_steps=0),
     "dpo-2k": Workload("dpo", "dpo-2k", 2, 600, 5000, max_length=2048, steps_per_window=1, warm_up_steps=0),

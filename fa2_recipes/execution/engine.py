@@ -23,6 +23,7 @@ class Engine(Runner):
     def start(self, datasets: list[Dataset]) -> None:
         """Checks the path against the stock modules, plans the memory, and tries the worst micro-batch."""
         self.budget = min(processes.gather(self._budget()))
+        host = min(processes.gather(hardware.offload_memory()))
         hardware.limit_memory(self.budget)
         device = hardware.device()
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
@@ -37,7 +38,7 @@ class Engine(Runner):
                 self.model, self.config, self.objective, self.route, self.dtype, datasets, processes.count()
             )
             most = _CPU_TOKENS if device.type == "cpu" else 2**30
-            self.use(memory.choose(self.footprint, self.workload, self.budget, most))
+            self.use(memory.choose(self.footprint, self.workload, self.budget, most, host))
             # Shards are gathered by collective calls, from which one process cannot back out alone.
             if device.type == "cuda" and not parallel.named(self.config.strategy).shards_state:
                 while not all(processes.gather(self._worst_fits())):
@@ -63,13 +64,14 @@ class Engine(Runner):
         torch.cuda.empty_cache()
         batches = split(self.as_computed(rows), self.plan.capacity, self.packed)[0]
         tokens = max(size(batch.rows, self.packed) for batch in batches)
-        floor = memory.least(self.footprint, self.workload)
+        host = self.plan.host
+        floor = memory.least(self.footprint, self.workload, host)
         if self.plan.budget <= floor:
-            raise memory.too_little(self.footprint, self.workload, self.budget, measured=True)
+            raise memory.too_little(self.footprint, self.workload, self.budget, host, measured=True)
         # The count was too low, so it is asked to fit in less.
         budget = floor + int(0.8 * (self.plan.peak(tokens) - floor))
         budget = budget if budget > 1.01 * floor else floor
-        self.use(memory.choose(self.footprint, self.workload, budget, self.plan.capacity))
+        self.use(memory.choose(self.footprint, self.workload, budget, self.plan.capacity, host))
 
     def split(self, rows: list[Row]) -> list[MicroBatch]:
         """This process's micro-batches of one step."""
@@ -92,14 +94,14 @@ class Engine(Runner):
             batch.packed  # noqa: B018
 
     def arrange(self, batch: MicroBatch) -> None:
-        """Sets which layers are recomputed for `batch`."""
+        """Sets what is recomputed, offloaded and tiled for `batch`."""
         tokens = batch.packed.input_ids.size(1) if self.packed else size(batch.rows, packed=False)
-        recomputed, offload = self.plan.recompute(tokens)
-        self.recompute(recomputed, self.footprint.layers, offload)
+        recomputed, offload, tiles = self.plan.saving(tokens)
+        self.recompute(recomputed, self.footprint.layers, offload, tiles)
 
     def record(self) -> dict[str, Any]:
         """What was chosen, for run.json."""
-        recomputed, offload = self.plan.recompute(self.workload.typical(self.plan.capacity))
+        recomputed, offload, _ = self.plan.saving(self.workload.typical(self.plan.capacity))
         return {
             "path": self.route.path,
             "reason": self.route.reason,
@@ -110,6 +112,7 @@ class Engine(Runner):
             "micro_batch_tokens": self.plan.capacity,
             "recomputed_layers": recomputed,
             "offload": offload,
+            "tiles": self.plan.saving(self.workload.most(self.plan.capacity)).tiles,
             "cached_layers": self.plan.cached,
             "planned_peak_memory": self.plan.highest(self.workload),
         }

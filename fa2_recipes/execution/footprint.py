@@ -1,8 +1,9 @@
 """The bytes that training takes: a sum over the model's weights and its layers' parts. Needs no weights and no GPU."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -20,6 +21,19 @@ from fa2_recipes.models import experts, four_bit_experts
 
 # cuBLAS's workspaces and the many small tensors.
 _SUNDRIES = 100 * 2**20
+# With so many, the tensors that stay whole are most of a layer's memory.
+TILES = 8
+
+
+class Saving(NamedTuple):
+    """What one micro-batch does to save memory."""
+
+    recomputed: int
+    """The first so many layers keep only their input for the backward pass."""
+    offload: bool = False
+    """Whether those inputs wait in the host's memory."""
+    tiles: int = 1
+    """The parts in which each MLP takes the tokens, and attention its heads."""
 
 
 @dataclass(frozen=True)
@@ -40,17 +54,26 @@ class Footprint:
     """The same for the fused head's logits, which are sized for 1,024 to 16,384 tokens."""
     layer_weights: int
     """The number of weights in one layer."""
+    tiled: "Footprint | None" = None
+    """The same in `TILES` tiles, if the path has blocks that take them."""
 
     @property
     def layers(self) -> int:
         return len(self.parts)
 
-    def need(self, tokens: int, recomputed: int, cached: int = 0, offload: bool = False) -> int:
+    def need(self, tokens: int, saving: Saving, cached: int = 0) -> int:
         """The peak for one micro-batch. The first layers are recomputed, so the kept ones are freed before that."""
-        stored, working = self._per_token[recomputed, offload]
+        if saving.tiles > 1 and self.tiled:
+            return self.tiled.need(tokens, saving, cached)
+        stored, working = self._per_token[saving.recomputed, saving.offload]
         head = tokens * self.head + min(max(tokens, 1024), 16384) * self.logits
         fixed = self.weights + self.state + self.scratch + (self.buffers[cached] if self.buffers else 0)
         return int(fixed + tokens * stored + max(tokens * working, head))
+
+    def offloaded(self, tokens: int, saving: Saving) -> int:
+        """The host's memory that one micro-batch takes. PyTorch rounds each pinned block up to a power of two."""
+        inputs = (int(tokens * layer.offloadable) for layer in self.parts[: saving.recomputed * saving.offload])
+        return sum(1 << (size - 1).bit_length() for size in inputs if size)
 
     @cached_property
     def _per_token(self) -> dict[tuple[int, bool], tuple[float, float]]:
@@ -101,16 +124,18 @@ def measure(
     # The gradients of a trained head and of trained embeddings are each made apart, and then added.
     scratch = 8.0 * table if embeddings_train or any(w.requires_grad for m in of_head for w in m.parameters()) else 0.0
     buffers: tuple[int, ...] = ()
+    block_grads = 4 * min(trainable // layers, layer_weights)
     if way.path == "fused":
         fused = route.fuse(model, way, dtype)
         parts = tuple(layer.sizes(units) for layer in fused.layers)
+        tiled = tuple(layer.sizes(replace(units, tiles=TILES)) for layer in fused.layers)
         # Dense weights that stay would make a sharded model whole again.
         most = 0 if strategy.shards_weights and processes > 1 else layers
         buffers = tuple(fused.buffer_bytes(cached) for cached in range(most + 1))
         # A block's gradients exist for a moment beside the sum of the earlier ones.
-        scratch += 4 * min(trainable // layers, layer_weights)
+        scratch += block_grads
     else:
-        parts = (sizes.stock_layer(text, model, units),) * layers
+        parts = tiled = (sizes.stock_layer(text, model, units),) * layers
         # Autocast's copies of what trains, and a dequantized weight.
         scratch += unit * (trainable * (unit < 4) + 2 * max(matrices, default=0))
     has_logits = objective.head == "tokens"
@@ -122,7 +147,7 @@ def measure(
         scratch, weights = scratch / processes + 8 * table + 2 * weights / layers, weights / processes
     # A reference keeps the adapter's first values, and DDP keeps buckets of gradients.
     copies = (objective.needs_reference and route.keeps_start(config)) + (processes > 1 and not strategy.shards_state)
-    return Footprint(
+    whole = Footprint(
         parts=parts,
         weights=int(weights) + 4 * trainable * copies,
         state=12 * trainable // (processes if strategy.shards_state else 1),
@@ -132,6 +157,10 @@ def measure(
         logits=unit * text.vocab_size // 4 if has_logits and way.fuses_head else 0,
         layer_weights=layer_weights,
     )
+    if tiled == parts:
+        return whole
+    # A tile's gradients exist beside the sum of the earlier tiles'.
+    return replace(whole, tiled=replace(whole, parts=tiled, scratch=whole.scratch + block_grads))
 
 
 def _packed_experts(model: nn.Module, config: TrainConfig) -> int:

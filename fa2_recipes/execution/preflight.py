@@ -18,5 +18,6 @@ def check_memory(config: TrainConfig, objective: Objective, datasets: list[Datas
         model, config, objective, route.choose(model, config, objective), dtype, datasets, processes.count()
     )
     budget = parse_size(config.max_memory) if config.max_memory else min(processes.gather(hardware.available_memory()))
-    if budget < memory.least(*needs):
-        raise memory.too_little(*needs, budget)
+    host = min(processes.gather(hardware.offload_memory()))
+    if budget < memory.least(*needs, host):
+        raise memory.too_little(*needs, budget, host)

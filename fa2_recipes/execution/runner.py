@@ -83,10 +83,10 @@ class Runner:
             self.attention = choice.choose(self.config.attention, self.base, self.dtype, packed=False)
             self.base.set_attn_implementation(self.attention.stock_name)
 
-    def recompute(self, count: int, total: int, offload: bool) -> None:
-        """The next passes recompute the first `count` of the `total` layers."""
+    def recompute(self, count: int, total: int, offload: bool, tiles: int = 1) -> None:
+        """The next passes recompute the first `count` of the `total` layers. Only the fused path has `tiles`."""
         if self.fused:
-            self.fused.recomputed, self.fused.offload = count, offload
+            self.fused.recomputed, self.fused.offload, self.fused.tiles = count, offload, tiles
             return
         for index, layer in enumerate(self._stock_layers):
             is_on = index * total < count * len(self._stock_layers)

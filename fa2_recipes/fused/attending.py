@@ -1,6 +1,6 @@
 """Attention's kernels for the fused blocks, with a backward pass that writes into the blocks' buffers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -41,19 +41,21 @@ class Kernels:
         return attend_gathered(self.backend, query, key, value, layout, options)
 
     def with_backward(
-        self, query: Tensor, key_value: Tensor, layout: Layout, options: Options
+        self, query: Tensor, key_value: Tensor, layout: Layout, options: Options, parts: int = 1
     ) -> tuple[Tensor, Backward]:
+        """A back end takes the heads in so many `parts`, as its backward pass makes several copies of its input."""
         key_value = layout.gather(key_value)
         backward: Backward
         if self.own_backward:
             out, logsumexp = self._with_logsumexp(query, key_value, layout, options)
             backward = partial(_by_kernel, (query, key_value, out, logsumexp, layout), options)
         else:
-            q, k, v = (states.detach().requires_grad_() for states in (query, *key_value.chunk(2, dim=1)))
+            inputs = [[one.detach().requires_grad_() for one in part] for part in _by_heads(query, key_value, parts)]
             with torch.enable_grad():
-                out = attend_gathered(self.backend, q, k, v, layout, options)
+                outs = [attend_gathered(self.backend, q, k, v, layout, options) for q, k, v in inputs]
+            out = torch.cat([one.detach() for one in outs], dim=1) if parts > 1 else outs[0]
             sinks = [options.sinks] if options.sinks is not None and options.sinks.requires_grad else []
-            backward = partial(_by_autograd, out, (q, k, v, *sinks))
+            backward = partial(_by_autograd, outs, [(*part, *sinks) for part in inputs])
         return out, partial(_by_token, backward, layout) if layout.shares_keys else backward
 
     def _with_logsumexp(
@@ -105,8 +107,18 @@ def _by_kernel(forward: tuple[Any, ...], options: Options, d_out: Tensor, d_quer
     return -(shares.T * (out * d_out).sum(2, dtype=torch.float32)).sum(0)
 
 
-def _by_autograd(out: Tensor, inputs: tuple[Tensor, ...], d_out: Tensor, d_query: Tensor, d_key_value: Tensor) -> Any:
-    grads = torch.autograd.grad(out, inputs, d_out)
-    for target, grad in zip((d_query, *d_key_value.chunk(2, dim=1)), grads[:3], strict=True):
-        target.copy_(grad)
-    return next(iter(grads[3:]), None)
+def _by_autograd(outs: list[Tensor], inputs: list[Any], d_out: Tensor, d_query: Tensor, d_key_value: Tensor) -> Any:
+    d_sinks: list[Tensor] = []
+    pieces = zip(outs, inputs, d_out.chunk(len(outs), dim=1), _by_heads(d_query, d_key_value, len(outs)), strict=True)
+    for out, sources, d_part, targets in pieces:
+        grads = list(torch.autograd.grad(out, sources, d_part))
+        for target in targets:
+            target.copy_(grads.pop(0))
+        d_sinks += grads
+    return next(iter(d_sinks), None)
+
+
+def _by_heads(query: Tensor, key_value: Tensor, parts: int) -> Iterator[tuple[Tensor, ...]]:
+    """The queries, keys and values of each part of the heads."""
+    by_kind = key_value.chunk(2 * parts, dim=1)
+    return zip(query.chunk(parts, dim=1), by_kind[:parts], by_kind[parts:], strict=True)

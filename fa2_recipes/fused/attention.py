@@ -1,5 +1,6 @@
 """Attention as a block: the merged projection, the heads' norms and rotary embedding, and the output projection."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -119,7 +120,8 @@ class AttentionBlock(Block):
         options = replace(self.options, sinks=self._sinks) if self._part.sinks else self.options
         inputs = query, call.extra if self._reuses else key_value, context.packed.layout, options
         kernels = context.kernels(*self.needs)
-        attended, backward = kernels.with_backward(*inputs) if keep else (kernels.forward(*inputs), None)
+        parts = self._parts(context.tiles)
+        attended, backward = kernels.with_backward(*inputs, parts) if keep else (kernels.forward(*inputs), None)
         attended = (attended.detach() * raw[:, self._gates].sigmoid() if self._gates else attended.detach()).flatten(1)
         if self.narrows:
             attended = attended.index_select(0, context.packed.scored)
@@ -167,11 +169,18 @@ class AttentionBlock(Block):
         gated = queries if self._gates else 0
         # Stored keys stay beside their gradient until this block's backward pass.
         stored = 4 * keys * units.value if self._stores else 0
+        # The parts' outputs stay beside the whole one.
+        parts = self._parts(units.tiles)
+        outputs = queries * min(parts, 2)
         return Sizes(
-            kept=units.value * (states + raw + gathered + queries + gated) + 4 * self._queries + stored,
+            kept=units.value * (states + raw + gathered + outputs + gated) + 4 * self._queries + stored,
             boundary=stored,
-            working=attention_grads(queries, keys, units) + units.value * (states + gathered + 2 * gated),
+            working=attention_grads(queries, keys, units) / parts + units.value * (states + gathered + 2 * gated),
         )
+
+    def _parts(self, tiles: int) -> int:
+        """Where the MLP takes the tokens in `tiles`, attention takes the heads in so many parts. Sinks stay whole."""
+        return 1 if self._part.sinks else math.gcd(tiles, self._key_heads)
 
     @property
     def _sinks(self) -> Tensor:

@@ -62,14 +62,18 @@ class Call:
     """The last projection's output, if a norm follows."""
     second_output: Any = None
 
-    def recompute(self, finish: bool) -> Any:
-        """Brings back what the backward pass needs. With `finish`, also returns the block's output."""
+    def input(self) -> Tensor:
+        """Brings the input back, if it was not kept."""
         if isinstance(self.x, Call):
             self.x = self.x.recompute(finish=True)
         elif isinstance(self.x, int):
             assert self.context.offloader is not None
             self.x = self.context.offloader.pop(self.x)
-        output = self.block.forward(self.x, self, keep=True, finish=finish)
+        return self.x
+
+    def recompute(self, finish: bool) -> Any:
+        """Brings back what the backward pass needs. With `finish`, also returns the block's output."""
+        output = self.block.forward(self.input(), self, keep=True, finish=finish)
         self.second_output = None
         return output
 
@@ -131,11 +135,13 @@ class Block:
             offloadable=x * (not self.follows),
         )
 
+    def new_call(self, context: Context, extra: Any = None, angles: Any = None) -> Call:
+        first, last = Memo(self.first.masks(context.seed)), Memo(self.last.masks(context.seed))
+        return Call(self, context, first, last, extra, angles)
+
     def __call__(self, context: Context, x: Tensor, extra: Any = None, angles: Any = None) -> tuple[Any, Any]:
         """`x` is `[1, tokens, hidden]`. Returns what the stock module would, and the block's second output."""
-        call = Call(
-            self, context, Memo(self.first.masks(context.seed)), Memo(self.last.masks(context.seed)), extra, angles
-        )
+        call = self.new_call(context, extra, angles)
         # As `torch.autocast(enabled=False)`, in a tenth of the time.
         device = x.device.type
         has_autocast = torch.is_autocast_enabled(device)

@@ -27,6 +27,8 @@ class Context:
     recomputed: int
     """The first so many layers keep only their input for the backward pass."""
     offloader: Offloader | None
+    tiles: int
+    """The MLP takes the tokens in so many parts, and attention its heads. Above 1, every layer is recomputed."""
     kernels: Callable[..., Kernels]
     """Attention's kernels for an `AttentionBlock`'s `needs`."""
     scan: Scan

@@ -15,16 +15,16 @@ from fa2_recipes.fused.dora import DoraProjection
 from fa2_recipes.fused.experts import ExpertsBlock
 from fa2_recipes.fused.layer_input import LayerInputBlock
 from fa2_recipes.fused.linear import Linear
-from fa2_recipes.fused.mlp import MlpBlock
 from fa2_recipes.fused.projection import Projection
 from fa2_recipes.fused.sizes import Sizes, Units
 from fa2_recipes.fused.stock import StockPart
+from fa2_recipes.fused.tiling import TilingMlpBlock
 from fa2_recipes.models.families.description import Attention, DeltaNet, Experts, Family, LayerInput, Mlp, config_of
 
 _BLOCKS: dict[type, type[Block]] = {
     Attention: AttentionBlock,
     DeltaNet: DeltaNetBlock,
-    Mlp: MlpBlock,
+    Mlp: TilingMlpBlock,
     LayerInput: LayerInputBlock,
 }
 

@@ -61,7 +61,7 @@ class FusedModel:
         self._transform = float(family.logit_scale(config)), family.logit_softcap(config)
         groups_of_weights = (group for layer in self.layers for _, group, _ in layer.groups())
         self._halves = [half for group in groups_of_weights for one in group for half in one.halves]
-        self.recomputed, self.offload = 0, False
+        self.recomputed, self.offload, self.tiles = 0, False, 1
         self.scan: delta.Scan = delta.reference
         self.seed: int | None = None
         """Fixes the dropout masks, and turns dropout on outside training too."""
@@ -120,7 +120,7 @@ class FusedModel:
             self._make_buffers(hardware.device())
             self._has_buffers = True
         offloader = Offloader(hardware.device()) if self.offload else None
-        settings = self._adapted, self._next_seed(), self.recomputed, offloader, self._kernels, self.scan
+        settings = self._adapted, self._next_seed(), self.recomputed, offloader, self.tiles, self._kernels, self.scan
         context = Context(packed, self._dtype, self._spare, *settings)
         rotary = self._decoder.rotary_emb.forward
         # The rotary module answers in the dtype of what it is given.

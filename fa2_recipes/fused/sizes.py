@@ -20,6 +20,8 @@ class Units:
     """Those of a value in the residual stream, which is fp32 if the embeddings train."""
     keys_per_token: float
     """Above 1 where sequences share a beginning, whose keys are then copied for each."""
+    tiles: int = 1
+    """As in `Context`."""
 
 
 @dataclass(frozen=True)
