@@ -12,6 +12,7 @@ from torch.nn.functional import grouped_mm
 
 from fa2_recipes.fused.linear import ADAPTER
 from fa2_recipes.fused.projection import ALIGNMENT, Grads, Wide
+from fa2_recipes.models.expert_products import idle_experts
 from fa2_recipes.models.experts import Stack
 
 
@@ -107,16 +108,22 @@ class StackProjection:
 
     def add_grads(self, grads: Grads, dy: Wide, x: Tensor, x_low: Any, ends: Tensor) -> None:
         """After `backward`. `x` and `x_low` are the two parts of the forward pass's input."""
-        found, rank = {}, self.rank
+        if not self.trainable:
+            return
+        found, rank, is_idle = {}, self.rank, idle_experts(ends)
+
+        def summed(left: Tensor, right: Tensor, columns: int | None = None) -> Tensor:
+            return grouped_mm(left.T, right, offs=ends)[..., :columns].masked_fill_(is_idle, 0)
+
         if rank or "bias" in self._trained:
-            d_b = grouped_mm(dy.values.T, x_low, offs=ends)
+            d_b = summed(dy.values, x_low, rank + self._has_bias)
             if "bias" in self._trained:
                 found[self._stored.bias] = d_b[..., rank]
             if rank:
-                found[self.halves[0].weight] = grouped_mm(dy.low.T, x, offs=ends)[:, :rank]
+                found[self.halves[0].weight] = summed(x, dy.low, rank).mT
                 found[self.halves[1].weight] = d_b[..., :rank].permute(1, 2, 0)
         if "weight" in self._trained:
             left, right = (x, dy.values) if self._is_transposed else (dy.values, x)
-            found[self._stored.weight] = grouped_mm(left.T, right, offs=ends)
+            found[self._stored.weight] = summed(left, right)
         for weight, grad in found.items():
             grads[weight] = weight.new_empty(grad.shape).copy_(grad).view_as(weight)

@@ -40,6 +40,14 @@ def sort_by_expert(chosen: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     return order, places, torch.searchsorted(ids, torch.arange(1, count + 1, device=ids.device), out_int32=True)
 
 
+def idle_experts(ends: Tensor) -> Tensor:
+    """A `[experts, 1, 1]` mask of those that no token chose.
+
+    Their weights' gradients must be zeroed: on Blackwell GPUs, `grouped_mm` gives stale values for a sum over no rows.
+    """
+    return (ends.diff(prepend=ends.new_zeros(1)) == 0)[:, None, None]
+
+
 def _hand_down(wrapper: Any, *inputs: Tensor, loras: tuple[Lora, ...] = ()) -> Tensor:
     """The wrappers of one module are nested. Each adds its adapters, and calls the next."""
     if wrapper.disable_adapters and wrapper.merged:
@@ -63,7 +71,7 @@ def _forward(owner: Any, x: Tensor, chosen: Tensor, weights: Tensor, loras: tupl
         if stack.quant_state:
             y = _FourBitProduct.apply(rows, stack, ends)
         else:
-            y = grouped_mm(rows, _by_input(stack, stack.weight.to(dtype)), offs=ends)
+            y = _product(rows, _by_input(stack, stack.weight.to(dtype)), ends)
         if owner.has_bias:
             y = y + getattr(owner, f"{stack.name}_bias").to(dtype)[ids]
         for name, a, b, scale in loras:
@@ -74,6 +82,14 @@ def _forward(owner: Any, x: Tensor, chosen: Tensor, weights: Tensor, loras: tupl
     rows = x[:, None].expand(-1, chosen.size(1), -1).flatten(0, 1).index_select(0, order)
     y = internals.finish_experts(owner, project(internals.activate_experts(owner, project(rows, first)), last), ids)
     return (y.index_select(0, places).view(*chosen.shape, -1) * weights[..., None].to(dtype)).sum(1).to(x.dtype)
+
+
+def _product(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    if weights.requires_grad and torch.is_grad_enabled():
+        # The hook goes on a view, as on a parameter it would stay.
+        weights = weights.view_as(weights)
+        weights.register_hook(lambda grad: grad.masked_fill(idle_experts(ends), 0))
+    return grouped_mm(rows, weights, offs=ends)
 
 
 def _by_input(stack: experts.Stack, dense: Tensor) -> Tensor:
@@ -87,7 +103,7 @@ def _adapter_product(rows: Tensor, a: Tensor, b: Tensor, ends: Tensor) -> Tensor
     missing = -(len(a) // count) % 8
     a = pad(a.to(rows.dtype).view(count, -1, a.size(1)), (0, 0, 0, missing))
     b = pad(b.to(rows.dtype).view(len(b), -1, count).permute(2, 0, 1), (0, missing)).contiguous()
-    return grouped_mm(grouped_mm(rows, a.mT, offs=ends), b.mT, offs=ends)
+    return _product(_product(rows, a.mT, ends), b.mT, ends)
 
 
 def _dequantized(stack: experts.Stack, dtype: torch.dtype) -> Tensor:
