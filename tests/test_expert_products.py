@@ -148,8 +148,16 @@ def test_the_balancing_loss_counts_a_shared_prompt_for_both_answers(flags_for, m
         engine.step_down("for the comparison")
 
 
-def test_the_run_says_what_the_balancing_loss_weighs(train, model_of, capsys):
-    run = train(dpo, model=model_of("gpt_oss", router_aux_loss_coef=0.9), max_steps=1)
+@pytest.mark.parametrize(
+    ("stored", "asked", "weight", "reason"),
+    [
+        (0.02, None, 0.02, "the model's config says"),
+        (0.9, None, 0.001, "the 0.9 in the model's config would outweigh the objective"),
+        (0.9, 0.9, 0.9, "asked"),
+    ],
+)
+def test_the_weight_of_the_balancing_loss(train, model_of, capsys, stored, asked, weight, reason):
+    run = train(dpo, model=model_of("gpt_oss", router_aux_loss_coef=stored), router_aux_loss_coef=asked, max_steps=1)
 
-    assert "0.9 times their balancing loss, as the model's config says" in " ".join(capsys.readouterr().err.split())
-    assert run.series("loss")[0] == pytest.approx(math.log(2) + 0.9 * run.series("aux_loss")[0])
+    assert f"{weight} times their balancing loss, as {reason}" in " ".join(capsys.readouterr().err.split())
+    assert run.series("loss")[0] == pytest.approx(math.log(2) + weight * run.series("aux_loss")[0])

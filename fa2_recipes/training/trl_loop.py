@@ -23,6 +23,8 @@ _UNUSED = {
     "preprocess_logits_for_metrics": _NO_LOGITS,
     "formatting_func": "data.prepare has rendered the rows",
 }
+# Qwen's and Mixtral's configs weigh the routers' balancing loss by 0.02 at most, and gpt-oss's by 0.9.
+_MOST_BALANCING, _USUAL_BALANCING = 0.1, 0.001
 
 
 class TrlLoop(Checkpoints):
@@ -43,6 +45,8 @@ class TrlLoop(Checkpoints):
             super().__init__(model=model, args=args, **kwargs)
         except (ValueError, NotImplementedError) as error:
             raise InputError(f"TRL refuses these settings: {error}", "Change the flag or --trainer_args.") from error
+        if getattr(self, "aux_loss_enabled", False):
+            self._weigh_balancing()
         if getattr(args, "disable_dropout", False):
             # TRL turns off nn.Dropout modules. Many models keep a rate as a number, and would get a noisy reference.
             for module in model.modules():
@@ -55,10 +59,19 @@ class TrlLoop(Checkpoints):
             super().start()
             if self._has_own_collator and self.engine.packed:
                 console.warn("data_collator has no effect, because the rows are packed. --fast false uses it.")
-            if getattr(self, "aux_loss_enabled", False):
-                source = "the model's config says" if self.args.router_aux_loss_coef is None else "asked"
-                term = f"{self.router_aux_loss_coef:g} times their balancing loss"
-                console.say("routers", f"the loss includes {term}, as {source}; --router_aux_loss_coef 0 leaves it out")
+
+    def _weigh_balancing(self) -> None:
+        """TRL takes the weight in the model's config, though that can make this term larger than the objective."""
+        weight: float = self.router_aux_loss_coef
+        is_asked, recipe = self.args.router_aux_loss_coef is not None, self.recipe
+        reason = "asked" if is_asked else "the model's config says"
+        # A new run has old experts only for one of the last two reasons.
+        is_format_1 = recipe.resumes_old_experts and not (recipe.trains_experts_whole or recipe.adapter)
+        if weight > _MOST_BALANCING and not (is_asked or is_format_1):
+            weight, reason = _USUAL_BALANCING, f"the {weight:g} in the model's config would outweigh the objective"
+        self.router_aux_loss_coef: float = weight
+        term = f"{weight:g} times their balancing loss"
+        console.say("routers", f"the loss includes {term}, as {reason}; --router_aux_loss_coef 0 leaves it out")
 
     @override
     def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
