@@ -15,8 +15,8 @@ from typing import Any
 from fa2_recipes import __version__
 from fa2_recipes.errors import InputError, first_line
 
-# Format 2 adds to format 1: `base_checksum`, `base_stored_as` and `old_experts` in run.json, and checkpoints
-# whose weights are in several files.
+# Format 2 adds to format 1: `base_checksum`, `base_stored_as`, `old_experts` and `began_in_format_1` in run.json, and
+# checkpoints whose weights are in several files.
 FORMAT_VERSION = 2
 RUN, METRICS, MANIFEST = "run.json", "metrics.jsonl", "manifest.json"
 _SECTIONS = {"status": str, "task": str, "config": dict, "data": dict, "audit": list, "results": dict, "files": list}
@@ -50,8 +50,13 @@ def read_run(folder: Path) -> dict[str, Any]:
 
 
 def has_old_experts(record: dict[str, Any]) -> bool:
-    """Whether a run treats experts as format 1 did: dense under QLoRA, and with PEFT's own `all-linear`."""
+    """Whether a run treats experts as format 1 did: QLoRA leaves them dense, and quantizes linear routers."""
     return bool(record.get("old_experts", record.get("format_version") == 1))
+
+
+def began_in_format_1(record: dict[str, Any]) -> bool:
+    """Such a run goes on with that format's targets of `all-linear`, and with its weight of the balancing loss."""
+    return bool(record.get("began_in_format_1", record.get("format_version") == 1))
 
 
 def write_run(folder: Path, record: dict[str, Any]) -> None:

@@ -261,6 +261,7 @@ def test_changing_one_row_changes_no_other(flags_for, model_of, path, precision)
         pytest.param(reward, dict(method="full"), marks=pytest.mark.slow),
         pytest.param(dpo, dict(lora_target_modules=["in_proj_qkv", "q_proj"], lora_r=5), marks=pytest.mark.slow),
         pytest.param(sft, dict(lora_target_modules=["down_proj"]), marks=pytest.mark.slow),
+        pytest.param(dpo, dict(method="lora", lora_modules_to_save=["linear_attn"]), marks=pytest.mark.slow),
         pytest.param(
             sft, dict(method="lora", lora_r=40, lora_modules_to_save=["conv1d", "norm"]), marks=pytest.mark.slow
         ),

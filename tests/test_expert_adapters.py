@@ -96,6 +96,8 @@ def test_the_names_of_a_shared_expert_do_not_bring_the_others_back(config_of, mo
     [
         ("llama", dict(lora_expert_r=2), "has no stacks of experts"),
         ("llama", dict(lora_target_modules="experts"), "matches no such module"),
+        ("qwen3_moe", dict(lora_target_modules=["q_proj", "gate_proj", "up_proj"]), "Write `experts` in place"),
+        ("gpt_oss", dict(lora_target_modules="experts", lora_modules_to_save="experts"), "trains them whole"),
         ("gpt_oss", dict(lora_expert_r=-1), "Give 0 or more"),
         ("gpt_oss", dict(lora_expert_r=2, method="full"), "trains no adapter"),
         ("gpt_oss", dict(lora_expert_r=2, lora_target_modules="q_proj"), "Add `experts`"),
@@ -110,6 +112,29 @@ def test_what_cannot_take_effect_is_refused_before_the_weights_load(
     monkeypatch.delattr(weights, "read")
     with pytest.raises(InputError, match=words):
         models.load(config_of(model_of(family), **flags), torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("family", "whole"), [("llama", "up_proj"), ("qwen3_5_moe_text", "shared_expert"), ("gpt_oss", "layers")]
+)
+def test_what_is_4_bit_cannot_train_whole(config_of, model_of, family, whole):
+    with pytest.raises(InputError, match=r"whole, so that cannot be 4-bit.\s+Fix: Take --method lora"):
+        models.load(config_of(model_of(family), lora_modules_to_save=whole), torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("family", "whole"),
+    [("qwen3_moe", "experts"), ("qwen3_moe", "mlp"), ("qwen3_5_moe_text", "experts"), ("gemma4_moe", "mlp")],
+)
+def test_modules_that_train_whole_do_not_change_what_all_linear_means(config_of, model_of, tmp_path, family, whole):
+    model = models.load(config_of(model_of(family), method="lora", lora_modules_to_save=whole), torch.float32)
+
+    adapted = {part for name in adapters_of(model) for part in name.split(".")}
+    # Gemma 4's experts lie beside its `mlp`.
+    assert adapted & {whole, "experts", "gate", "router", "shared_expert_gate"} == (
+        {"experts"} if family == "gemma4_moe" else set()
+    )
+    assert_loads_in_plain_peft(model, AutoModelForCausalLM.from_pretrained(model_of(family)), tmp_path / "adapter")
 
 
 def test_routers_train_when_they_are_named(train, model_of):

@@ -25,8 +25,8 @@ class LoraFlags(ModelConfig):
     use_rslora: bool = False
     """Rank-stabilized LoRA: the adapter's output is scaled by lora_alpha / sqrt(lora_r)."""
 
-    # No field: `Run` sets it when it resumes a run for which `records.has_old_experts` holds.
-    resumes_old_experts = False
+    # No fields: `Run` sets them when it resumes a run, by `records.has_old_experts` and `records.began_in_format_1`.
+    resumes_old_experts = resumes_format_1 = False
 
     @property
     def trains_experts_whole(self) -> bool:

@@ -36,8 +36,11 @@ class DeltaNets:
         self._config, family = base.config.get_text_config(), families.of(base.config)
         self.modules: dict[nn.Module, DeltaNet] = {}
         if family and family.delta_net and not base.is_remote_code():
-            layers = (layer for layer in base.get_decoder().layers if family.mixer(layer) is family.delta_net)
-            self.modules = {layer.get_submodule(family.delta_net.module): family.delta_net for layer in layers}
+            part = family.delta_net
+            layers = (layer for layer in base.get_decoder().layers if family.mixer(layer) is part)
+            # PEFT wraps one that trains whole, with copies. The reference runs another copy than the policy.
+            inside = (module for layer in layers for module in layer.get_submodule(part.module).modules())
+            self.modules = {module: part for module in inside if part.output in dict(module.named_children())}
         self.obstacle: str | None = "the kernels were not checked"
         """What keeps TRL's kernels out. The self-check decides."""
 

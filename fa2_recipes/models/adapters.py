@@ -23,9 +23,11 @@ from fa2_recipes import console, hub
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.errors import InputError, did_you_mean, first_line
 from fa2_recipes.models import adapter_names, expert_adapter, expert_products, experts, four_bit_experts, vocabulary
+from fa2_recipes.precision.policy import four_bit_layers, four_bit_stacks
 
 INITS_IN_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 """Ways to start an adapter that also change the base's own weights."""
+_IN_EXPERTS = ("gate_proj", "up_proj", "gate_up_proj", "down_proj")
 
 
 def settings(config: TrainConfig, skeleton: PreTrainedModel, *, reward: bool = False) -> LoraConfig | None:
@@ -49,8 +51,8 @@ def attach(model: PreTrainedModel, lora: LoraConfig, adapter: str | None = None)
     adapter_names.fit_settings(lora, model)
     if adapter:
         vocabulary.grow(model, vocabulary.size_of(lora, read(adapter, model), model))
-    for name, stack in experts.all_stacks(model):
-        if stack.quant_state and any(f".{whole}." in f".{name}" for whole in lora.modules_to_save or ()):
+    for name, *_ in (*four_bit_layers(model), *four_bit_stacks(model)):
+        if expert_adapter.is_inside(name, lora.modules_to_save or ()):
             raise InputError(f"The adapter trains {name} whole, so that cannot be 4-bit.", "Take --method lora.")
     with four_bit_experts.placeholders(model):
         adapted = get_peft_model(model, lora)
@@ -81,7 +83,7 @@ def _new(config: TrainConfig, skeleton: PreTrainedModel) -> LoraConfig:
     unfit = _unfit_layers(skeleton) if "all-linear" in targets else []
     # PEFT's own `all-linear` takes the experts and the routers in some families, and neither in others.
     # Format 1 left it at that.
-    is_old = hub.has_old_experts(config)
+    is_old = config.resumes_format_1
     has_experts = any(experts.modules(skeleton)) and not is_old
     on_experts = {} if is_old else expert_adapter.fields(config, skeleton, targets)
     unfit += [] if is_old else experts.router_layers(skeleton)
@@ -96,6 +98,9 @@ def _new(config: TrainConfig, skeleton: PreTrainedModel) -> LoraConfig:
         layers = [name for name, module in modules.items() if isinstance(module, kinds) and module is not head]
         if any(modules.get(name) is head for name in targets if name in modules):
             raise InputError("TRL cannot train LoRA on the output head.", "Use --lora_modules_to_save lm_head.")
+        for target in (one for one in targets if has_experts and one in _IN_EXPERTS and not _matches(one, layers)):
+            cause = f"--lora_target_modules names {target!r}, which this model has only inside its stacks of experts."
+            raise InputError(cause, f"Write `{expert_adapter.TARGET}` in place of the names of their projections.")
         _check_names("lora_target_modules", targets, layers + [expert_adapter.TARGET] * has_experts)
         if has_experts and expert_adapter.is_ruled_out(config):
             # In some families PEFT takes a short name such as `down_proj` for the experts' too.

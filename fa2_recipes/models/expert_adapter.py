@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -37,6 +38,10 @@ def fields(config: TrainConfig, skeleton: PreTrainedModel, targets: list[str]) -
         cause = "--lora_target_modules names the experts, and --lora_expert_r 0 leaves them out."
         require(not is_named, cause, "Drop one of the two.")
         return {}
+    if any(is_inside(name, config.lora_modules_to_save) for name, _ in experts.all_stacks(skeleton)):
+        cause = "--lora_target_modules names the experts, and --lora_modules_to_save trains them whole."
+        require(not is_named, cause, "Drop one of the two.")
+        return {}
     if flag := is_targeted and _obstacle(config):
         fix = f"Leave {flag} out, or keep the adapter off the experts with --lora_expert_r 0."
         require(not (is_named or config.lora_expert_r), f"PEFT cannot apply {flag} to experts.", fix)
@@ -52,13 +57,18 @@ def fields(config: TrainConfig, skeleton: PreTrainedModel, targets: list[str]) -
 
 def is_ruled_out(config: TrainConfig) -> bool:
     """Whether the flags allow no adapter on experts."""
-    return config.lora_expert_r == 0 or _obstacle(config) is not None
+    return config.lora_expert_r == 0 or config.trains_experts_whole or _obstacle(config) is not None
+
+
+def is_inside(name: str, modules: Iterable[str]) -> bool:
+    """Whether `name` is, or lies in, one of `modules`. Those are given by the ends of their names."""
+    return any(f".{module}." in f".{name}." for module in modules)
 
 
 def explain(config: TrainConfig, model: Any) -> None:
     """Says what adapter the experts of `model` have got."""
     stacks = [stack for _, stack in experts.all_stacks(model)]
-    if not stacks or config.method == "full" or config.trains_experts_whole:
+    if not stacks or config.method == "full" or any(stack.weight.requires_grad for stack in stacks):
         return
     is_wanted = (
         config.lora_expert_r is None and not config.adapter and "all-linear" in ",".join(config.lora_target_modules)

@@ -92,6 +92,8 @@ class Run:
                 raise
             earlier = processes.on_first(lambda: self._folder.earlier) if self._resume else None
             self._config.resumes_old_experts = earlier is not None and records.has_old_experts(earlier)
+            self._config.resumes_format_1 = earlier is not None and records.began_in_format_1(earlier)
+            self._record["began_in_format_1"] = self._config.resumes_format_1
             self._record["old_experts"] = hub.has_old_experts(self._config)
             if self._config.max_memory or hardware.device().type == "cuda":
                 self._check_memory()

@@ -63,11 +63,9 @@ class TrlLoop(Checkpoints):
     def _weigh_balancing(self) -> None:
         """TRL takes the weight in the model's config, though that can make this term larger than the objective."""
         weight: float = self.router_aux_loss_coef
-        is_asked, recipe = self.args.router_aux_loss_coef is not None, self.recipe
+        is_asked = self.args.router_aux_loss_coef is not None
         reason = "asked" if is_asked else "the model's config says"
-        # A new run has old experts only for one of the last two reasons.
-        is_format_1 = recipe.resumes_old_experts and not (recipe.trains_experts_whole or recipe.adapter)
-        if weight > _MOST_BALANCING and not (is_asked or is_format_1):
+        if weight > _MOST_BALANCING and not (is_asked or self.recipe.resumes_format_1):
             weight, reason = _USUAL_BALANCING, f"the {weight:g} in the model's config would outweigh the objective"
         self.router_aux_loss_coef: float = weight
         term = f"{weight:g} times their balancing loss"
