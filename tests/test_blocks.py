@@ -9,6 +9,7 @@ from fa2_recipes import dpo, reward, sft
 from fa2_recipes.batching.rows import fetch
 from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.execution import exposing
+from fa2_recipes.execution.footprint import Saving
 from fa2_recipes.models import families
 
 pytest.importorskip("triton")
@@ -53,7 +54,7 @@ def assert_as_stock(trainer, count=6):
     with exposing.same_dropout(engine.fused, MicroBatch(rows).packed, seed=5):
         kept = tiny.step_of(trainer, count)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(type(engine.plan), "recompute", lambda plan, _: (plan.footprint.layers, True))
+            patch.setattr(type(engine.plan), "saving", lambda plan, _: Saving(plan.footprint.layers, True))
             engine.fused.cache(0)
             recomputed = tiny.step_of(trainer, count)
         wanted = tiny.stock_step_of(trainer, count)

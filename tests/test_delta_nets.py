@@ -25,6 +25,7 @@ from fa2_recipes.batching.packing import Packed, packed_length
 from fa2_recipes.batching.rows import Row
 from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.execution import delta_nets, route
+from fa2_recipes.execution.footprint import Saving
 
 pytest.importorskip("triton")
 from triton.runtime.autotuner import Autotuner
@@ -284,7 +285,7 @@ def test_without_triton_the_rows_are_still_packed(flags_for, model_of, monkeypat
     trainer = tiny.trainer_of(sft, **flags)
     assert trainer.engine.route.path == "packed"
     kept = tiny.step_of(trainer)
-    monkeypatch.setattr(type(trainer.engine.plan), "recompute", lambda plan, _: (plan.footprint.layers, True))
+    monkeypatch.setattr(type(trainer.engine.plan), "saving", lambda plan, _: Saving(plan.footprint.layers, True))
     recomputed, wanted = tiny.step_of(trainer), tiny.stock_step_of(trainer)
 
     tiny.assert_same_step(kept, wanted)
