@@ -15,6 +15,7 @@ import psutil
 import torch
 
 from fa2_recipes import console
+from fa2_recipes.errors import InputError
 
 COMPILER_FIX = "Install gcc and Python's headers, as with `apt-get install gcc python3-dev`."
 
@@ -40,6 +41,15 @@ def has_native_bf16() -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     features = torch.cpu.get_capabilities()
     return any(features.get(feature) for feature in ("avx512_bf16", "amx_bf16"))
+
+
+def require_fp8(dtype: torch.dtype) -> None:
+    """Refuses `--frozen_products fp8` where the device has no such products for arithmetic in `dtype`."""
+    if device().type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device()) < (8, 9):
+        cause = f"FP8 products need an NVIDIA GPU of compute capability 8.9 or later, and this is the {name()}."
+        raise InputError(cause, "Leave --frozen_products out, or take a GPU such as the RTX 4090, L4 or H100.")
+    if dtype != torch.bfloat16:
+        raise InputError("FP8 products give their results in bf16 only.", "Leave --precision or --frozen_products out.")
 
 
 def available_memory() -> int:

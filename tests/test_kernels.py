@@ -19,11 +19,13 @@ from fa2_recipes.ops import (
     attention_backward,
     attention_forward,
     cells,
+    fp8,
     glu,
     glu_lora,
     log_softmax,
     lora_dropout,
     lora_input,
+    lora_output,
     nf4,
     norm_weight,
     rms_norm,
@@ -32,6 +34,7 @@ from fa2_recipes.ops import (
     row_sums,
     segments,
     tiles,
+    transpose,
 )
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -357,3 +360,50 @@ def test_attention(matrix, heads, key_heads, size, window, softcap):
     grads = torch.autograd.grad(wanted[0], exact, d_out.double())
     for ours, theirs in zip((*found, d_query, d_key_value), (*wanted, *grads), strict=True):
         assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize(("width", "has_factors"), [(48, False), (4500, True)])
+def test_rounding_to_fp8(matrix, width, has_factors):
+    if DEVICE == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a GPU with FP8")
+    x, factors = matrix(width), torch.rand(width, device=DEVICE) if has_factors else None
+    x[1], x[2] = 0, x[2] * 1e-3
+    exact = x.float() * (factors if has_factors else 1)
+    largest = exact.abs().amax(1, keepdim=True)
+    for fill in (fp8.reference, fp8.kernel):
+        # The interpreter loses the carry when it rounds to FP8, so there PyTorch does the last cast.
+        dtype = torch.float32 if fill is fp8.kernel and DEVICE == "cpu" else fp8.E4M3
+        out, scales = x.new_empty(x.shape, dtype=dtype), exact.new_empty(len(x))
+        fill(x, factors, out, scales)
+        out = out.to(fp8.E4M3)
+        assert out.float().abs().amax(1).tolist() == [448, 0, 448, 448, 448]
+        # Half a step of three bits of mantissa, or of the subnormal values.
+        error = (out.float() * scales[:, None] - exact).abs()
+        assert (error <= torch.maximum(exact.abs() / 16, largest / 448 / 2**10) * 1.001).all()
+
+
+@pytest.mark.parametrize("terms", ["lora bias residual", "lora", "bias", "residual"])
+def test_completing_a_product(matrix, terms):
+    product, b = matrix(144, 70).contiguous(), matrix(32, 144).contiguous()
+    low, bias, residual = (
+        one if name in terms else None
+        for name, one in (("lora", matrix(32, 70)), ("bias", matrix(144)[0]), ("residual", matrix(144, 70)))
+    )
+    exact = product.double() + (0 if low is None else low.double() @ b.double().T)
+    exact += sum(term.double() for term in (bias, residual) if term is not None)
+    for add in (lora_output.reference, lora_output.kernel):
+        out = matrix(144, 70)
+        add(product, low, b, bias, residual, out)
+        # A GPU multiplies fp32 tiles in TF32.
+        assert distance(out, exact) < max(TOLERANCE[out.dtype], 1e-3 * (DEVICE == "cuda"))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_transposing(device):
+    if device != DEVICE:
+        pytest.skip("Triton's interpreter is off")
+    source = torch.randint(1, 256, (144, 272), dtype=torch.uint8, device=device)
+    for copy in (transpose.reference, transpose.kernel):
+        whole = source.new_zeros(272, 200)
+        copy(source, whole[:, 16:160])
+        assert torch.equal(whole[:, 16:160], source.T) and whole.count_nonzero() == source.numel()

@@ -72,7 +72,7 @@ FLAGS = {
 MORE_DATA = "data_weights=() encoding chat_template_kwargs=() special_tokens=()"
 UPLOAD = "push_to_hub=False hub_model_id hub_private_repo=True"
 MORE_TRAIN = f"{MORE_DATA} {UPLOAD}" + (
-    " allow_changed_base=False use_dora=False use_rslora=False lora_expert_r"
+    " allow_changed_base=False use_dora=False use_rslora=False lora_expert_r frozen_products"
     " metric=() max_new_tokens=256 load_best_model_at_end "
     "metric_for_best_model greater_is_better early_stopping_patience"
 )

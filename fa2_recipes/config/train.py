@@ -29,6 +29,8 @@ class TrainConfig(UploadFlags, ScoringFlags, LoraFlags, DataConfig):
     """qlora trains an adapter on a 4-bit base, lora on a 16-bit base, and full trains every weight."""
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     """The dtype of the arithmetic and of the frozen weights. What trains is always fp32."""
+    frozen_products: Literal["fp8"] | None = None
+    """fp8 multiplies by the frozen weights in FP8, which adds noise. With --method lora it also keeps them so."""
     attention: Literal["auto", "flash_attn", "torch_flash", "sdpa", "eager"] = "auto"
     """The attention kernel. torch_flash is the FlashAttention-2 kernel inside PyTorch."""
     fast: bool = True
@@ -78,6 +80,8 @@ class TrainConfig(UploadFlags, ScoringFlags, LoraFlags, DataConfig):
             "ZeRO-3 needs one dtype for all weights, so it cannot hold 4-bit layers under the precision rule.",
             "Take --strategy fsdp or zero2, or --method lora.",
         )
+        if self.frozen_products:
+            self._check_fp8()
         self.report_to = tuple(name.lower() for name in self.report_to)
         for key, text in fields.key_values("trainer_args", self.trainer_args).items():
             trl_fields.check_numbers(key, text, key)
@@ -97,6 +101,14 @@ class TrainConfig(UploadFlags, ScoringFlags, LoraFlags, DataConfig):
     def rows_per_step(self) -> int:
         """The rows of the data that a step takes. In GRPO each is a prompt, and --batch_size counts the answers."""
         return self.batch_size // vars(self)["num_generations"] if groups.samples(self) else self.batch_size
+
+    def _check_fp8(self) -> None:
+        for flag, is_given, reason in (
+            ("--method full", self.method == "full", "it has no frozen weights"),
+            ("--fast false", not self.fast, "only the fused blocks have them"),
+            (f"--strategy {self.strategy}", self.strategy != "ddp", "they need whole weights on each GPU"),
+        ):
+            require(not is_given, f"{flag} cannot take FP8 products: {reason}.", "Leave it or --frozen_products out.")
 
     def _adopt_trainer_args(self) -> None:
         """Sets the flags that may also be written in --trainer_args. The words stay, as a stored run has them."""

@@ -1,6 +1,7 @@
 """Takes the fastest path that is shown to be right, and runs it inside the memory budget."""
 
 import gc
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from fa2_recipes import architecture, console, hardware, parallel, processes
 from fa2_recipes.batching.rows import Row, fetch
 from fa2_recipes.batching.splitting import MicroBatch, size, split
 from fa2_recipes.config.train import parse_size
-from fa2_recipes.execution import memory, selfcheck
+from fa2_recipes.execution import fp8_check, memory, selfcheck
 from fa2_recipes.execution.runner import Runner
 
 # A CPU gains nothing from larger products, and its caches lose.
@@ -27,7 +28,11 @@ class Engine(Runner):
         hardware.limit_memory(self.budget)
         device = hardware.device()
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            selfcheck.settle(self, fetch(datasets[0], range(min(2, len(datasets[0])))))
+            rows, wants_fp8 = fetch(datasets[0], range(min(2, len(datasets[0])))), self.route.fp8
+            # FP8's rounding would hide a wrong description from the self-check.
+            self.route = replace(self.route, fp8=False)
+            selfcheck.settle(self, rows)
+            self._fp8 = {"fp8": fp8_check.settle(self, rows)} if wants_fp8 else {}
             console.say("attention", f"{self.attention.backend}: {self.attention.reason}")
             for head_size, kernels in self._own_kernels().items():
                 console.say("attention", f"for heads of size {head_size}, {kernels}, which is faster here")
@@ -108,6 +113,7 @@ class Engine(Runner):
             "attention": self.attention.backend,
             "attention_by_head_size": {str(size): str(kernels) for size, kernels in self._own_kernels().items()},
             **({"delta_net": str(self.delta)} if self._scan() else {}),
+            **self._fp8,
             "memory_budget": self.budget,
             "micro_batch_tokens": self.plan.capacity,
             "recomputed_layers": recomputed,

@@ -17,7 +17,7 @@ from fa2_recipes.execution import route
 from fa2_recipes.fused import frozen, sizes
 from fa2_recipes.fused.linear import in_use
 from fa2_recipes.fused.sizes import Sizes, Units
-from fa2_recipes.models import experts, four_bit_experts
+from fa2_recipes.models import eight_bit, experts, four_bit_experts
 
 # cuBLAS's workspaces and the many small tensors.
 _SUNDRIES = 100 * 2**20
@@ -115,6 +115,9 @@ def measure(
     ]
     form = frozen.FourBit if config.method == "qlora" else frozen.Frozen
     packed = sum(matrices) + _packed_experts(model, config)
+    if way.fp8 and config.method == "lora":
+        frozen_layers = (layer for _, layer in eight_bit.layers(base) if not layer.weight.requires_grad)
+        form, packed = frozen.EightBit, sum(layer.weight.numel() for layer in frozen_layers)
     weights = form.nbytes(packed, dtype) + (others - packed) * unit + 4 * trainable
     layer_weights = max(others + trainable - table, 1) // layers + 1
 
@@ -134,6 +137,8 @@ def measure(
         buffers = tuple(fused.buffer_bytes(cached) for cached in range(most + 1))
         # A block's gradients exist for a moment beside the sum of the earlier ones.
         scratch += block_grads
+        # A weight is dense for a moment on its way to FP8.
+        scratch += way.fp8 * unit * max(matrices, default=0)
     else:
         parts = tiled = (sizes.stock_layer(text, model, units),) * layers
         # Autocast's copies of what trains, and a dequantized weight.

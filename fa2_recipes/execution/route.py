@@ -1,8 +1,8 @@
 """Which path a model takes. `plan` and the trainers both ask here, and it needs no weights."""
 
 import importlib.util
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import nn
@@ -12,6 +12,7 @@ from fa2_recipes.architecture import base_of
 from fa2_recipes.attention.interface import packing_obstacle
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.objective import Objective
+from fa2_recipes.errors import InputError
 from fa2_recipes.fused import coverage
 from fa2_recipes.models import families
 
@@ -26,13 +27,31 @@ class Route:
     path: Literal["fused", "packed", "padded"]
     reason: str
     fuses_head: bool = False
+    fp8: bool = False
+    """Whether the frozen products run in FP8."""
 
     def __str__(self) -> str:
-        return f"{_NAMES[self.path]}: {self.reason}"
+        return f"{_NAMES[self.path]}{', frozen products in FP8' * self.fp8}: {self.reason}"
 
 
 def choose(model: nn.Module, config: TrainConfig, objective: Objective) -> Route:
+    """The fastest path that covers the model. FP8 has no plainer path, so it is refused if that one does not."""
     base = base_of(model)
+    route, family = _fastest(base, config, objective), families.of(base.config)
+    if config.frozen_products is None:
+        return route
+    if route.path != "fused" or family is None:
+        raise no_fp8(route.reason)
+    if obstacle := next(coverage.fp8_obstacles(coverage.survey(base, family)), None):
+        raise no_fp8(obstacle)
+    return replace(route, fp8=True)
+
+
+def no_fp8(reason: str) -> InputError:
+    return InputError(f"This run cannot take FP8 products: {reason}.", "Leave --frozen_products out.")
+
+
+def _fastest(base: Any, config: TrainConfig, objective: Objective) -> Route:
     if not config.fast:
         return Route("padded", "--fast is false")
     if obstacle := packing_obstacle(base, families.has_delta_nets(base.config)):
@@ -62,7 +81,7 @@ def fuse(model: nn.Module, route: Route, dtype: torch.dtype) -> "FusedModel":
     base = base_of(model)
     family = families.of(base.config)
     assert family is not None
-    return FusedModel(base, family, dtype, scored_only=route.fuses_head)
+    return FusedModel(base, family, dtype, scored_only=route.fuses_head, fp8=route.fp8)
 
 
 def keeps_start(config: TrainConfig) -> bool:

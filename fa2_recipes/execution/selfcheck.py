@@ -31,7 +31,7 @@ _ROUNDINGS = 4
 _FLOOR = {4: 2e-3, 2: 2e-2}
 # A weight's gradient is folded to this many sums. It is a prime, so that each sum mixes rows and columns.
 _SUMS = 4093
-_SCORES = "scores"
+SCORES = "scores"
 
 Outcome = dict[str, Tensor]
 """The scores, and the folded gradients of each kind of weight."""
@@ -61,6 +61,10 @@ def settle(runner: Runner, rows: list[Row]) -> None:
         runner.step_down(reason)
     # The blocks that were checked have the short windows.
     runner.fuse()
+
+
+def on_path(runner: Runner, batch: MicroBatch) -> Outcome:
+    return _outcome(runner, lambda: _fast(runner, batch), runner.running)
 
 
 def _anywhere(fault: str | None) -> str | None:
@@ -97,7 +101,7 @@ def _fault(runner: Runner, rows: list[Row]) -> str | None:
             if runner.fused:
                 stack.enter_context(exposing.moved_adapter(runner.model))
                 stack.enter_context(exposing.same_dropout(runner.fused, batch.packed))
-            found = _outcome(runner, lambda: _fast(runner, batch), runner.running)
+            found = on_path(runner, batch)
         except errors as error:
             runner.model.zero_grad()
             fault = first_line(error)
@@ -127,17 +131,17 @@ def _excess(gaps: list[tuple[str, float]], rounding: dict[str, float], dtype: to
     """The first gap that rounding does not explain, in words."""
     for name, gap in gaps:
         if not gap <= _FLOOR[dtype.itemsize] + _TIMES_ROUNDING * rounding[name]:
-            what = "its scores are" if name == _SCORES else f"its gradients of {name} are"
+            what = "its scores are" if name == SCORES else f"its gradients of {name} are"
             return f"{what} off by {gap:.1%}, where rounding explains {rounding[name]:.1%}"
     return None
 
 
 def _gaps(found: Outcome, wanted: Outcome) -> dict[str, float]:
     """Scores against their spread, and gradients against their size."""
-    sizes = {name: float(values.norm()) for name, values in wanted.items() if name != _SCORES}
+    sizes = {name: float(values.norm()) for name, values in wanted.items() if name != SCORES}
     # Some gradients are zero but for rounding, as that of a key's bias.
     least = 1e-3 * max(sizes.values(), default=0) + 1e-30
-    sizes[_SCORES] = float(wanted[_SCORES].std().clamp(min=0.5)) * len(wanted[_SCORES]) ** 0.5
+    sizes[SCORES] = float(wanted[SCORES].std().clamp(min=0.5)) * len(wanted[SCORES]) ** 0.5
     return {name: float((found[name] - wanted[name]).norm()) / max(sizes[name], least) for name in wanted}
 
 
@@ -149,7 +153,7 @@ def _without_adapter(runner: Runner, batch: MicroBatch) -> tuple[Outcome, Outcom
     with torch.no_grad(), runner.running():
         usual = _fast(runner, batch)
         with runner.fused.without_adapter():
-            return {_SCORES: _fast(runner, batch)}, {_SCORES: usual}
+            return {SCORES: _fast(runner, batch)}, {SCORES: usual}
 
 
 def _fast(runner: Runner, batch: MicroBatch) -> Tensor:
@@ -182,7 +186,7 @@ def _outcome(runner: Runner, forward: Callable[[], Tensor], around: Callable[[],
     with around():
         scores = forward().float()
         if not scores.requires_grad:
-            return {_SCORES: scores}
+            return {SCORES: scores}
         scores.mean().backward()
     folded = defaultdict(list)
     for name, weight in runner.model.named_parameters():
@@ -191,7 +195,7 @@ def _outcome(runner: Runner, forward: Callable[[], Tensor], around: Callable[[],
             kind = re.sub(r"^.*\.\d+\.|^base_model\.model\.|\.default", "", name)
             folded[kind].append(_folded(grad))
             weight.grad = None
-    return {_SCORES: scores.detach()} | {kind: torch.cat(parts) for kind, parts in folded.items()}
+    return {SCORES: scores.detach()} | {kind: torch.cat(parts) for kind, parts in folded.items()}
 
 
 def _folded(values: Tensor) -> Tensor:

@@ -128,10 +128,12 @@ class Block:
         outputs = [projection.outputs for projection in (self.first, self.last) if projection.keeps_output]
         # The output's gradient is there throughout, beside a copy unless it has the compute dtype and no norm follows.
         dy = x + (units.value * hidden if self.norm_after or units.stream != units.value else 0)
+        products = max(self.first.working, self.last.working)
+        products += units.value * (hidden + max(outputs, default=0) * (3 if self.first.rate else 1))
         return Sizes(
             kept=x + low + units.value * (values + sum(outputs)) + mix.kept,
             boundary=x * (not self.follows) + low + mix.boundary,
-            working=dy + units.value * (hidden + max(outputs, default=0) * (3 if self.first.rate else 1)) + mix.working,
+            working=dy + products + mix.working,
             offloadable=x * (not self.follows),
         )
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fa2_recipes.fused.frozen import Frozen, form_of
+from fa2_recipes.fused.frozen import Frozen
 from fa2_recipes.fused.projection import Projection
 from fa2_recipes.fused.stack import StackProjection
 from fa2_recipes.ops import cells
@@ -88,7 +88,7 @@ class Loader:
                 if base.weight.requires_grad:
                     trained.append((cell, base.weight))
                 else:
-                    frozen[form_of(base)].append((base, cell))
+                    frozen[projection.form_of(base)].append((base, cell))
             trained += zip(projection.adapter_cells, (half.weight for half in projection.halves), strict=True)
             biases = zip(projection.bias_cells, (base.bias for base in bases), strict=False)
             trained += [(cell, bias) for cell, bias in biases if bias is not None]

@@ -56,6 +56,21 @@ def head_obstacle(base: PreTrainedModel) -> str | None:
     return "a bias" if head.bias is not None else None
 
 
+def fp8_obstacles(layers: list[list[Found]]) -> Iterator[str]:
+    """What keeps the frozen products from running in FP8."""
+    if any(isinstance(one.part, Experts) for parts in layers for one in parts):
+        yield "the model has experts, whose products have no FP8 form"
+    yield from (f"the fused blocks do not cover {part}" for part in stock_parts(layers))
+    for group in (group for parts in layers for one in parts for group in (one.inputs, one.output)):
+        if any(member.magnitude is not None for member in group):
+            yield "DoRA needs the 16-bit weights"
+        if any(member.base.weight.requires_grad for member in group):
+            yield "some of the decoder's linear layers train whole"
+        for width in (group[0].base.in_features, sum(member.base.out_features for member in group)):
+            if width % 16:
+                yield f"they need widths that are multiples of 16, and a layer has {width}"
+
+
 def stock_parts(layers: list[list[Found]]) -> list[str]:
     """In words: each kind of part that stays stock, in how many layers, and why."""
     reasons = [(_NAMES[type(one.part)], one.obstacle) for parts in layers for one in parts if one.obstacle]

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fa2_recipes.models.eight_bit import EightBitLinear
+
 
 class Frozen:
     """A weight that is stored dense. Each other form is a subclass, listed in `FORMS`."""
@@ -48,7 +50,23 @@ class FourBit(Frozen):
         )
 
 
-FORMS = (FourBit, Frozen)
+class EightBit(Frozen):
+    """FP8 with a scale for each output."""
+
+    @staticmethod
+    def holds(layer: Any) -> bool:
+        return isinstance(layer, EightBitLinear)
+
+    @staticmethod
+    def nbytes(count: int, dtype: torch.dtype) -> float:
+        return count
+
+    @staticmethod
+    def writer(layers: list[Any], cells: list[Tensor]) -> Callable[[], object]:
+        return lambda: [cell.copy_(layer.dense()) for layer, cell in zip(layers, cells, strict=True)]
+
+
+FORMS = (FourBit, EightBit, Frozen)
 
 
 def form_of(layer: Any) -> type[Frozen]:

@@ -13,6 +13,7 @@ from fa2_recipes.fused.coverage import Found
 from fa2_recipes.fused.delta import DeltaNetBlock
 from fa2_recipes.fused.dora import DoraProjection
 from fa2_recipes.fused.experts import ExpertsBlock
+from fa2_recipes.fused.fp8 import Fp8Projection
 from fa2_recipes.fused.layer_input import LayerInputBlock
 from fa2_recipes.fused.linear import Linear
 from fa2_recipes.fused.projection import Projection
@@ -31,8 +32,9 @@ _BLOCKS: dict[type, type[Block]] = {
 
 class Layer:
     def __init__(
-        self, module: Any, index: int, family: Family, found: list[Found], spare: int, dtype: torch.dtype
+        self, module: Any, index: int, family: Family, found: list[Found], spare: int, dtype: torch.dtype, fp8: bool
     ) -> None:
+        self._usual = Fp8Projection if fp8 else Projection
         self.parts: list[Block | ExpertsBlock | StockPart] = []
         self.projections: list[Projection] = []
         config = config_of(module)
@@ -66,6 +68,6 @@ class Layer:
         return Sizes.of_layer([part.sizes(units) for part in self.parts])
 
     def _projection(self, members: list[Linear], index: int, spare: int, dtype: torch.dtype) -> Projection:
-        kind = DoraProjection if any(member.magnitude is not None for member in members) else Projection
+        kind = DoraProjection if any(member.magnitude is not None for member in members) else self._usual
         self.projections.append(kind(members, spare, dtype, number=16 * index + len(self.projections)))
         return self.projections[-1]

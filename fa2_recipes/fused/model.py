@@ -31,7 +31,7 @@ class FusedModel:
     """Reads the weights of the stock transformers and PEFT modules, so saving and generating stay as they are.
 
     Making one needs no weights and takes no memory. With `scored_only`, the decoder gives the hidden states of the
-    scored tokens alone.
+    scored tokens alone. With `fp8`, the frozen products run in FP8.
     """
 
     def __init__(
@@ -40,6 +40,7 @@ class FusedModel:
         family: Family,
         dtype: torch.dtype,
         scored_only: bool,
+        fp8: bool = False,
     ) -> None:
         self._base, self._decoder, self._dtype, self._scored_only = base, base.get_decoder(), dtype, scored_only
         found = coverage.survey(base, family)
@@ -47,7 +48,7 @@ class FusedModel:
         rank = max(sum(member.rank for member in group) for group in groups)
         self._spare = -(-rank // ALIGNMENT) * ALIGNMENT
         self.layers = [
-            Layer(module, index, family, parts, self._spare, dtype)
+            Layer(module, index, family, parts, self._spare, dtype, fp8)
             for index, (module, parts) in enumerate(zip(self._decoder.layers, found, strict=True))
         ]
         self.is_whole = all(one.inputs and not one.obstacle for parts in found for one in parts)

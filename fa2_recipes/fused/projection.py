@@ -10,6 +10,7 @@ would round a small adapter away, and it costs no pass over the output.
 """
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor
 
 from fa2_recipes import hardware
+from fa2_recipes.fused import frozen
 from fa2_recipes.fused.linear import Linear
 from fa2_recipes.ops import glu, lora_dropout, lora_input, tiles
 from fa2_recipes.ops.lora_dropout import Masks
@@ -61,6 +63,8 @@ class Memo:
 class Projection:
     keeps_output = False
     """Whether the backward pass needs the forward product's result."""
+    form_of = staticmethod(frozen.form_of)
+    """Gives the class that writes a frozen layer into its cell."""
 
     def __init__(self, members: list[Linear], spare: int, dtype: torch.dtype, number: int) -> None:
         """`number` tells it from the model's other projections, so that it gets dropout masks of its own."""
@@ -79,21 +83,26 @@ class Projection:
         self.is_tiled &= not self._trained
 
     @property
-    def buffer_shape(self) -> tuple[int, int]:
+    def buffer_shape(self) -> tuple[int, ...]:
         return self.outputs + self.spare, self.inputs + self.spare
+
+    @property
+    def working(self) -> int:
+        """The bytes for each token that live only during one of its products."""
+        return 0
 
     def use(self, buffer: Tensor) -> None:
         """The caller fills the cells. Views are made once, because each costs the host time."""
         top, bottom = buffer.split([self.outputs, self.spare])
-        self._forward_weight, self.backward_weight = top.T, buffer[:, : self.inputs]
+        self._forward_weight, self._backward_weight = top.T, buffer[:, : self.inputs]
         self._base, self._base_t = top[:, : self.inputs], top[:, : self.inputs].T
-        self._a, self._a_t, self.b = (
-            bottom[: self.rank, : self.inputs],
-            bottom[:, : self.inputs].T,
-            top[:, self.inputs :],
-        )
-        self.base_cells, self.adapter_cells = self._base.split(self.widths), self._cells(self._a, self.b)
-        self._bias = None if all(member.base.bias is None for member in self.members) else top.new_zeros(self.outputs)
+        self.base_cells: Sequence[Any] = self._base.split(self.widths)
+        self._use_adapter(bottom[:, : self.inputs], top[:, self.inputs :])
+
+    def _use_adapter(self, a: Tensor, b: Tensor) -> None:
+        self._a, self._a_t, self.b = a[: self.rank], a.T, b
+        self.adapter_cells = self._cells(self._a, b)
+        self._bias = None if all(member.base.bias is None for member in self.members) else b.new_zeros(self.outputs)
         self.bias_cells = [] if self._bias is None else list(self._bias[None].split(self.widths, dim=1))
 
     def clear_adapter(self) -> None:
@@ -151,7 +160,7 @@ class Projection:
 
     def input_grad(self, dy: Wide, memo: Memo) -> Tensor:
         if self.rank and not memo.masks:
-            return torch.mm(dy.whole, self.backward_weight)
+            return torch.mm(dy.whole, self._backward_weight)
         dx = torch.mm(dy.values, self._base)
         if memo.masks:
             lora_dropout.add_input_grad(dy.low[:, : self.rank], self._a, memo.masks, dx)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm
 
+from fa2_recipes.fused import frozen
 from fa2_recipes.fused.linear import ADAPTER
 from fa2_recipes.fused.projection import ALIGNMENT, Grads, Wide
 from fa2_recipes.models.expert_products import idle_experts
@@ -37,6 +38,7 @@ class _Stored:
 
 class StackProjection:
     loader: Any
+    form_of = staticmethod(frozen.form_of)
 
     def __init__(self, stack: Stack, dtype: torch.dtype) -> None:
         self._stored, self.dtype = _Stored(stack), dtype

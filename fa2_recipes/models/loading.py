@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig
 from transformers import PreTrainedModel, set_seed
 
-from fa2_recipes import console, hub, parallel
+from fa2_recipes import console, hardware, hub, parallel
 from fa2_recipes.attention import choice
 from fa2_recipes.attention.interface import packing_obstacle
 from fa2_recipes.config import TrainConfig
@@ -16,6 +16,7 @@ from fa2_recipes.errors import InputError, first_line
 from fa2_recipes.models import (
     adapters,
     classes,
+    eight_bit,
     expert_adapter,
     experts,
     four_bit_experts,
@@ -31,6 +32,8 @@ def load(config: TrainConfig, dtype: torch.dtype, *, reward: bool = False) -> Pr
     """The model of `config`, with its adapter unless the method is `full`. With `reward`, it has a `score` head."""
     strategy = parallel.named(config.strategy)
     strategy.check(dtype)
+    if config.frozen_products:
+        hardware.require_fp8(dtype)
     empty = skeleton(config, reward=reward)
     if config.method == "qlora" and any(name.endswith(".dt_proj") for name, _ in empty.named_modules()):
         raise InputError("Mamba layers read their weights directly, so they cannot be 4-bit.", "Take --method lora.")
@@ -111,17 +114,21 @@ def _base(
     config: TrainConfig, dtype: torch.dtype, attention: str | None, reward: bool, device: torch.device
 ) -> PreTrainedModel:
     quantize = config.method == "qlora"
+    in_8_bits = config.method == "lora" and config.frozen_products == "fp8"
     model, new_head = weights.read(
         hub.base_name(config),
         revision=hub.base_revision(config),
         trust_remote_code=config.trust_remote_code,
         dtype=torch.float32 if config.method == "full" else dtype,
-        device=device,
+        device="cpu" if in_8_bits else device,
         reward=reward,
         quantize=quantize,
         attention=attention,
         old_experts=hub.has_old_experts(config),
     )
+    if in_8_bits:
+        eight_bit.move(model, device)
+        console.say("weights", "the decoder's linear layers are kept in FP8, with a scale for each output")
     if quantize:
         _explain_experts(config, model)
     if new_head:

@@ -12,7 +12,7 @@ from fa2_recipes import console
 from fa2_recipes.config import reference_free
 from fa2_recipes.config.groups import SAMPLER_GAP
 from fa2_recipes.errors import GuardError
-from fa2_recipes.precision.passes import PassWatcher
+from fa2_recipes.precision.passes import PassWatcher, frozen_shapes
 from fa2_recipes.precision.policy import PURE_HALF, dtype_name, four_bit_layers, four_bit_stacks, frozen_weights
 from fa2_recipes.precision.updates import Sample, Trained, trained_tensors
 
@@ -72,7 +72,7 @@ class Audit(TrainerCallback):
         self._steps = self._idle_steps = 0
         self._update_judged = False
         self._sampler_gaps = 0.0, 0.0
-        self._trained = trained_tensors(model, optimizer)
+        self._model, self._trained = model, trained_tensors(model, optimizer)
         self._check_weights(model)
         self._stop_on_fault()
 
@@ -171,6 +171,15 @@ class Audit(TrainerCallback):
             elif seen.kernels - {self._dtype}:
                 fault = GuardError(f"The {kind} pass ran {attention}, not {dtype_name(self._dtype)}.", _STEP_2)
             self._record(f"{kind} pass", found, fault)
+        if shapes := set().union(*(seen.fp8 for seen in watcher.passes.values())):
+            self._check_fp8(shapes)
+
+    def _check_fp8(self, shapes: set[tuple[int, ...]]) -> None:
+        found, fault = "frozen layers only, and neither LoRA nor the head", None
+        if others := shapes - frozen_shapes(self._model):
+            found = "a weight of {} inputs and {} outputs, which is no frozen layer of the decoder".format(*min(others))
+            fault = GuardError(f"A product in FP8 took {found}.", "Keep LoRA and the head in bf16 or better.")
+        self._record("products in FP8", found, fault)
 
     def _check_update(self, warming_up: bool) -> None:
         update = self._sample.update()

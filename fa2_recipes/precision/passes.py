@@ -16,6 +16,8 @@ class Pass:
     """The dtypes of q, k and v at the attention kernels."""
     products: set[torch.dtype] = field(default_factory=set)
     """The dtypes of the batched products that eager attention is made of."""
+    fp8: set[tuple[int, ...]] = field(default_factory=set)
+    """The inputs and outputs of each weight that was multiplied by in FP8."""
 
 
 class _Calls(TorchFunctionMode):
@@ -27,6 +29,8 @@ class _Calls(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
+        if name == "_scaled_mm":
+            self.seen.fp8.add(tuple(args[1].shape))
         is_kernel = "attention" in name or "attn" in name
         if is_kernel or name in ("embedding", "matmul"):
             tensors = [value for value in (*args, *(kwargs or {}).values()) if isinstance(value, torch.Tensor)][:3]
@@ -42,6 +46,21 @@ class _Calls(TorchFunctionMode):
             elif tensors[0].dim() == 4:
                 self.seen.products |= dtypes
         return func(*args, **(kwargs or {}))
+
+
+def frozen_shapes(model: Any) -> set[tuple[int, ...]]:
+    """The inputs and outputs of each frozen linear layer but the head, and of those siblings that can be merged."""
+    shapes: set[tuple[int, ...]] = set()
+    head = model.get_output_embeddings()
+    of_head = set(head.modules()) if head is not None else set()
+    for parent in model.modules():
+        merged: set[tuple[int, ...]] = set()
+        for layer in (getattr(child, "base_layer", child) for child in parent.children()):
+            if isinstance(layer, nn.Linear) and not layer.weight.requires_grad and layer not in of_head:
+                inputs, outputs = layer.in_features, layer.out_features
+                merged |= {(inputs, outputs), *((i, o + outputs) for i, o in merged if i == inputs)}
+        shapes |= merged
+    return shapes
 
 
 class PassWatcher:
