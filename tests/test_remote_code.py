@@ -70,7 +70,7 @@ def test_its_assertion_does_fire_in_fp32(train, strict):
 
 
 def test_a_model_that_only_claims_to_be_packable_fails_the_self_check(train, strict, monkeypatch, capsys):
-    monkeypatch.setattr("fa2_recipes.execution.route.packing_obstacle", lambda model: None)
+    monkeypatch.setattr("fa2_recipes.execution.route.packing_obstacle", lambda *_: None)
     run = train(sft, model=strict, trust_remote_code=True, precision="bf16")
 
     assert run.record["results"]["execution"]["path"] == "padded"

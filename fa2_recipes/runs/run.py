@@ -27,7 +27,7 @@ from fa2_recipes.errors import InputError, Stopped
 from fa2_recipes.evaluation.metrics import Given
 from fa2_recipes.execution import preflight
 from fa2_recipes.export import upload
-from fa2_recipes.models import portable
+from fa2_recipes.models import portable, stored_forms
 from fa2_recipes.precision.audit import Audit, check_weights
 from fa2_recipes.runs import comparison, launch, no_effect, settings, storage, summary
 from fa2_recipes.runs.evaluations import Evaluations
@@ -144,6 +144,7 @@ class Run:
         }
         self._record["results"].pop("error", None)
         self._record["base_checksum"] = processes.on_first(lambda: hub.base_checksum(self._config))
+        self._record["base_stored_as"] = stored_forms.name_of(hub.model_config(self._config))
         self._holding_signals.enter_context(self._signals.held())
         self._on_first(lambda: self._folder.begin(self._record, step))
         self._has_begun = True

@@ -49,6 +49,8 @@ def test_prompts_of_uneven_length_get_the_same_answers_together_as_alone(load, f
 
 def test_batches_fit_the_free_memory_and_are_halved_when_it_runs_out(load, monkeypatch, capsys):
     model, tokenizer, prompts = load(), tiny.tokenizer(), prompts_of(*[9] * 4, *[1, 2, 3] * 2)
+    # Equal prompts would be read only once.
+    prompts = [[10 + at, *prompt] for at, prompt in enumerate(prompts)]
     with predicting(model, torch.float32):
         wanted = generate(model, tokenizer, prompts, 3)
         monkeypatch.setattr(batches, "free_memory", lambda: 4 * batches.row_bytes(model, len(prompts[0]), 3))
