@@ -2,6 +2,7 @@
 
 import math
 
+import multimodal
 import pytest
 import tiny
 import torch
@@ -109,6 +110,14 @@ def test_lora_keeps_the_base_in_8_bits_and_merges_into_the_16_bit_one(emulated, 
     merge.main(cli.parse(merge.Config, tiny.argv(run=train(sft, **flags).folder, output_dir=tmp_path / "merged")))
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged").get_decoder().layers[1].mlp.up_proj
     assert torch.equal(merged.weight, dense.weight.to(merged.weight.dtype))
+
+
+@SLOW
+def test_the_text_model_of_a_wrapper_is_kept_in_8_bits(emulated, flags_for, tmp_path):
+    flags = flags_for(sft, model=multimodal.save_model(tmp_path / "base", "gemma3"), method="lora", **FP8)
+    trainer = tiny.trainer_of(sft, **flags)
+    assert sum(isinstance(module, eight_bit.EightBitLinear) for module in trainer.model.modules()) == 2 * 7
+    assert math.isfinite(tiny.step_of(trainer)[0])
 
 
 def test_the_audit_stops_a_head_in_fp8(emulated, train, model_of, monkeypatch):

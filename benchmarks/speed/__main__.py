@@ -34,6 +34,9 @@ FLAGS = {
     "ours-dora": "--use_dora true",
     "ours-embeddings": "--lora_modules_to_save embed_tokens lm_head",
     "ours-lora": "--method lora",
+    "ours-fp8": "--frozen_products fp8",
+    "ours-lora-fp8": "--method lora --frozen_products fp8",
+    "ours-lora-fp8-16gib": "--method lora --frozen_products fp8 --max_memory 16GiB",
     "ours-full": "--method full",
 }
 # As many sequences as in dpo-long. They are not tuned yet, so try others with a cell's fourth part.
@@ -49,6 +52,8 @@ TUNED_ROWS = {
 OTHER_ROWS = ("dpo-long:unsloth-tuned:8",)
 OTHER_CELLS = (
     *("llama-3-8b:sft-dropout:ours", "llama-3-8b:sft-dropout:unsloth-tuned"),
+    *(f"llama-3-8b:{kind}:ours-fp8" for kind in ("sft", "dpo-long", "dpo-short")),
+    *("llama-3-8b:sft:ours-lora-fp8", "llama-3-8b:sft:ours-lora-fp8-16gib"),
     *("qwen2.5-3b:sft:ours-dora", "qwen2.5-3b:sft:ours-embeddings", "qwen2.5-3b:sft:ours-full"),
     *(f"qwen2.5-3b:{kind}-long:{one}" for kind in ("kto", "orpo") for one in ("ours", "unsloth-tuned", "trl-tuned")),
     *(f"qwen2.5-3b:grpo-long:{one}" for one in ("ours", "trl-tuned", "trl-continuous-tuned", "trl-default")),
@@ -81,8 +86,9 @@ def arguments() -> argparse.Namespace:
 
 
 def model_of(cell: str, work: Path) -> Path:
-    """The folder of the cell's model. It is in 4 bits, unless all of it trains."""
-    return work / (cell.split(":")[0] + ("--bf16" if cell.endswith((":ours-lora", ":ours-full")) else ""))
+    """The folder of the cell's model. It is in 4 bits, unless the cell has another method than QLoRA."""
+    shape, _, contender = cell.split(":")[:3]
+    return work / (shape + ("--bf16" if "--method" in FLAGS.get(contender, "") else ""))
 
 
 class Cell:
