@@ -89,6 +89,9 @@ class Builder:
                     batch, size = [], 0
             guessed = reader.text.encoding if reader.text and reader.text.guessed else ""
             about |= {"format": reader.format, "is_text": bool(reader.text), "guessed_encoding": guessed}
+            about["classes"] = {
+                name: some for name, some in reader.classes.items() if name not in about["unused_columns"]
+            }
         yield batch
 
     def _render(self, index: int, row: Row, about: dict[str, Any]) -> _Rendered | None:

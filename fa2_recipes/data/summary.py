@@ -17,6 +17,7 @@ _SHOWN_SOURCES = 5
 _DIVIDED = {"windows": "windows of raw text", "turns": "rows, as the template writes earlier answers otherwise"}
 _DIVIDED["sides"] = "rows, a good and a bad one for each pair"
 _CHECK_ENCODING = "Check its accents with preview, and give --encoding if they are wrong"
+_USE_CLASS_NAMES = "To use the names, put them into a column of text with ClassLabel.int2str"
 _ABOUT_REASONING = re.compile(r"^(reasoning|thinking|thoughts?)$|(^|_)cot$|chain.of.thought", re.IGNORECASE)
 _ABOUT_LOSS = re.compile("loss|mask|train|weight|skip|exclu|target", re.IGNORECASE)
 
@@ -89,6 +90,9 @@ def warnings(part: Summary, max_length: int) -> list[str]:
             lines.append(f"{source['name']} has no rows")
         if encoding := source["guessed_encoding"]:
             lines.append(f"{source['name']} is not UTF-8 and was read as {encoding}. {_CHECK_ENCODING}")
+    for name, classes in {name: some for one in part["sources"] for name, some in one["classes"].items()}.items():
+        meanings = ", ".join(f"{number} for {meaning!r}" for number, meaning in enumerate(classes))
+        lines.append(f"The column {name!r} is read as its class numbers, such as {meanings}. {_USE_CLASS_NAMES}")
     for name in dict.fromkeys(name for source in part["sources"] for name in source["unused_columns"]):
         if may_be_asked(name):
             lines.append(f"The column {name!r} is not used. If it is a part of the question, name it with --columns")

@@ -329,3 +329,17 @@ def test_a_document_larger_than_the_buffer_keeps_its_rows_and_lines():
     rows = [{"question": "é" * (at % 97), "answer": at * 1001} for at in range(6000)]
     read = read_back("a.json", json.dumps({"data": rows}, indent=1))
     assert [(row.number, row.value) for row in read] == [(3 + 4 * at, row) for at, row in enumerate(rows)]
+
+
+@pytest.mark.parametrize("name", ["rows.parquet", "saved"])
+def test_class_numbers_are_not_taken_for_answers_in_silence(prepare, capsys, name):
+    classes = datasets.ClassLabel(names=["billing", "shipping"])
+    features = datasets.Features(question=datasets.Value("string"), answer=classes, other=classes)
+    rows = datasets.Dataset.from_dict({"question": ["Refund?", "Parcel?"], "answer": [0, 1], "other": [1, 1]}, features)
+    (rows.to_parquet if name == "rows.parquet" else rows.save_to_disk)(name)
+    # The second time, the rows come from the cache.
+    for _ in range(2):
+        prepare(name=name)
+        said = " ".join(capsys.readouterr().err.split())
+        assert "'answer' is read as its class numbers, such as 0 for 'billing', 1 for 'shipping'" in said
+        assert said.count("class numbers") == 1

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
 
+import datasets
 import pyarrow as pa
 
 from fa2_recipes.data.readers import csv_rows, json_rows, memory, tables
@@ -25,6 +26,10 @@ class Reader:
         self.format = "data set"
         """How it was read, once reading has begun."""
         self.text: TextFile | None = None
+        self.classes: dict[str, list[str]] = {}
+        """What the numbers in some of its columns stand for."""
+        if isinstance(source.content, datasets.Dataset):
+            self.classes = tables.class_names(source.content.features.arrow_schema)
 
     def __iter__(self) -> Iterator[Row]:
         name, content = self.source.name, self.source.content
@@ -43,7 +48,9 @@ class Reader:
             if magic.startswith((b"PAR1\x15", b"ARROW1", b"\xff\xff\xff\xff")) or self.source.suffix == ".parquet":
                 self.source.split.refuse(self.source.name)
                 self.format = "Parquet" if magic.startswith(b"PAR1") else "Arrow"
-                yield from tables.file_rows(binary, magic, self.used)
+                rows, schema = tables.file_rows(binary, magic, self.used)
+                self.classes = tables.class_names(schema)
+                yield from rows
                 return
         self.text = TextFile(path, self.source.encoding)
         yield from self._text(self.text) if self.text.head.strip() else ()

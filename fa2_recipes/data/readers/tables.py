@@ -1,5 +1,6 @@
 """Reads rows from Arrow tables: Parquet and Arrow files, and data sets."""
 
+import json
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
@@ -14,7 +15,7 @@ Used = Callable[[str], bool] | None
 _BATCH = 256
 
 
-def file_rows(binary: IO[bytes], magic: bytes, used: Used) -> Iterator[Row]:
+def file_rows(binary: IO[bytes], magic: bytes, used: Used) -> tuple[Iterator[Row], pa.Schema]:
     if magic.startswith(b"PAR1"):
         file = pq.ParquetFile(binary)
         schema = file.schema_arrow
@@ -25,13 +26,22 @@ def file_rows(binary: IO[bytes], magic: bytes, used: Used) -> Iterator[Row]:
         whole = map(file.get_batch, range(file.num_record_batches)) if magic == b"ARROW1" else file
         batches = (batch.select(_wanted(schema, used)) for batch in whole)
     parts = (batch.slice(start, _BATCH) for batch in batches for start in range(0, len(batch), _BATCH))
-    return _numbered((row for part in parts for row in _spell_floats(part).to_pylist()), schema, used)
+    return _numbered((row for part in parts for row in _spell_floats(part).to_pylist()), schema, used), schema
 
 
 def dataset_rows(rows: datasets.Dataset, used: Used) -> Iterator[Row]:
     """Read through the data set's features, which decode JSON columns."""
     schema = rows.features.arrow_schema
     return _numbered(rows.with_format(None).select_columns(_wanted(schema, used)), schema, used)
+
+
+def class_names(schema: pa.Schema) -> dict[str, list[str]]:
+    """For each `ClassLabel` column whose numbers stand for other names, the first three of those."""
+    # Not through `datasets.Features`, which refuses a whole schema for one type that it does not know.
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
+    kinds = {column: kind for column, kind in features.items() if column in schema.names and isinstance(kind, dict)}
+    found = {column: kind["names"][:3] for column, kind in kinds.items() if kind.get("_type") == "ClassLabel"}
+    return {column: names for column, names in found.items() if names != ["0", "1", "2"][: len(names)]}
 
 
 def _wanted(schema: pa.Schema, used: Used) -> list[str]:
