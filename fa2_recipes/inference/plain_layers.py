@@ -19,30 +19,44 @@ from fa2_recipes.architecture import replaced_forwards
 from fa2_recipes.fused.linear import Linear, uncovered
 
 
-def in_place_of_lora(model: nn.Module, dtype: torch.dtype, room: int) -> AbstractContextManager[None]:
+def in_place_of_lora(model: nn.Module, dtype: torch.dtype, room: int, *, fused: bool) -> AbstractContextManager[None]:
     """For passes without a gradient or dropout, on whole weights. DoRA and other variants stay as they are.
 
     Args:
         model: Its weights are read now, and are not changed.
         dtype: That of the arithmetic.
-        room: The bytes that dequantized weights may take. The layers that do not fit stay as they are.
+        room: The bytes that dequantized weights may take. Those that do not fit are dequantized at each call.
+        fused: Add LoRA's term inside the base's product, as the fused blocks do. PEFT adds it to the rounded output,
+            where most of a small term is lost. A sampler must do as its trainer does, or it samples another model.
     """
     forwards: dict[nn.Module, Any] = {}
     for layer in (Linear(module) for module in model.modules() if isinstance(module, LoraLayer)):
         is_plain = type(base := layer.base) in (nn.Linear, Linear4bit) and layer.rank and layer.magnitude is None
         if not is_plain or any(uncovered([layer])) or layer.module.disable_adapters or layer.module.merged:
             continue
-        weight = base.weight
+        is_kept = True
         if isinstance(base, Linear4bit):
-            if (room := room - base.in_features * base.out_features * dtype.itemsize) < 0:
-                continue
-            weight = dequantize_4bit(weight.data, weight.quant_state)
-        down, up = (half.weight.detach().to(dtype) for half in layer.halves)
+            is_kept = (room := room - base.in_features * base.out_features * dtype.itemsize) >= 0
+        down, up = (half.weight.detach() for half in layer.halves)
         bias = None if base.bias is None else base.bias.detach().to(dtype)
-        forwards[layer.module] = partial(_product, weight.detach().to(dtype), bias, down, up.T, layer.scale)
+        kept = _dense(base, dtype) if is_kept else None
+        halves = (layer.scale * down).to(dtype), up.to(dtype)
+        forwards[layer.module] = partial(_product, fused, base, kept, bias, *halves)
     return replaced_forwards(forwards)
 
 
-def _product(weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float, x: Tensor) -> Tensor:
-    rows = x.flatten(0, -2)
-    return linear(rows, weight, bias).addmm_(linear(rows, down), up, alpha=scale).view(*x.shape[:-1], -1)
+def _dense(base: Any, dtype: torch.dtype) -> Tensor:
+    weight = base.weight
+    return (dequantize_4bit(weight.data, weight.quant_state) if isinstance(base, Linear4bit) else weight).to(dtype)
+
+
+def _product(
+    fused: bool, base: Any, kept: Tensor | None, bias: Tensor | None, down: Tensor, up: Tensor, x: Tensor
+) -> Tensor:
+    rows, weight = x.flatten(0, -2).to(down.dtype), _dense(base, down.dtype) if kept is None else kept
+    if fused:
+        out = linear(linear(rows, down), up).addmm_(rows, weight.T)
+        out = out if bias is None else out.add_(bias)
+    else:
+        out = linear(rows, weight, bias).addmm_(linear(rows, down), up.T)
+    return out.view(*x.shape[:-1], -1)

@@ -105,7 +105,8 @@ class RolloutLoop(TrlLoop):
                     # One large batch gains more than dense weights do, so they get what it leaves.
                     batch = len(prompts) * batches.row_bytes(self.model, max(map(len, prompts)), limit)
                     room = batches.free_memory() - batch
-                    stack.enter_context(plain_layers.in_place_of_lora(self.model, self.engine.dtype, room))
+                    fused = self.engine.fused is not None
+                    stack.enter_context(plain_layers.in_place_of_lora(self.model, self.engine.dtype, room, fused=fused))
                 answers = generation.generate(
                     self.model, self.processing_class, prompts, limit, sampler=sampler, sharded=sharded
                 )

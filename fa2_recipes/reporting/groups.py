@@ -34,7 +34,8 @@ _CONCERNS = {
         f"{SAMPLER_GAP}/mean",
         0.1,
         "In the last steps their log-probabilities of a token differed by {:.2g} on average, so the answers are not "
-        "quite the trained model's. Turn dropout off, or try --precision fp16 or fp32.",
+        "quite the trained model's. Unless dropout is on, that is rounding, which a higher --precision lessens: fp16 "
+        "rounds less than bf16, and fp32 least.",
     ),
 }
 

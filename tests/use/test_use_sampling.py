@@ -62,7 +62,7 @@ def test_a_group_that_shares_its_prompt_gets_the_answers_of_each_row_alone(model
     ("family", "flags", "room", "replaced"),
     [
         ("qwen2", dict(method="qlora", use_rslora=True), 2**30, 14),
-        ("llama", dict(method="qlora"), 4 * (128 * 128 + 128 * 64), 2),
+        ("llama", dict(method="qlora"), 4 * (128 * 128 + 128 * 64), 14),
         ("llama", dict(method="lora"), 0, 14),
         ("llama", dict(method="lora", use_dora=True), 2**30, 0),
         ("gpt2", dict(method="lora"), 2**30, 0),
@@ -75,8 +75,26 @@ def test_the_plain_layers_give_the_logits_of_peft(model_of, family, flags, room,
     ids = torch.arange(10, 40, device=hardware.device()).view(2, -1)
     with torch.no_grad():
         wanted = model(input_ids=ids).logits
-        with plain_layers.in_place_of_lora(model, torch.float32, room):
-            assert (
-                sum(hasattr(module, "lora_A") and "forward" in vars(module) for module in model.modules()) == replaced
-            )
-            assert tiny.distance(model(input_ids=ids).logits, wanted) < 1e-5
+        for fused in (False, True):
+            with plain_layers.in_place_of_lora(model, torch.float32, room, fused=fused):
+                assert sum(hasattr(one, "lora_A") and "forward" in vars(one) for one in model.modules()) == replaced
+                assert tiny.distance(model(input_ids=ids).logits, wanted) < 1e-5
+
+
+@pytest.mark.parametrize(("method", "room"), [("lora", 0), ("qlora", 0), ("qlora", 2**30)])
+def test_a_small_adapter_does_not_round_away_in_the_plain_layers(model_of, method, room):
+    model = models.load(sft.Config(model=model_of("qwen2"), method=method), torch.bfloat16).eval()
+    precision.set_compute_dtype(model, torch.bfloat16)
+    precision.cast_frozen(model, torch.bfloat16)
+    layer = next(module for name, module in model.named_modules() if name.endswith("q_proj"))
+    down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+    torch.manual_seed(0)
+    x, outputs = torch.randn(4000, 128).to(up.device, torch.bfloat16), []
+    with generation.predicting(model, torch.bfloat16):
+        for size in (0, 2e-5):
+            up.normal_(std=size)
+            with plain_layers.in_place_of_lora(model, torch.bfloat16, room, fused=True):
+                outputs.append(layer(x).float())
+    # The term is far below an output's last bit. So it shows only on average, in the outputs that it tips over.
+    term = layer.scaling["default"] * x.float() @ down.detach().T @ up.detach().T
+    assert float(((outputs[1] - outputs[0]) * term).sum() / term.square().sum()) == pytest.approx(1, abs=0.1)
