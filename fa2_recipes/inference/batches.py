@@ -25,10 +25,19 @@ def free_memory() -> int:
     return int(0.85 * (min(hardware.available_memory(), allowed) - torch.cuda.memory_allocated(device)))
 
 
+def copy_bytes(model: Any) -> int:
+    """What autocast will take for its half-precision copies of the trainable weights, which it keeps until it ends."""
+    if not torch.is_autocast_enabled(hardware.device().type):
+        return 0
+    return sum(2 * weight.numel() for weight in model.parameters() if weight.requires_grad)
+
+
 def row_bytes(model: Any, prompt_tokens: int, new_tokens: int) -> int:
     """An estimate of the peak memory for each row of a batch."""
     config, device = model.config.get_text_config(), hardware.device().type
-    size = 2 if torch.is_autocast_enabled(device) else 4
+    # After fp32 embeddings, as when all weights train, the rotated keys in the cache are fp32 under autocast too.
+    is_wide = any(weight.dtype == torch.float32 for weight in model.get_input_embeddings().parameters())
+    size = 2 if torch.is_autocast_enabled(device) and not is_wide else 4
     heads = architecture.largest(config, "num_attention_heads") or 1
     key_heads = architecture.largest(config, "num_key_value_heads") or heads
     # Two more layers' worth, as the cache is copied whenever it grows.

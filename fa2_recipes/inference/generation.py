@@ -95,6 +95,7 @@ def generate(
     sizes = [(len(prompt), min(max_new_tokens, positions(model) - len(prompt))) for prompt in prompts]
     waiting = sorted((at for at, (_, limit) in enumerate(sizes) if limit > 0), key=lambda at: -sizes[at][0])
     room = min(processes.gather(batches.free_memory())) if sharded else batches.free_memory()
+    room -= 0 if sharded else batches.copy_bytes(model)
     sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {"do_sample": False}
     answers = [Answer("", [], ended=False)] * len(prompts)
     # cuDNN's attention compiles a kernel for each new length, which is at every step.

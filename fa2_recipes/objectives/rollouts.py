@@ -104,7 +104,7 @@ class RolloutLoop(TrlLoop):
                 if prompts and not sharded:
                     # One large batch gains more than dense weights do, so they get what it leaves.
                     batch = len(prompts) * batches.row_bytes(self.model, max(map(len, prompts)), limit)
-                    room = batches.free_memory() - batch
+                    room = batches.free_memory() - batches.copy_bytes(self.model) - batch
                     fused = self.engine.fused is not None
                     stack.enter_context(plain_layers.in_place_of_lora(self.model, self.engine.dtype, room, fused=fused))
                 answers = generation.generate(

@@ -92,3 +92,13 @@ def test_a_gpu_with_little_memory_still_answers_every_prompt(load, monkeypatch, 
             hardware.limit_memory(None)
     assert found == [wanted[at % 7] for at in range(1000)]
     assert ("ran out" in capsys.readouterr().err) != estimate_holds
+
+
+@pytest.mark.parametrize(("weights", "copies"), [(torch.float32, 2), (torch.bfloat16, 0)])
+def test_the_memory_count_has_the_cache_and_the_copies_of_autocast(load, weights, copies):
+    model = load().to(weights).requires_grad_(weights == torch.float32)
+    with predicting(model, torch.bfloat16):
+        layers = model(input_ids=torch.ones(1, 1, dtype=torch.long, device=model.device), use_cache=True).cache.layers
+        counted = batches.row_bytes(model, 0, 1) - batches.row_bytes(model, 0, 0)
+        assert counted == (len(layers) + 2) * 2 * layers[0].keys.nbytes
+        assert batches.copy_bytes(model) == copies * model.num_parameters()
