@@ -46,3 +46,9 @@ def test_a_prompt_is_dropped_and_never_cut(prepare):
 def test_rows_without_a_prompt_are_refused(prepare):
     with pytest.raises(InputError, match=r"GRPO needs a prompt.*\n.*--columns prompt=COLUMN"):
         prepare([{"text": "the cat"}])
+
+
+@pytest.mark.parametrize(("answer", "label", "count"), [("red", "no", 1), ("red", "yes", 0), (None, "no", 0)])
+def test_a_reference_that_is_labelled_bad_is_named(prepare, answer, label, count):
+    warnings = prepare([{"prompt": "the cat", "answer": answer, "label": label}]).summary["warnings"]
+    assert sum("'label' is no, and the answer is the reference" in line for line in warnings) == count

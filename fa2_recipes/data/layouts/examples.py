@@ -190,7 +190,11 @@ class Reading:
             raise Dropped("empty question")
         if chat[-1]["role"] == "assistant":
             raise Dropped("the prompt ends in an answer")
-        return chat, reference if reference and (reference["content"].strip() or "tool_calls" in reference) else None
+        if not (reference and (reference["content"].strip() or "tool_calls" in reference)):
+            return chat, None
+        if (column := labels.column_among(self.layout.unused)) and labels.is_bad(label := self.record[column]):
+            self.found.notes.add(f"{column!r} is {label}, and the answer is the reference anyway ({labels.POINTER})")
+        return chat, reference
 
     def _pair(self, prompt: list[Message]) -> tuple[list[Message], Message, Message]:
         """The turns that both sides share, the chosen answer and the rejected one."""
