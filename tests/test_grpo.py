@@ -164,7 +164,8 @@ def test_a_run_learns_resumes_and_opens_in_the_other_commands(train, flags_for, 
     assert "fp32 before and after" in audit["weights around each generation"] and "sampler against trainer" in audit
     assert run.series("kl")[0] == 0 < run.series("kl")[-1]
     assert run.series("eval_reward")[-1] > run.series("eval_reward")[0] + 0.08
-    assert "Most answers hit the length limit" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "Most answers hit the length limit" in said and f"eval --run {run.folder} --metric {LETTERS} number" in said
     report = (run.folder / "report.html").read_text()
     for text in ("Group relative", "Reward: letters", "Reward: number", "Tokens in an answer", "Step 8: ", "(cut off)"):
         assert text in report
@@ -181,7 +182,8 @@ def test_a_run_learns_resumes_and_opens_in_the_other_commands(train, flags_for, 
         return capsys.readouterr().out
 
     brief = dict(run=run.folder, max_new_tokens=3)
-    assert json.loads(command(evaluate, **brief, metric=LETTERS, json=True))["models"]["tuned"]["letters"]["rows"] == 3
+    tuned = json.loads(command(evaluate, run=run.folder, metric=LETTERS, json=True))["models"]["tuned"]
+    assert (tuned["letters"]["rows"], tuned["answer_tokens"]["value"]) == (3, 3)
     assert "Rows scored: 14" in command(evaluate, **brief, data=flags_for()["data"], answers=0)
     command(chat, **brief, prompt="the bird")
     command(merge, run=run.folder, output_dir=tmp_path / "merged")
@@ -198,6 +200,23 @@ def test_a_run_whose_rewards_all_tie_warns_and_changes_no_weight(train, capsys):
     run = train(grpo, reward=SAME, max_steps=5, max_completion_length=1, eval_fraction=0, beta=0.1, num_generations=6)
     assert "Most groups have equal rewards" in capsys.readouterr().err
     assert run.series("grad_norm") == [0] * 5
+
+
+def test_a_step_that_ties_does_not_hide_the_gradients_from_the_audit(train, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "def early(references):\n    return [at * (references[0] == '0') for at in range(12)]"
+    )
+    flags = dict(reward=f"{tmp_path}/own.py:early", eval_fraction=0, train_sampling_strategy="sequential")
+    run = train(grpo, **flags, max_completion_length=1, fast=False)
+    assert [norm > 0 for norm in run.series("grad_norm")] == [True, False, False]
+    assert {row["check"]: row["found"] for row in run.record["audit"]}["non-zero gradients"] == "14 of 28 tensors"
+
+
+def test_an_evaluation_takes_any_group_size_and_names_a_metric_that_cuts_answers(train, capsys):
+    flags = dict(num_generations_eval=5, metric="number", max_new_tokens=1, max_completion_length=2)
+    run = train(grpo, **flags, max_steps=1, fast=False)
+    assert len(run.series("eval_reward_std")) == 2
+    assert "--max_new_tokens 2 scores them whole" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -262,6 +281,9 @@ def test_a_setting_without_effect_is_named(flags_for, capsys):
     said = capsys.readouterr().err
     assert all(f"--{name} has no effect" in said for name in ("epsilon", "vllm_mode", "lora_dropout"))
     assert "decides these itself: log_completions" in said
+    tiny.trainer_of(grpo, **flags_for(loss_type="cispo", epsilon=0.1, epsilon_high=0.5, fast=0))
+    said = capsys.readouterr().err
+    assert "--epsilon has no effect" in said and "epsilon_high" not in said
 
 
 @pytest.mark.parametrize(

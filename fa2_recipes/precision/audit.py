@@ -69,7 +69,7 @@ class Audit(TrainerCallback):
         self.results.clear()
         self._dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
         self._faults: dict[str, GuardError] = {}
-        self._steps = self._idle_steps = 0
+        self._steps = self._idle_steps = self._with_gradient = 0
         self._update_judged = False
         self._sampler_gaps = 0.0, 0.0
         self._model, self._trained = model, trained_tensors(model, optimizer)
@@ -189,7 +189,9 @@ class Audit(TrainerCallback):
         if self._idle_steps >= _MOST_IDLE_STEPS:
             fix = "Check that the rows have tokens under the loss, and that the trainable modules are in use."
             fault = GuardError(f"Every gradient was zero for {self._idle_steps} steps, {self._first()} too.", fix)
-        self._record("non-zero gradients", f"{update.tensors_with_gradient} of {len(self._trained)} tensors", fault)
+        # A step of GRPO whose rewards all tie must not hide what an earlier step showed.
+        self._with_gradient = update.tensors_with_gradient or (0 if fault else self._with_gradient)
+        self._record("non-zero gradients", f"{self._with_gradient} of {len(self._trained)} tensors", fault)
         if not with_gradient or (warming_up and changed < _LEAST_CHANGED * with_gradient):
             return
         share = f"{changed / with_gradient:.1%}"

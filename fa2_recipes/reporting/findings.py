@@ -81,13 +81,14 @@ def _rewards(run: History) -> Iterator[Finding]:
 
 
 def _scores(run: History) -> Iterator[Finding]:
+    progress = "a rising reward" if run.rewards else "a falling loss"
     for name in run.metrics:
         points = run.series_until_saved(f"eval_{name}")
         is_ranked = name == (run.get("results", "best", "metric") or run.metrics[0])
         sign = -1 if name.endswith("loss") or (is_ranked and run.get("config", "greater_is_better") is False) else 1
         if len(points) > 1 and sign * points[-1][1] <= sign * points[0][1] and points[-1][1] != 1:
             text = f"It went from {points[0][1]:.4g} to {points[-1][1]:.4g}. Read the answers in the report"
-            yield Finding(f"No gain in {name}", f"{text}: a falling loss does not show that they are right.")
+            yield Finding(f"No gain in {name}", f"{text}: {progress} does not show that they are right.")
 
 
 def _collapse(run: History) -> Iterator[Finding]:

@@ -72,6 +72,12 @@ def _groups(args: Any) -> Reasons:
         return
     once = "each answer is trained on once, by the model that wrote it, so every probability ratio is 1"
     names = ["epsilon", "epsilon_high", "delta", "importance_sampling_level"]
+    # A bound below 1 does change a ratio of 1. CISPO's is epsilon_high itself, which defaults to epsilon.
+    if args.loss_type == "cispo":
+        bound = "epsilon" if args.epsilon_high is None else "epsilon_high"
+        names = [name for name in names if name != bound]
+    elif args.delta is not None and args.delta < 1:
+        names.remove("delta")
     if not args.use_vllm:
         yield from dict.fromkeys(trl_fields.VLLM, "--use_vllm is not set").items()
         names += ["off_policy_mask_threshold", "vespo_k_pos", "vespo_k_neg", "vespo_lambda_pos", "vespo_lambda_neg"]

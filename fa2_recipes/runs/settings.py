@@ -71,6 +71,8 @@ def build(config: TrainConfig, folder: Path, config_class: type, own: dict[str, 
     }
     given = own | _trainer_args(config, config_class)
     settings |= given
+    # TRL wants whole groups in it. The trainer makes its evaluation steps itself.
+    settings["per_device_eval_batch_size"] *= settings.get("num_generations_eval") or 1
     if settings["eval_strategy"] == "no" and "eval_on_start" not in given:
         settings["eval_on_start"] = False
     # The run picks its best weights itself. These two features of the Trainer need to know the metric as well.

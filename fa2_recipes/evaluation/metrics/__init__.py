@@ -55,5 +55,6 @@ def _loaded(given: Given, flag: str) -> list[Metric]:
     file, colon, name = given.rpartition(":")
     if not colon:
         fix = f"{did_you_mean(given.lower(), BUILT_IN)} Give {', '.join(BUILT_IN)} or FILE.py:FUNCTION."
+        fix += " Put spaces between several." * ("," in given)
         raise InputError(f"--{flag} {given} is unknown.", fix.strip())
     return [functions.from_file(file, name, flag)]
