@@ -67,6 +67,13 @@ def test_bad_flags(refusal, changes, words):
     assert all(word in said for word in words), said
 
 
+def test_a_family_whose_decoder_trl_cannot_find(refusal, tmp_path):
+    model = tiny.save_model(
+        tmp_path / "model", "mixtral", model_type="llama4_text", intermediate_size_mlp=64, num_local_experts=2
+    )
+    assert "TRL cannot train Llama4ForCausalLM" in refusal(model=model, max_memory="1GiB")
+
+
 def test_an_adapter_for_another_base(refusal, train, model_of, tmp_path):
     adapter = train(sft).folder
     assert f"was made for {model_of('llama')}, not for" in refusal(dpo, adapter=adapter, model=model_of("mistral"))

@@ -148,7 +148,7 @@ def test_wrong_attention_kernels_are_left_out_alone(flags_for, monkeypatch, caps
 def test_the_pass_without_the_adapter_is_checked(flags_for, monkeypatch, capsys):
     sound = FusedModel.score_tokens
     monkeypatch.setattr(
-        FusedModel, "score_tokens", lambda self, hidden, packed: sound(self, hidden * (1 + self._adapted) / 2, packed)
+        FusedModel, "score_tokens", lambda self, hidden, *rest: sound(self, hidden * (1 + self._adapted) / 2, *rest)
     )
 
     assert tiny.trainer_of(dpo, **flags_for(dpo)).engine.route.path == "packed"

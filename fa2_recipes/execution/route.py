@@ -52,6 +52,9 @@ def no_fp8(reason: str) -> InputError:
 
 
 def _fastest(base: Any, config: TrainConfig, objective: Objective) -> Route:
+    if objective.head == "tokens" and base.base_model is base:
+        cause = f"TRL cannot train {type(base).__name__}: its `base_model_prefix` names no module below the head."
+        raise InputError(cause, "Take a model of another family.")
     if not config.fast:
         return Route("padded", "--fast is false")
     if obstacle := packing_obstacle(base, families.has_delta_nets(base.config)):
