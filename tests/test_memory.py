@@ -10,6 +10,7 @@ from datasets import Dataset
 from fa2_recipes import dpo, plan, reward, sft
 from fa2_recipes.batching.rows import Steps
 from fa2_recipes.batching.splitting import MicroBatch, size, split
+from fa2_recipes.errors import InputError
 from fa2_recipes.execution import memory
 from fa2_recipes.execution.footprint import Footprint
 from fa2_recipes.fused import attending
@@ -48,6 +49,13 @@ def test_a_plan_for_long_rows_tells_what_they_recompute():
     chosen = memory.choose(footprint, workload, budget=70 * 10**6)
     assert chosen.describe(workload).endswith("or one longer row, 7 of 10 layers recomputed")
     assert chosen.highest(workload) == 60 * 10**6
+
+
+@pytest.mark.parametrize("method", ["qlora", "lora"])
+def test_too_little_memory_names_no_flag_that_the_run_has(train, method):
+    with pytest.raises(InputError, match="does not fit") as caught:
+        train(sft, method=method, max_memory="1MiB")
+    assert ("--method qlora" in caught.value.fix) == (method != "qlora")
 
 
 SETTINGS = [

@@ -77,7 +77,7 @@ class Builder:
         batch: list[_Rendered] = []
         size = 0
         for index, source in enumerate(self.sources):
-            about = {"unit": "line", "rows": 0, "layouts": {}, "unused_columns": [], "unused_keys": []}
+            about: dict[str, Any] = {"unit": "line", "rows": 0, "layouts": {}, "unused_columns": [], "unused_keys": []}
             self.facts["sources"].append(about)
             reader = Reader(source, self.columns.known, self.columns.used)
             for row in reader:

@@ -54,6 +54,8 @@ class Footprint:
     """The same for the fused head's logits, which are sized for 1,024 to 16,384 tokens."""
     layer_weights: int
     """The number of weights in one layer."""
+    remedies: tuple[str, ...] = ()
+    """The flags that would make it smaller, and that the run does not have yet."""
     tiled: "Footprint | None" = None
     """The same in `TILES` tiles, if the path has blocks that take them."""
 
@@ -161,6 +163,8 @@ def measure(
         head=(units.stream + 3 * unit if way.fuses_head else 16) * hidden,
         logits=unit * text.vocab_size // 4 if has_logits and way.fuses_head else 0,
         layer_weights=layer_weights,
+        remedies=("--method qlora",) * (config.method != "qlora")
+        + ("--strategy fsdp on several GPUs",) * (not strategy.shards_weights or processes == 1),
     )
     if tiled == parts:
         return whole

@@ -199,5 +199,5 @@ def too_little(
         f"Training does not fit in {gib(budget)}. {cause}: "
         f"{gib(footprint.weights)} of weights, {gib(footprint.state)} of gradients and optimizer state, "
         f"and the rest for the longest row ({tokens:,} tokens).",
-        "Raise --max_memory, lower --max_length, take --method qlora, or share the model with --strategy fsdp.",
+        f"Raise --max_memory or lower --max_length{''.join(f', or take {flag}' for flag in footprint.remedies)}.",
     )
