@@ -25,6 +25,6 @@ def warnings(train: Summary, held_out: np.ndarray) -> list[str]:
         lines.append(f"Every row to train on is labelled {'good' if good else 'bad'}: {other}")
     elif max(good, bad) > _TOLERATED * min(good, bad):
         lines.append(f"The classes are unbalanced: {good:,} good and {bad:,} bad rows to train on")
-    if len(set(held_out)) == 1:
+    if good and bad and len(set(held_out)) == 1:
         lines.append("The held-out rows all have one label, so they give no margin. Raise --eval_fraction")
     return lines

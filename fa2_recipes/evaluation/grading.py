@@ -45,7 +45,8 @@ class Grader:
         self.prompts = [list(ids) for ids in dict.fromkeys(tuple(question.prompt_ids) for question in questions)]
         """Each prompt once: several rows may share theirs."""
         cause = "--metric needs rows with a prompt and an answer, and these have none, as in raw text or bad answers."
-        require(bool(questions) or not metrics, cause, "Leave it out: the loss is measured anyway.")
+        fix = "Leave it out: the loss is measured anyway. If other rows have good answers, hold out more."
+        require(bool(questions) or not metrics, cause, fix)
         for metric in metrics:
             rows = zip(questions, self.references, strict=True)
             if not any(metric.fits(Attempt(question, reference, "")) for question, reference in rows):
