@@ -17,6 +17,9 @@ from torch.nn.functional import linear
 
 from fa2_recipes.architecture import replaced_forwards
 from fa2_recipes.fused.linear import Linear, uncovered
+from fa2_recipes.models.eight_bit import EightBitLinear
+
+_QUANTIZED = (Linear4bit, EightBitLinear)
 
 
 def in_place_of_lora(model: nn.Module, dtype: torch.dtype, room: int, *, fused: bool) -> AbstractContextManager[None]:
@@ -31,11 +34,11 @@ def in_place_of_lora(model: nn.Module, dtype: torch.dtype, room: int, *, fused: 
     """
     forwards: dict[nn.Module, Any] = {}
     for layer in (Linear(module) for module in model.modules() if isinstance(module, LoraLayer)):
-        is_plain = type(base := layer.base) in (nn.Linear, Linear4bit) and layer.rank and layer.magnitude is None
+        is_plain = type(base := layer.base) in (nn.Linear, *_QUANTIZED) and layer.rank and layer.magnitude is None
         if not is_plain or any(uncovered([layer])) or layer.module.disable_adapters or layer.module.merged:
             continue
         is_kept = True
-        if isinstance(base, Linear4bit):
+        if isinstance(base, _QUANTIZED):
             is_kept = (room := room - base.in_features * base.out_features * dtype.itemsize) >= 0
         down, up = (half.weight.detach() for half in layer.halves)
         bias = None if base.bias is None else base.bias.detach().to(dtype)
@@ -46,8 +49,9 @@ def in_place_of_lora(model: nn.Module, dtype: torch.dtype, room: int, *, fused: 
 
 
 def _dense(base: Any, dtype: torch.dtype) -> Tensor:
-    weight = base.weight
-    return (dequantize_4bit(weight.data, weight.quant_state) if isinstance(base, Linear4bit) else weight).to(dtype)
+    if isinstance(base, Linear4bit):
+        return dequantize_4bit(base.weight.data, base.weight.quant_state).to(dtype)
+    return (base.dense() if isinstance(base, EightBitLinear) else base.weight).to(dtype)
 
 
 def _product(

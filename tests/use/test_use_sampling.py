@@ -64,11 +64,13 @@ def test_a_group_that_shares_its_prompt_gets_the_answers_of_each_row_alone(model
         ("qwen2", dict(method="qlora", use_rslora=True), 2**30, 14),
         ("llama", dict(method="qlora"), 4 * (128 * 128 + 128 * 64), 14),
         ("llama", dict(method="lora"), 0, 14),
+        ("qwen2", dict(method="lora", frozen_products="fp8"), 4 * 128 * 128, 14),
         ("llama", dict(method="lora", use_dora=True), 2**30, 0),
         ("gpt2", dict(method="lora"), 2**30, 0),
     ],
 )
-def test_the_plain_layers_give_the_logits_of_peft(model_of, family, flags, room, replaced):
+def test_the_plain_layers_give_the_logits_of_peft(model_of, monkeypatch, family, flags, room, replaced):
+    monkeypatch.setattr(hardware, "require_fp8", lambda _: None)  # Generating takes no FP8 product.
     model = models.load(sft.Config(model=model_of(family), **flags), torch.float32).eval()
     precision.set_compute_dtype(model, torch.float32)
     tiny.wake(model)
