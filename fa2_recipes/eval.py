@@ -27,16 +27,15 @@ class Config(ComputeFlags):
     """The text encoding of --data, such as cp1252."""
     answers: int = 16
     """How many prompts each model answers without --metric. 0 gives only the loss."""
-    max_new_tokens: int | None = None
-    """The most tokens in an answer. Default: a grpo run's --max_completion_length, or else 256."""
+    max_new_tokens: int = 256
+    """The most tokens in an answer."""
     json: bool = False
     """Print one JSON object, with every answer, in place of the tables."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.answers >= 0, f"--answers is {self.answers}.", "Give 0 or more.")
-        if self.max_new_tokens is not None:
-            check_generation(self.max_new_tokens)
+        check_generation(self.max_new_tokens)
         is_stray = not self.data and (self.dataset_split or self.columns is not None or self.encoding)
         cause = "--dataset_split, --columns and --encoding describe --data, which is missing."
         require(not is_stray, cause, "Add --data.")
@@ -62,7 +61,7 @@ def main(config: Config) -> None:
     )
     console.say("data", f"{len(rows.rows):,} to score: {rows.source}")
     variants = Variants(run, compute_dtype(run, config.precision))
-    result = measure.evaluate(variants, rows, chosen, config.answers, config.max_new_tokens or run.answer_limit)
+    result = measure.evaluate(variants, rows, chosen, config.answers, config.max_new_tokens)
     if config.json:
         print(json.dumps(result, indent=2))
     else:

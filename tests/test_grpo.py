@@ -165,7 +165,8 @@ def test_a_run_learns_resumes_and_opens_in_the_other_commands(train, flags_for, 
     assert run.series("kl")[0] == 0 < run.series("kl")[-1]
     assert run.series("eval_reward")[-1] > run.series("eval_reward")[0] + 0.08
     said = capsys.readouterr().err
-    assert "Most answers hit the length limit" in said and f"eval --run {run.folder} --metric {LETTERS} number" in said
+    assert "Most answers hit the length limit" in said
+    assert f"eval --run {run.folder} --metric {LETTERS} number --max_new_tokens 3" in said
     report = (run.folder / "report.html").read_text()
     for text in ("Group relative", "Reward: letters", "Reward: number", "Tokens in an answer", "Step 8: ", "(cut off)"):
         assert text in report
@@ -182,7 +183,7 @@ def test_a_run_learns_resumes_and_opens_in_the_other_commands(train, flags_for, 
         return capsys.readouterr().out
 
     brief = dict(run=run.folder, max_new_tokens=3)
-    tuned = json.loads(command(evaluate, run=run.folder, metric=LETTERS, json=True))["models"]["tuned"]
+    tuned = json.loads(command(evaluate, **brief, metric=LETTERS, json=True))["models"]["tuned"]
     assert (tuned["letters"]["rows"], tuned["answer_tokens"]["value"]) == (3, 3)
     assert "Rows scored: 14" in command(evaluate, **brief, data=flags_for()["data"], answers=0)
     command(chat, **brief, prompt="the bird")
@@ -217,6 +218,9 @@ def test_an_evaluation_takes_any_group_size_and_names_a_metric_that_cuts_answers
     run = train(grpo, **flags, max_steps=1, fast=False)
     assert len(run.series("eval_reward_std")) == 2
     assert "--max_new_tokens 2 scores them whole" in capsys.readouterr().err
+    for limit in (1, 2):
+        evaluate.main(evaluate.Config(run=str(run.folder), metric=("number",), max_new_tokens=limit))
+        assert ("--max_new_tokens 2 scores them whole" in capsys.readouterr().err) == (limit == 1)
 
 
 @pytest.mark.parametrize(

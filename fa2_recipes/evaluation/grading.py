@@ -54,8 +54,16 @@ class Grader:
                 example = f"That of {questions[0].where} is {self.references[0][:100]!r}."
                 require(False, f"{cause} {example}", "Take another metric.")
 
-    def warn_of_limits(self, max_new_tokens: int, positions: int) -> None:
-        """Says if some rows cannot be got right in the tokens that there are."""
+    def warn_of_limits(self, max_new_tokens: int, positions: int, sampled: int) -> None:
+        """Says if some rows cannot be got right in the tokens that there are.
+
+        `sampled` is the limit of the answers that training samples, or 0 if it samples none.
+        """
+        if max_new_tokens < sampled:
+            console.warn(
+                f"--metric cuts answers off after {max_new_tokens:,} tokens, and the run trains on up to {sampled:,}. "
+                f"--max_new_tokens {sampled} scores them whole"
+            )
         lengths = [len(question.answer_ids) for question in self.questions]
         if count := sum(length > max_new_tokens for length in lengths):
             console.warn(

@@ -25,7 +25,7 @@ def evaluate(
         questions = [] if run.task == "reward" else list(fitting.values())[:answers]
     grader = Grader(tokenizer, questions, metrics)
     if metrics:
-        grader.warn_of_limits(max_new_tokens, positions(variants.model))
+        grader.warn_of_limits(max_new_tokens, positions(variants.model), run.flags.get("max_completion_length") or 0)
 
     shape = RECIPES[run.task].rows
     figures: dict[str, losses.Figures] = {}

@@ -73,7 +73,7 @@ class TrainedModel:
         *,
         metric: metrics.Given | Iterable[metrics.Given] = (),
         columns: Any = None,
-        max_new_tokens: int | None = None,
+        max_new_tokens: int = 256,
     ) -> dict[str, Any]:
         """The object that `eval --json` prints. Nothing is written to the run's folder.
 
@@ -81,10 +81,9 @@ class TrainedModel:
             data: Anything that a recipe's `data` takes. Default: the run's held-out rows.
             metric: One or several of: a built-in name, "FILE.py:FUNCTION", or the function itself.
             columns: Names the columns of `data`, as in {"prompt": "ticket"}. Default: as in the run.
-            max_new_tokens: The most tokens in an answer. Default: as in `eval`.
+            max_new_tokens: The most tokens in an answer.
         """
         run = self._variants.run
-        max_new_tokens = run.answer_limit if max_new_tokens is None else max_new_tokens
         check_generation(max_new_tokens)
         require(data is not None or columns is None, "`columns` describes `data`, which is missing.", "Give `data`.")
         chosen = metrics.load([metric] if isinstance(metric, str) or callable(metric) else metric, run.task)

@@ -76,11 +76,6 @@ class SavedModel:
         is_changed = self._given.allow_changed_base or self.method != self.flags.get("method")
         return self.step is None and not is_changed
 
-    @property
-    def answer_limit(self) -> int:
-        """The most tokens in an answer that is scored, unless the user says otherwise. GRPO trained at its own."""
-        return self.flags.get("max_completion_length") or 256
-
     def check_base(self) -> None:
         """Sets `base` and `revision` to the model that training began from. Raises if it is gone or has changed."""
         if self.run_folder is not None:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fa2_recipes import console, processes
+from fa2_recipes import processes
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.groups import samples
 from fa2_recipes.config.model import require
@@ -50,10 +50,8 @@ class Evaluations:
         if self._grader:
             cause = "--metric scores generated answers, and this model writes none."
             require(trainer.objective.head == "tokens", cause, "Leave it out.")
-            self._grader.warn_of_limits(self._config.max_new_tokens, positions(trainer.engine.base))
-            if (limit := self._config.max_new_tokens) < (sampled := trainer.objective.answer_tokens):
-                cause = f"--metric cuts answers off after {limit:,} tokens, and the run trains on up to {sampled:,}"
-                console.warn(f"{cause}. --max_new_tokens {sampled} scores them whole")
+            limit, sampled = self._config.max_new_tokens, trainer.objective.answer_tokens
+            self._grader.warn_of_limits(limit, positions(trainer.engine.base), sampled)
 
     def begin(self, step: int | None) -> None:
         """For the first process, once the folder is this run's. `step` is the one that it goes on from."""

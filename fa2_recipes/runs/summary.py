@@ -37,8 +37,9 @@ def show(folder: Path, record: dict[str, Any]) -> None:
         console.say("held out", f"before: {before}; after: {after}")
     hardware.warn_of_unusable_gpu()
     command = "eval" if results["objective"] == "reward" else "chat"
-    if results["eval_after"] and (rewards := record["config"].get("reward")):
-        command, quoted = "eval", f"{quoted} --metric {shlex.join(rewards)}"
+    rewards, limit = record["config"].get("reward"), record["config"].get("max_completion_length")
+    if results["eval_after"] and rewards and limit:
+        command, quoted = "eval", f"{quoted} --metric {shlex.join(rewards)} --max_new_tokens {limit}"
     console.say("next", f"python -m fa2_recipes.{command} --run {quoted}")
     if results["objective"] == "sft":
         start = "--model" if method == "full" else "--adapter"
