@@ -121,7 +121,9 @@ def test_a_copied_recipe_with_a_new_flag_runs_offline_on_an_installed_wheel(tmp_
     built = python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source)
     assert built.returncode == 0, built.stderr
     shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
-    options = dict(cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site"), "HF_HUB_OFFLINE": "1"})
+    # Where DeepSpeed is installed, accelerate imports it, and it warns on stdout unless its accelerator is named.
+    variables = {"PYTHONPATH": str(tmp_path / "site"), "HF_HUB_OFFLINE": "1", "DS_ACCELERATOR": "cpu"}
+    options = dict(cwd=tmp_path, env=os.environ | variables)
 
     assert python("-m", "fa2_recipes", "new", "dpo", "mine.py", **options).returncode == 0
     recipe = (tmp_path / "mine.py").read_text().replace("    beta: float", "    decay: float = 0.0\n    beta: float")
