@@ -9,6 +9,8 @@ import pytest
 import tiny
 import torch
 from test_blocks import FAMILIES, SETTINGS
+from torch.nn.functional import embedding
+from torch.overrides import TorchFunctionMode
 
 from fa2_recipes import dpo, reward, sft
 from fa2_recipes.batching.rows import fetch
@@ -30,6 +32,8 @@ HEADS = {
     "gemma4_text": dict(head_dim=256, global_head_dim=512),
     "gemma4_unified_text": dict(head_dim=256, global_head_dim=512),
     "phi3": dict(head_dim=96),
+    # And the real limit. At a low one, the few values that a rounding carries across it would decide the ratio.
+    "gpt_oss": dict(head_dim=64, swiglu_limit=7.0),
     "qwen3_5_text": QWEN_3_5,
     "qwen3_5_moe_text": QWEN_3_5,
     "qwen3_next": QWEN_3_5,
@@ -60,6 +64,24 @@ def scores_of(trainer, count=ROWS):
         return engine.scores(trainer.model, MicroBatch(rows))
 
 
+class RoutingByToken(TorchFunctionMode):
+    """Inside, a token's id decides its experts. The router still gives their weights.
+
+    A token that one rounding sends to another expert has a larger error than all the others together. Which path that
+    happens to is chance, and would decide the ratio.
+    """
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function is embedding:
+            self.ids, self.vocabulary = args[0].flatten(), len(args[1])
+        if function not in (torch.topk, torch.Tensor.topk):
+            return result
+        draws = torch.rand(self.vocabulary, *args[0].shape[1:], generator=torch.Generator().manual_seed(0))
+        chosen = draws.to(self.ids.device)[self.ids].topk(result.indices.size(-1)).indices
+        return type(result)((args[0].gather(-1, chosen), chosen))
+
+
 def measure(trainer, is_stock):
     """The scores and the gradients of a model that has moved from its start, with the same dropout masks each time."""
     fused, packed = trainer.engine.fused, MicroBatch(fetch(trainer.train_dataset, range(ROWS))).packed
@@ -68,12 +90,16 @@ def measure(trainer, is_stock):
         tiny.leave_to_stock(trainer)
     trainer.engine.use(tiny.roomy(trainer.engine.plan))
     trainer.set_mode(trainer.model, training=True)
-    with exposing.same_dropout(fused, packed, seed=5):
+    with exposing.same_dropout(fused, packed, seed=5), RoutingByToken():
         tiny.step_of(trainer, ROWS)
         tiny.wake(trainer.model)
         scores = scores_of(trainer)
         values = scores["log_probs"][scores["label_mask"]] if "log_probs" in scores else scores["logits"]
         return {"scores": values, "gradients": tiny.step_of(trainer, ROWS)[1]}
+
+
+def measure_all(trainers):
+    return [measure(one, is_stock=at < 2) for at, one in enumerate(trainers)]
 
 
 def assert_within_bound(label, exact, stock, fused):
@@ -91,12 +117,13 @@ def cases():
             yield pytest.param(family, setting, recipe, marks=GPU, id=f"{family}-{setting}-{recipe.__name__[12:]}")
     yield pytest.param("gemma3_text", "dropout", sft, id="here-sft")
     yield pytest.param("qwen3_5_text", "qlora", sft, id="here-delta-net", marks=pytest.mark.slow)
+    yield pytest.param("gpt_oss", "qlora", dpo, id="here-experts", marks=pytest.mark.slow)
     yield pytest.param("llama", "qlora", reward, id="here-reward", marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(("family", "setting", "recipe"), list(cases()))
 def test_each_family_and_setting(three_ways, family, setting, recipe):
-    found = [measure(one, at < 2) for at, one in enumerate(three_ways(recipe, family, **SETTINGS[setting]))]
+    found = measure_all(three_ways(recipe, family, **SETTINGS[setting]))
     for name in found[0]:
         assert_within_bound(f"{family} {setting} {recipe.__name__[12:]} {name}", *(one[name] for one in found))
 
@@ -104,7 +131,7 @@ def test_each_family_and_setting(three_ways, family, setting, recipe):
 @GPU
 @pytest.mark.parametrize(("method", "rank"), [("qlora", 16), ("lora", 16), ("qlora", 8), ("qlora", 32)])
 def test_a_larger_llama(three_ways, method, rank):
-    found = [measure(one, at < 2) for at, one in enumerate(three_ways(sft, shape=LARGER, method=method, lora_r=rank))]
+    found = measure_all(three_ways(sft, shape=LARGER, method=method, lora_r=rank))
     for name in found[0]:
         assert_within_bound(f"larger llama {method} rank {rank} {name}", *(one[name] for one in found))
 

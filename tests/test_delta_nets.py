@@ -3,6 +3,7 @@
 test_blocks.py has the loss and the gradients of each family under each setting.
 """
 
+import inspect
 import weakref
 
 import multimodal
@@ -33,7 +34,7 @@ from triton.runtime.jit import KernelInterface
 from trl.kernels import tree_gated_delta_rule
 
 from fa2_recipes.fused import attending, delta_kernels, sizes
-from fa2_recipes.ops import rotary
+from fa2_recipes.ops import short_conv, short_conv_input
 
 FAMILY = "qwen3_5_text"
 CPU, ON_GPU = torch.device("cpu"), torch.cuda.is_available()
@@ -149,8 +150,8 @@ def unlaunched(monkeypatch):
             monkeypatch.setattr(tree_gated_delta_rule, name, Unlaunched())
     monkeypatch.setattr(tree_gated_delta_rule, "IS_NVIDIA_HOPPER", False)
     monkeypatch.setattr(tree_gated_delta_rule, "check_shared_mem", lambda *_: True)
-    for name in ("forward", "backward"):
-        monkeypatch.setattr(rotary, name, lambda *_: None)
+    for module, name in ((short_conv, "forward"), (short_conv, "backward"), (short_conv_input, "fill")):
+        monkeypatch.setattr(module, name, lambda *_: None)
 
 
 class Unlaunched:
@@ -199,10 +200,20 @@ def test_the_block_keeps_what_it_says(flags_for, model_of, monkeypatch, request)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("values", [16, 32, 48])
 def test_the_kernels_pass_their_trial_at_the_published_shapes(dtype, values):
-    obstacle = delta_nets.trial(delta.Heads(16, values, 128, 128), 4, dtype)
-    if obstacle and "Hopper" in obstacle:
-        pytest.skip(obstacle)
-    assert obstacle is None
+    assert delta_nets.trial(delta.Heads(16, values, 128, 128), 4, dtype) is None
+
+
+def test_each_setting_for_hopper_is_one_of_trls(monkeypatch):
+    kernels = [getattr(tree_gated_delta_rule, name) for name in delta_kernels.HOPPER_SETTINGS]
+    source = inspect.getsource(tree_gated_delta_rule)
+    monkeypatch.setattr(tree_gated_delta_rule, "IS_NVIDIA_HOPPER", True)
+    for kernel, wanted in zip(kernels, delta_kernels.HOPPER_SETTINGS.values(), strict=True):
+        assert wanted.keys() <= kernel.configs[0].all_kwargs().keys()
+        monkeypatch.setattr(kernel, "configs", kernel.configs)
+
+    assert delta_kernels.skip_tuning() and "not TRITON_ABOVE_3_7_1" in source
+    # Without a GPU, TRL leaves out the settings that need much shared memory.
+    assert [len(kernel.configs) for kernel in kernels].count(1) >= (len(kernels) if ON_GPU else len(kernels) - 2)
 
 
 @pytest.mark.parametrize("path", ["fused", pytest.param("packed", marks=pytest.mark.slow)])
@@ -231,8 +242,7 @@ def test_changing_one_row_changes_no_other(flags_for, model_of, path, precision)
     if path == "packed":
         engine.step_down("for the test")
     assert engine.route.path == path
-    # TRL refuses some versions of Triton on Hopper.
-    assert precision == "fp32" or engine.delta.obstacle is None or "Hopper" in engine.delta.obstacle
+    assert precision == "fp32" or engine.delta.obstacle is None
 
     def text(first, length):
         # The first token fixes a row's place in the micro-batch.

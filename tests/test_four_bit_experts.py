@@ -36,9 +36,11 @@ def load(folder):
     return models.load(cli.parse(sft.Config, ["--model", folder, "--data", "none"]), torch.bfloat16)
 
 load(sys.argv[1])
-before = resident("VmRSS")
+# The peak starts again here, so that it leaves out the libraries' start.
+open("/proc/self/clear_refs", "wb", buffering=0).write(b"5")
+before, reserved = resident("VmRSS"), torch.cuda.memory_reserved()
 load(sys.argv[2])
-print(torch.cuda.max_memory_reserved() if torch.cuda.is_available() else 0, resident("VmHWM") - before)
+print(torch.cuda.max_memory_reserved() - reserved, resident("VmHWM") - before)
 """
 
 
@@ -176,7 +178,8 @@ def test_the_dense_model_is_never_whole_in_memory(model_of, tmp_path, _device):
 
     assert ended.returncode == 0, ended.stderr
     dense = (tmp_path / "large/model.safetensors").stat().st_size
-    assert all(int(peak) < 0.65 * dense for peak in ended.stdout.split())
+    on_gpu, on_host = (int(peak) / dense for peak in ended.stdout.split()[-2:])
+    assert on_gpu < 0.65 and on_host < 0.65, (on_gpu, on_host)
 
 
 @pytest.mark.slow

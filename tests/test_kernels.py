@@ -8,13 +8,14 @@ import pytest
 import torch
 from bitsandbytes.functional import quantize_4bit
 from tiny import attend_with_logsumexp, distance
+from torch.nn.functional import conv1d, normalize, silu
 from torch.nn.functional import gelu as torch_gelu
 from torch.nn.functional import rms_norm as torch_rms_norm
-from torch.nn.functional import silu
 
 pytest.importorskip("triton")
 from fa2_recipes.attention.backends import Options
 from fa2_recipes.attention.layout import Layout
+from fa2_recipes.attention.tree import Tree
 from fa2_recipes.ops import (
     attention_backward,
     attention_forward,
@@ -33,6 +34,8 @@ from fa2_recipes.ops import (
     routed_glu,
     row_sums,
     segments,
+    short_conv,
+    short_conv_input,
     tiles,
     transpose,
 )
@@ -407,3 +410,39 @@ def test_transposing(device):
         whole = source.new_zeros(272, 200)
         copy(source, whole[:, 16:160])
         assert torch.equal(whole[:, 16:160], source.T) and whole.count_nonzero() == source.numel()
+
+
+@pytest.mark.parametrize(("heads", "size", "values", "width"), [(2, 10, 26, 4), (1, 128, 256, 3)])
+def test_short_conv(matrix, heads, size, values, width):
+    # Twelve sequences go on from tokens 15 to 17 of the first, which lie in two blocks. One is a single token.
+    lengths, keys = [20, *[3, 1, 2] * 4, 9], [np.arange(20)]
+    for at, own in enumerate(lengths[1:]):
+        start = sum(lengths[: at + 1])
+        keys.append(np.concatenate([np.arange(16 + at % 3 if at < 12 else 0), np.arange(start, start + own)]))
+    tokens, widths = sum(lengths), [heads * size, heads * size, values]
+    indices = short_conv_input.indices(Tree(Layout(lengths, keys, torch.device(DEVICE))).windows(width))
+    reads = short_conv_input.Reads(*(torch.from_numpy(one).to(DEVICE) for one in indices))
+    x, weight = matrix(sum(widths), tokens), matrix(width, sum(widths)).contiguous()
+    shapes = [(tokens, heads, size), (tokens, heads, size), (tokens, 1, values)]
+    grads = [torch.randn(shape, device=DEVICE).to(x.dtype) for shape in shapes]
+    exact = [one.double().requires_grad_() for one in (x, weight)]
+    sums = [
+        conv1d(exact[0][places].T, exact[1][:, None], padding=width - 1, groups=len(weight)).T[: len(places)][-own:]
+        for places, own in zip(keys, lengths, strict=True)
+    ]
+    query, key, value = (
+        one.view(shape) for one, shape in zip(silu(torch.cat(sums)).split(widths, 1), shapes, strict=True)
+    )
+    wanted = [normalize(query, dim=2), normalize(key, dim=2), value]
+    torch.autograd.backward(wanted, [grad.double() for grad in grads])
+    for forward, backward, fill in (
+        (short_conv.forward_reference, short_conv.backward_reference, short_conv_input.reference),
+        (short_conv.forward_kernel, short_conv.backward_kernel, short_conv_input.kernel),
+    ):
+        parts, d_sums, dx = [x.new_empty(shape) for shape in shapes], x.new_empty(x.shape), x.new_empty(x.shape)
+        forward(x, weight, reads.windows, parts)
+        d_weight = backward(x, weight, reads.windows, grads, d_sums, True)
+        assert backward(x, weight, reads.windows, grads, d_sums.zero_(), False) is None
+        fill(d_sums, weight, reads, dx)
+        for ours, theirs in zip([*parts, dx, d_weight], [*wanted, *(one.grad for one in exact)], strict=True):
+            assert_close(ours, theirs)

@@ -57,7 +57,6 @@ class DeltaNets:
         """Why the kernels cannot serve this model on this machine, or None."""
         if obstacle := _machine_obstacle(dtype):
             return obstacle
-        console.say("delta net", "tuning and checking TRL's kernels, which takes minutes until Triton has cached them")
         return trial(delta.Heads.of(self._config), self._config.linear_conv_kernel_dim, dtype)
 
     def forwards(self) -> dict[nn.Module, Callable[..., Tensor]]:
@@ -113,10 +112,13 @@ def _machine_obstacle(dtype: torch.dtype) -> str | None:
 def trial(heads: delta.Heads, width: int, dtype: torch.dtype) -> str | None:
     """Runs both passes of the kernels beside the PyTorch scan, and says what went wrong, if anything.
 
-    The kernels tune themselves here, once for each shape of heads, so the run uses the very code that was compared.
+    The kernels get their settings here, once for each shape of heads, so the run uses the code that was compared.
     """
+    from fa2_recipes.fused import delta_kernels
     from fa2_recipes.ops.dispatch import KERNEL_ERRORS
 
+    if not delta_kernels.skip_tuning():
+        console.say("delta net", "tuning and checking TRL's kernels, which takes minutes until Triton has cached them")
     layout = probe()
     inputs, d_out = probe_inputs(heads, width, sum(layout.query_lengths), dtype)
 

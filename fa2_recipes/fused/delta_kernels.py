@@ -1,4 +1,4 @@
-"""A gated delta net's convolution and scan by TRL's Triton kernels, which take a tree of segments."""
+"""A gated delta net's scan by TRL's Triton kernels, which take a tree of segments, and its convolution by ours."""
 
 import functools
 from typing import Any
@@ -6,62 +6,86 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from trl.kernels.tree_gated_delta_rule import TreeConv1d, TreeGatedDeltaRule, tree_plan
+from trl.kernels import tree_gated_delta_rule
+from trl.kernels.tree_gated_delta_rule import TreeGatedDeltaRule, tree_plan
 
 from fa2_recipes.attention.delta import CHUNK, Heads
 from fa2_recipes.attention.layout import Layout, upload
 from fa2_recipes.attention.tree import Tree
-from fa2_recipes.ops import rms_norm, rotary
+from fa2_recipes.ops import short_conv, short_conv_input
+from fa2_recipes.ops.short_conv_input import Reads
 
-# What transformers adds to the squared length of a query or a key.
-_EPS = 1e-6
 # A launch has a program for each segment and head, and CUDA allows 65,535 on that axis.
 _MOST_SEGMENTS = 512
+# The fastest of TRL's settings for each large kernel, on an H100 with 11,000 tokens and heads of 128.
+HOPPER_SETTINGS = {
+    "chunk_gated_delta_rule_fwd_kkt_solve_kernel": {"BK": 64, "num_warps": 1},
+    "recompute_w_u_fwd_kernel": {"num_warps": 4, "num_stages": 3},
+    "chunk_gated_delta_rule_fwd_kernel_h_blockdim64": {"BV": 64, "num_warps": 4, "num_stages": 2},
+    "chunk_fwd_kernel_o": {"BK": 64},
+    "chunk_bwd_kernel_dv_local": {"num_warps": 2, "num_stages": 2},
+    "chunk_gated_delta_rule_bwd_kernel_dhu_blockdim64": {"BV": 32, "num_warps": 4, "num_stages": 2},
+    "chunk_bwd_kernel_dqkwg": {"num_warps": 4, "num_stages": 2},
+    "prepare_wy_repr_bwd_kernel": {"num_warps": 4, "num_stages": 3},
+}
+
+
+def skip_tuning() -> bool:
+    """Leaves each kernel one setting where the fastest is known, and says whether it is. Tuning takes minutes."""
+    if tree_gated_delta_rule.IS_NVIDIA_HOPPER:
+        for name, wanted in HOPPER_SETTINGS.items():
+            kernel = getattr(tree_gated_delta_rule, name)
+            kernel.configs = [
+                one for one in kernel.configs if wanted.items() <= one.all_kwargs().items()
+            ] or kernel.configs
+    return tree_gated_delta_rule.IS_NVIDIA_HOPPER
 
 
 def scan(qkv: Tensor, weight: Tensor, decay: Tensor, beta: Tensor, heads: Heads, layout: Layout) -> Tensor:
     """As `attention.delta.reference`."""
-    plan, windows = _plan(layout, weight.size(2))
+    plan, reads = _plan(layout, weight.size(2))
     # Autograd undoes these views with views. For an index it would fill a new tensor.
-    mixed = TreeConv1d.apply(qkv.T.unsqueeze(0), weight.squeeze(1), None, windows, plan["tree_cu_seqlens_q"], True, 1)
-    inputs = (one.unsqueeze(0) for one in (*_Split.apply(mixed.squeeze(0).T, heads), decay, beta))
-    return TreeGatedDeltaRule.apply(*inputs, plan, heads.key_size**-0.5, False).squeeze(0)
+    inputs = (one.unsqueeze(0) for one in (*_Convolution.apply(qkv, weight.squeeze(1), heads, reads), decay, beta))
+    return _Rule.apply(*inputs, plan, heads.key_size**-0.5, False).squeeze(0)
 
 
-class _Split(torch.autograd.Function):
-    """Contiguous queries, keys and values, the first two of length 1.
+class _Rule(TreeGatedDeltaRule):
+    """On Hopper, TRL refuses this backward pass with every Triton that miscompiles it for some size of head.
 
-    TRL would copy them first, and then tune its own norm again for each new range of token counts.
+    Here the self-check decides. It has compared this very kernel with the PyTorch scan, for the model's own heads.
     """
 
     @staticmethod
-    def forward(ctx: Any, mixed: Tensor, heads: Heads) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(mixed)
-        ctx.heads, (*sources, value) = heads, heads.split(mixed)
-        results = [source.new_empty(source.shape) for source in sources]
-        for source, result in zip(sources, results, strict=True):
-            rotary.forward(source, None, _unit_length(heads.key_size, mixed.device), result)
-        return *results, value.clone(memory_format=torch.contiguous_format)
+    def backward(ctx: Any, d_out: Tensor) -> Any:
+        is_trusted, tree_gated_delta_rule.TRITON_ABOVE_3_7_1 = tree_gated_delta_rule.TRITON_ABOVE_3_7_1, True
+        try:
+            return TreeGatedDeltaRule.backward(ctx, d_out)
+        finally:
+            tree_gated_delta_rule.TRITON_ABOVE_3_7_1 = is_trusted
+
+
+class _Convolution(torch.autograd.Function):
+    """Gives the scan's queries, keys and values in one pass. TRL's convolution would need three more."""
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        heads, (mixed,) = ctx.heads, ctx.saved_tensors
-        d_mixed = torch.empty_like(mixed)
-        *targets, d_value = heads.split(d_mixed)
-        for grad, source, target in zip(grads, heads.split(mixed), targets, strict=False):
-            rotary.backward(grad.contiguous(), source, None, _unit_length(heads.key_size, mixed.device), target)
-        d_value.copy_(grads[2])
-        return d_mixed, None
+    def forward(ctx: Any, qkv: Tensor, weight: Tensor, heads: Heads, reads: Reads) -> tuple[Tensor, ...]:
+        qkv = qkv if qkv.stride(1) == 1 else qkv.contiguous()
+        ctx.save_for_backward(qkv, weight)
+        ctx.reads, parts = reads, tuple(qkv.new_empty(part.shape) for part in heads.split(qkv))
+        short_conv.forward(qkv, weight, reads.windows, parts)
+        return parts
 
-
-@functools.cache
-def _unit_length(size: int, device: torch.device) -> rms_norm.Norm:
-    """The RMS norm that gives a vector the length 1."""
-    return rms_norm.Norm(torch.full((size,), size**-0.5, dtype=torch.float32, device=device), _EPS / size)
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (qkv, weight), parts = ctx.saved_tensors, [grad.contiguous() for grad in grads]
+        d_sums, d_qkv = qkv.new_empty(qkv.shape), qkv.new_empty(qkv.shape)
+        d_weight = short_conv.backward(qkv, weight, ctx.reads.windows, parts, d_sums, ctx.needs_input_grad[1])
+        short_conv_input.fill(d_sums, weight, ctx.reads, d_qkv)
+        return d_qkv, d_weight, None, None
 
 
 @functools.lru_cache(maxsize=1)
-def _plan(layout: Layout, width: int) -> tuple[dict[str, Any], Tensor]:
+def _plan(layout: Layout, width: int) -> tuple[dict[str, Any], Reads]:
     """The kernels' indices, for all layers. They are made on the host: on a GPU, that would wait for its queue."""
     tree = Tree(layout)
     plan = tree_plan(
@@ -76,4 +100,5 @@ def _plan(layout: Layout, width: int) -> tuple[dict[str, Any], Tensor]:
     launches = (part for level in plan.pop("tree_levels") for part in level.split(_MOST_SEGMENTS))
     levels = [upload(part.numpy(), layout.device) for part in launches]
     on_device = {name: upload(values.numpy(), layout.device) for name, values in plan.items()}
-    return on_device | {"tree_levels": levels}, upload(tree.windows(width).astype(np.int32), layout.device)
+    reads = Reads(*(upload(one, layout.device) for one in short_conv_input.indices(tree.windows(width))))
+    return on_device | {"tree_levels": levels}, reads

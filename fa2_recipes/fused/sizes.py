@@ -54,11 +54,11 @@ def attention_grads(queries: int, keys: int, units: Units) -> float:
 
 
 def delta_scan(heads: Heads, units: Units) -> tuple[float, float]:
-    """What TRL's convolution and scan keep, with their output, and what their backward pass adds to that."""
+    """What the convolution and TRL's scan keep, with their output, and what their backward pass adds to that."""
     keys, _, values = heads.widths
     state, keys_by_value = values * heads.key_size, heads.values * heads.key_size
-    # The convolution's output, its contiguous copy, each chunk's triangular matrix, and the gates with their inputs.
-    kept = units.value * (2 * sum(heads.widths) + values + (CHUNK + 1) * heads.values) + 12 * heads.values
+    # The convolution's output, each chunk's triangular matrix, and the gates with their inputs.
+    kept = units.value * (sum(heads.widths) + values + (CHUNK + 1) * heads.values) + 12 * heads.values
     # Each chunk has a state and its gradient. A segment, taken as 128 tokens, adds half a chunk and a state in fp32.
     states = 2 * units.value * state * (1 / CHUNK + 1 / 256) + 4 * state / 128
     return kept, states + units.value * (6 * values + 3 * keys_by_value + 3 * keys)
