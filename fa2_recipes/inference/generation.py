@@ -3,7 +3,7 @@
 import gc
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,7 @@ from transformers import (
 )
 
 from fa2_recipes import architecture, console, data, hardware, processes
-from fa2_recipes.inference import batches
+from fa2_recipes.inference import batches, replay
 from fa2_recipes.inference.sampling import Sampler
 from fa2_recipes.precision.policy import without_input_copies
 
@@ -144,7 +144,9 @@ def _continued(model: Any, prompts: list[list[int]], settings: GenerationConfig,
     inputs = _padded(prompts, settings.pad_token_id)
     if (cache := _shared_cache(model, prompts, settings.pad_token_id)) is not None:
         inputs["cache"] = cache
-    output = model.generate(**inputs, generation_config=settings, **options)
+    replays = replay.suits(settings.max_new_tokens) and not options["synced_gpus"]
+    with replay.decoding(model, settings.max_new_tokens) if replays else nullcontext():
+        output = model.generate(**inputs, generation_config=settings, **options)
     return output[:, inputs["input_ids"].size(1) :].tolist()
 
 
