@@ -52,6 +52,7 @@ def main(config: Config) -> None:
     from fa2_recipes.batching import stand_ins
     from fa2_recipes.execution import memory, route
     from fa2_recipes.models.loading import trainable_skeleton
+    from fa2_recipes.objectives.rollouts import require_room
     from fa2_recipes.precision.policy import DTYPES
 
     objective = objectives.named(config.task, recipe)
@@ -60,6 +61,8 @@ def main(config: Config) -> None:
     way = route.choose(model, config, objective)
     console.say("path", str(way))
     datasets = [dataset for dataset in (rows.train, rows.eval) if dataset is not None]
+    if objective.answers:
+        require_room(model, datasets, objective.answer_tokens)
     datasets = stand_ins.of(datasets, objective, recipe.batch_size)
     dtype = DTYPES.get(config.precision, torch.bfloat16)
     footprint, workload = memory.needs(model, recipe, objective, way, dtype, datasets, config.processes)

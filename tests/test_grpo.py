@@ -154,7 +154,7 @@ def test_each_prompt_is_computed_once_in_sampling_and_in_training(flags_for):
     assert [len(batch.rows) for batch in ours.engine.split(rows[-GROUP:])] == [2, 2]
 
 
-def test_a_run_learns_resumes_and_opens_in_the_other_commands(train, flags_for, tmp_path, capsys):
+def test_a_run_learns_resumes_and_opens_in_the_other_commands(model_of, train, flags_for, tmp_path, capsys):
     flags = dict(max_steps=8, save_steps=4, learning_rate=1e-2, beta=0.01, max_completion_length=3, batch_size=32)
     flags |= dict(reward=[LETTERS, "number"], num_generations=8, num_generations_eval=8, load_best_model_at_end=True)
     run = train(grpo, **flags, save_total_limit=9)
@@ -193,6 +193,7 @@ def test_a_run_learns_resumes_and_opens_in_the_other_commands(train, flags_for, 
     assert (tmp_path / "exported/adapter_model.safetensors").exists()
     sample = dict(task="grpo", model=flags_for()["model"])
     assert "<|im_start|>assistant\n\nreference: " in command(preview, **sample)
+    sample["model"] = model_of("llama", max_position_embeddings=2**15)
     short, long = (command(plan, **sample, num_generations=32, beta=0, max_completion_length=n) for n in (8, 30_000))
     assert "longer row" in long and "Memory per GPU" in short != long
 
@@ -263,6 +264,20 @@ def test_rows_that_cannot_be_scored_are_refused_before_training(train, tmp_path,
     with pytest.raises(InputError, match=cause):
         train(grpo, data=tmp_path / "few.jsonl", **changes)
     assert not (tmp_path / "run/run.json").exists()
+
+
+@pytest.mark.parametrize("flag", ["reward", "metric"])
+def test_a_function_that_cannot_be_called_is_refused_before_the_model_loads(train, tmp_path, monkeypatch, flag):
+    (tmp_path / "own.py").write_text("def score(completions, truth): ...")
+    monkeypatch.delattr(models, "load")
+    with pytest.raises(InputError, match="cannot be called: missing a required argument: 'truth'"):
+        train(grpo, **{flag: f"{tmp_path}/own.py:score"})
+
+
+def test_plan_refuses_the_answer_limit_that_the_run_would(model_of, rows_of):
+    flags = tiny.argv(model=model_of("llama"), data=rows_of("sft"), task="grpo", max_completion_length=510)
+    with pytest.raises(InputError, match="of the model's positions"):
+        plan.main(cli.parse(plan.Config, flags))
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def attempts(tokenizer: Any, questions: Sequence[data.Question], answers: Sequen
 
 
 class Grader:
-    """Refuses at once a metric that fits none of the references."""
+    """Refuses at once a metric that cannot be called, or that fits none of the references."""
 
     def __init__(self, tokenizer: Any, questions: Sequence[data.Question], metrics: Sequence[Metric]) -> None:
         self._tokenizer, self.questions, self.metrics = tokenizer, questions, metrics
@@ -47,9 +47,10 @@ class Grader:
         cause = "--metric needs rows with a prompt and an answer, and these have none, as in raw text or bad answers."
         fix = "Leave it out: the loss is measured anyway. If other rows have good answers, hold out more."
         require(bool(questions) or not metrics, cause, fix)
+        rows = [Attempt(*row, "") for row in zip(questions, self.references, strict=True)]
         for metric in metrics:
-            rows = zip(questions, self.references, strict=True)
-            if not any(metric.fits(Attempt(question, reference, "")) for question, reference in rows):
+            metric.check(rows)
+            if not any(map(metric.fits, rows)):
                 cause = f"--metric {metric.name} needs references that hold {metric.needs}, and none does."
                 example = f"That of {questions[0].where} is {self.references[0][:100]!r}."
                 require(False, f"{cause} {example}", "Take another metric.")

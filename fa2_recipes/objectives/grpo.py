@@ -8,17 +8,16 @@ import trl
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from fa2_recipes.batching.rows import CHAT, IGNORED, Row, longest
+from fa2_recipes.batching.rows import CHAT, IGNORED, Row
 from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.config import TrainConfig, trl_fields
 from fa2_recipes.config.groups import SAMPLER_GAP
 from fa2_recipes.config.model import require
 from fa2_recipes.config.objective import Objective
 from fa2_recipes.execution.runner import Scores
-from fa2_recipes.inference.generation import positions
 from fa2_recipes.objectives import advantages
 from fa2_recipes.objectives.reference import Start
-from fa2_recipes.objectives.rollouts import Rewards, Rollout, RolloutLoop
+from fa2_recipes.objectives.rollouts import Rewards, Rollout, RolloutLoop, require_room
 from fa2_recipes.objectives.weighting import counted
 from fa2_recipes.training.loop import Step, is_extreme
 
@@ -151,8 +150,4 @@ def _check(model: nn.Module, args: Any, recipe: TrainConfig, kwargs: dict[str, A
     fix = "Sample from all tokens, or give --vllm_importance_sampling_correction false."
     require(not (args.use_vllm and args.vllm_importance_sampling_correction and is_filtered), cause, fix)
     datasets = (kwargs.get("train_dataset"), kwargs.get("eval_dataset"))
-    prompt = max((longest(rows, 1)[0].length for rows in datasets if rows is not None), default=0)
-    room, limit = positions(model) - prompt, args.max_completion_length
-    cause = f"The longest prompt has {prompt:,} tokens, which leaves {room:,} of the model's positions for an answer."
-    fix = f"Give --max_completion_length {room} or less, or drop the long prompts with a lower --max_length."
-    require(limit is not None and limit <= room, cause, fix)
+    require_room(model, [rows for rows in datasets if rows is not None], args.max_completion_length)

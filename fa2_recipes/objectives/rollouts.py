@@ -10,7 +10,8 @@ import torch
 from datasets import Dataset
 
 from fa2_recipes import console, processes
-from fa2_recipes.batching.rows import Row, Steps
+from fa2_recipes.batching.rows import Row, Steps, longest
+from fa2_recipes.config.model import require
 from fa2_recipes.errors import GuardError, InputError
 from fa2_recipes.inference import batches, generation, plain_layers
 from fa2_recipes.inference.generation import Answer
@@ -39,6 +40,15 @@ class Rollout:
     log_probs: list[float]
     """Those of `ids`, as the sampler computed them."""
     scores: list[float | None] = dataclasses.field(default_factory=list)
+
+
+def require_room(model: Any, prompts: Sequence[Dataset], limit: int | None) -> None:
+    """Refuses answers of `limit` tokens if the model has no positions for them after the longest prompt."""
+    prompt = max((longest(rows, 1)[0].length for rows in prompts), default=0)
+    room = generation.positions(model) - prompt
+    cause = f"The longest prompt has {prompt:,} tokens, which leaves {room:,} of the model's positions for an answer."
+    fix = f"Give --max_completion_length {room} or less, or drop the long prompts with a lower --max_length."
+    require(limit is not None and limit <= room, cause, fix)
 
 
 class RolloutLoop(TrlLoop):

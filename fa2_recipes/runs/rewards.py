@@ -44,6 +44,7 @@ class RowRewards(Rewards):
         rows = [Attempt(one, grading.reference_of(self._tokenizer, one), "") for one in questions]
         fix = "Name the column that holds them with --columns answer=COLUMN, or take another reward."
         for metric in self._scorers:
+            metric.check(rows)
             cause = f"--reward {metric.name} needs references that hold {metric.needs}, and none does."
             require(any(map(metric.fits, rows)), f"{cause} {_example(rows[0])}", fix)
         # tool_call also scores a reference in words, where any call is wrong.

@@ -47,7 +47,8 @@ def from_file(file: str, name: str, flag: str) -> Metric:
 
 def of_function(function: Callable[..., Any], name: str, flag: str, path: Path | None = None) -> Metric:
     """`flag` is what the messages call it: metric or reward."""
-    return Metric(name, _Function(function, name, flag, path).score)
+    own = _Function(function, name, flag, path)
+    return Metric(name, own.score, check=own.check)
 
 
 class _Function:
@@ -58,8 +59,8 @@ class _Function:
         self._takes_messages = False
 
     def score(self, attempts: Sequence[Attempt]) -> Scores:
-        columns = list(dict.fromkeys(name for attempt in attempts for name in attempt.question.columns))
-        self._check_signature(self._keywords(attempts[:1], columns))
+        self.check(attempts)
+        columns = _columns(attempts)
         result = self._outcome(attempts, columns)
         if isinstance(result, BaseException) and not self._takes_messages and _WANTS_MESSAGES.search(str(result)):
             # TRL passes text or messages, depending on the data set, so functions of both kinds exist.
@@ -93,7 +94,8 @@ class _Function:
         takes_all = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
         return {name: value for name, value in keywords.items() if takes_all or name in parameters}
 
-    def _check_signature(self, keywords: dict[str, list[Any]]) -> None:
+    def check(self, attempts: Sequence[Attempt]) -> None:
+        keywords = self._keywords(attempts[:1], _columns(attempts))
         try:
             inspect.signature(self._function).bind(**self._taken(keywords))
         except TypeError as error:
@@ -136,6 +138,10 @@ class _Function:
         cause = f"{self._title} gave {value!r:.60} for {attempt.question.where}."
         require(abs(number) < 1e100, cause, f"Return a finite number. {self._none}")
         return number
+
+
+def _columns(attempts: Sequence[Attempt]) -> list[str]:
+    return list(dict.fromkeys(name for attempt in attempts for name in attempt.question.columns))
 
 
 def _told(error: BaseException, path: Path | None) -> str:

@@ -31,6 +31,8 @@ class Metric:
     """What some reference must hold for the metric to mean anything, as in "a number"."""
     fits: Callable[[Attempt], bool] = lambda _: True
     """Whether a row's reference holds that."""
+    check: Callable[[Sequence[Attempt]], None] = lambda _: None
+    """Raises if `score` could not be called on these rows. It needs no replies."""
 
 
 def of_texts(name: str, compare: Callable[[str, str], bool | None], needs: str) -> Metric:
