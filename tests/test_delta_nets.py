@@ -3,7 +3,6 @@
 test_blocks.py has the loss and the gradients of each family under each setting.
 """
 
-import inspect
 import weakref
 
 import multimodal
@@ -148,8 +147,10 @@ def unlaunched(monkeypatch):
     for name, kernel in vars(tree_gated_delta_rule).items():
         if isinstance(kernel, KernelInterface):
             monkeypatch.setattr(tree_gated_delta_rule, name, Unlaunched())
-    monkeypatch.setattr(tree_gated_delta_rule, "IS_NVIDIA_HOPPER", False)
-    monkeypatch.setattr(tree_gated_delta_rule, "check_shared_mem", lambda *_: True)
+    # As with a Triton that TRL itself refuses.
+    monkeypatch.setattr(tree_gated_delta_rule, "IS_NVIDIA_HOPPER", True)
+    monkeypatch.setattr(tree_gated_delta_rule, "TRITON_ABOVE_3_7_1", False)
+    monkeypatch.setitem(delta_kernels._Rule._REPLACED, "check_shared_mem", lambda *_: True)
     for module, name in ((short_conv, "forward"), (short_conv, "backward"), (short_conv_input, "fill")):
         monkeypatch.setattr(module, name, lambda *_: None)
 
@@ -205,13 +206,12 @@ def test_the_kernels_pass_their_trial_at_the_published_shapes(dtype, values):
 
 def test_each_setting_for_hopper_is_one_of_trls(monkeypatch):
     kernels = [getattr(tree_gated_delta_rule, name) for name in delta_kernels.HOPPER_SETTINGS]
-    source = inspect.getsource(tree_gated_delta_rule)
     monkeypatch.setattr(tree_gated_delta_rule, "IS_NVIDIA_HOPPER", True)
     for kernel, wanted in zip(kernels, delta_kernels.HOPPER_SETTINGS.values(), strict=True):
         assert wanted.keys() <= kernel.configs[0].all_kwargs().keys()
         monkeypatch.setattr(kernel, "configs", kernel.configs)
 
-    assert delta_kernels.skip_tuning() and "not TRITON_ABOVE_3_7_1" in source
+    assert delta_kernels.skip_tuning()
     # Without a GPU, TRL leaves out the settings that need much shared memory.
     assert [len(kernel.configs) for kernel in kernels].count(1) >= (len(kernels) if ON_GPU else len(kernels) - 2)
 

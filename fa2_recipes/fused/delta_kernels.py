@@ -1,7 +1,7 @@
 """A gated delta net's scan by TRL's Triton kernels, which take a tree of segments, and its convolution by ours."""
 
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -50,18 +50,25 @@ def scan(qkv: Tensor, weight: Tensor, decay: Tensor, beta: Tensor, heads: Heads,
 
 
 class _Rule(TreeGatedDeltaRule):
-    """On Hopper, TRL refuses this backward pass with every Triton that miscompiles it for some size of head.
+    """TRL's scan, with two names of its module replaced for the backward pass."""
 
-    Here the self-check decides. It has compared this very kernel with the PyTorch scan, for the model's own heads.
-    """
+    _REPLACED: ClassVar[dict[str, Any]] = {
+        # On Hopper, TRL refuses every Triton that miscompiles this pass for some size of head. Here the self-check
+        # decides: it has compared this very kernel with the PyTorch scan, for the model's own heads.
+        "TRITON_ABOVE_3_7_1": True,
+        # It asks the driver, which takes a millisecond, three times in each layer.
+        "check_shared_mem": functools.cache(tree_gated_delta_rule.check_shared_mem),
+    }
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Any:
-        is_trusted, tree_gated_delta_rule.TRITON_ABOVE_3_7_1 = tree_gated_delta_rule.TRITON_ABOVE_3_7_1, True
+        names = vars(tree_gated_delta_rule)
+        own = {name: names[name] for name in _Rule._REPLACED}
+        names.update(_Rule._REPLACED)
         try:
             return TreeGatedDeltaRule.backward(ctx, d_out)
         finally:
-            tree_gated_delta_rule.TRITON_ABOVE_3_7_1 = is_trusted
+            names.update(own)
 
 
 class _Convolution(torch.autograd.Function):

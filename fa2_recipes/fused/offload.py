@@ -13,6 +13,10 @@ class Offloader:
         self._device = device
         self._stack: list[Tensor] = []
         self._source: Tensor | None = None
+        if device.type == "cuda":
+            # Made once: finding the stream and making an event take the host longer than starting a copy.
+            self._main, self._side = torch.cuda.current_stream(device), _side_stream(device)
+            self._written, self._copied = torch.cuda.Event(), torch.cuda.Event()
 
     def push(self, tensor: Tensor) -> int:
         """Starts the copy to the host. Returns the number by which `pop` gives the tensor back."""
@@ -35,7 +39,7 @@ class Offloader:
     def wait(self) -> None:
         """Makes later kernels wait for the copy. Until then its source is held, so that nothing overwrites it."""
         if self._source is not None:
-            torch.cuda.current_stream(self._device).wait_stream(_side_stream(self._device))
+            self._copied.wait(self._main)
             self._source = None
 
     def _copy(self, source: Tensor, device: torch.device) -> Tensor:
@@ -43,10 +47,14 @@ class Offloader:
             return source
         self.wait()
         target = torch.empty(source.shape, dtype=source.dtype, device=device, pin_memory=device.type == "cpu")
-        side = _side_stream(self._device)
-        side.wait_stream(torch.cuda.current_stream(self._device))
-        with torch.cuda.stream(side):
+        self._written.record(self._main)
+        self._written.wait(self._side)
+        torch.cuda.set_stream(self._side)
+        try:
             target.copy_(source, non_blocking=True)
+        finally:
+            torch.cuda.set_stream(self._main)
+        self._copied.record(self._side)
         self._source = source
         return target
 

@@ -17,7 +17,8 @@ from transformers import AttentionInterface, Cache, DynamicCache, DynamicLayer
 from transformers.cache_utils import DynamicSlidingWindowLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from fa2_recipes import architecture, hardware, internals
+from fa2_recipes import architecture, console, hardware, internals
+from fa2_recipes.errors import first_line
 
 _ATTENTION = "fa2_recipes_decoding"
 # Recording takes about as long as four steps.
@@ -90,11 +91,15 @@ class _Step:
         """Records the step. None if the model cannot be recorded, or if the logits are not the `wanted` ones."""
         try:
             self._replay, self._logits = _recorded(self._compute)
-        except (RuntimeError, KeyError):
+        except (RuntimeError, KeyError) as error:
+            _say_once(f"recording one fails ({first_line(error)[:100]})")
             return None
         self._replay()
         gap = (self._logits.float() - wanted.float()).square().mean().sqrt() / wanted.float().std(-1).mean()
-        return self if gap <= _TOLERANCE[self._mask.element_size()] else None
+        if gap <= _TOLERANCE[self._mask.element_size()]:
+            return self
+        _say_once("a recorded one gives other logits")
+        return None
 
     def __call__(self, inputs: dict[str, Any]) -> Tensor:
         """The next call overwrites the logits."""
@@ -122,6 +127,11 @@ class _FixedLayer(DynamicLayer):
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return self.keys.index_copy_(2, self._slot, keys), self.values.index_copy_(2, self._slot, values)
+
+
+@functools.cache
+def _say_once(reason: str) -> None:
+    console.say("generation", f"the decoding steps are not replayed, which is slower: {reason}")
 
 
 def _attend(_module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: Any, **options: Any) -> tuple[Tensor, None]:

@@ -93,8 +93,9 @@ def test_multimodal_wrappers(tmp_path, monkeypatch, replays, family):
     both_ways(monkeypatch, multimodal.save_model(tmp_path, family), UNEVEN * 2, AutoModelForImageTextToText)
 
 
-def test_a_step_whose_logits_differ_is_not_taken(model_of, monkeypatch, replays):
+def test_a_step_whose_logits_differ_is_not_taken(model_of, monkeypatch, replays, capsys):
+    replay._say_once.cache_clear()
     attend = replay._attend
     monkeypatch.setattr(replay, "_attend", lambda *args, **options: attend(*args, **options | {"scaling": 5.0}))
     both_ways(monkeypatch, model_of("llama"), UNEVEN)
-    assert len(replays) == 1
+    assert len(replays) == 1 and "gives other logits" in capsys.readouterr().err
