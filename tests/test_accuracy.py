@@ -90,7 +90,8 @@ def measure(trainer, is_stock):
         tiny.leave_to_stock(trainer)
     trainer.engine.use(tiny.roomy(trainer.engine.plan))
     trainer.set_mode(trainer.model, training=True)
-    with exposing.same_dropout(fused, packed, seed=5), RoutingByToken():
+    # Where fla is installed, the stock delta nets would take its kernels, which TRL's are made from.
+    with exposing.same_dropout(fused, packed, seed=5), RoutingByToken(), trainer.engine.delta.stock_in_pytorch():
         tiny.step_of(trainer, ROWS)
         tiny.wake(trainer.model)
         scores = scores_of(trainer)

@@ -63,7 +63,7 @@ OTHER_CELLS = (
     *("qwen3.5-4b:sft:ours", "qwen3.5-4b:sft:ours-lora", "qwen3.5-4b:sft:unsloth-tuned:32"),
     *("qwen3.5-4b:dpo-long:ours", "qwen3.5-4b:dpo-long:unsloth-tuned"),
     *("qwen3-30b-a3b-8-layers:sft:ours-rank-16", "qwen3-30b-a3b-8-layers:sft:unsloth-tuned"),
-    *("gpt-oss-20b-8-layers:sft:ours-rank-16", "gpt-oss-20b-8-layers:sft:unsloth-tuned"),
+    *("gpt-oss-20b-8-layers:sft:ours-rank-16", "gpt-oss-20b-8-layers:sft:unsloth-tuned:32"),
     *("qwen3-30b-a3b:sft-2k:ours-24gib", "gpt-oss-20b:sft-2k:ours-15gib", "llama-3-8b:sft-128k:ours-24gib"),
 )
 # Later cells import their libraries while an earlier one has the GPU.

@@ -77,6 +77,7 @@ def generate(
     progress: Callable[[float], None] = lambda _: None,
     sharded: bool = False,
     sampler: Sampler | None = None,
+    replayed: bool = False,
 ) -> list[Answer]:
     """One answer to each of any number of prompts. A batch that runs out of memory is done again at half the size.
 
@@ -90,6 +91,7 @@ def generate(
         progress: Is called at each decoding step with the number of answers that are left, as `progress_bar` wants.
         sharded: The weights are spread over the processes. All of them must then call with the same prompts.
         sampler: Chooses the tokens, in place of `temperature`.
+        replayed: Replay the decoding steps as a CUDA graph where that is possible. Not for sharded weights.
     """
     stops = stop_ids(model, tokenizer)
     sizes = [(len(prompt), min(max_new_tokens, positions(model) - len(prompt))) for prompt in prompts]
@@ -117,6 +119,7 @@ def generate(
                     model,
                     [prompts[at] for at in batch],
                     settings,
+                    replayed and replay.suits(limit),
                     logits_processor=LogitsProcessorList(processors),
                     streamer=stream and _Streamer(tokenizer, stops, stream),
                     synced_gpus=sharded,
@@ -139,13 +142,14 @@ def generate(
     return answers
 
 
-def _continued(model: Any, prompts: list[list[int]], settings: GenerationConfig, **options: Any) -> list[list[int]]:
+def _continued(
+    model: Any, prompts: list[list[int]], settings: GenerationConfig, replayed: bool, **options: Any
+) -> list[list[int]]:
     """The new tokens of one batch."""
     inputs = _padded(prompts, settings.pad_token_id)
     if (cache := _shared_cache(model, prompts, settings.pad_token_id)) is not None:
         inputs["cache"] = cache
-    replays = replay.suits(settings.max_new_tokens) and not options["synced_gpus"]
-    with replay.decoding(model, settings.max_new_tokens) if replays else nullcontext():
+    with replay.decoding(model, settings.max_new_tokens) if replayed else nullcontext():
         output = model.generate(**inputs, generation_config=settings, **options)
     return output[:, inputs["input_ids"].size(1) :].tolist()
 

@@ -118,7 +118,13 @@ class RolloutLoop(TrlLoop):
                     fused = self.engine.fused is not None
                     stack.enter_context(plain_layers.in_place_of_lora(self.model, self.engine.dtype, room, fused=fused))
                 answers = generation.generate(
-                    self.model, self.processing_class, prompts, limit, sampler=sampler, sharded=sharded
+                    self.model,
+                    self.processing_class,
+                    prompts,
+                    limit,
+                    sampler=sampler,
+                    sharded=sharded,
+                    replayed=not sharded,
                 )
         except torch.OutOfMemoryError as error:
             cause = f"Sampling the answers of step {self.state.global_step + 1} ran out of memory."

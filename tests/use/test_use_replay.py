@@ -35,15 +35,15 @@ def replays(monkeypatch):
 def both_ways(monkeypatch, folder, prompts, model_class=AutoModelForCausalLM):
     """Checks the answers and each step's logits."""
     model, found = model_class.from_pretrained(folder, use_kernels=False).to(hardware.device()), []
-    for suits in (False, True):
-        monkeypatch.setattr(replay, "suits", lambda _, suits=suits: suits)
+    monkeypatch.setattr(replay, "suits", lambda _: True)
+    for replayed in (False, True):
         logits = []
         hook = model.register_forward_hook(lambda *call, logits=logits: logits.append(call[2].logits[:, -1].clone()))
         with predicting(model, torch.float32), hook:
-            found.append((generate(model, tiny.tokenizer(), prompts, STEPS), logits))
-    (wanted, stock), (answers, replayed) = found
+            found.append((generate(model, tiny.tokenizer(), prompts, STEPS, replayed=replayed), logits))
+    (wanted, stock), (answers, ours) = found
     assert answers == wanted and len(stock) > STEPS // 2
-    assert tiny.distance(torch.cat(replayed), torch.cat(stock)) < 1e-4
+    assert tiny.distance(torch.cat(ours), torch.cat(stock)) < 1e-4
 
 
 @pytest.mark.parametrize("_where", WHERE)
