@@ -43,6 +43,11 @@ def settle(runner: Runner, rows: list[Row]) -> dict[str, float]:
         f"on your rows, against {dtype_name(runner.dtype)} products: a token's {what} differs by {gap:.3f} on average, "
         f"and the gradient has a cosine of {cosine:.3f}",
     )
+    if runner.objective.needs_reference:
+        console.warn(
+            "once the adapter moves, FP8 rounds the model and its reference differently, so the margins and KL that "
+            "this run logs are noisy. Judge it with `eval`, which takes no FP8 products"
+        )
     return {"score_gap": gap, "gradient_cosine": cosine}
 
 
