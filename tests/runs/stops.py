@@ -72,7 +72,10 @@ def attempt(flags, way, moment, rng):
         return os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
 
     def is_saving():
-        return any(folder.glob(".staging/adapter*" if moment == "final save" else ".staging/checkpoint-*"))
+        # The save may end, and remove its folder, while this looks.
+        with suppress(FileNotFoundError):
+            return any(folder.glob(".staging/adapter*" if moment == "final save" else ".staging/checkpoint-*"))
+        return False
 
     while is_running() and not (steps_in(folder) >= target and (moment == "anywhere" or is_saving())):
         time.sleep(0.001)
