@@ -31,7 +31,7 @@ HOPPER_SETTINGS = {
 
 
 def skip_tuning() -> bool:
-    """Leaves each kernel one setting where the fastest is known, and says whether it is. Tuning takes minutes."""
+    """On Hopper, gives TRL's kernels `HOPPER_SETTINGS` and returns True. Elsewhere they tune themselves."""
     if tree_gated_delta_rule.IS_NVIDIA_HOPPER:
         for name, wanted in HOPPER_SETTINGS.items():
             kernel = getattr(tree_gated_delta_rule, name)
