@@ -4,9 +4,7 @@ python -m fa2_recipes.preview --task sft --model HuggingFaceTB/SmolLM2-135M-Inst
 """
 
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
 
 from rich.text import Text
@@ -15,6 +13,9 @@ from fa2_recipes import cli, console
 from fa2_recipes.config import DataConfig
 from fa2_recipes.config.model import require
 from fa2_recipes.config.objective import Rows
+
+Spans = list[tuple[str, str]]
+"""The decoded parts of a row, each with its kind."""
 
 _STYLES = {
     "trained": "bold green",
@@ -43,15 +44,20 @@ class Config(DataConfig):
 
 def main(config: Config) -> None:
     from fa2_recipes import data
+    from fa2_recipes.data.shapes import SHAPES
 
     prepared = data.prepare(config, config.task)
+
+    def spans_of(row: dict[str, Any]) -> Spans:
+        return [(kind, _decode(prepared.tokenizer, ids)) for kind, ids in SHAPES[config.task].spans(row)]
+
     if config.json:
         for row in prepared.kept:
-            print(json.dumps(_as_json(prepared.tokenizer, row)))
+            print(json.dumps(_as_json(prepared.tokenizer, row, spans_of(row))))
         return
     for index in range(min(config.rows, len(prepared.kept))):
         row = prepared.kept[index]
-        spans = list(_spans(prepared.tokenizer, row))
+        spans = spans_of(row)
         if not prepared.summary["trained_tokens"]:
             (question,) = prepared.questions(prepared.kept.select([index]))
             spans.append(("reference", question.reference["content"] or "(none)"))
@@ -63,30 +69,15 @@ def _decode(tokenizer: Any, ids: list[int]) -> str:
     return tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
 
-def _spans(tokenizer: Any, row: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """The decoded parts of a row, each with its kind."""
-    if "completion_ids" in row:
-        yield "prompt", _decode(tokenizer, row["prompt_ids"])
-        yield "good" if row["label"] else "bad", _decode(tokenizer, row["completion_ids"])
-        return
+def _as_json(tokenizer: Any, row: dict[str, Any], spans: Spans) -> dict[str, Any]:
     if "labels" not in row:
-        for kind in ("prompt", "chosen", "rejected"):
-            if f"{kind}_ids" in row:
-                yield kind, _decode(tokenizer, row[f"{kind}_ids"])
-        return
-    for trained, group in groupby(zip(row["input_ids"], row["labels"], strict=True), lambda both: both[1] >= 0):
-        yield "trained" if trained else "prompt", _decode(tokenizer, [token for token, _ in group])
-
-
-def _as_json(tokenizer: Any, row: dict[str, Any]) -> dict[str, Any]:
-    if "labels" not in row:
-        return {"line": row["line"], **dict(_spans(tokenizer, row))}
-    trained = [text for kind, text in _spans(tokenizer, row) if kind == "trained"]
+        return {"line": row["line"], **dict(spans)}
+    trained = [text for kind, text in spans if kind == "trained"]
     ids = row["input_ids"]
     return {"line": row["line"], "ids": ids, "text": _decode(tokenizer, ids), "trained": trained}
 
 
-def _show_row(title: str, spans: list[tuple[str, str]]) -> None:
+def _show_row(title: str, spans: Spans) -> None:
     terminal = console.terminal(stderr=False)
     coloured = terminal.color_system is not None and not terminal.no_color
     body = Text()

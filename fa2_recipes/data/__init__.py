@@ -1,6 +1,7 @@
 """Turns users' files into the token ids that are trained, and says what it did to them.
 
 A row passes through readers/ (bytes to records), layouts/ (records to chats) and tokens/ (chats to ids).
+A file in shapes/ says how these steps make the rows of one kind of trainer.
 """
 
 from fa2_recipes.data.pipeline import prepare

@@ -14,9 +14,10 @@ from fa2_recipes.data.layouts.columns import Columns
 from fa2_recipes.data.layouts.examples import Reading
 from fa2_recipes.data.readers.reader import Reader
 from fa2_recipes.data.readers.sources import Source
-from fa2_recipes.data.rows import SHAPES, BadRow, Chat, Dropped, Findings, Row
+from fa2_recipes.data.rows import BadRow, Dropped, Findings, Row
+from fa2_recipes.data.shapes.shape import Shape, Texts, Tokens
+from fa2_recipes.data.table import Origin, question_key, record_batch, schema
 from fa2_recipes.data.tokens.encode import encode
-from fa2_recipes.data.tokens.sequences import Origin, Tokenizing, Tokens, question_key, record_batch, schema
 from fa2_recipes.data.tokens.tokenizer import named
 from fa2_recipes.errors import InputError
 
@@ -31,24 +32,22 @@ _UNUSED_NAMES = 30
 
 class _Rendered(NamedTuple):
     origin: Origin
-    sequences: list[list[str]]
-    is_raw: bool
+    texts: Texts
     found: Findings
-    label: bool | None
 
 
 class Builder:
     """Reads `sources` once. Its facts name a source by index, so they hold for the same content under any name."""
 
-    def __init__(self, sources: Sequence[Source], columns: Columns, steps: Tokenizing, skip_bad: bool) -> None:
-        self.sources, self.columns, self.steps, self.skip_bad = sources, columns, steps, skip_bad
+    def __init__(self, sources: Sequence[Source], columns: Columns, shape: Shape[Any], skip_bad: bool) -> None:
+        self.sources, self.columns, self.shape, self.skip_bad = sources, columns, shape, skip_bad
         self.facts: dict[str, Any] = {
             "sources": [],
             "kept": 0,
             "top_id": 0,
             "typed": Counter(),
             "corrections": Counter(),
-            "unmet_ids": steps.template.tokenizer.convert_tokens_to_ids(named(steps.template.tokenizer)),
+            "unmet_ids": shape.template.tokenizer.convert_tokens_to_ids(named(shape.template.tokenizer)),
         }
         self.facts |= {"dropped": {}, "notes": {}, "events": {}}
 
@@ -59,12 +58,12 @@ class Builder:
         bar = progress.Progress(
             "Tokenizing", *parts, console=terminal, transient=True, disable=not terminal.is_terminal
         )
-        with bar, path.open("wb") as file, pa.ipc.new_stream(file, schema(self.steps.task)) as writer:
+        with bar, path.open("wb") as file, pa.ipc.new_stream(file, schema(self.shape)) as writer:
             task = bar.add_task("", total=None)
             waiting: list[pa.RecordBatch] = []
             for batch in self._batches():
                 if kept := self._tokenize(batch):
-                    waiting.append(record_batch(self.steps.task, kept))
+                    waiting.append(record_batch(self.shape, kept))
                 if sum(part.nbytes for part in waiting) > _WRITTEN_BYTES:
                     writer.write_batch(pa.concat_batches(waiting))
                     waiting.clear()
@@ -83,7 +82,7 @@ class Builder:
             for row in reader:
                 if rendered := self._render(index, row, about):
                     batch.append(rendered)
-                    size += sum(len(piece) for pieces in rendered.sequences for piece in pieces)
+                    size += sum(len(piece) for pieces in rendered.texts.sequences for piece in pieces)
                 if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
                     yield batch
                     batch, size = [], 0
@@ -102,10 +101,9 @@ class Builder:
             reading = Reading(row, self.columns, found)
             about["layouts"][reading.layout.title] = about["layouts"].get(reading.layout.title, 0) + 1
             found.unused_columns += reading.layout.unused
-            example = reading.example()
+            example = self.shape.example(reading)
             origin = Origin(index, row.number, about["rows"], question_key(example))
-            label = example.label if isinstance(example, Chat) else None
-            return _Rendered(origin, self.steps.texts(example, found), isinstance(example, str), found, label)
+            return _Rendered(origin, self.shape.texts(example, found), found)
         except Dropped as reason:
             self._count("dropped", str(reason), index, row.number)
             self.facts["corrections"].update(found.corrections)
@@ -122,15 +120,16 @@ class Builder:
         return None
 
     def _tokenize(self, batch: list[_Rendered]) -> list[tuple[Tokens, Origin]]:
-        encoded = iter(encode(self.steps.template.tokenizer, [pieces for row in batch for pieces in row.sequences]))
+        sequences = [pieces for row in batch for pieces in row.texts.sequences]
+        encoded = iter(encode(self.shape.template.tokenizer, sequences))
         kept = []
-        for origin, sequences, is_raw, found, label in batch:
+        for origin, texts, found in batch:
             try:
-                made = self.steps.tokens([next(encoded) for _ in sequences], is_raw, found, label)
+                made = self.shape.tokens(texts, [next(encoded) for _ in texts.sequences], found)
             except Dropped as reason:
                 self._count("dropped", str(reason), origin.source, origin.line)
                 continue
-            self._count_kept(made, origin, is_raw, found)
+            self._count_kept(made, origin, texts.is_raw, found)
             kept += [(tokens, origin) for tokens in made]
         if kept:
             ids = np.concatenate([column for tokens, _ in kept for column in tokens.columns])
@@ -143,7 +142,7 @@ class Builder:
         if any(tokens.cut for tokens in made):
             self._count("events", "cut", origin.source, origin.line)
         if len(made) > 1:
-            parts = "windows" if is_raw else SHAPES[self.steps.task].parts
+            parts = "windows" if is_raw else self.shape.parts
             entry = self._count("events", parts, origin.source, origin.line)
             entry["made"] = entry.get("made", 0) + len(made)
         if found.typed:

@@ -12,16 +12,17 @@ from datasets import Dataset
 from fa2_recipes import console, hub
 from fa2_recipes.config.data import DataConfig
 from fa2_recipes.config.model import check_again
-from fa2_recipes.data import balance, cache, mixing, questions, split, summary
+from fa2_recipes.config.objective import Rows
+from fa2_recipes.data import cache, mixing, questions, split, summary
 from fa2_recipes.data.build import Builder
 from fa2_recipes.data.layouts.columns import Columns
 from fa2_recipes.data.prepared import Prepared
 from fa2_recipes.data.readers import sources
 from fa2_recipes.data.readers.sources import Source, Split
-from fa2_recipes.data.rows import SHAPES, Task
+from fa2_recipes.data.shapes import SHAPES
+from fa2_recipes.data.shapes.shape import Flags, Shape
 from fa2_recipes.data.summary import Summary, rows
 from fa2_recipes.data.tokens import end_token, special, tokenizer
-from fa2_recipes.data.tokens.sequences import Tokenizing
 from fa2_recipes.data.tokens.template import Template
 from fa2_recipes.errors import InputError
 
@@ -29,7 +30,7 @@ DEFAULT_MAX_LENGTH = 4096
 _SAMPLES = Path(__file__).parent / "samples"
 
 
-def prepare(config: DataConfig, task: Task) -> Prepared:
+def prepare(config: DataConfig, task: Rows) -> Prepared:
     """Reads, checks, renders and tokenizes the rows that `config` names, and prints what it found.
 
     `task` is "sft" for chats and raw text, "dpo" for pairs, "kto" for labelled answers or pairs, "grpo" for prompts:
@@ -39,21 +40,21 @@ def prepare(config: DataConfig, task: Task) -> Prepared:
     check_again(config)
     if task not in SHAPES:
         raise InputError(f"The task {task!r} is unknown.", f"Give one of: {', '.join(SHAPES)}.")
-    if task != "sft" and config.train_on != "answers":
+    if config.train_on != "answers" and not SHAPES[task].takes_train_on:
         raise InputError("--train_on is for SFT: other rows are always scored on their last answer.", "Leave it out.")
-    Columns(task, config.columns)  # A mistyped role is refused before anything is fetched.
+    Columns(SHAPES[task].wanted, config.columns)  # A mistyped role is refused before anything is fetched.
     train_sources, eval_sources = _sources(config, task)
     architecture = hub.model_config(config)
     loaded, origin = tokenizer.load(config, architecture)
     max_length, why = _max_length(config, architecture.get_text_config())
-    steps = Tokenizing(Template(loaded), task, max_length, config.train_on)
+    shape = SHAPES[task](Template(loaded), max_length, config.train_on)
     vocabulary = special.vocabulary_size(loaded, architecture)
 
-    kept, record = _read(config, train_sources, steps, vocabulary, held_out=False)
+    kept, record = _read(config, train_sources, shape, vocabulary, held_out=False)
     warnings = summary.warnings(record, max_length)
     asked = kept["question"].to_numpy()
     if eval_sources:
-        train, (held, eval_record) = kept, _read(config, eval_sources, steps, vocabulary, held_out=True)
+        train, (held, eval_record) = kept, _read(config, eval_sources, shape, vocabulary, held_out=True)
         at = held.column_names.index("source")
         held = held.set_column(at, "source", pa.array(held["source"].to_numpy() + len(train_sources)))
         warnings += summary.warnings(eval_record, max_length)
@@ -71,11 +72,9 @@ def prepare(config: DataConfig, task: Task) -> Prepared:
     order, mix = mixing.mix(train, train_sources, config) if config.data_weights else (None, None)
     taken = slice(None) if order is None else order
     chats = any(not title.startswith("raw text") for source in record["sources"] for title in source["layouts"])
-    if chats and (warning := end_token.warning(config, steps.template)):
+    if chats and (warning := end_token.warning(config, shape.template)):
         warnings.append(warning)
-    if task == "kto":
-        record["labels"] = balance.of(train["label"].to_numpy()[taken])
-        warnings += balance.warnings(record["labels"], held["label"].to_numpy())
+    own, own_warnings = shape.describe(_flags(kept, shape), _flags(train, shape, taken), _flags(held, shape))
 
     record |= {
         "task": task,
@@ -90,23 +89,24 @@ def prepare(config: DataConfig, task: Task) -> Prepared:
         "tokens": int(train["length"].to_numpy()[taken].sum()),
         "trained_tokens": int(train["trained"].to_numpy()[taken].sum()),
         "lengths": summary.lengths(kept),
-        "chosen_longer": round(float(kept["chosen_longer"].to_numpy().mean()), 4) if task == "dpo" else None,
-        "warnings": warnings,
+        "chosen_longer": None,
+        "warnings": warnings + own_warnings,
+        **own,
     }
     _announce(config, record, why)
     return Prepared(
         tokenizer=loaded,
-        train=_dataset(train, steps, order),
-        eval=_dataset(held, steps) if len(held) else None,
-        kept=_dataset(kept, steps),
+        train=_dataset(train, shape, order),
+        eval=_dataset(held, shape) if len(held) else None,
+        kept=_dataset(kept, shape),
         summary=record,
         fingerprint=_fingerprint(train["digest"].to_numpy()[taken], held["digest"].to_numpy()),
-        stop_token_ids=steps.template.stop_token_ids(),
-        questions=partial(questions.behind, train_sources + eval_sources, config.columns, steps),
+        stop_token_ids=shape.template.stop_token_ids(),
+        questions=partial(questions.behind, train_sources + eval_sources, config.columns, shape),
     )
 
 
-def _sources(config: DataConfig, task: Task) -> tuple[list[Source], list[Source]]:
+def _sources(config: DataConfig, task: Rows) -> tuple[list[Source], list[Source]]:
     """The sources to train on, and those to evaluate on."""
     names = config.data or (str(_SAMPLES / f"{task}.jsonl"),)
     train = sources.find(
@@ -135,20 +135,20 @@ def _max_length(config: DataConfig, architecture: Any) -> tuple[int, str]:
 
 
 def _read(
-    config: DataConfig, found: list[Source], steps: Tokenizing, vocabulary: int, *, held_out: bool
+    config: DataConfig, found: list[Source], shape: Shape[Any], vocabulary: int, *, held_out: bool
 ) -> tuple[pa.Table, Summary]:
     """The kept rows of `found`, from the cache if they are there."""
 
     def write(path: Path) -> cache.Facts:
-        columns = Columns(steps.task, config.columns)
-        facts = Builder(found, columns, steps, config.skip_bad_rows).write(path)
+        columns = Columns(shape.wanted, config.columns)
+        facts = Builder(found, columns, shape, config.skip_bad_rows).write(path)
         if not held_out and any(about["layouts"] for about in facts["sources"]):
             columns.require_named()
         return facts
 
-    settings = [steps.task, steps.max_length, steps.train_on, config.columns, config.skip_bad_rows]
-    digests = [cache.digest(source, Columns(steps.task, config.columns).used) for source in found]
-    table, facts = cache.fetch(cache.key(steps.template.tokenizer, settings + digests), write)
+    settings = [shape.task, shape.max_length, shape.train_on, config.columns, config.skip_bad_rows]
+    digests = [cache.digest(source, Columns(shape.wanted, config.columns).used) for source in found]
+    table, facts = cache.fetch(cache.key(shape.template.tokenizer, settings + digests), write)
     record = summary.counts(found, facts)
     name = found[0].name + f" and {len(found) - 1} more" * (len(found) > 1)
     if not record["read"]:
@@ -160,26 +160,29 @@ def _read(
         amount = f"Over half of the {rows(record['read'])}" if len(table) else "All rows"
         raise InputError(f"{amount} of {name} are dropped:{reasons}", fix)
     if facts["top_id"] >= vocabulary:
-        token = steps.template.tokenizer.convert_ids_to_tokens(facts["top_id"])
+        token = shape.template.tokenizer.convert_ids_to_tokens(facts["top_id"])
         cause = f"The rows use the token {token} (id {facts['top_id']}), and the model has {vocabulary:,} embeddings."
         raise InputError(cause, "Use the model's own tokenizer and template, or resize its embeddings first.")
-    unmet = steps.template.tokenizer.convert_ids_to_tokens(facts["unmet_ids"])
+    unmet = shape.template.tokenizer.convert_ids_to_tokens(facts["unmet_ids"])
     return table, record | {
         "unmet_tokens": [token for token in unmet if token in config.special_tokens and not held_out]
     }
+
+
+def _flags(table: pa.Table, shape: Shape[Any], taken: slice | np.ndarray = slice(None)) -> Flags:
+    return {name: table[name].to_numpy()[taken] for name in (*shape.switches, *shape.noted)}
 
 
 def _fingerprint(*digests: np.ndarray) -> str:
     return hashlib.sha256(b"".join(hashlib.sha256(part.tobytes()).digest() for part in digests)).hexdigest()
 
 
-def _dataset(table: pa.Table, steps: Tokenizing, order: np.ndarray | None = None) -> Dataset:
+def _dataset(table: pa.Table, shape: Shape[Any], order: np.ndarray | None = None) -> Dataset:
     """The columns for training, with the rows in `order` if that is given."""
     # Without a fingerprint of ours, `datasets` would hash the whole table.
     digests = table["digest"].to_numpy()
-    shape = SHAPES[steps.task]
     table = table.select([*shape.ids, *shape.switches, "length", "line", "source", "record"])
-    if steps.train_on == "turns":
+    if shape.train_on == "turns":
         table = table.append_column("chat", pa.array((table["source"].to_numpy() << 40) + table["record"].to_numpy()))
     dataset = Dataset(table, fingerprint=_fingerprint(digests)[:32])
     return dataset if order is None else dataset.select(order, new_fingerprint=_fingerprint(digests, order)[:32])

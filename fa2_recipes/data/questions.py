@@ -13,9 +13,9 @@ from fa2_recipes.data.layouts.examples import Reading, record
 from fa2_recipes.data.readers.reader import Reader
 from fa2_recipes.data.readers.sources import Source
 from fa2_recipes.data.rows import BadRow, Chat, Dropped, Findings, Message, Pair, Prompt, Row
+from fa2_recipes.data.shapes.shape import Shape
 from fa2_recipes.data.tokens.encode import encode
 from fa2_recipes.data.tokens.render import Rendering
-from fa2_recipes.data.tokens.sequences import Tokenizing
 from fa2_recipes.data.tokens.template import Template
 from fa2_recipes.errors import InputError
 
@@ -40,37 +40,38 @@ class Question:
     answer_ids: list[int]
 
 
-def behind(sources: Sequence[Source], named: Sequence[str], steps: Tokenizing, rows: Dataset) -> list[Question]:
+def behind(sources: Sequence[Source], named: Sequence[str], shape: Shape[Any], rows: Dataset) -> list[Question]:
     """One question for each record that `rows` come from, in file order. Raw text and bad answers give none."""
-    columns, places = Columns(steps.task, named), rows.with_format("arrow").select_columns(["source", "record"])[:]
+    columns = Columns(shape.wanted, named)
+    places = rows.with_format("arrow").select_columns(["source", "record"])[:]
     wanted: dict[int, set[int]] = {}
     for index, number in zip(places["source"].to_pylist(), places["record"].to_pylist(), strict=True):
         wanted.setdefault(index, set()).add(number)
-    return [one for index in sorted(wanted) for one in _of_source(sources[index], wanted[index], columns, steps)]
+    return [one for index in sorted(wanted) for one in _of_source(sources[index], wanted[index], columns, shape)]
 
 
-def _of_source(source: Source, numbers: set[int], columns: Columns, steps: Tokenizing) -> Iterator[Question]:
+def _of_source(source: Source, numbers: set[int], columns: Columns, shape: Shape[Any]) -> Iterator[Question]:
     for number, row in enumerate(islice(Reader(source, columns.known), max(numbers)), 1):
         if number in numbers:
             where = f"{source.name} {row.unit} {row.number}"
             try:
-                yield from _of_row(row, where, columns, steps)
+                yield from _of_row(row, where, columns, shape)
             except BadRow as error:
                 raise InputError(f"{where} has changed since it was read: {error.cause}.", "Start again.") from error
             except Dropped:  # --train_on turns keeps the earlier answers of a chat whose last one cannot be shown.
                 continue
 
 
-def _of_row(row: Row, where: str, columns: Columns, steps: Tokenizing) -> Iterator[Question]:
-    example = Reading(row, columns, Findings()).example()
+def _of_row(row: Row, where: str, columns: Columns, shape: Shape[Any]) -> Iterator[Question]:
+    example = shape.example(Reading(row, columns, Findings()))
     if isinstance(example, str) or (isinstance(example, Chat) and example.label is False):
         return
     if isinstance(example, Prompt):
-        yield _of_prompt(example, where, record(row), steps.template)
+        yield _of_prompt(example, where, record(row), shape.template)
         return
-    rendering = Rendering(steps.template, example, Findings())
+    rendering = Rendering(shape.template, example, Findings())
     at = len(rendering.read) - 2 if isinstance(example, Pair) else rendering.trained[-1]
-    prompt, answer = encode(steps.template.tokenizer, [rendering.exchange(at)])[0]
+    prompt, answer = encode(shape.template.tokenizer, [rendering.exchange(at)])[0]
     yield Question(where, rendering.read[:at], example.tools, rendering.read[at], record(row), prompt, answer)
 
 

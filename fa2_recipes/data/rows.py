@@ -3,28 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from fa2_recipes.config.objective import Rows
-
-Task = Rows
 Message = dict[str, Any]
-
-
-class Shape(NamedTuple):
-    """The columns that a task's rows have, besides their length and their origin."""
-
-    ids: tuple[str, ...]
-    switches: tuple[str, ...] = ()
-    """Those that hold true or false."""
-    parts: str = "turns"
-    """What the summary calls the rows, if one chat or pair makes several."""
-
-
-SHAPES = {
-    "sft": Shape(("input_ids", "labels")),
-    "dpo": Shape(("prompt_ids", "chosen_ids", "rejected_ids")),
-    "kto": Shape(("prompt_ids", "completion_ids"), ("label",), "sides"),
-    "grpo": Shape(("prompt_ids",)),
-}
 
 MAX_CHARACTERS = 16_000_000
 MAX_DEPTH = 64

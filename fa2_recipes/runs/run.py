@@ -22,7 +22,7 @@ from fa2_recipes import console, hardware, hub, objectives, processes, records, 
 from fa2_recipes.batching import stand_ins
 from fa2_recipes.config import TrainConfig, groups
 from fa2_recipes.data import Prepared
-from fa2_recipes.data.rows import SHAPES
+from fa2_recipes.data.shapes import SHAPES
 from fa2_recipes.errors import InputError, Stopped
 from fa2_recipes.evaluation.metrics import Given
 from fa2_recipes.execution import preflight

@@ -20,6 +20,7 @@ from fa2_recipes.data.readers.decode import TextFile
 from fa2_recipes.data.readers.reader import Reader
 from fa2_recipes.data.readers.sources import Source
 from fa2_recipes.data.rows import MAX_CHARACTERS
+from fa2_recipes.data.shapes.chats import Chats
 
 PAIRS = [("Où est le café ?", "Près de l'église; à gauche."), ('Say "hi", twice', "hi\nhi"), ("Code?", "007")]
 ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
@@ -305,7 +306,7 @@ def test_a_missing_file_gets_a_suggestion(refusal):
 
 def read_back(name, content):
     Path(name).write_bytes(content.encode())
-    return list(Reader(Source(name, Path(name)), Columns("sft", ()).known))
+    return list(Reader(Source(name, Path(name)), Columns(Chats.wanted, ()).known))
 
 
 CELLS = st.text(

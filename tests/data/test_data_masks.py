@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from fa2_recipes import data
 from fa2_recipes.data.rows import Chat, Dropped, Findings, Pair
+from fa2_recipes.data.shapes import SHAPES
 from fa2_recipes.data.tokens.encode import encode
-from fa2_recipes.data.tokens.sequences import Tokenizing
 from fa2_recipes.data.tokens.template import Setting, Template
 
 MAIN = ["smollm2", "qwen2_5_training", "llama3", "llama3_2", "mistral", "gemma", "gemma3", "qwen3", "phi3"]
@@ -24,9 +24,9 @@ def template(style):
 def tokenize(chosen, example, train_on="answers"):
     """The columns of one row, and the notes on it. `chosen` is a style or a template."""
     chosen = template(chosen) if isinstance(chosen, str) else chosen
-    steps = Tokenizing(chosen, "dpo" if isinstance(example, Pair) else "sft", 4096, train_on)
-    found = Findings()
-    (made,) = steps.tokens(encode(chosen.tokenizer, steps.texts(example, found)), False, found)
+    shape, found = SHAPES["dpo" if isinstance(example, Pair) else "sft"](chosen, 4096, train_on), Findings()
+    texts = shape.texts(example, found)
+    (made,) = shape.tokens(texts, encode(chosen.tokenizer, texts.sequences), found)
     return *(column.tolist() for column in made.columns), found.notes
 
 

@@ -2,13 +2,13 @@
 
 import difflib
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
 from fa2_recipes.data.layouts import labels, masks
 from fa2_recipes.data.layouts.cells import fold
-from fa2_recipes.data.rows import BadRow, Task
+from fa2_recipes.data.rows import BadRow
 from fa2_recipes.errors import InputError, did_you_mean
 
 ROLES = {
@@ -38,8 +38,8 @@ _FALLBACKS = {
     "systeminstruction": ("system",),
     **dict.fromkeys(("rejectedanswer", "rejectedmessages", "rejectedoutput", "rejectedcompletion"), ("rejected",)),
 }
-_SETTINGS = ("tools", "chat_template_kwargs")
-_QUESTION = ("system", "history", "prompt", "input", "context")
+SETTINGS = ("tools", "chat_template_kwargs")
+QUESTION = ("system", "history", "prompt", "input", "context")
 # Columns that cannot hold a question, and so may stand beside raw text.
 _BOOKKEEPING = re.compile(
     r"(\w*_)?(id|idx|index|uuid|url|source|meta|metadata|date|timestamp|lang|language|score|count|length|path|split)"
@@ -62,13 +62,55 @@ class Layout:
         return f"{self.name} ({', '.join(roles)})"
 
 
-class Columns:
-    """Recognises layouts for one task, with the columns that --columns names."""
+@dataclass(frozen=True)
+class Header:
+    """The names of a row's columns, and the roles that they could play."""
 
-    def __init__(self, task: Task, pairs: Sequence[str]) -> None:
-        self.task = task
+    names: Sequence[str]
+    found: dict[str, list[str]]
+    """The columns that could play each role."""
+    named: set[str]
+    """The roles in `found` that --columns has filled."""
+    columns: "Columns"
+
+    @property
+    def unnamed(self) -> list[str]:
+        """The columns that --columns does not name."""
+        taken = [name for role in self.named for name in self.found[role]]
+        return [name for name in self.names if fold(name) not in map(fold, taken)]
+
+    def lacks(self, missing: Sequence[str], need: str, more: str = "") -> BadRow:
+        """The error for a row without the `missing` roles. `need` opens its cause, and `more` ends its fix."""
+        strangers = [name for name in self.names if not self.columns.known(name)]
+        usual = [name for aliases in ROLES.values() for name in aliases]
+        hints = [f"{name!r}: Did you mean {hint}? " for name in strangers[:20] if (hint := _mistyped(name, usual))]
+        absent = (column for column in self.columns.named.values() if fold(column) not in map(fold, self.names))
+        hints += [f"There is no column {column!r}. " for column in absent]
+        fix = f"{''.join(hints)}Name the columns with {example(missing, strangers)}.{more}"
+        return BadRow(f"{need}, but the columns are {listed(self.names)}", fix)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a shape of rows looks for among the columns."""
+
+    recognise: Callable[[Header], tuple[str, Sequence[str]]]
+    """Gives the layout's name and the roles that it reads. Raises BadRow."""
+    own_roles: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """Its roles beside `ROLES`, with their usual columns. `recognise` puts those in `Header.found`."""
+    has_verdicts: bool = False
+    """Whether a column may mark a row as not to be trained."""
+    takes_pairs: bool = True
+    """Whether two answers in one list are read as the columns `chosen` and `rejected`."""
+
+
+class Columns:
+    """Recognises the layouts that are `wanted`, with the columns that --columns names."""
+
+    def __init__(self, wanted: Wanted, pairs: Sequence[str]) -> None:
+        self.wanted = wanted
         self.named: dict[str, str] = {}
-        roles = [*ROLES, "label"] if task == "kto" else list(ROLES)
+        roles = [*ROLES, *wanted.own_roles]
         for key, column in (pair.split("=", 1) for pair in pairs):
             role = key if key in roles else _ROLE_OF.get(fold(key))
             if role is None:
@@ -78,16 +120,17 @@ class Columns:
                 raise InputError(f"--columns names {role} or {column} twice.", "Give each role one column of its own.")
             self.named[role] = column
         self._named_role = {fold(column): role for role, column in self.named.items()}
+        own = (fold(name) for names in wanted.own_roles.values() for name in names)
+        self._known = {*_ROLE_OF, *self._named_role, *own}
         self._met: set[str] = set()
         self.layout = lru_cache(maxsize=1024)(self._layout)
 
     def known(self, name: str) -> bool:
-        is_label = self.task == "kto" and labels.column_among([name]) is not None
-        return is_label or fold(name) in _ROLE_OF or fold(name) in self._named_role
+        return fold(name) in self._known
 
     def used(self, name: str) -> bool:
         """Whether a table's column is read. Vertex keeps both sides of a pair in `completions`."""
-        return self.known(name) or (masks.is_verdict(name) if self.task == "sft" else name == "completions")
+        return self.known(name) or self._is_verdict(name) or (self.wanted.takes_pairs and name == "completions")
 
     def require_named(self) -> None:
         """After the last row: a column that no row has used is a mistake in the flag."""
@@ -104,8 +147,7 @@ class Columns:
                 found.setdefault(_ROLE_OF[fold(name)], []).append(name)
         named = {self._named_role[fold(name)]: [name] for name in names if fold(name) in self._named_role}
         found |= named
-        recognise = {"sft": self._sft, "dpo": self._dpo, "kto": self._kto, "grpo": self._grpo}[self.task]
-        title, roles = recognise(names, found, set(named))
+        title, roles = self.wanted.recognise(Header(names, found, set(named), self))
         roles = [*roles, "answer"] if unanswered else roles
         for role in roles:
             if len(candidates := found.get(role, [])) > 1:
@@ -113,82 +155,17 @@ class Columns:
                 both = " To join them, name the second as input=COLUMN." if role == "prompt" else ""
                 raise BadRow(cause, f"Say which with --columns {role}=COLUMN.{both}")
         columns = {role: found[role][0] for role in roles if role in found}
-        strangers = [name for name in names if not self.known(name) and not _is_bookkeeping(name)]
+        strangers = [name for name in names if not self.known(name) and not is_bookkeeping(name)]
         if strangers and "prompt" not in named and fold(asker := columns.get("prompt", "")) in ("user", "human"):
-            cause = f"{asker!r} may hold the question or only who asked it, beside {_listed(strangers)}"
+            cause = f"{asker!r} may hold the question or only who asked it, beside {listed(strangers)}"
             raise BadRow(cause, "Say which is the question with --columns prompt=COLUMN.")
         self._met |= named.keys() & columns.keys()
         others = [name for name in names if name not in columns.values()]
-        verdicts = tuple(filter(masks.is_verdict, others)) if self.task == "sft" else ()
+        verdicts = tuple(filter(self._is_verdict, others))
         return Layout(title, columns, tuple(name for name in others if name not in verdicts), verdicts)
 
-    def _sft(self, names: Sequence[str], found: dict[str, list[str]], named: set[str]) -> tuple[str, Sequence[str]]:
-        if "text" in named:
-            return "raw text", ["text"]
-        asked = found.keys() & {"prompt", "input"}
-        if "messages" in found and ("messages" in named or "prompt" not in named):
-            return "chats", ["system", "messages", *_SETTINGS, *(named & {"answer"})]
-        if "answer" in found and (asked or "answer" in named):
-            return "questions and answers", [*_QUESTION, "reasoning", "answer", *_SETTINGS]
-        others = [name for name in names if not _is_bookkeeping(name)]
-        if "text" in found and others == found["text"]:
-            return "raw text", ["text"]
-        if "chosen" in found:
-            fix = f"Train them with dpo, or on the better answers alone with --columns answer={found['chosen'][0]}."
-            raise BadRow(f"the columns {_listed(names)} hold preference pairs", fix)
-        missing = ["prompt"] * (not asked) + ["answer"] * ("answer" not in found)
-        raw = f" For raw text: --columns text={found['text'][0]}." if "text" in found else ""
-        raise self._unknown(names, missing, "SFT needs messages, or a prompt and an answer, or text alone", raw)
-
-    def _dpo(self, names: Sequence[str], found: dict[str, list[str]], named: set[str]) -> tuple[str, Sequence[str]]:
-        if "rejected" in found and "chosen" not in found:  # SFT rows with a rejected answer beside them
-            if "answer" in found and ("messages" not in found or "answer" in named):
-                found["chosen"] = found["answer"]
-            elif "messages" in found:
-                return "pairs", ["system", "messages", "rejected", *_SETTINGS]
-        if missing := [role for role in ("chosen", "rejected") if role not in found]:
-            is_sft = len(missing) == 2 and found.keys() & {"messages", "answer"}
-            other = " If each row has one answer, train it with sft." if is_sft else ""
-            if is_sft and (label := labels.column_among(names)):
-                other = f" If {label!r} says whether each answer is good or bad, train the rows with kto."
-            raise self._unknown(names, missing, "pairs need a chosen and a rejected answer", other)
-        # UltraFeedback repeats the chosen chat under `messages`, beside the prompt.
-        if "messages" in found and ("messages" in named or not found.keys() & {"prompt", "input"}):
-            return "pairs", ["system", "messages", "chosen", "rejected", *_SETTINGS]
-        return "pairs", [*_QUESTION, "chosen", "rejected", *_SETTINGS]
-
-    def _kto(self, names: Sequence[str], found: dict[str, list[str]], named: set[str]) -> tuple[str, Sequence[str]]:
-        if "rejected" in found and "label" not in named:
-            return self._dpo(names, found, named)
-        if label := labels.column_among([name for name in names if fold(name) not in self._named_role]):
-            found.setdefault("label", [label])
-        needs = {"prompt": ("messages", "prompt", "input"), "answer": ("messages", "answer"), "label": ("label",)}
-        if "answer" in found and "answer" in named:
-            del needs["prompt"]  # The answer may be a whole chat.
-        if missing := [role for role, sources in needs.items() if not found.keys() & sources]:
-            other = " If every answer is a good one, train them with sft." if missing == ["label"] else ""
-            raise self._unknown(names, missing, "KTO needs a prompt, an answer and a label, or pairs", other)
-        title, roles = self._sft(names, found, named - {"text"})
-        return f"labelled {title}", [*roles, "label"]
-
-    def _grpo(self, names: Sequence[str], found: dict[str, list[str]], named: set[str]) -> tuple[str, Sequence[str]]:
-        if "messages" in found and ("messages" in named or "prompt" not in found):
-            return "prompts", ["system", "messages", *_SETTINGS, *(named & {"answer"})]
-        if not found.keys() & {"prompt", "input"}:
-            raise self._unknown(names, ["prompt"], "GRPO needs a prompt or messages")
-        return "prompts", [*_QUESTION, "answer", *_SETTINGS]
-
-    def _unknown(self, names: Sequence[str], missing: Sequence[str], need: str, more: str = "") -> BadRow:
-        strangers = [name for name in names if not self.known(name)]
-        usual = [name for aliases in ROLES.values() for name in aliases]
-        hints = [f"{name!r}: Did you mean {hint}? " for name in strangers[:20] if (hint := _mistyped(name, usual))]
-        hints += [
-            f"There is no column {column!r}. "
-            for role, column in self.named.items()
-            if fold(column) not in map(fold, names)
-        ]
-        fix = f"{''.join(hints)}Name the columns with {example(missing, strangers)}.{more}"
-        return BadRow(f"{need}, but the columns are {_listed(names)}", fix)
+    def _is_verdict(self, name: str) -> bool:
+        return self.wanted.has_verdicts and masks.is_verdict(name)
 
 
 def example(roles: Sequence[str], strangers: Sequence[str]) -> str:
@@ -210,7 +187,7 @@ def is_answer(name: str) -> bool:
     return _ROLE_OF.get(fold(name)) == "answer"
 
 
-def _is_bookkeeping(name: str) -> bool:
+def is_bookkeeping(name: str) -> bool:
     return bool(_BOOKKEEPING.fullmatch(name.strip().lower().replace(" ", "_")))
 
 
@@ -221,5 +198,5 @@ def _mistyped(name: str, usual: Sequence[str]) -> str:
     return "".join(difflib.get_close_matches(name, alike, n=1, cutoff=0.8))
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     return ", ".join(repr(name[:40]) for name in names[:20]) + ", ..." * (len(names) > 20) or "none"

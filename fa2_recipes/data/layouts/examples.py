@@ -1,15 +1,14 @@
-"""Turns a row of any layout into a chat, a pair, a prompt or raw text."""
+"""Reads the turns of a chat out of a row of any layout."""
 
-import json
 import re
 from typing import Any
 
 from fa2_recipes.data import corrections
-from fa2_recipes.data.layouts import labels, masks, messages, parts, preferences, tools
+from fa2_recipes.data.layouts import messages, parts, preferences, tools
 from fa2_recipes.data.layouts.cells import checked, fold, folded, text, unspell
 from fa2_recipes.data.layouts.columns import Columns, Layout, example, is_answer
-from fa2_recipes.data.readers.shapes import is_chat, is_message
-from fa2_recipes.data.rows import BadRow, Chat, Dropped, Example, Findings, Message, Pair, Prompt, Row
+from fa2_recipes.data.readers.shapes import is_chat
+from fa2_recipes.data.rows import BadRow, Chat, Dropped, Findings, Message, Row
 
 _SPELLED_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value|messages)["']\s*:""")
 _HAS_SPEAKER = re.compile(r"""["'](role|from)["']\s*:""")
@@ -27,18 +26,18 @@ def record(row: Row) -> dict[str, Any]:
 
 
 class Reading:
-    """One row and its layout. `example` reads it. Both raise BadRow, and `example` also Dropped."""
+    """One row and its layout, from which a shape makes its example. Raises BadRow, and its methods also Dropped."""
 
     def __init__(self, row: Row, columns: Columns, found: Findings) -> None:
-        self.found, self._is_prompt = found, columns.task == "grpo"
-        self.record = preferences.as_columns(record(row)) if columns.task != "sft" else record(row)
+        self.found = found
+        self.record = preferences.as_columns(record(row)) if columns.wanted.takes_pairs else record(row)
         self.layout = self._recognise(columns)
         self.cells = {role: self.record[name] for role, name in self.layout.columns.items()}
         """The cell for each role."""
         for role in self.cells.keys() & {"prompt", "input", "answer", "chosen", "rejected"} if row.flat else ():
             cell = self.cells[role]
             if isinstance(cell, str) and _SPELLED_MESSAGES.match(cell) and _HAS_SPEAKER.search(cell):
-                self.cells[role] = unspell(cell, self._name(role))
+                self.cells[role] = unspell(cell, self.name(role))
 
     def _recognise(self, columns: Columns) -> Layout:
         try:
@@ -54,49 +53,33 @@ class Reading:
                 layout = columns.layout(tuple(self.record), True)
         return layout
 
-    def _name(self, role: str) -> str:
+    def name(self, role: str) -> str:
+        """That of the role's column, for a message."""
         return repr(self.layout.columns.get(role, role))
 
-    def _text(self, role: str) -> str:
-        return text(self.cells[role], self._name(role)) if role in self.cells else ""
+    def text(self, role: str) -> str:
+        return text(self.cells[role], self.name(role)) if role in self.cells else ""
 
     def _messages(self, role: str) -> list[Message]:
-        return messages.conversation(self.cells[role], self._name(role), self.found)
+        return messages.conversation(self.cells[role], self.name(role), self.found)
 
-    def example(self) -> Example:
+    def start(self) -> Chat:
+        """The row's messages, or else its question. Without the columns of answers and of the system prompt."""
         cells = self.cells
-        lists = [name for name in self.layout.verdicts if "messages" in cells and isinstance(self.record[name], list)]
-        for column in self.layout.verdicts:
-            if column not in lists:
-                masks.check_verdict(column, self.record[column], self.found)
-        if "text" in cells:
-            if not (raw := self._text("text")).strip():
-                raise Dropped("empty text")
-            return raw
         for role in ("prompt", "input"):
             if isinstance(request := cells.get(role), dict) and "messages" in request:  # OpenAI's preference format
                 cells |= {"tools": cells.get("tools", request.get("tools")), role: request["messages"]}
-        chat = self._messages("messages") if "messages" in cells else self._question()
-        offered, variables = tools.schemas(cells.get("tools")), self._variables()
-        if self._is_prompt:
-            return Prompt(*self._prompt(chat), offered, variables)
-        if "rejected" in cells:
-            return Pair(*self._pair(chat), offered, variables)
-        if "answer" in cells:
-            chat = self._continued(chat, "answer")
-            if reasoning := self._text("reasoning"):
-                chat[-1]["reasoning_content"] = reasoning
-        for column in lists:
-            masks.apply_list(column, self.record[column], chat, self.found)
-        chat = self._with_system(chat)
-        if "label" in cells:
-            label = labels.read(cells["label"], self._name("label"))
-            _require_last_answer(chat)
-            return Chat(chat, offered, variables, label)
-        others = (*self.layout.verdicts, *self.layout.unused)
-        masks.note_bad_label({name: self.record[name] for name in others}, self.found)
-        _require_substance(chat)
-        return Chat(chat, offered, variables)
+        turns = self._messages("messages") if "messages" in cells else self._question()
+        return Chat(turns, tools.schemas(cells.get("tools")), self._variables())
+
+    def answered(self) -> Chat:
+        """`start`, with the answer's column if the row has one."""
+        chat = self.start()
+        if "answer" in self.cells:
+            chat.messages = self.continued(chat.messages, "answer")
+            if reasoning := self.text("reasoning"):
+                chat.messages[-1]["reasoning_content"] = reasoning
+        return chat
 
     def _question(self) -> list[Message]:
         """The earlier turns, then one user turn made of the prompt, the input and the context."""
@@ -105,8 +88,8 @@ class Reading:
         for role in ("prompt", "input", "context"):
             if isinstance(self.cells.get(role), list | dict):
                 turns += self._messages(role)
-            elif (part := self._text(role)).strip():
-                if part.rstrip().endswith("\n\nAssistant:") and (spoken := messages.transcript(part, self._name(role))):
+            elif (part := self.text(role)).strip():
+                if part.rstrip().endswith("\n\nAssistant:") and (spoken := messages.transcript(part, self.name(role))):
                     turns += spoken[:-1]
                 else:
                     asked.append(part)
@@ -118,7 +101,7 @@ class Reading:
 
     def _history(self) -> list[Message]:
         """Earlier turns, as messages or as [question, answer] lists."""
-        cell, what = self.cells["history"], self._name("history")
+        cell, what = self.cells["history"], self.name("history")
         cell = unspell(cell, what) if isinstance(cell, str) else cell
         if isinstance(cell, list) and all(isinstance(turn, list | tuple) and len(turn) == 2 for turn in cell):
             roles = ("user", "assistant")
@@ -128,22 +111,22 @@ class Reading:
     def _variables(self) -> dict[str, Any]:
         if not (cell := self.cells.get("chat_template_kwargs")):
             return {}
-        what = self._name("chat_template_kwargs")
+        what = self.name("chat_template_kwargs")
         cell = unspell(cell.strip() or "{}", what) if isinstance(cell, str) else cell
         if not isinstance(cell, dict):
             raise BadRow(f"{what} is not an object", 'Write it as {"enable_thinking": false}.')
         self.found.corrections.add(corrections.SETTINGS)
         return {key: value for key, value in checked(cell, what).items() if value is not None}
 
-    def _continued(self, prompt: list[Message], role: str) -> list[Message]:
+    def continued(self, prompt: list[Message], role: str) -> list[Message]:
         """The whole chat that ends in the answer in `role`, which may repeat the prompt."""
-        what = self._name(role)
+        what = self.name(role)
         if "messages" in self.cells and prompt and prompt[-1]["role"] == "assistant":
             prompt = prompt[:-1]  # The answer's own column takes the place of the one in the chat.
         if isinstance(self.cells[role], list | dict):
             turns = self._messages(role) or [{"role": "assistant", "content": ""}]
         else:
-            answer = self._text(role)
+            answer = self.text(role)
             turns = [] if prompt and not answer.startswith("\n\nHuman:") else messages.transcript(answer, what)
             turns = turns or [{"role": "assistant", "content": answer}]
         if turns[0]["role"] == "assistant":
@@ -161,10 +144,11 @@ class Reading:
         system = prompt[:1] if prompt and prompt[0]["role"] == "system" != turns[0]["role"] else []
         return system + turns
 
-    def _with_system(self, chat: list[Message]) -> list[Message]:
+    def with_system(self, chat: list[Message]) -> list[Message]:
+        """`chat` behind the system prompt's column, if the row has one."""
         if (cell := self.cells.get("system")) is None:
             return chat
-        message, what = {"role": "system", "content": ""}, self._name("system")
+        message, what = {"role": "system", "content": ""}, self.name("system")
         if isinstance(cell, dict):  # Vertex gives a message, and Bedrock and Anthropic a list of parts.
             cell = folded(cell).get("parts", cell.get("content", [cell]))
         parts.read(message, cell if isinstance(cell, list) else [cell], what, self.found)
@@ -178,44 +162,14 @@ class Reading:
             raise BadRow(f"{what} and the first message give different system prompts", "Keep one of them.")
         return chat
 
-    def _prompt(self, chat: list[Message]) -> tuple[list[Message], Message | None]:
-        """The turns to answer, and the reference: the answer's column, or else an answer that ends the chat."""
-        cell = self.cells.get("answer")
-        if isinstance(cell, list | dict) and not (is_chat(cell) or is_message(cell)):
-            self.cells["answer"] = json.dumps(checked(cell, self._name("answer")), ensure_ascii=False, default=str)
-        chat = self._with_system(self._continued(chat, "answer") if "answer" in self.cells else chat)
-        reference = chat.pop() if chat and chat[-1]["role"] == "assistant" else None
-        asked = [turn["content"].strip() for turn in chat if turn["role"] == "user"]
-        if not asked or not all(asked):
-            raise Dropped("empty question")
-        if chat[-1]["role"] == "assistant":
-            raise Dropped("the prompt ends in an answer")
-        if not (reference and (reference["content"].strip() or "tool_calls" in reference)):
-            return chat, None
-        if (column := labels.column_among(self.layout.unused)) and labels.is_bad(label := self.record[column]):
-            self.found.notes.add(f"{column!r} is {label}, and the answer is the reference anyway ({labels.POINTER})")
-        return chat, reference
 
-    def _pair(self, prompt: list[Message]) -> tuple[list[Message], Message, Message]:
-        """The turns that both sides share, the chosen answer and the rejected one."""
-        chosen = self._with_system(self._continued(prompt, "chosen") if "chosen" in self.cells else prompt)
-        rejected = self._with_system(self._continued(prompt, "rejected"))
-        for chat in (chosen, rejected):
-            _require_last_answer(chat)
-        if _gist(chosen) == _gist(rejected):
-            raise Dropped("chosen equals rejected")
-        if _gist(chosen[:-1]) != _gist(rejected[:-1]):
-            raise Dropped("chosen and rejected differ before the last answer")
-        return chosen[:-1], chosen[-1], rejected[-1]
-
-
-def _require_last_answer(chat: list[Message]) -> None:
+def require_last_answer(chat: list[Message]) -> None:
     if not chat or chat[-1]["role"] != "assistant":
         raise Dropped("no answer")
-    _require_substance([turn | {"weight": 0} for turn in chat[:-1]] + [chat[-1]])
+    require_substance([turn | {"weight": 0} for turn in chat[:-1]] + [chat[-1]])
 
 
-def _require_substance(chat: list[Message]) -> None:
+def require_substance(chat: list[Message]) -> None:
     answers = [at for at, turn in enumerate(chat) if turn["role"] == "assistant" and "weight" not in turn]
     if not answers:
         is_masked = any("weight" in turn for turn in chat)
@@ -227,7 +181,3 @@ def _require_substance(chat: list[Message]) -> None:
         turn["content"].strip() for turn in before if turn["role"] == "user"
     ):
         raise Dropped("empty question")
-
-
-def _gist(chat: list[Message]) -> list[Message]:
-    return [turn | {"content": turn["content"].strip()} for turn in chat]

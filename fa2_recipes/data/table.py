@@ -1,0 +1,61 @@
+"""The Arrow table of tokenized rows, with the hashes that the split and the fingerprint read."""
+
+import hashlib
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from fa2_recipes.data.rows import Example, Pair, Prompt
+from fa2_recipes.data.shapes.shape import Shape, Tokens
+
+
+class Origin(NamedTuple):
+    """Where a row comes from. Several rows may come from one record."""
+
+    source: int
+    line: int
+    record: int
+    """Counts the source's records from 1."""
+    question: int
+
+
+def question_key(example: Example) -> int:
+    """Equal for rows that ask the same, whatever their case, spacing, system prompt or answer."""
+    if isinstance(example, str):
+        asked = [example]
+    else:
+        turns = example.prompt if isinstance(example, Pair) else example.messages
+        questions = [turn["content"] for turn in turns if turn["role"] == "user"] or [turns[0]["content"]]
+        asked = questions if isinstance(example, Pair | Prompt) else questions[:1]
+    return _hash(" ".join(" ".join(asked).casefold().split()).encode())
+
+
+def schema(shape: Shape[Any]) -> pa.Schema:
+    """The columns for training, then those that only the split, the fingerprint and the summary read."""
+    fields = [(name, pa.list_(pa.int32())) for name in shape.ids]
+    fields += [(name, pa.bool_()) for name in (*shape.switches, *shape.noted)]
+    fields += [(name, pa.int64()) for name in ("length", "line", "source", "record", "longest", "trained")]
+    return pa.schema([*fields, ("question", pa.uint64()), ("digest", pa.uint64())])
+
+
+def record_batch(shape: Shape[Any], rows: list[tuple[Tokens, Origin]]) -> pa.RecordBatch:
+    tokens, origins = zip(*rows, strict=True)
+    columns: dict[str, Any] = dict(zip(Origin._fields, zip(*origins, strict=True), strict=True))
+    for index, name in enumerate(shape.ids):
+        arrays = [row.columns[index] for row in tokens]
+        offsets = np.cumsum([0, *map(len, arrays)], dtype=np.int32)
+        columns[name] = pa.ListArray.from_arrays(offsets, np.concatenate(arrays))
+    columns |= {name: [getattr(row, name) for row in tokens] for name in ("length", "longest", "trained")}
+    columns |= {name: [row.flags[name] for row in tokens] for name in (*shape.switches, *shape.noted)}
+    columns["digest"] = [_digest(shape, row) for row in tokens]
+    return pa.RecordBatch.from_pydict(columns, schema(shape))
+
+
+def _digest(shape: Shape[Any], row: Tokens) -> int:
+    switches = (bytes([row.flags[name]]) for name in shape.switches)
+    return _hash(b"|".join([*(ids.tobytes() for ids in row.columns), *switches]))
+
+
+def _hash(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
