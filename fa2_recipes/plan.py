@@ -3,11 +3,12 @@
 python -m fa2_recipes.plan --model Qwen/Qwen2.5-14B-Instruct --data chats.jsonl --max_memory 24GiB
 """
 
+import importlib
 from dataclasses import dataclass, fields
 from typing import Literal
 
 from fa2_recipes import cli, console, dpo, grpo, kto
-from fa2_recipes.config import TrainConfig
+from fa2_recipes.config import TrainConfig, recipes
 from fa2_recipes.config.model import require
 from fa2_recipes.config.train import parse_size
 
@@ -18,7 +19,7 @@ _CARDS = ("16GiB", "24GiB", "48GiB", "80GiB")
 class Config(dpo.Config, grpo.Config):
     """It takes every recipe's flags, so a training command or its YAML file can be planned as it stands."""
 
-    task: Literal["sft", "dpo", "kto", "grpo", "reward"] = "sft"
+    task: recipes.Name = "sft"
     """The recipe to plan."""
     loss_type: tuple[Literal[dpo.Loss, kto.Loss, grpo.Loss], ...] = ("sigmoid",)  # type: ignore[assignment]
     """As in dpo, kto or grpo."""
@@ -33,14 +34,20 @@ class Config(dpo.Config, grpo.Config):
         super().__post_init__()
         require(self.processes > 0, f"--processes is {self.processes}.", "Give a number above 0.")
 
+    def _check_objective(self) -> None:
+        """The recipe's own Config does that."""
+
 
 def _recipe(config: Config) -> TrainConfig:
-    """GRPO's defaults for the size of a step and for the reference are its own."""
-    if config.task != "grpo":
-        return config
-    own = {field.name for field in fields(grpo.Config)} - {"loss_type"}
-    given = config.typed_flags | {one.name for one in fields(config) if getattr(config, one.name) != one.default}
-    return grpo.Config(**{name: getattr(config, name) for name in given & own})
+    """The flags as the recipe would have them, with its own defaults and checks."""
+    recipe = importlib.import_module(f"fa2_recipes.{config.task}").Config
+    defaults, flags = {one.name: one.default for one in fields(config)}, {}
+    for one in (one for one in fields(recipe) if one.name in defaults):
+        value, default = getattr(config, one.name), defaults[one.name]
+        if one.default == default or one.name in config.typed_flags or value != default:
+            # dpo adds up several losses, and the other recipes take one.
+            flags[one.name] = " ".join(value) if one.name == "loss_type" else value
+    return recipe(**flags)
 
 
 def main(config: Config) -> None:
@@ -56,9 +63,9 @@ def main(config: Config) -> None:
     from fa2_recipes.precision.policy import DTYPES
 
     objective = objectives.named(config.task, recipe)
-    rows = data.prepare(config, objective.rows)
-    model = trainable_skeleton(config, reward=objective.head == "score")
-    way = route.choose(model, config, objective)
+    rows = data.prepare(recipe, objective.rows)
+    model = trainable_skeleton(recipe, reward=objective.head == "score")
+    way = route.choose(model, recipe, objective)
     console.say("path", str(way))
     datasets = [dataset for dataset in (rows.train, rows.eval) if dataset is not None]
     if objective.answers:

@@ -13,12 +13,8 @@ SAMPLER_GAP = "sampling/sampling_logp_difference"
 
 
 def samples(config: Any) -> bool:
-    """Whether `config` is that of such a recipe. `plan` has these flags too, and hands them to the recipe's Config."""
-    return all(hasattr(config, name) for name in trl_fields.GRPO_FLAGS) and not is_planned(config)
-
-
-def is_planned(config: Any) -> bool:
-    return hasattr(config, "task") and hasattr(config, "processes")
+    """Whether `config` is that of such a recipe."""
+    return all(hasattr(config, name) for name in trl_fields.GRPO_FLAGS)
 
 
 def check_weights(weights: Sequence[float], rewards: int) -> None:

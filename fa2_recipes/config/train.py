@@ -85,11 +85,12 @@ class TrainConfig(UploadFlags, ScoringFlags, LoraFlags, DataConfig):
         self.report_to = tuple(name.lower() for name in self.report_to)
         for key, text in fields.key_values("trainer_args", self.trainer_args).items():
             trl_fields.check_numbers(key, text, key)
-        # Here and not in dpo.py, so that copies of that recipe are checked too.
+        self._check_objective()
+
+    def _check_objective(self) -> None:
+        """Here and not in each recipe's file, so that copies of a recipe are checked too."""
         if groups.samples(self):
             groups.check(self)
-        if getattr(self, "task", None) == "grpo":
-            return  # `plan` checks these flags with that recipe's own Config.
         if trl_fields.DPO_FLAGS.issubset(vars(self)):
             _check_dpo(vars(self))
         if trl_fields.DPO_FLAGS.union(reference_free.SIMPO_FLAGS).issubset(vars(self)):

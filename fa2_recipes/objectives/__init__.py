@@ -8,14 +8,11 @@ import importlib
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.objective import Objective
 from fa2_recipes.config.recipes import RECIPES
-from fa2_recipes.config.reference_free import loss_of
 
 NAMES = tuple(RECIPES)
 
 
 def named(name: str, config: TrainConfig | None = None) -> Objective:
     """The objective of the recipe with one of `NAMES`, under these flags. This imports its trainer, and so TRL."""
-    if name == "dpo" and (loss := loss_of(config)):
-        return importlib.import_module(f"{__name__}.reference_free").OBJECTIVES[loss]
     module = importlib.import_module(f"{__name__}.{name}")
     return module.under(config) if config and hasattr(module, "under") else module.OBJECTIVE

@@ -1,5 +1,7 @@
 """Direct preference optimization: TRL's losses on the log-probabilities of a pair and of its reference."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
@@ -8,7 +10,9 @@ from fa2_recipes import processes
 from fa2_recipes.batching.rows import Row
 from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.config.objective import Objective
+from fa2_recipes.config.reference_free import loss_of
 from fa2_recipes.execution.runner import Scores
+from fa2_recipes.objectives import reference_free
 from fa2_recipes.objectives.pairs import PairTrainer
 from fa2_recipes.objectives.reference_loop import ReferenceLoop
 from fa2_recipes.objectives.weighting import weighted
@@ -20,6 +24,11 @@ OBJECTIVE = Objective(
     needs_reference=True,
     per_token_metrics={"entropy": (0, 1), "mean_token_accuracy": (0,), "logits/chosen": (0,), "logits/rejected": (1,)},
 )
+
+
+def under(settings: Any) -> Objective:
+    """The objective under a recipe's flags: --loss_type may name one that has no reference."""
+    return reference_free.OBJECTIVES[loss] if (loss := loss_of(settings)) else OBJECTIVE
 
 
 class DPOTrainer(ReferenceLoop, PairTrainer):
