@@ -6,8 +6,9 @@ from typing import Any
 
 from fa2_recipes import console
 from fa2_recipes.config import reference_free
-from fa2_recipes.config.recipes import RECIPES
-from fa2_recipes.evaluation import intervals, losses
+from fa2_recipes.evaluation import intervals
+from fa2_recipes.evaluation.figures import scorer_of
+from fa2_recipes.evaluation.figures.scorer import Figures
 from fa2_recipes.evaluation.grading import Graded, Grader
 from fa2_recipes.evaluation.held_out import Rows
 from fa2_recipes.evaluation.metrics.metric import Metric
@@ -22,34 +23,19 @@ def evaluate(
     run, tokenizer, questions = variants.run, variants.tokenizer, held.questions
     if not metrics:
         fitting = {tuple(one.prompt_ids): one for one in questions if len(one.prompt_ids) < positions(variants.model)}
-        questions = [] if run.task == "reward" else list(fitting.values())[:answers]
+        questions = [] if run.is_reward_model else list(fitting.values())[:answers]
     grader = Grader(tokenizer, questions, metrics)
     if metrics:
         grader.warn_of_limits(max_new_tokens, positions(variants.model), run.flags.get("max_completion_length") or 0)
 
-    shape = RECIPES[run.task].rows
-    figures: dict[str, losses.Figures] = {}
-    pairs: dict[str, losses.Pairs] = {}
-    singles: dict[str, list[float]] = {}
+    figures: dict[str, Figures] = {}
     graded: dict[str, Graded] = {}
     free_loss = run.record["results"].get("objective") if run.record else None
     free_loss = free_loss if free_loss in reference_free.LOSSES else None
+    scorer = scorer_of(run.task, free_loss)(held.rows, tokenizer.pad_token_id, run.flags, free_loss)
     for name in [BASE, START, TUNED] if variants.find_start() else [BASE, TUNED]:
         with variants.use(name) as model:
-            figures[name] = {}  # Prompts have no loss.
-            if shape == "sft":
-                figures[name] = losses.text_figures(model, held.rows, tokenizer.pad_token_id)
-            elif shape == "kto":
-                singles[name] = losses.answer_scores(model, held.rows, tokenizer.pad_token_id)
-                figures[name] = losses.by_label("log_prob", singles[name], held.rows)
-            elif shape == "dpo":
-                pairs[name] = losses.pair_scores(model, held.rows, tokenizer.pad_token_id, run.task == "reward")
-                figures[name] = (losses.preference if run.task == "reward" else losses.likelihood)(pairs[name])
-                if free_loss:
-                    own = losses.without_reference(
-                        model, held.rows, tokenizer.pad_token_id, pairs[name], free_loss, run.flags
-                    )
-                    figures[name] = own | figures[name]
+            figures[name] = scorer.measure(name, model)
             if not questions:
                 graded[name] = []
                 continue
@@ -64,23 +50,14 @@ def evaluate(
             reason = f"their references do not hold {metric.needs}" if metric.needs else "it gave None"
             console.warn(f"{metric.name} leaves out {len(questions) - scored:,} of {len(questions):,} rows: {reason}")
 
-    reference: str | None = START if run.flags.get("adapter") else BASE
-    if run.task == "dpo" and not free_loss and reference in pairs:
-        beta = run.flags.get("beta", 0.1)
-        both = zip(pairs[TUNED], pairs[reference], strict=True)
-        implicit = [(beta * (now[0] - then[0]), beta * (now[1] - then[1])) for now, then in both]
-        figures[TUNED] = losses.preference(implicit) | figures[TUNED]
-    elif reference in singles:
-        changes = zip(singles[TUNED], singles[reference], strict=True)
-        rewards = [run.flags.get("beta", 0.1) * (now - then) for now, then in changes]
-        figures[TUNED] = losses.separation(rewards, held.rows) | figures[TUNED]
-    else:
-        reference = None
+    reference = START if run.flags.get("adapter") else BASE
+    relative = scorer.against(TUNED, reference) if reference in figures else {}
+    figures[TUNED] = relative | figures[TUNED]
     return {
         "run": run.name,
         "task": run.task,
         "data": {"source": held.source, "rows": len(held.rows), "as_in_training": held.as_in_training},
-        "reference": reference,
+        "reference": reference if relative else None,
         **({"loss_type": free_loss} if free_loss else {}),
         "models": figures,
     } | grader.compare(graded)

@@ -39,7 +39,7 @@ class TrainedModel:
     ) -> Any:
         """The text of each answer, with any reasoning. A `temperature` of 0 is greedy."""
         cause = f"{self._variants.run.name} is a reward model, which writes no text."
-        require(self._variants.run.task != "reward", cause, "Call `score`.")
+        require(not self._variants.run.is_reward_model, cause, "Call `score`.")
         check_generation(max_new_tokens, temperature)
         chats, is_one = _chats(prompts)
         ids = [rendering.prompt_ids(self.tokenizer, chat, tools) for chat in chats]
@@ -60,7 +60,7 @@ class TrainedModel:
         sequences, pad = [prompt + answer for prompt, answer in parts], self.tokenizer.pad_token_id
         self._check_lengths(sequences, room=0)
         with self._variants.use(BASE if base else TUNED) as model:
-            if self._variants.run.task == "reward":
+            if self._variants.run.is_reward_model:
                 scores = scoring.rewards(model, sequences, pad)
             else:
                 labels = [[IGNORED] * len(prompt) + answer for prompt, answer in parts]

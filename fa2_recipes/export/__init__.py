@@ -48,7 +48,7 @@ def main(config: Config) -> None:
     run, target = SavedModel(config), Path(config.output_dir).expanduser().resolve()
     if config.format == "gguf":
         cause = f"{run.name} is a reward model, and llama.cpp has no score head."
-        require(run.task != "reward", cause, "Make a standard model with `fa2-recipes merge`.")
+        require(not run.is_reward_model, cause, "Make a standard model with `fa2-recipes merge`.")
         tools = llama_cpp.LlamaCpp(config.llama_cpp)
         tools.check_type(config.quantize)
     with destination.new_folder(config.output_dir) as folder:

@@ -67,7 +67,7 @@ class Probe:
         trusted = self._run.trust_remote_code
         architecture = AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
         with without_misleading_warnings("LOAD REPORT"):
-            model, report = classes.model_class(architecture, self._run.task == "reward").from_pretrained(
+            model, report = classes.model_class(architecture, self._run.is_reward_model).from_pretrained(
                 folder,
                 dtype="auto",
                 attn_implementation=self._attention,
@@ -87,7 +87,7 @@ class Probe:
 
     def report(self, change: str, drift: float) -> bool:
         """Prints the effects, and the `drift` that `change` caused. Returns whether that is small beside them."""
-        reward, effects = self._run.task == "reward", self.effects()
+        reward, effects = self._run.is_reward_model, self.effects()
 
         def shown(distance: float) -> str:
             return f"{distance:.3g}" if reward else f"{100 * distance:.3g}%"
@@ -105,14 +105,14 @@ class Probe:
         """The rewards, or else the next token's probabilities at each position of the answers."""
         with in_fp32(model):
             logits = forward(model, self._sequences, self._pad).cpu()
-        if self._run.task == "reward":
+        if self._run.is_reward_model:
             return logits
         spans = zip(logits, self._starts, self._sequences, strict=True)
         return torch.cat([row[start : len(ids) - 1] for row, start, ids in spans]).softmax(-1)
 
     def _distance(self, output: Tensor) -> float:
         """The mean change of a reward, or the mean share of the probability that went to other tokens."""
-        return float((output - self._outputs[TUNED]).abs().sum(-1).mean()) / (1 if self._run.task == "reward" else 2)
+        return float((output - self._outputs[TUNED]).abs().sum(-1).mean()) / (1 if self._run.is_reward_model else 2)
 
 
 @contextmanager

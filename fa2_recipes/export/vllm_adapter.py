@@ -48,7 +48,7 @@ _PREFIX = "base_model.model."
 def write(run: SavedModel, folder: Path) -> int:
     """Fills `folder` with the adapter, the tokenizer and a card. Returns the value for --max-lora-rank."""
     require(run.method != "full", f"{run.name} trained all weights, so it has no adapter.", _MERGE)
-    require(run.task != "reward", f"{run.name} is a reward model, whose score head is no part of LoRA.", _MERGE)
+    require(not run.is_reward_model, f"{run.name} is a reward model, whose score head is no part of LoRA.", _MERGE)
     lora = LoraConfig.from_pretrained(str(run.folder))
     for setting, what in _NOT_SERVED.items():
         require(not getattr(lora, setting), f"{run.name} has trained {what}, which vLLM cannot serve.", _MERGE)

@@ -66,6 +66,10 @@ class SavedModel:
             self.method = "qlora" if given.load_in_4bit else "lora"
 
     @property
+    def is_reward_model(self) -> bool:
+        return RECIPES[self.task].has_score_head
+
+    @property
     def needs_base(self) -> bool:
         """False for a finished run that trained all weights, since its folder is a whole model."""
         return self.method != "full" or self.step is not None

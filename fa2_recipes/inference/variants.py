@@ -129,7 +129,7 @@ class Variants:
             # An adapter fits the weights as training rounded and quantized them, whatever they compute in now.
             dtype=(self._dtype or torch.float32) if run.method == "full" else DTYPES[run.precision],
             device=hardware.device() if self._dtype or run.method == "qlora" else "cpu",
-            reward=run.task == "reward",
+            reward=run.is_reward_model,
             quantize=run.method == "qlora",
             old_experts=run.flags.get("method") == "qlora" and records.has_old_experts(run.record),
         )

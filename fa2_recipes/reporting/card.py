@@ -7,6 +7,7 @@ import jinja2
 import yaml
 
 from fa2_recipes import console
+from fa2_recipes.config.recipes import has_score_head
 from fa2_recipes.reporting import facts, findings, history
 from fa2_recipes.reporting.history import History
 
@@ -48,7 +49,8 @@ def render(run: History, merged_as: str | None = None, use: str | None = None, f
         use: Trusted Markdown on how to run a GGUF file, in place of the Python example.
         files: The folder with the model's config files, if that is not the run's.
     """
-    base, reward = str(run.get("base_model")), "reward" in (run.get("task"), run.get("results", "objective"))
+    base = str(run.get("base_model"))
+    reward = has_score_head(run.get("task")) or has_score_head(run.get("results", "objective"))
     hub_name = base if _HUB_NAME.fullmatch(base) else None
     is_adapter = run.get("config", "method") != "full" and not merged_as
     tags = [run.free_loss or run.get("task"), run.get("config", "method")]

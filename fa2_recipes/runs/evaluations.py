@@ -10,6 +10,7 @@ from fa2_recipes import processes
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.groups import samples
 from fa2_recipes.config.model import require
+from fa2_recipes.config.recipes import RECIPES
 from fa2_recipes.data import Prepared, Question
 from fa2_recipes.evaluation import kept, metrics
 from fa2_recipes.evaluation.grading import Grader
@@ -25,7 +26,7 @@ class Evaluations:
 
     def __init__(self, config: TrainConfig, task: str, rows: Prepared, folder: Path, signals: Signals) -> None:
         self._config, self._rows, self._folder = config, rows, folder
-        chosen = metrics.load(config.metric, "reward" if task == "reward" else rows.summary["task"])
+        chosen = metrics.load(config.metric, task if task in RECIPES else rows.summary["task"])
         self.names = [metric.name for metric in chosen]
         is_missing = config.best_metric in metrics.BUILT_IN and config.best_metric not in self.names
         cause = f"--metric_for_best_model is {config.best_metric}, which the run does not measure."

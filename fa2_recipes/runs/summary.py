@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fa2_recipes import console, hardware, records
+from fa2_recipes.config.recipes import has_score_head
 from fa2_recipes.execution import memory
 from fa2_recipes.runs.progress import held_out
 
@@ -36,7 +37,7 @@ def show(folder: Path, record: dict[str, Any]) -> None:
         before, after = (held_out(results[name], results["metrics"]) for name in ("eval_before", "eval_after"))
         console.say("held out", f"before: {before}; after: {after}")
     hardware.warn_of_unusable_gpu()
-    command = "eval" if results["objective"] == "reward" else "chat"
+    command = "eval" if has_score_head(results["objective"]) else "chat"
     rewards, limit = record["config"].get("reward"), record["config"].get("max_completion_length")
     if results["eval_after"] and rewards and limit:
         command, quoted = "eval", f"{quoted} --metric {shlex.join(rewards)} --max_new_tokens {limit}"

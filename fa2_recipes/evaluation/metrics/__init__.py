@@ -27,7 +27,8 @@ def load(given: Iterable[Given], task: str) -> list[Metric]:
     """Takes built-in names, FILE.py:FUNCTION words and functions. `task` is the objective that was trained."""
     given = list(dict.fromkeys(given))
     cause = "--metric scores generated answers, and a reward model writes none."
-    require(not given or task != "reward", cause, "Leave it out: its accuracy on pairs is measured anyway.")
+    fix = "Leave it out: its accuracy on pairs is measured anyway."
+    require(not (given and RECIPES[task].has_score_head), cause, fix)
     metrics = [metric for one in given for metric in _loaded(one, "metric")]
     taken = _TAKEN | set(RECIPES[task].figures)
     for metric in metrics:

@@ -1,0 +1,23 @@
+"""DPO: an answer's reward is beta times the rise of its log-probability over the reference's."""
+
+from typing import Any
+
+from fa2_recipes.evaluation.figures import pairs
+from fa2_recipes.evaluation.figures.scorer import Figures, Scorer
+
+
+class ImplicitRewards(Scorer):
+    labels = pairs.LABELS
+
+    def measure(self, name: str, model: Any) -> Figures:
+        self.scores[name] = pairs.paired(self.answer_log_probs(model, pairs.SIDES))
+        return pairs.likelihood(self.scores[name])
+
+    def against(self, tuned: str, reference: str) -> Figures:
+        beta, both = self.flags.get("beta", 0.1), zip(self.scores[tuned], self.scores[reference], strict=True)
+        return pairs.preference([(beta * (now[0] - then[0]), beta * (now[1] - then[1])) for now, then in both])
+
+    @staticmethod
+    def note(result: dict[str, Any]) -> str:
+        reference = result["reference"]
+        return f"Accuracy, margin and loss are DPO's, with {reference} as the reference." if reference else ""

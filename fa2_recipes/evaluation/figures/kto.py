@@ -1,0 +1,40 @@
+"""KTO: the margin is the mean reward of the good answers, less that of the bad ones."""
+
+from statistics import fmean
+from typing import Any, ClassVar
+
+from fa2_recipes.evaluation import intervals
+from fa2_recipes.evaluation.figures.scorer import Figures, Labels, Scorer
+
+
+class Separation(Scorer):
+    labels: ClassVar[Labels] = {
+        "margin": ("margin", ".3f"),
+        "reward_good": ("reward of good answers", ".3f"),
+        "reward_bad": ("reward of bad answers", ".3f"),
+        "log_prob_good": ("log-probability of good answers", ".2f"),
+        "log_prob_bad": ("log-probability of bad answers", ".2f"),
+    }
+
+    def measure(self, name: str, model: Any) -> Figures:
+        self.scores[name] = self.answer_log_probs(model, ["completion_ids"])
+        return self._means("log_prob", self.scores[name])
+
+    def against(self, tuned: str, reference: str) -> Figures:
+        beta, both = self.flags.get("beta", 0.1), zip(self.scores[tuned], self.scores[reference], strict=True)
+        rewards = [beta * (now - then) for now, then in both]
+        good, bad = self._classes(rewards).values()
+        return ({"margin": intervals.gap(good, bad)} if good and bad else {}) | self._means("reward", rewards)
+
+    @staticmethod
+    def note(result: dict[str, Any]) -> str:
+        reference = result["reference"]
+        return f"Rewards and their margin are KTO's, with {reference} as the reference." if reference else ""
+
+    def _means(self, name: str, values: list[float]) -> Figures:
+        """The mean of `values` over the good rows and over the bad ones, where there are any."""
+        return {f"{name}_{side}": {"value": fmean(some)} for side, some in self._classes(values).items() if some}
+
+    def _classes(self, values: list[float]) -> dict[str, list[float]]:
+        both = list(zip(values, self.rows, strict=True))
+        return {side: [value for value, row in both if row["label"] == (side == "good")] for side in ("good", "bad")}

@@ -1,0 +1,43 @@
+"""The figures that the objectives on pairs share."""
+
+from statistics import fmean
+
+import torch
+from torch.nn.functional import softplus
+
+from fa2_recipes.evaluation import intervals
+from fa2_recipes.evaluation.figures.scorer import Figures
+
+Pairs = list[tuple[float, float]]
+"""A number for the chosen and for the rejected answer of each row."""
+
+SIDES = ("chosen_ids", "rejected_ids")
+LABELS = {
+    "accuracy": ("preference accuracy", ".0%"),
+    "margin": ("margin", ".3f"),
+    "loss": ("loss", ".4f"),
+    "chosen_likelier": ("chosen is the likelier", ".0%"),
+    "log_prob_chosen": ("log-probability of chosen", ".2f"),
+    "log_prob_rejected": ("log-probability of rejected", ".2f"),
+}
+
+
+def paired(scores: list[float]) -> Pairs:
+    return list(zip(scores[::2], scores[1::2], strict=True))
+
+
+def preference(rewards: Pairs) -> Figures:
+    margins = [chosen - rejected for chosen, rejected in rewards]
+    return {
+        "accuracy": intervals.share([margin > 0 for margin in margins]),
+        "margin": intervals.mean(margins),
+        "loss": {"value": float(softplus(-torch.tensor(margins, dtype=torch.float64)).mean())},
+    }
+
+
+def likelihood(log_probs: Pairs) -> Figures:
+    return {
+        "chosen_likelier": intervals.share([chosen > rejected for chosen, rejected in log_probs]),
+        "log_prob_chosen": {"value": fmean(chosen for chosen, _ in log_probs)},
+        "log_prob_rejected": {"value": fmean(rejected for _, rejected in log_probs)},
+    }
