@@ -9,7 +9,7 @@ from typing import Literal
 
 from fa2_recipes import cli, console, dpo, grpo, kto
 from fa2_recipes.config import TrainConfig, recipes
-from fa2_recipes.config.model import require
+from fa2_recipes.config.model import check_again, require
 from fa2_recipes.config.train import parse_size
 
 _CARDS = ("16GiB", "24GiB", "48GiB", "80GiB")
@@ -35,7 +35,7 @@ class Config(dpo.Config, grpo.Config):
         require(self.processes > 0, f"--processes is {self.processes}.", "Give a number above 0.")
 
     def _check_objective(self) -> None:
-        """The recipe's own Config does that."""
+        """Checks nothing here: `_recipe` hands the flags to the Config of the recipe that is planned."""
 
 
 def _recipe(config: Config) -> TrainConfig:
@@ -47,10 +47,14 @@ def _recipe(config: Config) -> TrainConfig:
         if one.default == default or one.name in config.typed_flags or value != default:
             # dpo adds up several losses, and the other recipes take one.
             flags[one.name] = " ".join(value) if one.name == "loss_type" else value
+    own = {"task", "processes", *(one.name for one in fields(recipe))}
+    if foreign := [f"--{name}" for name in defaults if name not in own and getattr(config, name) != defaults[name]]:
+        console.warn(f"The plan leaves out {', '.join(foreign)}, which {config.task} lacks. Check --task")
     return recipe(**flags)
 
 
 def main(config: Config) -> None:
+    check_again(config)
     recipe = _recipe(config)
 
     import torch

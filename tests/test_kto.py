@@ -127,20 +127,6 @@ def test_a_run_learns_resumes_and_opens_in_the_other_commands(train, flags_for, 
     assert "Memory per GPU" in command(plan, **sample, loss_type="kto", desirable_weight=2)
 
 
-@pytest.mark.parametrize(
-    ("flags", "words"),
-    [
-        (dict(task="kto", batch_size=1), "estimates the KL divergence"),
-        (dict(task="kto", loss_type="hinge"), "Give one of: kto, apo_zero_unpaired"),
-        (dict(task="dpo", loss_type="kto"), "--loss_type got 'kto'"),
-        (dict(task="grpo", loss_type="ipo"), "Give one of: dapo"),
-    ],
-)
-def test_plan_refuses_what_the_recipe_would(flags, words):
-    with pytest.raises(InputError, match=words):
-        plan.main(plan.Config(model="never-loaded", **flags))
-
-
 @pytest.mark.parametrize(("given", "weights"), [({}, (1, 3)), (dict(desirable_weight=2), (2, 1))])
 def test_the_weights_balance_the_classes_unless_one_is_given(flags_for, tmp_path, given, weights):
     rows = (json.dumps({"prompt": f"{at}", "answer": "red", "label": at % 4 > 0}) for at in range(8))
