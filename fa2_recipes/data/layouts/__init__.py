@@ -1,1 +1,1 @@
-"""Step 2 of 3: reads a record of any layout as a chat, a preference pair or raw text."""
+"""Step 2 of 3: finds the role of each column in a record, and reads its messages."""

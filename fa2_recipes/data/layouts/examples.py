@@ -54,7 +54,7 @@ class Reading:
         return layout
 
     def name(self, role: str) -> str:
-        """That of the role's column, for a message."""
+        """The name of the role's column, quoted for an error message."""
         return repr(self.layout.columns.get(role, role))
 
     def text(self, role: str) -> str:

@@ -1,4 +1,4 @@
-"""What a shape of rows has to say, and the steps that several shapes share."""
+"""The base class of the shapes of rows, and the steps that several of them share."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -59,7 +59,7 @@ class Shape(Generic[E]):
     switches: ClassVar[tuple[str, ...]] = ()
     """The trainer's columns that hold true or false."""
     noted: ClassVar[tuple[str, ...]] = ()
-    """Those that only `describe` reads."""
+    """Columns of true or false that are for `describe`, and never reach the trainer."""
     parts: ClassVar[str] = "turns"
     """What the summary calls the rows, if one example makes several."""
     takes_train_on: ClassVar[bool] = False

@@ -1,4 +1,4 @@
-"""What an objective's figures have in common."""
+"""The base class of the scorers, which compute an objective's figures."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -30,7 +30,7 @@ class Scorer:
         return {}
 
     def against(self, tuned: str, reference: str) -> Figures:
-        """Those that compare two measured models. Without any, the objective has no reference."""
+        """The figures that compare two measured models. Empty if the objective has no reference."""
         return {}
 
     @staticmethod
@@ -39,7 +39,7 @@ class Scorer:
         return ""
 
     def answer_log_probs(self, model: Any, columns: Sequence[str]) -> list[float]:
-        """Row by row, that of the answer in each of `columns` after the row's prompt."""
+        """The log-probability of each answer after its prompt, row by row. `columns` hold a row's answers."""
         sides = [(row["prompt_ids"], row[column]) for row in self.rows for column in columns]
         labels = [[IGNORED] * len(prompt) + answer for prompt, answer in sides]
         return finite(scoring.log_probs(model, [prompt + answer for prompt, answer in sides], labels, self.pad))
