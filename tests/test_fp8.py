@@ -51,13 +51,15 @@ def woken(recipe, flags):
 def test_only_rounding_sets_it_apart_from_the_stock_modules(
     emulated, flags_for, model_of, monkeypatch, recipe, family, changes
 ):
-    def unrounded(_, rows, factors, weight, scales):
-        return (rows if factors is None else rows * factors) @ weight.float() * scales
+    def product(_, rows, weight, scales):
+        return rows.values * rows.scales[:, None] @ weight.float() * scales
 
     # The delta net's merged projection then has a multiple of 16 outputs.
     model = model_of(family, **dict(linear_num_value_heads=8) if family == "qwen3_5_text" else {})
     trainer = woken(recipe, flags_for(recipe, model=model, **changes | FP8 | dict(method="lora")))
-    monkeypatch.setattr(Fp8Projection, "_product", unrounded)
+    # The activations get their scales, but stay in fp32.
+    monkeypatch.setattr(fp8.Rounded, "empty_like", lambda x: fp8.Rounded(x.new_empty(x.shape), x.new_empty(len(x))))
+    monkeypatch.setattr(Fp8Projection, "_product", product)
     assert all(type(projection) is Fp8Projection for projection, _ in trainer.engine.fused.projections())
     tiny.assert_same_step(tiny.step_of(trainer), tiny.stock_step_of(trainer))
 

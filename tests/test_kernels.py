@@ -16,6 +16,8 @@ pytest.importorskip("triton")
 from fa2_recipes.attention.backends import Options
 from fa2_recipes.attention.layout import Layout
 from fa2_recipes.attention.tree import Tree
+from fa2_recipes.fused import frozen
+from fa2_recipes.models.eight_bit import EightBitLinear
 from fa2_recipes.ops import (
     attention_backward,
     attention_forward,
@@ -75,6 +77,21 @@ def matrix(request):
 
 def assert_close(ours, theirs):
     assert distance(ours, theirs) < TOLERANCE[ours.dtype]
+
+
+def room_to_round(x, dtype=fp8.E4M3 if DEVICE == "cuda" else torch.float32):
+    """The interpreter loses the carry when it rounds to FP8, so on a CPU `assert_rounded` does the last cast."""
+    if DEVICE == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a GPU with FP8")
+    return fp8.Rounded(x.new_empty(x.shape, dtype=dtype), x.new_empty(len(x), dtype=torch.float32))
+
+
+def assert_rounded(rounded, exact):
+    values, largest = rounded.values.to(fp8.E4M3).float(), exact.abs().amax(1, keepdim=True)
+    assert torch.equal(values.abs().amax(1, keepdim=True), 448.0 * (largest > 0))
+    # Half a step of three bits of mantissa, or of the subnormal values.
+    error = (values * rounded.scales[:, None] - exact).abs()
+    assert (error <= torch.maximum(exact.abs() / 16, largest / 448 / 2**10) * 1.001).all()
 
 
 def normed(x, weight, offset):
@@ -187,7 +204,7 @@ def test_lora_input(matrix, tokens, width, rank, activation):
     exact = gated(source.double(), gelu) if activation else source.double()
     for fill in (lora_input.reference, lora_input.kernel):
         values, low = matrix(width, tokens), matrix(64, tokens)
-        fill(source, a, 1.5, values, low, gelu)
+        fill(source, a, 1.5, values, low, gelu, None)
         assert_close(values, exact)
         assert_close(low, 1.5 * exact @ a.double())
 
@@ -367,22 +384,68 @@ def test_attention(matrix, heads, key_heads, size, window, softcap):
 
 @pytest.mark.parametrize(("width", "has_factors"), [(48, False), (4500, True)])
 def test_rounding_to_fp8(matrix, width, has_factors):
-    if DEVICE == "cuda" and torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("needs a GPU with FP8")
     x, factors = matrix(width), torch.rand(width, device=DEVICE) if has_factors else None
     x[1], x[2] = 0, x[2] * 1e-3
-    exact = x.float() * (factors if has_factors else 1)
-    largest = exact.abs().amax(1, keepdim=True)
     for fill in (fp8.reference, fp8.kernel):
-        # The interpreter loses the carry when it rounds to FP8, so there PyTorch does the last cast.
-        dtype = torch.float32 if fill is fp8.kernel and DEVICE == "cpu" else fp8.E4M3
-        out, scales = x.new_empty(x.shape, dtype=dtype), exact.new_empty(len(x))
-        fill(x, factors, out, scales)
-        out = out.to(fp8.E4M3)
-        assert out.float().abs().amax(1).tolist() == [448, 0, 448, 448, 448]
-        # Half a step of three bits of mantissa, or of the subnormal values.
-        error = (out.float() * scales[:, None] - exact).abs()
-        assert (error <= torch.maximum(exact.abs() / 16, largest / 448 / 2**10) * 1.001).all()
+        out = room_to_round(x)
+        fill(x, factors, out)
+        assert_rounded(out, x.float() * (factors if has_factors else 1))
+
+
+def test_the_norm_rounds_what_it_writes(matrix):
+    x, norm = matrix(1100), rms_norm.Norm(matrix(1100)[0], 1e-5)
+    x[1] = 0
+    for forward in (rms_norm.forward_reference, rms_norm.forward_kernel):
+        out, rounded = matrix(1100), room_to_round(x)
+        forward(x, norm, out, None, None, rounded)
+        assert_close(out, normed(x.double(), norm.weight, 0.0))
+        assert_rounded(rounded, out.float())
+
+
+@pytest.mark.parametrize(("tokens", "width", "halves"), [(5, 37, 1), (65, 1104, 2), (17, 1024, 2)])
+def test_lora_input_rounds_what_it_writes(matrix, tokens, width, halves):
+    source = matrix(width * halves, tokens)
+    needs_tiles(source)
+    source[1], source[2] = 0, source[2] * 1e-1
+    for fill in (lora_input.reference, lora_input.kernel):
+        values = matrix(width, tokens)
+        rounded = room_to_round(values)
+        fill(source, source.new_zeros(64, width).T, 1.5, values, matrix(64, tokens), False, rounded)
+        assert_close(values, gated(source.double(), gelu=False) if halves == 2 else source)
+        assert_rounded(rounded, values.float())
+
+
+@pytest.mark.parametrize("form", [frozen.FourBit, frozen.EightBit, frozen.Frozen])
+def test_each_form_of_weight_is_written_in_fp8_again_and_again(form):
+    torch.manual_seed(0)
+    layers = [torch.nn.Linear(192, outputs, bias=False, device=DEVICE).requires_grad_(False) for outputs in (48, 16)]
+    cells = [room_to_round(layer.weight, fp8.E4M3) for layer in layers]
+    if form is frozen.EightBit:
+        layers = [EightBitLinear(layer, torch.device(DEVICE)) for layer in layers]
+    for layer in layers if form is frozen.FourBit else ():
+        layer.weight.data, layer.quant_state = quantize_4bit(layer.weight, quant_type="nf4", compress_statistics=True)
+    dense = [torch.empty(cell.values.shape, device=DEVICE) for cell in cells]
+    form.writer(layers, dense)()
+
+    write = form.fp8_writer(layers, cells)
+    for _ in range(2):
+        for cell in cells:
+            cell.values.view(torch.uint8).zero_()
+        write()
+        for cell, wanted in zip(cells, dense, strict=True):
+            assert_rounded(cell, wanted)
+
+
+def test_dequantize_with_a_divisor_for_each_row():
+    torch.manual_seed(0)
+    weights = [torch.randn(rows, 192, device=DEVICE) for rows in (48, 5)]
+    jobs = [(*quantize_4bit(one, quant_type="nf4", compress_statistics=True), one) for one in weights]
+    divisors = [torch.rand(len(one), device=DEVICE) + 0.1 for one in weights]
+    nf4.reference(jobs)
+    wanted = [one / divisor[:, None] for one, divisor in zip(weights, divisors, strict=True)]
+    nf4.kernel(jobs, divisors)()
+    for found, exact in zip(weights, wanted, strict=True):
+        assert_close(found, exact)
 
 
 @pytest.mark.parametrize("terms", ["lora bias residual", "lora", "bias", "residual"])

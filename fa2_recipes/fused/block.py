@@ -168,7 +168,9 @@ class Block:
         y = torch.empty_like(x) if copies else None
         normed = context.wide(rows, *rows.shape)
         if self.norm_before:
-            rms_norm.forward(rows, self.norm_before.now, normed.values, None if y is None else y[0])
+            rounded = self.first.room_to_round(normed.values, call.first)
+            rms_norm.forward(rows, self.norm_before.now, normed.values, None if y is None else y[0], None, rounded)
+            del rounded
         else:
             normed.values.copy_(rows)
         self.first.lower(normed, call.first)

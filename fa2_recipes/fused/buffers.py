@@ -4,11 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fa2_recipes.fused.frozen import Frozen
 from fa2_recipes.fused.projection import Projection
 from fa2_recipes.fused.stack import StackProjection
 from fa2_recipes.ops import cells
@@ -65,6 +65,8 @@ class Loader:
             slot.frozen = None
             for write in self._write_frozen:
                 write()
+            for projection in self._projections:
+                projection.loaded()
             slot.frozen = self._mark
         if refresh or slot.trained is not self._mark:
             slot.trained = None
@@ -80,7 +82,7 @@ class Loader:
 
     def _bind(self) -> None:
         """Prepares the launches. Not in the constructor: under FSDP the weights are whole only while the layer runs."""
-        frozen: dict[type[Frozen], list[tuple[object, Tensor]]] = defaultdict(list)
+        frozen: dict[Callable[..., Any], list[tuple[object, Tensor]]] = defaultdict(list)
         trained = []
         for projection in self._projections:
             bases = [member.base for member in projection.members]
@@ -88,12 +90,12 @@ class Loader:
                 if base.weight.requires_grad:
                     trained.append((cell, base.weight))
                 else:
-                    frozen[projection.form_of(base)].append((base, cell))
+                    frozen[projection.writer_of(base)].append((base, cell))
             trained += zip(projection.adapter_cells, (half.weight for half in projection.halves), strict=True)
             biases = zip(projection.bias_cells, (base.bias for base in bases), strict=False)
             trained += [(cell, bias) for cell, bias in biases if bias is not None]
         self._write_frozen: list[Callable[[], object]] = [
-            form.writer([base for base, _ in pairs], [cell for _, cell in pairs]) for form, pairs in frozen.items()
+            writer([base for base, _ in pairs], [cell for _, cell in pairs]) for writer, pairs in frozen.items()
         ]
         self._write_trained = cells.writer([cell for cell, _ in trained], [weight for _, weight in trained])
         self._bound_to = self._first_base.weight

@@ -1,12 +1,15 @@
 """The forms in which a linear layer's frozen weight is stored. The blocks multiply by its dense form, in a buffer."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from fa2_recipes.models.eight_bit import EightBitLinear
+
+if TYPE_CHECKING:
+    from fa2_recipes.ops.fp8 import Rounded
 
 
 class Frozen:
@@ -28,6 +31,13 @@ class Frozen:
 
         return writer(cells, [layer.weight for layer in layers])
 
+    @staticmethod
+    def fp8_writer(layers: list[Any], cells: list["Rounded"]) -> Callable[[], object]:
+        """As `writer`, but in FP8. Only the cells' values are overwritten between two calls, not their scales."""
+        from fa2_recipes.ops import fp8
+
+        return lambda: [fp8.fill(layer.weight, None, cell) for layer, cell in zip(layers, cells, strict=True)]
+
 
 class FourBit(Frozen):
     """bitsandbytes' NF4 or FP4."""
@@ -45,9 +55,19 @@ class FourBit(Frozen):
     def writer(layers: list[Any], cells: list[Tensor]) -> Callable[[], object]:
         from fa2_recipes.ops.nf4 import dequantizer
 
-        return dequantizer(
-            [(one.weight.data, _quant_state(one), cell) for one, cell in zip(layers, cells, strict=True)]
-        )
+        return dequantizer(_jobs(layers, cells))
+
+    @staticmethod
+    def fp8_writer(layers: list[Any], cells: list["Rounded"]) -> Callable[[], object]:
+        from fa2_recipes.ops import fp8, nf4
+
+        # The scales are found once, so that later the weights need not be dense.
+        for layer, cell in zip(layers, cells, strict=True):
+            dense = cell.values.new_empty(cell.values.shape, dtype=_quant_state(layer).dtype)
+            FourBit.writer([layer], [dense])()
+            fp8.fill(dense, None, cell)
+            del dense
+        return nf4.dequantizer(_jobs(layers, [cell.values for cell in cells]), [cell.scales for cell in cells])
 
 
 class EightBit(Frozen):
@@ -65,12 +85,27 @@ class EightBit(Frozen):
     def writer(layers: list[Any], cells: list[Tensor]) -> Callable[[], object]:
         return lambda: [cell.copy_(layer.dense()) for layer, cell in zip(layers, cells, strict=True)]
 
+    @staticmethod
+    def fp8_writer(layers: list[Any], cells: list["Rounded"]) -> Callable[[], object]:
+        for layer, cell in zip(layers, cells, strict=True):
+            cell.scales.copy_(layer.scales)
+        return Frozen.writer(layers, [cell.values.view(torch.uint8) for cell in cells])
+
 
 FORMS = (FourBit, EightBit, Frozen)
 
 
 def form_of(layer: Any) -> type[Frozen]:
     return next(form for form in FORMS if form.holds(layer))
+
+
+def writer_of(layer: Any) -> Callable[..., Callable[[], object]]:
+    """The `writer` of the layer's form."""
+    return form_of(layer).writer
+
+
+def _jobs(layers: list[Any], cells: list[Tensor]) -> list[tuple[Tensor, Any, Tensor]]:
+    return [(layer.weight.data, _quant_state(layer), cell) for layer, cell in zip(layers, cells, strict=True)]
 
 
 def _quant_state(layer: Any) -> Any:

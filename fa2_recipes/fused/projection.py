@@ -21,6 +21,7 @@ from fa2_recipes import hardware
 from fa2_recipes.fused import frozen
 from fa2_recipes.fused.linear import Linear
 from fa2_recipes.ops import glu, lora_dropout, lora_input, tiles
+from fa2_recipes.ops.fp8 import Rounded
 from fa2_recipes.ops.lora_dropout import Masks
 
 Grads = dict[Tensor, Tensor]
@@ -58,13 +59,14 @@ class Memo:
     unscaled: Any = None
     d_unscaled: Any = None
     """DoRA's output before its gain, and that output's gradient."""
+    rounded: Rounded | None = None
+    """The input in FP8, from the kernel that wrote it to the forward product."""
 
 
 class Projection:
     keeps_output = False
     """Whether the backward pass needs the forward product's result."""
-    form_of = staticmethod(frozen.form_of)
-    """Gives the class that writes a frozen layer into its cell."""
+    writer_of = staticmethod(frozen.writer_of)
 
     def __init__(self, members: list[Linear], spare: int, dtype: torch.dtype, number: int) -> None:
         """`number` tells it from the model's other projections, so that it gets dropout masks of its own."""
@@ -109,6 +111,9 @@ class Projection:
         self._a_t.zero_()
         self.b.zero_()
 
+    def loaded(self) -> None:
+        """Runs whenever the frozen weights have been written to the buffer."""
+
     def refresh(self) -> None:
         """Runs once the buffer holds the weights of a new forward pass."""
 
@@ -116,6 +121,10 @@ class Projection:
         if seed is None or not self.rate:
             return None
         return Masks((seed + self._number * 1_000_003) % 2**31, self.rate, len(self.adapted))
+
+    def room_to_round(self, x: Tensor, memo: Memo) -> Rounded | None:
+        """Where the kernel that writes the input `x` must also write it in FP8, if the product takes that."""
+        return None
 
     def lower(self, x: Wide, memo: Memo) -> None:
         """Before `forward`: fills `x.low`."""
@@ -133,7 +142,7 @@ class Projection:
             return Wide(source, source, None)
         x = Wide.empty(source, len(source), self.inputs, spare, self.dtype)
         if spare and self.is_tiled and not memo.masks:
-            lora_input.fill(source, self._a_t, self.scale, x.values, x.low, gelu)
+            lora_input.fill(source, self._a_t, self.scale, x.values, x.low, gelu, self.room_to_round(x.values, memo))
             return x
         if is_gated:
             glu.forward(source, x.values, gelu)

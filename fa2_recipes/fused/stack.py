@@ -38,7 +38,7 @@ class _Stored:
 
 class StackProjection:
     loader: Any
-    form_of = staticmethod(frozen.form_of)
+    writer_of = staticmethod(frozen.writer_of)
 
     def __init__(self, stack: Stack, dtype: torch.dtype) -> None:
         self._stored, self.dtype = _Stored(stack), dtype
@@ -73,8 +73,11 @@ class StackProjection:
         self._a.zero_()
         self._b.zero_()
 
+    def loaded(self) -> None:
+        """Nothing is derived from the frozen weights."""
+
     def refresh(self) -> None:
-        """Nothing is derived from the weights."""
+        """Nothing is derived from the trained weights."""
 
     def wide(self, like: Tensor, rows: int, width: int) -> Wide:
         return Wide.empty(like, rows, width, self.spare, self.dtype)

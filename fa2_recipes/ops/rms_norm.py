@@ -1,7 +1,7 @@
 """RMS norm of each row of a matrix.
 
-The forward pass can add a `residual` to its result, and write a contiguous `copy` of its input for the next product to
-add to. The backward pass can add the residual's gradient.
+The forward pass can add a `residual` to its result, write a contiguous `copy` of its input for the next product to add
+to, and write its result a second time, `rounded` to FP8. The backward pass can add the residual's gradient.
 """
 
 import functools
@@ -11,7 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fa2_recipes.ops import fp8
 from fa2_recipes.ops.dispatch import by_device
+from fa2_recipes.ops.fp8 import Rounded, scale_for
 
 
 class Norm(NamedTuple):
@@ -26,13 +28,16 @@ class Norm(NamedTuple):
 
 
 def forward_reference(
-    x: Tensor, norm: Norm, out: Tensor, copy: Tensor | None = None, residual: Tensor | None = None
-) -> None:
+    x: Tensor, norm: Norm, out: Tensor, copy: Tensor | None = None, residual: Tensor | None = None,
+    rounded: Rounded | None = None,
+) -> None:  # fmt: skip
     if copy is not None:
         copy.copy_(x)
     x = x.float()
     y = x * (x.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * norm.gain()
     out.copy_(y if residual is None else y + residual)
+    if rounded:
+        fp8.reference(out, None, rounded)
 
 
 def backward_reference(dy: Tensor, x: Tensor, norm: Norm, residual: Tensor | None, out: Tensor) -> None:
@@ -43,10 +48,12 @@ def backward_reference(dy: Tensor, x: Tensor, norm: Norm, residual: Tensor | Non
 
 
 def forward_kernel(
-    x: Tensor, norm: Norm, out: Tensor, copy: Tensor | None = None, residual: Tensor | None = None
-) -> None:
+    x: Tensor, norm: Norm, out: Tensor, copy: Tensor | None = None, residual: Tensor | None = None,
+    rounded: Rounded | None = None,
+) -> None:  # fmt: skip
     added = (None, 0) if residual is None else (residual, residual.stride(0))
-    _forward[(len(x),)](x, x.stride(0), *norm, *added, out, out.stride(0), copy, **_shape(x.size(1)))
+    outputs = out, out.stride(0), copy, *(rounded or (None, None))
+    _forward[(len(x),)](x, x.stride(0), *norm, *added, *outputs, **_shape(x.size(1)))
 
 
 def backward_kernel(dy: Tensor, x: Tensor, norm: Norm, residual: Tensor | None, out: Tensor) -> None:
@@ -62,7 +69,7 @@ def _shape(width: int) -> dict[str, int]:
 
 @triton.jit
 def _forward(  # type: ignore[no-untyped-def]
-    x, x_stride, weight, eps, offset, residual, residual_stride, out, out_stride, copy,
+    x, x_stride, weight, eps, offset, residual, residual_stride, out, out_stride, copy, rounded, scales,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
@@ -76,6 +83,11 @@ def _forward(  # type: ignore[no-untyped-def]
     if residual is not None:
         y += tl.load(residual + row * residual_stride + column, mask=inside, other=0).to(tl.float32)
     tl.store(out + row * out_stride + column, y, mask=inside)
+    if rounded is not None:
+        y = y.to(out.dtype.element_ty).to(tl.float32)
+        scale = scale_for(tl.max(tl.abs(y)))
+        tl.store(scales + row, scale)
+        tl.store(rounded + row * WIDTH + column, (y * (1 / scale)).to(rounded.dtype.element_ty), mask=inside)
 
 
 @triton.jit
