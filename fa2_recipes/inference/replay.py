@@ -23,7 +23,7 @@ from fa2_recipes.errors import first_line
 _ATTENTION = "fa2_recipes_decoding"
 # Recording takes about as long as four steps.
 _LEAST_STEPS = 16
-# By the bytes of a cached value: how far the logits may differ, against their spread.
+# By the bytes of a value in the arithmetic: how far the logits may differ, against their spread.
 _TOLERANCE = {4: 1e-3, 2: 0.1}
 _CHANGING = ("input_ids", "position_ids")
 
@@ -82,7 +82,10 @@ class _Step:
         layers = [_FixedLayer(layer, room, self._slot) for layer in cache.layers]
         values, mask = layers[0].values, inputs.get("attention_mask")
         seen = values.new_ones(len(values), length) if mask is None else mask.to(values.dtype)
-        self._mask = pad(seen[:, :-1], (0, room + 1)).log()[:, None, None]
+        # The mask has the dtype of the arithmetic. On a GPU, autocast takes a logarithm in fp32.
+        device = values.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else values.dtype
+        self._mask = pad(seen[:, :-1], (0, room + 1)).log().to(dtype)[:, None, None]
         self._inputs = {name: inputs[name].clone() for name in _CHANGING}
         own = {"cache": Cache(layers=layers), "attention_mask": None, "decoding_mask": self._mask}
         self._stock = functools.partial(stock, **inputs | self._inputs | own)

@@ -99,3 +99,15 @@ def test_a_step_whose_logits_differ_is_not_taken(model_of, monkeypatch, replays,
     monkeypatch.setattr(replay, "_attend", lambda *args, **options: attend(*args, **options | {"scaling": 5.0}))
     both_ways(monkeypatch, model_of("llama"), UNEVEN)
     assert len(replays) == 1 and "gives other logits" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("_where", WHERE)
+@pytest.mark.parametrize("weights", [torch.bfloat16, torch.float32], ids=str)
+def test_a_step_in_bf16_may_round_differently(model_of, monkeypatch, replays, weights, _where):
+    attend = replay._attend
+    monkeypatch.setattr(replay, "_attend", lambda *args, **options: (attend(*args, **options)[0] * 1.01, None))
+    monkeypatch.setattr(replay, "suits", lambda _: True)
+    model = AutoModelForCausalLM.from_pretrained(model_of("llama"), dtype=weights, use_kernels=False)
+    with predicting(model.to(hardware.device()), torch.bfloat16):
+        generate(model, tiny.tokenizer(), UNEVEN, STEPS, replayed=True)
+    assert len(replays) > STEPS // 2
