@@ -71,8 +71,7 @@ class DPOTrainer(ReferenceLoop, PairTrainer):
         scores = {name: values.cpu() for name, values in scores.items()}
         mask = pad(scores["label_mask"].long(), (1, 0))
         inputs = {"input_ids": mask, "attention_mask": mask, "completion_mask": mask}
-        loss, metrics = self.trl_loss(scores, inputs | self._reference.inputs(rows))
-        return loss.to(self.args.device), metrics
+        return self.trl_loss(scores, inputs | self._reference.inputs(rows))
 
     def _whole_step(self, model: nn.Module, step: Step) -> tuple[float, dict[Row, tuple[Tensor, Tensor]]]:
         """One more forward pass, for a loss that is no sum over pairs: its value, and its grad at each token."""

@@ -106,7 +106,7 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
             inputs["ref_per_token_logps"] = self._reference[id(batch)].cpu()
         loss, metrics = self.trl_loss(scores, inputs)
         if batch.filler:
-            return loss.to(self.args.device) * 0, {}
+            return loss * 0, {}
         of_tokens = int(mask.sum()) / self._tokens
         gaps = (scores["log_probs"].detach()[written] - drawn).abs().nan_to_num(0)
         # TRL gives NaN for the extremes of a micro-batch whose answers are all masked.
@@ -114,7 +114,7 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
         shares |= counted(f"{SAMPLER_GAP}/mean", float(gaps.mean()), len(gaps))
         shares[f"{SAMPLER_GAP}/max"] = float(gaps.max())
         share = of_tokens if self.loss_type in _OVER_TOKENS else step.row_share(batch)
-        return loss.to(self.args.device) * share, shares
+        return loss * share, shares
 
     def _counts(self, row: Row) -> bool:
         """Whether an answer is under the loss."""

@@ -77,7 +77,7 @@ class KTOTrainer(ReferenceLoop, trl.KTOTrainer):
             own = good == (side == "chosen") if side else torch.ones_like(good)
             weight = int(mask[own].sum() if kind in ("entropy", "logits") else own.sum()) / len(step.rows)
             shares |= counted(name, value, weight)
-        return loss.to(self.args.device) * step.row_share(batch), shares
+        return loss * step.row_share(batch), shares
 
     def finish_metrics(self, totals: dict[str, float]) -> dict[str, float]:
         metrics = super().finish_metrics(totals)

@@ -53,7 +53,7 @@ class ReferenceFreeTrainer(PairTrainer):
         nll = -(log_probs * scored)[: len(batch.rows)].sum()
         shares["nll_loss"] = nll * (0.0 if batch.filler else 1 / self._sft_tokens)
         loss = shares.pop("loss") + self._sft_weight * shares["nll_loss"]
-        return loss.to(self.args.device), {name: value.item() for name, value in shares.items()}
+        return loss, {name: value.item() for name, value in shares.items()}
 
     def _means_over_pairs(self, chosen: Tensor, rejected: Tensor) -> dict[str, Tensor]:
         """The preference term as `loss`, and the metrics."""

@@ -60,8 +60,9 @@ class Strategy:
         return nullcontext()
 
     def backward(self, loss: Tensor, accelerator: Accelerator) -> None:
-        """Adds the gradients of `loss`, averaged over the processes."""
-        accelerator.backward(loss)
+        """Adds the gradients of `loss`, averaged over the processes. `loss` may be on the host."""
+        # Only a loss scaler needs it on the GPU. The way there and back would leave the GPU idle.
+        accelerator.backward(loss if accelerator.scaler is None else loss.to(accelerator.device))
 
     def clip(self, weights: list[nn.Parameter], accelerator: Accelerator, max_norm: float) -> Tensor:
         """Clips the gradients to `max_norm`, and returns their norm before that."""

@@ -54,7 +54,7 @@ class Zero2(Strategy):
 
     def backward(self, loss: Tensor, accelerator: Accelerator) -> None:
         self._zero.engine.set_gradient_accumulation_boundary(self._is_last)
-        self._zero.engine.backward(loss, scale_wrt_gas=False)
+        self._zero.engine.backward(loss.to(self._zero.engine.device), scale_wrt_gas=False)
 
     def clip(self, weights: list[nn.Parameter], accelerator: Accelerator, max_norm: float) -> Tensor:
         """Only measures. DeepSpeed clips inside its step."""
