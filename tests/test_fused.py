@@ -1,5 +1,6 @@
 """The fused blocks give the same step under every memory plan, and hold no memory that they should not."""
 
+import contextlib
 import dataclasses
 import gc
 import math
@@ -13,6 +14,7 @@ from transformers import AutoModelForCausalLM
 from fa2_recipes import dpo, sft
 from fa2_recipes.batching.rows import fetch
 from fa2_recipes.batching.splitting import MicroBatch
+from fa2_recipes.precision.passes import PassWatcher
 
 pytest.importorskip("triton")
 from fa2_recipes.execution.footprint import Saving
@@ -58,7 +60,10 @@ def test_our_attention_kernels_give_the_stock_step(flags_for, model_of, family, 
     trainer.engine.fuse()
 
     assert [str(kernels) for kernels in trainer.engine.fused.attention_kernels().values()] == ["triton"]
-    tiny.assert_same_step(tiny.step_of(trainer, 2), tiny.stock_step_of(trainer, 2))
+    with contextlib.closing(PassWatcher(trainer.model, None)) as audit:
+        step = tiny.step_of(trainer, 2)
+    assert audit.passes["policy"].kernels == {torch.float32}
+    tiny.assert_same_step(step, tiny.stock_step_of(trainer, 2))
 
 
 @pytest.mark.parametrize("where", BOTH)

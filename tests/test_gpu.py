@@ -49,7 +49,7 @@ def test_packed_training_follows_padded_fp32(
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("backend", ["flash_attn", "torch_flash"])
-def test_our_backward_pass_of_attention_matches_the_back_ends(flags_for, model_of, backend, precision, monkeypatch):
+def test_our_attention_matches_the_back_ends(flags_for, model_of, backend, precision, monkeypatch):
     needs(backend)
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("it runs on Hopper only")

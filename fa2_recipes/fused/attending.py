@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import wrap_torch_function
 
 from fa2_recipes import hardware
 from fa2_recipes.attention.backends import FLASH, Options, attend_gathered, attend_with_logsumexp
@@ -67,7 +68,7 @@ class Kernels:
             with_sinks = torch.logaddexp(logsumexp, options.sinks.float()[:, None])
             return out.mul_((logsumexp - with_sinks).exp_().T[..., None]), with_sinks
         if self.backend == TRITON:
-            return attention_forward.kernel(query, key_value, layout, *_numbers(options))
+            return _triton_attention(query, key_value, layout, options)
         key, value = key_value.chunk(2, dim=1)
         return attend_with_logsumexp(self.backend, query, key, value, layout, options)
 
@@ -80,10 +81,18 @@ def choose(
     # The backward pass of FlashAttention's libraries cannot be told of sinks.
     if not is_free or (has_sinks and not segments.suits(device, dtype, head_size)):
         return Kernels(backend)
+    if segments.is_faster(device, dtype, head_size):
+        return Kernels(TRITON, own_backward=True)
     for flash in [backend] if backend in FLASH else FLASH:
         if kernel_obstacle(flash, dtype, head_size, Options(softcap=softcap)) is None:
-            return Kernels(flash, has_sinks or attention_backward.is_faster(device, dtype, head_size))
+            return Kernels(flash, own_backward=has_sinks)
     return Kernels(TRITON, own_backward=True) if segments.suits(device, dtype, head_size) else Kernels(backend)
+
+
+@wrap_torch_function(lambda query, key_value, *_: (query, key_value))
+def _triton_attention(query: Tensor, key_value: Tensor, layout: Layout, options: Options) -> tuple[Tensor, Tensor]:
+    """Wrapped so that the audit sees its inputs, as it sees those of PyTorch's own functions."""
+    return attention_forward.kernel(query, key_value, layout, *_numbers(options))
 
 
 def _numbers(options: Options) -> tuple[float, int | None, float | None]:

@@ -1,8 +1,7 @@
 """FlashAttention-2's backward pass over segments.
 
-It serves where `attention_forward` does, and on Hopper, whose matrix instructions the FlashAttention-2 library does not
-use. A key head's gradient is summed in fp32, and nothing is added atomically. Its reference is autograd on eager
-attention.
+It serves where `attention_forward` does, and for sinks. A key head's gradient is summed in fp32, and nothing is added
+atomically. Its reference is autograd on eager attention.
 """
 
 import torch
@@ -10,12 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fa2_recipes.ops.segments import LOG2_E, Segments, load_keys, logits, suits, tile, visible
-
-
-def is_faster(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-    """Where it was measured to beat FlashAttention-2's own."""
-    return suits(device, dtype, head_size) and torch.cuda.get_device_capability(device) == (9, 0) and head_size <= 128
+from fa2_recipes.ops.segments import LOG2_E, Segments, load_keys, logits, tile, visible
 
 
 def kernel(

@@ -1,6 +1,7 @@
-"""FlashAttention-2's forward pass over segments, for what the installed kernels lack: heads of 512, and soft-capping.
+"""FlashAttention-2's forward pass over segments.
 
-Its reference is eager attention.
+It serves on Hopper, and for what the installed kernels lack: heads of 512, and soft-capping. Its reference is eager
+attention.
 """
 
 import torch
@@ -8,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fa2_recipes.ops.segments import LOG2_E, Segments, load_keys, logits, tile, visible
+from fa2_recipes.ops.segments import LOG2_E, Segments, is_faster, load_keys, logits, tile, visible
 
 
 def kernel(
@@ -17,6 +18,8 @@ def kernel(
     """The output, and the softmax's logsumexp as `[heads, tokens]`."""
     tokens, heads, size = query.shape
     key_heads, settings = key_value.size(1) // 2, tile(query.device, size)
+    if is_faster(query.device, query.dtype, size):
+        settings = settings | {"num_stages": 3}
     out, logsumexp = query.new_empty(query.shape), query.new_empty(heads, tokens, dtype=torch.float32)
     blocks = -(-segments.longest_query * (heads // key_heads) // settings["BLOCK"])
     _forward[(blocks * (len(segments.key_offsets) - 1) * key_heads,)](
@@ -54,20 +57,29 @@ def _forward(  # type: ignore[no-untyped-def]
         # The top starts finite, because a row may see no key of the first block.
         top, mass = tl.full((BLOCK,), -1e30, tl.float32), tl.zeros((BLOCK,), tl.float32)
         total = tl.zeros((BLOCK, SIZE), tl.float32)
-        oldest = 0
-        if window is not None:
+        if window is None:
+            # Every row sees all keys of these blocks, so they need no mask.
+            oldest = (first_row // GROUP + borrowed + 1) // BLOCK * BLOCK
+            for start in range(0, oldest, BLOCK):
+                k, v = load_keys(key_value, key_stride, start + tl.arange(0, BLOCK), keys, KEY_HEADS, SIZE)
+                top, mass, total = _added(logits(tl.dot(q, tl.trans(k)), scale, softcap)[0], v, top, mass, total)
+        else:
             oldest = tl.maximum(first_row // GROUP + borrowed - window + 1, 0)
         for start in range(oldest, tl.minimum((first_row + BLOCK - 1) // GROUP + borrowed + 1, keys), BLOCK):
             key = start + tl.arange(0, BLOCK)
             k, v = load_keys(key_value, key_stride, key, keys, KEY_HEADS, SIZE)
             scores, _ = logits(tl.dot(q, tl.trans(k)), scale, softcap)
             scores = tl.where(visible(row[:, None], key[None, :] - borrowed, window, GROUP), scores, -float("inf"))
-            higher = tl.maximum(top, tl.max(scores, 1))
-            shrink, weights = tl.exp2(top - higher), tl.exp2(scores - higher[:, None])
-            mass = mass * shrink + tl.sum(weights, 1)
-            total = tl.dot(weights.to(v.dtype), v, total * shrink[:, None])
-            top = higher
+            top, mass, total = _added(scores, v, top, mass, total)
         mass = tl.where(inside, mass, 1.0)
         place = ((token * KEY_HEADS * GROUP + own_head) * SIZE)[:, None] + column
         tl.store(out + place, total / mass[:, None], mask=inside[:, None])
         tl.store(logsumexp + own_head * tokens + token, (top + tl.log2(mass)) / LOG2_E, mask=inside)
+
+
+@triton.jit
+def _added(scores, values, top, mass, total):  # type: ignore[no-untyped-def]
+    """The running softmax, after one more block of keys."""
+    higher = tl.maximum(top, tl.max(scores, 1))
+    shrink, weights = tl.exp2(top - higher), tl.exp2(scores - higher[:, None])
+    return higher, mass * shrink + tl.sum(weights, 1), tl.dot(weights.to(values.dtype), values, total * shrink[:, None])

@@ -31,6 +31,12 @@ def suits(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
 
 
 @functools.cache
+def is_faster(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    """Where both kernels were measured to beat FlashAttention-2, which does not use Hopper's matrix instructions."""
+    return suits(device, dtype, head_size) and torch.cuda.get_device_capability(device) == (9, 0) and head_size <= 128
+
+
+@functools.cache
 def tile(device: torch.device, head_size: int) -> dict[str, int]:
     """The largest block of rows whose matrices fit in the GPU's shared memory, and the launch settings for it."""
     properties: Any = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
