@@ -6,6 +6,7 @@ import multimodal
 import pytest
 import tiny
 import torch
+from test_accuracy import scores_of
 from test_blocks import SETTINGS
 from test_memory import rows_of_length
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -51,8 +52,8 @@ def woken(recipe, flags):
 def test_only_rounding_sets_it_apart_from_the_stock_modules(
     emulated, flags_for, model_of, monkeypatch, recipe, family, changes
 ):
-    def product(_, rows, weight, scales):
-        return rows.values * rows.scales[:, None] @ weight.float() * scales
+    def product(_, rows, weight, scales, out=None):
+        return torch.mul(rows.values * rows.scales[:, None] @ weight.float(), scales, out=out)
 
     # The delta net's merged projection then has a multiple of 16 outputs.
     model = model_of(family, **dict(linear_num_value_heads=8) if family == "qwen3_5_text" else {})
@@ -89,6 +90,15 @@ def test_dpo_starts_at_ln_2_and_the_run_says_what_fp8_does(emulated, train, caps
     assert 0.98 < found["gradient_cosine"] < 0.9999 and f"cosine of {found['gradient_cosine']:.3f}" in said
     assert {row["check"]: row["ok"] for row in run.record["audit"]}["products in FP8"]
     assert "this run logs are noisy" in said
+
+
+@pytest.mark.parametrize("precision", WHERE)
+def test_the_pass_without_the_adapter_is_that_of_a_new_adapter(emulated, flags_for, precision):
+    trainer = tiny.trainer_of(dpo, **flags_for(dpo, precision=precision, **FP8))
+    wanted = scores_of(trainer, 6)["log_probs"]
+    tiny.wake(trainer.model)
+    with trainer.engine.fused.without_adapter():
+        assert tiny.distance(scores_of(trainer, 6)["log_probs"], wanted) < (1e-5 if precision == "fp32" else 1e-2)
 
 
 @SLOW

@@ -451,6 +451,8 @@ def test_dequantize_with_a_divisor_for_each_row():
 @pytest.mark.parametrize("terms", ["lora bias residual", "lora", "bias", "residual"])
 def test_completing_a_product(matrix, terms):
     product, b = matrix(144, 70).contiguous(), matrix(32, 144).contiguous()
+    # The backward pass gives it LoRA's A, transposed.
+    b = b.T.contiguous().T if terms == "lora" else b
     low, bias, residual = (
         one if name in terms else None
         for name, one in (("lora", matrix(32, 70)), ("bias", matrix(144)[0]), ("residual", matrix(144, 70)))

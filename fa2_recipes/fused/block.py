@@ -163,9 +163,9 @@ class Block:
         context, rows = call.context, x[0]
         call.first.keep = call.last.keep = keep
         product_adds = self.adds_residual and self.norm_after is None and x.dtype == context.dtype
-        # The last product adds to a copy of the input, which the norm writes in passing.
-        copies = product_adds and finish and not overwrite and not self.narrows and self.norm_before is not None
-        y = torch.empty_like(x) if copies else None
+        # A last product that adds in place needs a copy of the input, which the norm writes in passing.
+        copies = product_adds and finish and self.last.adds_in_place and not (overwrite or self.narrows)
+        y = torch.empty_like(x) if copies and self.norm_before else None
         normed = context.wide(rows, *rows.shape)
         if self.norm_before:
             rounded = self.first.room_to_round(normed.values, call.first)
@@ -186,8 +186,9 @@ class Block:
         if self.narrows:
             x, overwrite = x.index_select(1, context.packed.scored), True
         if product_adds and finish:
-            y = y if y is not None else x if overwrite else x.clone()
-            self.last.add_to(y[0], mixed, call.last)
+            if y is None:
+                y = x if overwrite else x.clone() if copies else torch.empty_like(x)
+            self.last.add_to(x[0], mixed, call.last, y[0])
             return y
         branch = x.new_empty(x.shape, dtype=context.dtype)
         self.last.forward(mixed, call.last, branch[0])

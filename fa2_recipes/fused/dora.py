@@ -55,8 +55,8 @@ class DoraProjection(Projection):
         memo.unscaled = z if memo.keep else None
         return out
 
-    def add_to(self, residual: Tensor, x: Wide, memo: Memo) -> None:
-        residual += self.forward(x, memo)
+    def add_to(self, residual: Tensor, x: Wide, memo: Memo, out: Tensor) -> None:
+        out += self.forward(x, memo)
 
     def backward(self, dy: Wide, memo: Memo, needed: bool = True) -> Any:
         dz = memo.d_unscaled = Wide.empty(dy.values, len(dy.values), self.outputs, self.spare, self.dtype)

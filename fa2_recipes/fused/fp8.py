@@ -20,6 +20,8 @@ from fa2_recipes.ops.fp8 import Rounded
 
 
 class Fp8Projection(Projection):
+    adds_in_place = False
+
     @property
     def buffer_shape(self) -> tuple[int, ...]:
         return (sum(self._lengths),)
@@ -56,8 +58,8 @@ class Fp8Projection(Projection):
     def forward(self, x: Wide, memo: Memo, out: Tensor | None = None) -> Tensor:
         return self._forward(x, memo, None, out)
 
-    def add_to(self, residual: Tensor, x: Wide, memo: Memo) -> None:
-        self._forward(x, memo, residual, residual)
+    def add_to(self, residual: Tensor, x: Wide, memo: Memo, out: Tensor) -> None:
+        self._forward(x, memo, residual, out)
 
     def input_grad(self, dy: Wide, memo: Memo) -> Tensor:
         if not self._has_transpose:
@@ -67,7 +69,7 @@ class Fp8Projection(Projection):
         if memo.masks:
             lora_dropout.add_input_grad(dy.low[:, : self.rank], self._a, memo.masks, dx)
         elif self.rank:
-            dx.addmm_(dy.low, self._a_t.T)
+            lora_output.add(dx, dy.low[:, : self._inner], self._a_t[:, : self._inner], None, None, dx)
         return dx
 
     @property
@@ -77,15 +79,16 @@ class Fp8Projection(Projection):
         return [self.spare * self.inputs, self.outputs * self.spare, weights]
 
     def _forward(self, x: Wide, memo: Memo, residual: Tensor | None, out: Tensor | None) -> Tensor:
-        product = self._product(memo.rounded or fp8.rounded(x.values), *self._forward_operands)
-        memo.rounded = None
+        rows, memo.rounded = memo.rounded or fp8.rounded(x.values), None
         low = x.low[:, : self._inner] if self.rank and x.low is not None else None
-        if low is None and self._bias is None and out is None:
-            return product
+        if low is None and self._bias is None and residual is None and (out is None or out.is_contiguous()):
+            return self._product(rows, *self._forward_operands, out)
+        product = self._product(rows, *self._forward_operands)
         out = product if out is None else out
         lora_output.add(product, low, self.b[:, : self._inner], self._bias, residual, out)
         return out
 
-    def _product(self, rows: Rounded, weight: Tensor, weight_scales: Tensor) -> Tensor:
+    def _product(self, rows: Rounded, weight: Tensor, weight_scales: Tensor, out: Tensor | None = None) -> Tensor:
+        # Fast accumulation keeps fewer bits of the sum. Beside the operands' rounding, that hardly shows.
         scales = rows.scales[:, None], weight_scales
-        return torch._scaled_mm(rows.values, weight, *scales, out_dtype=self.dtype, use_fast_accum=True)
+        return torch._scaled_mm(rows.values, weight, *scales, out_dtype=self.dtype, use_fast_accum=True, out=out)

@@ -66,6 +66,8 @@ class Memo:
 class Projection:
     keeps_output = False
     """Whether the backward pass needs the forward product's result."""
+    adds_in_place = True
+    """Whether `add_to` needs the residual to be in `out` already."""
     writer_of = staticmethod(frozen.writer_of)
 
     def __init__(self, members: list[Linear], spare: int, dtype: torch.dtype, number: int) -> None:
@@ -157,9 +159,9 @@ class Projection:
             return torch.mm(*self._factors(x), out=out)
         return torch.addmm(self._bias, *self._factors(x), out=out)
 
-    def add_to(self, residual: Tensor, x: Wide, memo: Memo) -> None:
-        """Adds the result of `forward` in place."""
-        (residual if self._bias is None else residual.add_(self._bias)).addmm_(*self._factors(x))
+    def add_to(self, residual: Tensor, x: Wide, memo: Memo, out: Tensor) -> None:
+        """Writes the sum of `residual` and the result of `forward` to `out`."""
+        (out if self._bias is None else out.add_(self._bias)).addmm_(*self._factors(x))
 
     def backward(self, dy: Wide, memo: Memo, needed: bool = True) -> Any:
         """Fills `dy.low`, and returns the input's gradient if that is `needed`."""

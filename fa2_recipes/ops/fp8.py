@@ -33,8 +33,15 @@ def reference(x: Tensor, factors: Tensor | None, out: Rounded) -> None:
 
 
 def kernel(x: Tensor, factors: Tensor | None, out: Rounded) -> None:
-    block = min(triton.next_power_of_2(x.size(1)), 4096)
-    _round[(len(x),)](x, x.stride(0), factors, *out, WIDTH=x.size(1), BLOCK=block, num_warps=max(block // 512, 1))
+    tile = _tile(x.size(1))
+    _round[(-(-len(x) // tile["ROWS"]),)](x, x.stride(0), factors, *out, len(x), WIDTH=x.size(1), **tile)
+
+
+def _tile(width: int) -> dict[str, int]:
+    """The rows of a program share one reading of the factors. Two wide rows would leave the cache between the loops."""
+    rows = 2 if width <= 8192 else 1
+    block = min(triton.next_power_of_2(width), 4096 // rows)
+    return {"ROWS": rows, "BLOCK": block, "num_warps": max(rows * block // 512, 1)}
 
 
 @triton.jit
@@ -43,23 +50,26 @@ def scale_for(largest):  # type: ignore[no-untyped-def]
     return tl.maximum(largest, _LEAST) / _LARGEST
 
 
-@triton.jit
-def _round(x, stride, factors, out, scales, WIDTH: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
-    row = tl.program_id(0).to(tl.int64)
-    largest = tl.zeros((BLOCK,), tl.float32)
+@triton.jit(do_not_specialize=["rows"])
+def _round(x, stride, factors, out, scales, rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    x += row * stride
+    largest = tl.zeros((ROWS, BLOCK), tl.float32)
     for start in range(0, WIDTH, BLOCK):
-        largest = tl.maximum(largest, tl.abs(_read(x + row * stride, factors, start + tl.arange(0, BLOCK), WIDTH)))
-    scale = scale_for(tl.max(largest))
-    tl.store(scales + row, scale)
+        column = start + tl.arange(0, BLOCK)[None, :]
+        largest = tl.maximum(largest, tl.abs(_read(x, factors, row < rows, column, WIDTH)))
+    scale = scale_for(tl.max(largest, 1))[:, None]
+    tl.store(scales + row, scale, mask=row < rows)
+    # Backwards, because the last columns are likeliest to be cached.
     for start in range(0, WIDTH, BLOCK):
-        column = start + tl.arange(0, BLOCK)
-        values = _read(x + row * stride, factors, column, WIDTH) * (1 / scale)
-        tl.store(out + row * WIDTH + column, values.to(out.dtype.element_ty), mask=column < WIDTH)
+        column = (WIDTH - 1) // BLOCK * BLOCK - start + tl.arange(0, BLOCK)[None, :]
+        values = _read(x, factors, row < rows, column, WIDTH) * (1 / scale)
+        tl.store(out + row * WIDTH + column, values.to(out.dtype.element_ty), mask=(row < rows) & (column < WIDTH))
 
 
 @triton.jit
-def _read(row, factors, column, WIDTH: tl.constexpr):  # type: ignore[no-untyped-def]
-    values = tl.load(row + column, mask=column < WIDTH, other=0).to(tl.float32)
+def _read(starts, factors, exists, column, WIDTH: tl.constexpr):  # type: ignore[no-untyped-def]
+    values = tl.load(starts + column, mask=exists & (column < WIDTH), other=0).to(tl.float32)
     if factors is not None:
         values *= tl.load(factors + column, mask=column < WIDTH, other=0)
     return values
