@@ -92,6 +92,18 @@ def test_dpo_starts_at_ln_2_and_the_run_says_what_fp8_does(emulated, train, caps
     assert "this run logs are noisy" in said
 
 
+@pytest.mark.parametrize("method", ["qlora", "lora"])
+def test_layers_that_take_turns_in_one_buffer_give_the_same_step(emulated, flags_for, method):
+    if torch.cuda.is_available():
+        pytest.skip("FP8 products take bf16 on a GPU")
+    trainer, steps = woken(sft, flags_for(sft, method=method, **FP8)), []
+    for cached in (2, 0):
+        trainer.engine.fused.cache(cached)
+        steps += [tiny.step_of(trainer) for _ in range(2)]
+    for step in steps[1:]:
+        tiny.assert_same_step(step, steps[0])
+
+
 @pytest.mark.parametrize("precision", WHERE)
 def test_the_pass_without_the_adapter_is_that_of_a_new_adapter(emulated, flags_for, precision):
     trainer = tiny.trainer_of(dpo, **flags_for(dpo, precision=precision, **FP8))
