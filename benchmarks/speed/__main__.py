@@ -39,11 +39,11 @@ FLAGS = {
     "ours-lora-fp8-16gib": "--method lora --frozen_products fp8 --max_memory 16GiB",
     "ours-full": "--method full",
 }
-# As many sequences as in dpo-long. They are not tuned yet, so try others with a cell's fourth part.
+# As many sequences as in dpo-long. A cell's fourth part tries others.
 _OTHER_OBJECTIVES = {"kto-long": 8, "orpo-long": 4, "grpo-long": 8}
 # The rows in a micro-batch without checkpointing. With it, a peer takes the whole step at once.
 TUNED_ROWS = {
-    "unsloth-tuned": {"sft": 64, "sft-dropout": 32, "dpo-long": 4, "dpo-short": 16} | _OTHER_OBJECTIVES,
+    "unsloth-tuned": {"sft": 64, "sft-dropout": 32, "dpo-long": 4, "dpo-short": 16, "kto-long": 16, "orpo-long": 8},
     "trl-tuned": {"sft": 32, "dpo-long": 4, "dpo-short": 8} | _OTHER_OBJECTIVES,
     # GRPO with transformers' continuous batching.
     "trl-continuous-tuned": _OTHER_OBJECTIVES,
@@ -54,6 +54,7 @@ OTHER_CELLS = (
     *("llama-3-8b:sft-dropout:ours", "llama-3-8b:sft-dropout:unsloth-tuned"),
     *(f"llama-3-8b:{kind}:ours-fp8" for kind in ("sft", "dpo-long", "dpo-short")),
     *("llama-3-8b:sft:ours-lora-fp8", "llama-3-8b:sft:ours-lora-fp8-16gib"),
+    "qwen2.5-3b:dpo-long-later:ours",
     *("qwen2.5-3b:sft:ours-dora", "qwen2.5-3b:sft:ours-embeddings", "qwen2.5-3b:sft:ours-full"),
     *(f"qwen2.5-3b:{kind}-long:{one}" for kind in ("kto", "orpo") for one in ("ours", "unsloth-tuned", "trl-tuned")),
     *(f"qwen2.5-3b:grpo-long:{one}" for one in ("ours", "trl-tuned", "trl-continuous-tuned", "trl-default")),
