@@ -44,10 +44,9 @@ def fixed_answers():
 
 
 def answer_alike(ours):
-    """Gives `ours` the fixed answers, from its own sampler or as if from vLLM."""
+    """Gives `ours` the fixed answers."""
     answers = fixed_answers()
     log_probs = [[-5.7] * len(ids) for ids in answers]
-    ours._generate_single_turn = lambda *_: (answers, log_probs, None)
     ours._sampled = lambda *_: [
         Rollout(Answer.of(ours.processing_class, ids, [2]), ids, values)
         for ids, values in zip(answers, log_probs, strict=True)
@@ -72,8 +71,8 @@ def stock_step(ours):
     stock = trl.GRPOTrainer(
         model, functions, copy.copy(ours.args), *[Dataset.from_list(inputs)] * 2, processing_class=ours.processing_class
     )
-    stock.current_gradient_accumulation_steps, stock.use_vllm = 1, ours.use_vllm
-    stock._generate_single_turn = ours._generate_single_turn
+    stock.current_gradient_accumulation_steps = 1
+    stock._generate_single_turn = lambda *_: (fixed_answers(), None, None)
     torch.manual_seed(0)
     for name, weight in ours.model.named_parameters():
         if weight.requires_grad:
@@ -127,12 +126,6 @@ def test_a_step_equals_that_of_trl_however_it_is_split(flags_for, model_of, chan
     flags = flags_for(model=model_of(family), reward=[LETTERS, EVEN], reward_weights=[2, 0.5], **changes)
     ours = tiny.trainer_of(grpo, **flags)
     assert ours.engine.route.path == ("packed" if family == "starcoder2" else "fused" if ours.recipe.fast else "padded")
-    assert_equals_trl(ours)
-
-
-def test_the_correction_for_answers_from_vllm_equals_that_of_trl(flags_for):
-    ours = tiny.trainer_of(grpo, **flags_for(vllm_importance_sampling_mode="token_truncate"))
-    ours.use_vllm = True
     assert_equals_trl(ours)
 
 
@@ -285,7 +278,7 @@ def test_plan_refuses_the_answer_limit_that_the_run_would(model_of, rows_of):
     [
         *(dict(batch_size=12), dict(num_generations=1), dict(temperature=0), dict(beta=-1), dict(top_p=0)),
         *(dict(reward_weights="nan"), dict(max_completion_length=0)),
-        *(dict(num_iterations=2), dict(entropy_coef=0.1), dict(top_entropy_quantile=0.2), dict(use_vllm=True)),
+        *(dict(num_iterations=2), dict(entropy_coef=0.1), dict(top_entropy_quantile=0.2)),
         dict(beta=0.1, strategy="zero3", method="lora"),
     ],
     ids=str,
@@ -296,9 +289,9 @@ def test_a_setting_that_cannot_take_effect_is_refused_at_once(flags):
 
 
 def test_a_setting_without_effect_is_named(flags_for, capsys):
-    tiny.trainer_of(grpo, **flags_for(epsilon=0.1, vllm_mode="server", lora_dropout=0.1, log_completions=True, fast=0))
+    tiny.trainer_of(grpo, **flags_for(epsilon=0.1, lora_dropout=0.1, log_completions=True, fast=0))
     said = capsys.readouterr().err
-    assert all(f"--{name} has no effect" in said for name in ("epsilon", "vllm_mode", "lora_dropout"))
+    assert all(f"--{name} has no effect" in said for name in ("epsilon", "lora_dropout"))
     assert "decides these itself: log_completions" in said
     tiny.trainer_of(grpo, **flags_for(loss_type="cispo", epsilon=0.1, epsilon_high=0.5, fast=0))
     said = capsys.readouterr().err

@@ -1,11 +1,10 @@
 """Checks the flags of a recipe that samples a group of answers to each prompt, as `grpo` does."""
 
-import importlib.util
 import math
 from collections.abc import Sequence
 from typing import Any
 
-from fa2_recipes.config import fields, trl_fields
+from fa2_recipes.config import trl_fields
 from fa2_recipes.config.model import require
 
 SAMPLER_GAP = "sampling/sampling_logp_difference"
@@ -39,9 +38,3 @@ def check(config: Any) -> None:
     if weights := config.reward_weights:
         cause = f"--reward_weights is {' '.join(map(str, weights))}."
         require(all(map(math.isfinite, weights)) and any(weights), cause, "Give finite numbers, and not only 0.")
-    if not trl_fields.is_off(fields.key_values("trainer_args", config.trainer_args).get("use_vllm", "")):
-        fix = "Leave it out: the run generates without vLLM."
-        cause = f"--use_vllm needs a whole model in each process, and --strategy is {config.strategy}."
-        require(config.strategy == "ddp", cause, fix)
-        cause = "--use_vllm is set, and vLLM is not installed."
-        require(importlib.util.find_spec("vllm") is not None, cause, f"{fix} Or run `pip install 'trl[vllm]'`.")

@@ -43,6 +43,7 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
     def __init__(self, model: nn.Module, args: Any, *, recipe: TrainConfig, **kwargs: Any) -> None:
         _check(model, args, recipe, kwargs)
         self.objective, self.rewards = under(args), kwargs["reward_funcs"]
+        args.use_vllm = False  # A copied recipe may set it, and TRL's constructor would start vLLM.
         args.num_generations_eval = args.num_generations_eval or 1
         args.scale_rewards = {"true": "group", "false": "none"}.get(args.scale_rewards, args.scale_rewards)
         # With a beta, TRL's constructor would load a second model or copy the adapter.
@@ -100,8 +101,6 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
         inputs |= dict.fromkeys(("completion_ids", "completion_mask"), mask)
         inputs["advantages"] = torch.tensor([row.fields["advantage"] for row in batch.rows])
         inputs["num_items_in_batch"] = mask.sum()
-        if self.use_vllm:
-            inputs["sampling_per_token_logps"] = torch.zeros(mask.shape).masked_scatter(written, drawn)
         if self._start:
             inputs["ref_per_token_logps"] = self._reference[id(batch)].cpu()
         loss, metrics = self.trl_loss(scores, inputs)
@@ -145,9 +144,5 @@ def _check(model: nn.Module, args: Any, recipe: TrainConfig, kwargs: dict[str, A
     cause = f"A step has {recipe.rows_per_step} prompts with {args.num_generations} answers each."
     fix = f"Set num_generations through the recipe's flag, so that this makes --batch_size {recipe.batch_size}."
     require(recipe.rows_per_step * args.num_generations == recipe.batch_size, cause, fix)
-    is_filtered = args.top_k or args.top_p < 1 or args.min_p or args.vllm_structured_outputs_regex
-    cause = "With a filter such as --top_k, TRL's correction for vLLM needs a head that knows the filter."
-    fix = "Sample from all tokens, or give --vllm_importance_sampling_correction false."
-    require(not (args.use_vllm and args.vllm_importance_sampling_correction and is_filtered), cause, fix)
     datasets = (kwargs.get("train_dataset"), kwargs.get("eval_dataset"))
     require_room(model, [rows for rows in datasets if rows is not None], args.max_completion_length)

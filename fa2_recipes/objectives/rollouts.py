@@ -86,7 +86,7 @@ class RolloutLoop(TrlLoop):
         ]
         ids = [prompts[at].fields["prompt_ids"] for at in places for _ in range(size)]
         with self._generating():
-            written = iter(self._from_vllm(ids, size) if self.use_vllm else self._sampled(ids, seeds))
+            written = iter(self._sampled(ids, seeds))
         groups = {at: [next(written) for _ in range(size)] for at in places}
         asked, rollouts = [prompts[at] for at in own for _ in range(size)], [one for at in own for one in groups[at]]
         scores = self.rewards.score(asked, [one.answer for one in rollouts]) if rollouts else []
@@ -130,11 +130,3 @@ class RolloutLoop(TrlLoop):
             cause = f"Sampling the answers of step {self.state.global_step + 1} ran out of memory."
             raise GuardError(cause, "Free the GPU, raise --max_memory, or lower --max_completion_length.") from error
         return [Rollout(one, *sampler.drawn(at, len(one.ids) + one.ended)) for at, one in enumerate(answers)]
-
-    def _from_vllm(self, prompts: list[list[int]], size: int) -> list[Rollout]:
-        stops = generation.stop_ids(self.model, self.processing_class)
-        written: Any = self.trl_generate(prompts, size)
-        return [
-            Rollout(Answer.of(self.processing_class, ids, stops), ids, [torch.nan if v is None else v for v in values])
-            for ids, values in zip(*written, strict=True)
-        ]

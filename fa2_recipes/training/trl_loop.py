@@ -111,10 +111,6 @@ class TrlLoop(Checkpoints):
         # Past the override of TRL's GRPOTrainer, which generates.
         return Trainer._prepare_inputs(self, inputs)
 
-    def trl_generate(self, prompts: list[list[int]], group_size: int) -> tuple[list[list[int]], list[list[float]]]:
-        """The ids and the log-probabilities of the answers that TRL's GRPOTrainer gets from vLLM."""
-        return self._generate_single_turn(prompts, None, {}, group_size)[:2]
-
     def stock_scores(self, model: nn.Module, inputs: dict[str, Tensor]) -> Scores:
         extra = {"output_router_logits": True} if self.aux_loss_enabled else {}
         return dict(model(**self.to_device(inputs), fused_lm_head=True, use_cache=False, **extra))
