@@ -106,7 +106,7 @@ LAYERS = [
     "parallel",
     "precision attention data",
     "ops architecture hub identity records hardware processes internals",
-    "cli config errors console __init__",
+    "cli config errors console meter __init__",
 ]
 
 
