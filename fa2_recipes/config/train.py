@@ -3,9 +3,10 @@
 import math
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
-from fa2_recipes.config import fields, groups, reference_free, trl_fields
+from fa2_recipes.config import fields, groups, inheritance, reference_free, trl_fields
 from fa2_recipes.config.data import DataConfig
 from fa2_recipes.config.lora import LoraFlags
 from fa2_recipes.config.model import require
@@ -25,8 +26,8 @@ class TrainConfig(UploadFlags, ScoringFlags, LoraFlags, DataConfig):
     allow_changed_base: bool = False
     """Go on although the base model's files are not those that --adapter or the resumed run was trained on."""
 
-    method: Literal["qlora", "lora", "full"] = "qlora"
-    """qlora trains an adapter on a 4-bit base, lora on a 16-bit base, and full trains every weight."""
+    method: Literal["auto", "qlora", "lora", "full"] = "auto"
+    """qlora adapts a 4-bit base, lora a 16-bit base, and full trains every weight. auto: as --adapter, else qlora."""
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     """The dtype of the arithmetic and of the frozen weights. What trains is always fp32."""
     frozen_products: Literal["fp8"] | None = None
@@ -58,10 +59,15 @@ class TrainConfig(UploadFlags, ScoringFlags, LoraFlags, DataConfig):
 
     # No field: the names that a command line or its file gave, even if with the default value.
     typed_flags = frozenset[str]()
+    # No field: what `auto` became, or "" if the method was given.
+    auto_method = ""
 
     def __post_init__(self) -> None:
         self._adopt_trainer_args()
         super().__post_init__()
+        # Also on a second check, since a program may have assigned `adapter` in between.
+        if self.method in ("auto", self.auto_method):
+            self.method = self.auto_method = inheritance.method_for(self.adapter)
         for name in ("batch_size", "learning_rate", "num_train_epochs", "save_steps"):
             value = getattr(self, name)
             require(value is None or 0 < value < math.inf, f"--{name} is {value}.", "Give a number above 0.")
@@ -86,6 +92,12 @@ class TrainConfig(UploadFlags, ScoringFlags, LoraFlags, DataConfig):
         for key, text in fields.key_values("trainer_args", self.trainer_args).items():
             trl_fields.check_numbers(key, text, key)
         self._check_objective()
+
+    def keep_method_of(self, folder: Path) -> None:
+        """Unless --method was given, takes that of the run which goes on in `folder`. Earlier releases chose qlora."""
+        method = inheritance.method_to_resume(folder, self.overwrite)
+        if method and self.adapter and self.method == self.auto_method:
+            self.method, self.auto_method = method, ""
 
     def _check_objective(self) -> None:
         """Here and not in each recipe's file, so that copies of a recipe are checked too."""
