@@ -5,12 +5,10 @@ import math
 import pytest
 import tiny
 import torch
-from bitsandbytes.functional import dequantize_blockwise
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from fa2_recipes import dpo, hardware, sft
-from fa2_recipes.models import weights
+from fa2_recipes import dpo, sft
 
 # test_blocks.py has the gradients of every described family.
 PATHS = {
@@ -88,20 +86,3 @@ def test_all_linear_can_stand_beside_other_targets(train):
         "lora_embedding_A",
         "lora_embedding_B",
     }
-
-
-@pytest.mark.parametrize(("width", "by_row", "warns"), [(96, True, True), (96, False, False), (128, True, False)])
-def test_a_cpu_that_misreads_4_bit_weights_is_named(model_of, monkeypatch, capsys, width, by_row, warns):
-    def dequantize(packed, state):
-        """Stands in for both kinds of CPU, as a machine has only one."""
-        rows, columns = state.shape
-        row, column = torch.arange(rows)[:, None], torch.arange(columns)
-        block = row * (columns // 64) + column // 64 if by_row else (row * columns + column) // 64
-        scales = dequantize_blockwise(state.absmax, state.state2) + state.offset
-        return state.code[torch.stack([packed >> 4, packed & 15], dim=-1).view(rows, columns).long()] * scales[block]
-
-    monkeypatch.setattr(weights, "dequantize_4bit", dequantize)
-    monkeypatch.setattr(hardware, "device", lambda: torch.device("cpu"))
-    options = dict(revision=None, trust_remote_code=False, dtype=torch.float32, device="cpu", reward=False)
-    weights.read(model_of("llama", intermediate_size=width), quantize=True, **options)
-    assert ("model.layers.0.mlp.down_proj wrong scales" in " ".join(capsys.readouterr().err.split())) == warns

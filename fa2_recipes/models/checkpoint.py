@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from bitsandbytes.functional import QuantState, dequantize_4bit
+from bitsandbytes.functional import QuantState
 from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -17,7 +17,7 @@ from transformers.modeling_utils import load_state_dict
 
 from fa2_recipes import hub
 from fa2_recipes.errors import InputError
-from fa2_recipes.models import stored_forms
+from fa2_recipes.models import four_bit_values, stored_forms
 
 _QUANT_STATE = ".quant_state."
 
@@ -30,7 +30,16 @@ class Checkpoint:
 
     def __init__(self, name: str, revision: str | None, quantization: dict[str, Any] | None = None) -> None:
         self._name, self._quantization = name, quantization
-        self._files = {key: file for file in _weight_files(name, revision) for key in load_state_dict(file, "meta")}
+        headers = {file: load_state_dict(file, "meta") for file in _weight_files(name, revision)}
+        self._files = {key: file for file, keys in headers.items() for key in keys}
+        self._integers = {key for keys in headers.values() for key in keys if not keys[key].is_floating_point()}
+        # A mixture of experts has tens of thousands of 4-bit weights, so each one's parts are listed once.
+        self._packed: dict[str, list[str]] = {
+            key.partition(_QUANT_STATE)[0]: [] for key in self._files if _QUANT_STATE in key
+        }
+        for key in self._files:
+            if (owner := key.rpartition(".weight.")[0] + ".weight") in self._packed:
+                self._packed[owner].append(key)
         self._opened: dict[Path, Any] = {}
         self._form: Any = stored_forms.named_by(quantization)
         self._scaled: dict[str, tuple[str, str]] = self._form.parts(self._files) if self._form else {}
@@ -43,26 +52,35 @@ class Checkpoint:
         return [key for key in keys if key.rpartition(".weight.")[0] + ".weight" not in packed] + list(self._scaled)
 
     def four_bit_keys(self) -> set[str]:
-        return {key.partition(_QUANT_STATE)[0] for key in self._files if _QUANT_STATE in key}
+        return set(self._packed)
 
     def read(self, keys: Collection[str]) -> dict[str, Tensor]:
         """The weights as they are stored, except that quantized ones are dequantized."""
-        parts = {key: self._parts(key) for key in self.four_bit_keys().intersection(keys)}
-        plain = [key for key in keys if key not in self._scaled]
-        stored = self._read([*plain, *(part for group in parts.values() for part in group)])
-        stored |= {key: self.dense(key, torch.bfloat16, "cpu") for key in keys if key in self._scaled}
-        for key, group in parts.items():
-            state = QuantState.from_dict({part: stored.pop(part) for part in group}, stored[key].device)
-            stored[key] = dequantize_4bit(stored[key], state)
-        return stored
+        stored = self._read([key for key in keys if key not in self._scaled and key not in self._packed])
+        return stored | {key: self.dense(key, None, "cpu") for key in keys if key not in stored}
 
-    def dense(self, key: str, dtype: torch.dtype, device: torch.device | str) -> Tensor:
-        """One weight. If it is stored in one of the `stored_forms`, it is dequantized on `device`, to `dtype`."""
+    def unread(self, dtype: torch.dtype, device: torch.device | str, unpacked: Collection[str]) -> dict[str, "Unread"]:
+        """A `state_dict` for `from_pretrained`. Of 4-bit weights, only those in `unpacked` are dequantized."""
+        state = {}
+        for key in self.weight_keys():
+            if key in self._packed and key not in unpacked:
+                for part in (key, *self._packed[key]):
+                    state[part] = Unread(functools.partial(self._stored, part), part not in self._integers)
+            else:
+                is_float = key in self._packed or key in self._scaled or key not in self._integers
+                state[key] = Unread(functools.partial(self.dense, key, dtype, device), is_float)
+        return state
+
+    def dense(self, key: str, dtype: torch.dtype | None, device: torch.device | str) -> Tensor:
+        """One weight. A quantized one is dequantized on `device`, to `dtype` or else to the dtype that it came from."""
+        if key in self._packed:
+            state = QuantState.from_dict(self._read(self._packed[key]), torch.device(device))
+            return four_bit_values.values(self._stored(key).to(device), state, dtype or state.dtype)
         stored = self._read(list(self._scaled.get(key, [key])))
         try:
             if key in self._scaled:
                 values, scales = (stored[part].to(device) for part in self._scaled[key])
-                return self._form.dequantize(values, scales, self._quantization, dtype)
+                return self._form.dequantize(values, scales, self._quantization, dtype or torch.bfloat16)
             if stored[key].is_floating_point() and stored[key].itemsize == 1:
                 raise ValueError("its scales are missing")
         except ValueError as error:
@@ -70,8 +88,8 @@ class Checkpoint:
             raise InputError(cause, "Name the model that it was made from.") from error
         return stored[key]
 
-    def _parts(self, key: str) -> list[str]:
-        return [part for part in self._files if part.startswith(f"{key}.")]
+    def _stored(self, key: str) -> Tensor:
+        return self._read([key])[key]
 
     def _read(self, keys: list[str]) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
@@ -91,8 +109,11 @@ class Checkpoint:
 class Unread:
     """A weight in the `state_dict` that `from_pretrained` is given. It is read when its turn comes."""
 
-    def __init__(self, checkpoint: Checkpoint, key: str, dtype: torch.dtype, device: torch.device | str) -> None:
-        self._read = functools.partial(checkpoint.dense, key, dtype, device)
+    def __init__(self, read: Callable[[], Tensor], is_float: bool) -> None:
+        self._read, self._is_float = read, is_float
+
+    def is_floating_point(self) -> bool:
+        return self._is_float
 
     def __getitem__(self, index: Any) -> Tensor:
         return self._read()[index]

@@ -18,6 +18,7 @@ from transformers.modeling_layers import GenericForSequenceClassification
 from transformers.models.auto import modeling_auto
 
 from fa2_recipes import internals
+from fa2_recipes.errors import InputError
 from fa2_recipes.models.towers import without_towers
 
 _SCORER_MODULE = "modeling_reward"
@@ -53,12 +54,21 @@ def model_class(architecture: Any, reward: bool) -> Any:
 def build(architecture: Any, reward: bool, trust_remote_code: bool) -> Any:
     """The model's modules on the meta device. `architecture` becomes its config."""
     if reward:
-        architecture.num_labels = 1
+        give_one_score(architecture)
     chosen = model_class(architecture, reward)
     with torch.device("meta"):
         if issubclass(chosen, PreTrainedModel):
             return internals.from_config(chosen, architecture)
         return chosen.from_config(architecture, trust_remote_code=trust_remote_code)
+
+
+def give_one_score(architecture: Any) -> None:
+    """Makes a model's config that of a reward model. Raises if the model has a head with several labels."""
+    if architecture.num_labels != 1 and any("Classification" in name for name in architecture.architectures or ()):
+        name, count = architecture.name_or_path, architecture.num_labels
+        cause = f"{name} is a classifier of {count} labels, and a reward model gives one score."
+        raise InputError(cause, "Name the language model that it was made from, or a classifier with one label.")
+    architecture.num_labels = 1
 
 
 class _Scorer(GenericForSequenceClassification):

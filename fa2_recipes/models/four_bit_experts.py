@@ -30,8 +30,13 @@ def obstacle(stack: Stack) -> str | None:
 
 
 @contextmanager
-def quantizing() -> Iterator[None]:
-    """Inside, `from_pretrained` quantizes each stack as it arrives, so that only one is dense at a time."""
+def quantizing(stored_as: str | None = None) -> Iterator[None]:
+    """Inside, `from_pretrained` quantizes each stack as it arrives, so that only one is dense at a time.
+
+    `stored_as` is the 4-bit type that the experts were published in. They get the same codes again, and their scales
+    are not quantized a second time.
+    """
+    kind = stored_as or "nf4"
 
     def on_weight(module: Any, name: str, weight: Any) -> Params4bit | None:
         if not getattr(weight, "_is_hf_initialized", False) or weight.dim() != 3:
@@ -39,10 +44,10 @@ def quantizing() -> Iterator[None]:
         if not any(stack.name == name and not obstacle(stack) for stack in experts.stacks(module)):
             return None
         values, state = quantize_4bit(
-            weight.data.flatten(0, 1), blocksize=_BLOCK, compress_statistics=True, quant_type="nf4"
+            weight.data.flatten(0, 1), blocksize=_BLOCK, compress_statistics=not stored_as, quant_type=kind
         )
         vars(module).setdefault("quant_states", {})[name] = state
-        packed = Params4bit(values, quant_state=state, quant_type="nf4", bnb_quantized=True)
+        packed = Params4bit(values, quant_state=state, quant_type=kind, bnb_quantized=True)
         vars(packed)["_is_hf_initialized"] = True
         hardware.trim_heap()
         return packed

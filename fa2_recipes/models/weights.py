@@ -6,18 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from bitsandbytes.functional import dequantize_4bit
 from safetensors import SafetensorError
 from transformers import AutoConfig, GenerationConfig, PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from fa2_recipes import console, hardware, hub
+from fa2_recipes import console, hub
 from fa2_recipes.attention.interface import without_misleading_warnings
 from fa2_recipes.errors import InputError, first_line
 from fa2_recipes.models import classes, expert_products, experts, four_bit, four_bit_experts, stored_forms, towers
-from fa2_recipes.models.checkpoint import Checkpoint, Unread
+from fa2_recipes.models.checkpoint import Checkpoint
 from fa2_recipes.parallel.loading import one_at_a_time
-from fa2_recipes.precision.policy import four_bit_layers
 
 
 def usual_attention(architecture: Any) -> str | None:
@@ -50,7 +48,7 @@ def read(
         with hub.explained(name), without_misleading_warnings("LOAD REPORT"), ExitStack() as loading:
             architecture = AutoConfig.from_pretrained(name, **source)
             if reward:
-                architecture.num_labels = 1
+                classes.give_one_score(architecture)
             options: dict[str, Any] = {
                 "config": architecture,
                 "dtype": dtype,
@@ -59,6 +57,8 @@ def read(
                 # The default fetches kernels from the Hub, and fails without a network.
                 "use_kernels": False,
                 "output_loading_info": True,
+                # They are refused below, by name.
+                "ignore_mismatched_sizes": True,
             }
             stored = stored_forms.settings_of(architecture)
             if form := stored_forms.named_by(stored):
@@ -66,18 +66,24 @@ def read(
                 stored_forms.forget(architecture)
             if stored or quantize:
                 skeleton = classes.build(copy.deepcopy(architecture), reward, trust_remote_code)
-            if stored and not form:
-                stored["llm_int8_skip_modules"] = four_bit.unquantized_layers(Checkpoint(name, revision), skeleton)
+            checkpoint = Checkpoint(name, revision, stored) if stored else None
+            unpacked, stored_as = set[str](), None
+            if stored and checkpoint and not form:
+                stored["llm_int8_skip_modules"] = four_bit.unquantized_layers(checkpoint, skeleton)
+                unpacked = four_bit.keys_without_a_layer(checkpoint, skeleton)
+                if any(".experts." in key for key in unpacked):
+                    stored_as = stored.get("bnb_4bit_quant_type", "fp4")
             elif quantize:
                 routers = [] if old_experts else experts.router_layers(skeleton)
                 options["quantization_config"] = four_bit.nf4(skeleton, spared=routers)
             packs_experts = quantize and not old_experts and any(experts.modules(skeleton))
             if packs_experts:
-                loading.enter_context(four_bit_experts.quantizing())
-            if packs_experts or form:
+                loading.enter_context(four_bit_experts.quantizing(stored_as))
+            if packs_experts or form or unpacked:
                 loading.enter_context(one_at_a_time())
-            if form:
-                model, report = _dequantizing(type(skeleton), place, revision, stored, options)
+            if checkpoint and (form or unpacked):
+                state = checkpoint.unread(dtype, options["device_map"][""], unpacked)
+                model, report = _from_state(type(skeleton), place, revision, state, options)
             else:
                 model, report = classes.model_class(architecture, reward).from_pretrained(place, **source | options)
     except SafetensorError as error:
@@ -89,11 +95,18 @@ def read(
     if missing := sorted(set(report["missing_keys"]) - head):
         cause = f"{name} lacks {len(missing)} weights, such as {missing[0]}. They would be random."
         raise InputError(cause, "Restore it from a copy, or name a whole causal language model.")
+    if report["mismatched_keys"]:
+        key, found, wanted = min(report["mismatched_keys"])
+        cause = f"{key} of {name} is {tuple(found)}, and the model needs {tuple(wanted)}."
+        raise InputError(cause, "Restore it from a copy, or name a whole causal language model.")
+    if unused := sorted(key for key in report["unexpected_keys"] if reward and key.startswith("score.")):
+        cause = f"The head of {name} has {unused[0]}, and a reward model's head is one layer without a bias."
+        raise InputError(cause, "Name the language model that it was made from.")
     for weight in map(model.get_parameter, sorted(head)):
         # From the seed alone: each device's own generator would give other values.
         values = torch.randn(weight.shape, generator=torch.Generator().manual_seed(torch.initial_seed()))
         weight.data.copy_(values * getattr(architecture.get_text_config(), "initializer_range", 0.02))
-    four_bit.dequantize_head(model, dtype)
+    four_bit.dequantize_unfit_layers(model, dtype)
     expert_products.install(model)
     if (
         output := model.get_output_embeddings()
@@ -104,35 +117,13 @@ def read(
         model.source = place, revision, stored
         for key, weight in model.named_parameters():
             weight.requires_grad_(weight.requires_grad and towers.is_text(model, key))
-    if hardware.device().type == "cpu" and (layer := _first_misread(model)):
-        console.warn(
-            f"on this CPU bitsandbytes gives {layer} wrong scales, as its width is no multiple of the 4-bit block. "
-            "The results will differ from other machines'. Take a GPU, or train with --method lora"
-        )
     return model, bool(head)
 
 
-def _dequantizing(model_class: Any, name: str, revision: str | None, stored: Any, options: dict[str, Any]) -> Any:
-    """`from_pretrained` for one of the `stored_forms`. transformers' own dequantizing cannot be followed by NF4."""
-    checkpoint = Checkpoint(name, revision, stored)
-    state = {
-        key: Unread(checkpoint, key, options["dtype"], options["device_map"][""]) for key in checkpoint.weight_keys()
-    }
+def _from_state(model_class: Any, name: str, revision: str | None, state: Any, options: dict[str, Any]) -> Any:
+    """`from_pretrained` for weights that we dequantize. transformers' own dequantizing cannot be followed by NF4."""
     model, report = model_class.from_pretrained(None, state_dict=state, **options)
     model.name_or_path = model.config.name_or_path = name
     if model.can_generate() and hub.find_file(name, GENERATION_CONFIG_NAME, revision):
         model.generation_config = GenerationConfig.from_pretrained(name, revision=revision)
     return model, report
-
-
-def _first_misread(model: PreTrainedModel) -> str | None:
-    """A block of 4-bit weights may run over a row's end, but some CPU kernels count the blocks row by row."""
-    for name, layer in four_bit_layers(model):
-        state = getattr(layer.weight, "quant_state", None)
-        if state is not None and layer.in_features % state.blocksize:
-            one_row, packed = copy.copy(state), layer.weight.data
-            one_row.shape = torch.Size([1, state.shape.numel()])
-            found, right = (dequantize_4bit(packed, how).flatten() for how in (state, one_row))
-            if not torch.allclose(found, right, rtol=0.01):
-                return name
-    return None
