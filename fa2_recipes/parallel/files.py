@@ -1,22 +1,65 @@
 """The files in which a checkpoint holds its trainable weights and its optimizer's state."""
 
 import itertools
+import pickle
 import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch import Tensor
 
+from fa2_recipes.errors import InputError
+
 WEIGHTS, OPTIMIZER, SHARDS = "trainable.safetensors", "optimizer.pt", "shards"
 WEIGHT_PREFIX = "weights."
 """Marks the weights among the tensors in `SHARDS`."""
 PIECE_BYTES = 2**27
 """A sharded model is gathered and written a layer at a time. Small layers go together, up to this size."""
+# What the index of `SHARDS` is made of, besides dtypes.
+_IN_THE_INDEX = {
+    "torch": "Size",
+    "torch.serialization": "_get_layout",
+    "torch.distributed.checkpoint.filesystem": "_StorageInfo",
+    "torch.distributed.checkpoint.metadata": "Metadata MetadataIndex StorageMeta TensorStorageMetadata "
+    "ChunkStorageMetadata TensorProperties _MEM_FORMAT_ENCODING",
+    "pathlib": "PosixPath",
+    "pathlib._local": "PosixPath",
+}
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if not is_dtype and name not in _IN_THE_INDEX.get(module, "").split():
+            raise pickle.UnpicklingError(f"it would call {module}.{name}")
+        return super().find_class(module, name)
+
+
+class _ShardReader(dcp.FileSystemReader):
+    """PyTorch's own reader unpickles the index, which would run any code that another person has put in it."""
+
+    def read_metadata(self, *_args: Any, **_kwargs: Any) -> dcp.Metadata:
+        path = Path(self.path, ".metadata")
+        try:
+            with path.open("rb") as file:
+                return _IndexUnpickler(file).load()
+        except pickle.UnpicklingError as error:
+            raise InputError(f"{path} is not an index of tensors: {error}.", "Take another checkpoint.") from error
+
+
+def load_shards(tensors: dict[str, Any], checkpoint: Path, *, alone: bool = False) -> None:
+    """Fills `tensors` from a checkpoint's `SHARDS`. Every process calls it, unless one reads them `alone`."""
+    reader = _ShardReader(checkpoint / SHARDS)
+    # `dcp.load` would hide why the index cannot be read.
+    reader.read_metadata()
+    with plain_errors():
+        dcp.load(tensors, storage_reader=reader, no_dist=alone)
 
 
 def read_weights(checkpoint: Path) -> dict[str, Tensor]:
@@ -24,14 +67,14 @@ def read_weights(checkpoint: Path) -> dict[str, Tensor]:
     if not (checkpoint / SHARDS).is_dir():
         pieces = {checkpoint / WEIGHTS, *checkpoint.glob("trainable-*.safetensors")}
         return {name: values for path in sorted(pieces) for name, values in load_file(path).items()}
-    stored = dcp.FileSystemReader(checkpoint / SHARDS).read_metadata().state_dict_metadata
+    stored = _ShardReader(checkpoint / SHARDS).read_metadata().state_dict_metadata
     weights = {
         key: torch.empty(about.size, dtype=about.properties.dtype)
         for key, about in stored.items()
         if key.startswith(WEIGHT_PREFIX) and isinstance(about, dcp.TensorStorageMetadata)
     }
-    with warnings.catch_warnings(action="ignore"), plain_errors():
-        dcp.load(weights, checkpoint_id=checkpoint / SHARDS, no_dist=True)
+    with warnings.catch_warnings(action="ignore"):
+        load_shards(weights, checkpoint, alone=True)
     return {key.removeprefix(WEIGHT_PREFIX): values for key, values in weights.items()}
 
 

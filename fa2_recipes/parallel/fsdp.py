@@ -84,8 +84,7 @@ class Fsdp(Strategy):
         if not (folder / files.SHARDS).is_dir():
             super().restore_weights(folder, model, rename)
             return
-        with files.plain_errors():
-            dcp.load(_weights(model), checkpoint_id=folder / files.SHARDS)
+        files.load_shards(_weights(model), folder)
 
     def restore_state(self, folder: Path, states: dict[int, dict[str, Any]], weights: dict[int, Any]) -> None:
         shards = {}
@@ -101,8 +100,7 @@ class Fsdp(Strategy):
                     # Format 1 holds whole tensors.
                     state[name] = sharding.like(weights[index], value)
         if shards:
-            with files.plain_errors():
-                dcp.load(shards, checkpoint_id=folder / files.SHARDS)
+            files.load_shards(shards, folder)
 
 
 def _weights(model: nn.Module) -> dict[str, Tensor]:
