@@ -20,7 +20,7 @@ class Config(UploadFlags, OpenFlags):
     output_dir: str
     """The folder to make. One that holds anything is refused."""
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
-    """The dtype to store. The sum is always taken in fp32. auto is the dtype of the run's arithmetic."""
+    """The dtype to store. auto is that of the run's arithmetic, or the next finer one that keeps what was learnt."""
 
     def __post_init__(self) -> None:
         fields.check(self)
@@ -35,9 +35,9 @@ def main(config: Config) -> None:
     run, target = SavedModel(config), Path(config.output_dir).expanduser()
     with destination.new_folder(config.output_dir) as folder:
         repository = upload.prepare(config, target)
-        from fa2_recipes.export import standard_model
+        from fa2_recipes.export import merging, standard_model
 
-        standard_model.write(run, folder, config.dtype)
+        merging.write_card(run, folder, merged_as=standard_model.write(run, folder, config.dtype))
     console.say("finished", f"saved in {config.output_dir}", "bold green")
     upload.push(repository, target)
 

@@ -123,7 +123,7 @@ def test_a_run_scores_chats_and_merges_as_it_trained(train, base_of, tmp_path, c
 
 def test_an_exported_adapter_is_measured_on_the_dense_experts(train, model_of, tmp_path, capsys):
     run = train(sft, model=model_of("qwen3_moe"), max_steps=1)
-    call(export, run=run.folder, format="adapter", output_dir=tmp_path / "out")
+    call(export, run=run.folder, format="adapter", output_dir=tmp_path / "out", allow_failed_check=True)
     assert "serving it on the 16-bit base moved them by" in " ".join(capsys.readouterr().err.split())
 
 

@@ -182,7 +182,7 @@ def test_a_run_learns_resumes_and_opens_in_the_other_commands(model_of, train, f
     command(chat, **brief, prompt="the bird")
     command(merge, run=run.folder, output_dir=tmp_path / "merged")
     assert (tmp_path / "merged/model.safetensors").exists()
-    command(export, run=run.folder, format="adapter", output_dir=tmp_path / "exported")
+    command(export, run=run.folder, format="adapter", output_dir=tmp_path / "exported", allow_failed_check=True)
     assert (tmp_path / "exported/adapter_model.safetensors").exists()
     sample = dict(task="grpo", model=flags_for()["model"])
     assert "<|im_start|>assistant\n\nreference: " in command(preview, **sample)

@@ -120,7 +120,7 @@ def test_a_run_learns_resumes_and_opens_in_the_other_commands(train, flags_for, 
     command(chat, **brief, prompt="the bird")
     command(merge, run=run.folder, output_dir=tmp_path / "merged")
     assert (tmp_path / "merged/model.safetensors").exists()
-    command(export, run=run.folder, format="adapter", output_dir=tmp_path / "exported")
+    command(export, run=run.folder, format="adapter", output_dir=tmp_path / "exported", allow_failed_check=True)
     assert (tmp_path / "exported/adapter_model.safetensors").exists()
     sample = dict(task="kto", model=flags_for(kto)["model"])
     assert "bad:      [[You could" in command(preview, **sample)

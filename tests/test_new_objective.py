@@ -68,7 +68,7 @@ def test_two_files_and_an_entry_are_enough(model_of, rows_of, tmp_path, like):
     ]
     if like == "dpo":
         commands += [["chat", *tiny.argv(run="run", prompt="the bird", max_new_tokens=2)]]
-        commands += [["export", *tiny.argv(run="run", format="adapter", output_dir="served")]]
+        commands += [["export", *tiny.argv(run="run", format="adapter", output_dir="served", allow_failed_check=True)]]
     done = subprocess.run(
         [sys.executable, "-c", DRIVER, json.dumps(commands)],
         cwd=tmp_path,

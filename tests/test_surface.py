@@ -105,7 +105,7 @@ LAYERS = [
     "models",
     "parallel",
     "precision attention data",
-    "ops architecture hub identity records hardware processes internals",
+    "ops architecture hub remote_code identity records hardware processes internals",
     "cli config errors console meter __init__",
 ]
 

@@ -15,11 +15,11 @@ class OpenFlags:
     model: str | None = None
     """Where the base model is now, if it has moved. Default: the one that the run or the adapter names."""
     allow_changed_base: bool = False
-    """Go on even if the base model is not the one that the run was trained on."""
+    """Go on even if the base model is not known to be the one that the run or the adapter was trained on."""
     load_in_4bit: bool | None = None
     """Whether the adapter's base is loaded in 4 bits. Default: as in training; false for an adapter from elsewhere."""
     trust_remote_code: bool = False
-    """Run the Python code that comes with the base model. A run that was trained with this flag keeps it."""
+    """Run the Python code that comes with the model. A run that was trained with this flag needs it again."""
 
     def __post_init__(self) -> None:
         fields.check(self)

@@ -3,6 +3,7 @@
 python -m fa2_recipes.export --run runs/my-sft --format gguf --llama_cpp llama.cpp --output_dir my-gguf
 """
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -31,6 +32,8 @@ class Config(UploadFlags, OpenFlags):
     """The GGUF file's type. Default: 16 bits, as bf16 for a run in bf16 and else as f16."""
     llama_cpp: str | None = None
     """A checkout of llama.cpp, for its converter. Its programs are looked for in build/bin there, then on the PATH."""
+    allow_failed_check: bool = False
+    """Save the result even if the check finds that a server would run another model than the trained one."""
 
     def __post_init__(self) -> None:
         fields.check(self)
@@ -45,7 +48,7 @@ def main(config: Config) -> None:
     from fa2_recipes.export import destination, llama_cpp, upload
     from fa2_recipes.inference.saved import SavedModel
 
-    run, target = SavedModel(config), Path(config.output_dir).expanduser().resolve()
+    run, target = SavedModel(config), Path(os.path.realpath(Path(config.output_dir).expanduser()))
     if config.format == "gguf":
         cause = f"{run.name} is a reward model, and llama.cpp has no score head."
         require(not run.is_reward_model, cause, "Make a standard model with `fa2-recipes merge`.")
@@ -59,7 +62,7 @@ def main(config: Config) -> None:
             commands = gguf_file.commands(target / gguf_file.write(run, folder, tools, config.quantize, target.name))
         else:
             commands = [vllm_adapter.command(run, target, vllm_adapter.write(run, folder))]
-            vllm_adapter.compare(run)
+            vllm_adapter.check(run, config.allow_failed_check)
     console.say("finished", f"saved in {config.output_dir}", "bold green")
     for command in commands:
         console.say("serve", command)

@@ -12,7 +12,7 @@ from fa2_recipes.inference.generation import generate, positions
 from fa2_recipes.inference.variants import TUNED, Variants
 
 ENOUGH = 0.9
-"""The share of equal answers below which the user is warned."""
+"""The share of equal answers below which the check fails."""
 TOKENS = 32
 """The most tokens in an answer."""
 _MOST_CHATS = 30

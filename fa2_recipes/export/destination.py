@@ -1,33 +1,40 @@
 """A new folder that appears whole or not at all, and never in place of anything. Needs no torch."""
 
+import os
 import shutil
 import signal
 import threading
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
-from fa2_recipes import records
+from fa2_recipes import console, records
 from fa2_recipes.config.model import require
 from fa2_recipes.errors import GuardError, InputError, Stopped, first_line
 
+_LOCK = ".lock"
 _ELSEWHERE = "Give another --output_dir."
 
 
 @contextmanager
 def new_folder(name: str) -> Iterator[Path]:
     """Yields a hidden folder beside `name`, and renames it if the block succeeds. `name` may be an empty folder."""
-    target = Path(name).expanduser().resolve()
-    staging = target.parent / f".{target.name}.partial-{uuid.uuid4().hex[:8]}"
+    target = Path(os.path.realpath(Path(name).expanduser()))
+    hidden = target.parent / f".{target.name}.partial-{uuid.uuid4().hex[:8]}"
+    staging, lock = hidden / "files", FileLock(hidden / _LOCK)
     try:
-        is_free = not target.exists() or (target.is_dir() and not any(target.iterdir()))
+        _remove_abandoned(target.parent)
+        is_free = not os.path.lexists(target) or (target.is_dir() and not any(target.iterdir()))
         require(is_free, f"{name} exists, and is not an empty folder.", f"{_ELSEWHERE} Nothing is ever replaced.")
         is_fixed = target.is_mount() or target == Path.cwd()
         require(not is_fixed, f"{name} is the working folder or a mount point.", "Name a new folder inside it.")
-        staging.mkdir(parents=True)
+        hidden.mkdir(parents=True)
+        lock.acquire()
+        staging.mkdir()
     except OSError as error:
         raise InputError(f"Cannot write in {target.parent}: {error.strerror}.", _ELSEWHERE) from error
     try:
@@ -44,7 +51,20 @@ def new_folder(name: str) -> Iterator[Path]:
         cause = f"Cannot write {name}: {getattr(error, 'strerror', None) or first_line(error)}."
         raise GuardError(cause, "Make room, or give another --output_dir. Nothing was left behind.") from error
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        lock.release()
+        shutil.rmtree(hidden, ignore_errors=True)
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """Removes the hidden folders of commands that were killed. One that is still at work holds its folder's lock."""
+    for path in parent.glob(".*.partial-" + 8 * "[0-9a-f]"):
+        with suppress(Timeout, OSError):
+            # A command makes its folder, then takes the lock, and only then puts anything else in it.
+            if not path.is_symlink() and any(inside.name != _LOCK for inside in path.iterdir()):
+                with FileLock(path / _LOCK, timeout=0):
+                    pass
+                shutil.rmtree(path)
+                console.say("clean-up", f"removed {path}, which a killed command had left")
 
 
 @contextmanager

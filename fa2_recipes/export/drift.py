@@ -4,7 +4,7 @@ Everything computes in fp32, a layer at a time, so the drift is that of the stor
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +21,10 @@ from fa2_recipes.inference.variants import BASE, START, TUNED, Variants
 from fa2_recipes.models import classes, towers
 from fa2_recipes.models.weights import usual_attention
 
-# The drift, as a share of training's effect, above which the user is told.
+# The drift, as a share of training's effect, above which the check fails.
 _MUCH = 0.25
-# Sums in fp32 differ by about this much with their order alone.
-_NOISE = 1e-4
+# Other prompts than these few need some room.
+_MOST_IN_FP16 = torch.finfo(torch.float16).max / 4
 _AGAINST = {BASE: "the base model", START: "the adapter that the run went on from"}
 _PROBES = (
     (
@@ -53,8 +53,11 @@ class Probe:
             cut = max(len(ids) - positions(variants.model), 0)
             self._sequences.append(ids[cut:])
             self._starts.append(max(len(prompt) - 1 - cut, 0))
-        self._outputs = {}
-        for name in [TUNED, BASE, START] if variants.find_start() else [TUNED, BASE]:
+        with variants.use(TUNED) as model, _largest_outputs(model) as peaks:
+            self._outputs = {TUNED: self._output(model)}
+        self.fits_fp16 = max(peaks) < _MOST_IN_FP16
+        """Whether the tuned model's activations stay well within the range of fp16."""
+        for name in [BASE, START] if variants.find_start() else [BASE]:
             with variants.use(name) as model:
                 self._outputs[name] = self._output(model)
 
@@ -99,7 +102,7 @@ class Probe:
         effect = effects.get(START, effects[BASE])
         share = f", {drift / effect:.1%} of the run's effect" if effect else ""
         console.say("drift", f"{change} moved {'it' if reward else 'them'} by {shown(drift)}{share}")
-        return drift <= max(_MUCH * effect, _NOISE)
+        return drift <= _MUCH * effect
 
     def _output(self, model: nn.Module) -> Tensor:
         """The rewards, or else the next token's probabilities at each position of the answers."""
@@ -113,6 +116,22 @@ class Probe:
     def _distance(self, output: Tensor) -> float:
         """The mean change of a reward, or the mean share of the probability that went to other tokens."""
         return float((output - self._outputs[TUNED]).abs().sum(-1).mean()) / (1 if self._run.is_reward_model else 2)
+
+
+@contextmanager
+def _largest_outputs(model: nn.Module) -> Iterator[list[float]]:
+    """Yields a list that gets the largest finite magnitude in each output of a module."""
+    peaks: list[float] = []
+
+    def note(_module: nn.Module, _inputs: Any, output: Any) -> None:
+        values = output[0] if isinstance(output, tuple) else output
+        if torch.is_tensor(values) and values.is_floating_point() and values.numel():
+            peaks.append(float(values.nan_to_num(0, 0, 0).abs().max()))
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_hook(note))
+        yield peaks
 
 
 @contextmanager

@@ -51,6 +51,9 @@ def write(variants: Variants, folder: Path, dtype: torch.dtype, shard_bytes: int
     if not variants.run.is_reward_model:
         config.get_text_config().eos_token_id = stop_ids(model, tokenizer)[0]
         write_generation_config(model, tokenizer, folder)
+    # Code that was not trusted here must not reach a converter or a server that trusts this folder.
+    if not variants.run.trust_remote_code:
+        vars(config).pop("auto_map", None)
     if blank.is_remote_code():
         custom_object_save(blank, folder, config=config)
     classes.write_class(blank, folder)
@@ -69,6 +72,8 @@ def write_generation_config(model: Any, tokenizer: Any, folder: Path) -> None:
 
 def write_tokenizer(run: SavedModel, tokenizer: Any, folder: Path) -> None:
     """Saves the tokenizer. It and any config in `folder` get the spelling that transformers 4.57 reads too."""
+    if not run.trust_remote_code:
+        tokenizer.init_kwargs.pop("auto_map", None)
     tokenizer.save_pretrained(folder)
     portable.respell(folder, tokenizer, [(str(run.folder), None), (run.base, run.revision)])
 

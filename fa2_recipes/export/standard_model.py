@@ -2,6 +2,7 @@
 
 import gc
 import math
+import shutil
 from pathlib import Path
 
 from fa2_recipes import console
@@ -14,34 +15,47 @@ from fa2_recipes.precision.policy import DTYPES
 
 # In fp32, a drift above this is a fault. Less can come from constants that a 16-bit model rounds, as Gemma does.
 _WRONG = 0.02
+# Sums in fp32 differ by about this much with their order alone.
+_NOISE = 1e-4
+_FINER = ("bf16", "fp16", "fp32")
 _SUMS = {"qlora": "the dequantized 4-bit base plus the adapter", "lora": "the base plus the adapter"}
 
 
-def write(run: SavedModel, folder: Path, requested: str) -> None:
-    """Fills `folder`. `requested` is the value of --dtype."""
-    dtype = run.precision if requested == "auto" else requested
-    variants = Variants(run, None)
-    probe = Probe(variants)
-    usual = "as in the run's arithmetic" if run.record else "as the base model is stored"
-    reason = usual if requested == "auto" else "as asked"
-    console.say("merge", f"{_SUMS.get(run.method, 'the trained weights')}, stored in {dtype}: {reason}")
-    merging.write(variants, folder, DTYPES[dtype])
-    merging.write_card(run, folder, merged_as=dtype)
-    del variants
-    gc.collect()
+def write(run: SavedModel, folder: Path, requested: str) -> str:
+    """Fills the empty `folder` with the model, and returns the dtype of its weights.
 
-    drift = probe.drift(folder)
-    is_small = probe.report("merging", drift)
+    `requested` is the value of --dtype. `auto` begins with the run's own, and takes finer ones until the check passes.
+    """
+    loaded = [Variants(run, None)]
+    probe = Probe(loaded[0])
+    if requested == "auto":
+        reason = "as in the run's arithmetic" if run.record else "as the base model is stored"
+        # Servers compute in the stored dtype, and some models overflow in fp16.
+        finer = [one for one in _FINER[_FINER.index(run.precision) + 1 :] if one != "fp16" or probe.fits_fp16]
+        dtypes = [run.precision, *finer]
+    else:
+        reason, dtypes = "as asked", [requested]
+    for dtype in dtypes:
+        console.say("merge", f"{_SUMS.get(run.method, 'the trained weights')}, stored in {dtype}: {reason}")
+        # The check loads a second model, and there may be no room for both. So a further try loads the run again.
+        merging.write(loaded.pop() if loaded else Variants(run, None), folder, DTYPES[dtype])
+        gc.collect()
+        drift = probe.drift(folder)
+        is_small = probe.report("merging", drift)
+        if is_small or dtype == dtypes[-1]:
+            break
+        reason = f"{dtype} rounds away too much of what was learnt"
+        shutil.rmtree(folder)
+        folder.mkdir()
+
     if not math.isfinite(drift) or (dtype == "fp32" and drift > _WRONG):
         fix = "Use the run without merging."
         raise GuardError("The merged model is not the run's model, so it was not saved.", fix)
-    if is_small:
-        return
-    if dtype == "fp32":
+    if dtype != dtypes[0]:
+        flag = f"--dtype {str(DTYPES[dtype]).removeprefix('torch.')}"
+        console.say("serve", f"load it in {dtype}, or it is rounded after all. transformers does; vLLM needs {flag}")
+    if not is_small and dtype != "fp32":
+        console.warn(f"--dtype {dtype} has blurred much of what this run learnt. --dtype auto keeps it")
+    elif not is_small and drift > _NOISE:
         console.warn("The run's effect is hardly above the drift, although fp32 rounded nothing. Check it with eval")
-        return
-    finer = ". --dtype fp16 has the size of bf16 and rounds eight times less, which may be enough"
-    console.warn(
-        f"Rounding to {dtype} has blurred much of what this run learnt. --dtype fp32 keeps it, if the model is loaded "
-        f"in fp32 too{finer if dtype == 'bf16' else ''}"
-    )
+    return dtype

@@ -24,6 +24,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 
 from fa2_recipes import console, data, hub
 from fa2_recipes.config.model import require
+from fa2_recipes.errors import GuardError
 from fa2_recipes.export import answers, drift, merging
 from fa2_recipes.inference.saved import SavedModel
 from fa2_recipes.inference.variants import Variants
@@ -33,20 +34,21 @@ _MERGE = "Make a standard model with `fa2-recipes merge`, and serve that."
 _NOT_SERVED = {
     "use_dora": "DoRA",
     "modules_to_save": "whole modules beside LoRA",
-    "trainable_token_indices": "the embedding rows of special tokens",
+    "trainable_token_indices": "rows of the embeddings (for special tokens, or an end token new to the base)",
     "lora_bias": "biases",
     "layer_replication": "repeated layers",
     "alora_invocation_tokens": "activated LoRA",
 }
 # The values that vLLM's --max-lora-rank takes.
 _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
-# For these vLLM takes PEFT's stacks of experts. Other families get keys for each expert, as their checkpoints have.
-_STACKED = ("qwen3_5_moe", "qwen3_5_moe_text", "gpt_oss", "gemma4", "gemma4_text")
+# The families whose class in vLLM 0.36 sets `is_3d_moe_weight`, and so takes PEFT's stacks of experts. Others get
+# keys for each expert, as their checkpoints have. Qwen3.5-MoE without its vision tower is one of those.
+_STACKED = ("qwen3_5_moe", "qwen3_vl_moe", "gpt_oss", "gemma4", "gemma4_text", "gemma4_unified")
 _PREFIX = "base_model.model."
 
 
-def write(run: SavedModel, folder: Path) -> int:
-    """Fills `folder` with the adapter, the tokenizer and a card. Returns the value for --max-lora-rank."""
+def write(run: SavedModel, folder: Path) -> list[str]:
+    """Fills `folder` with the adapter, the tokenizer and a card. Returns the flags that vLLM needs for its weights."""
     require(run.method != "full", f"{run.name} trained all weights, so it has no adapter.", _MERGE)
     require(not run.is_reward_model, f"{run.name} is a reward model, whose score head is no part of LoRA.", _MERGE)
     lora = LoraConfig.from_pretrained(str(run.folder))
@@ -80,11 +82,17 @@ def write(run: SavedModel, folder: Path) -> int:
         base.generation_config = GenerationConfig.from_pretrained(run.base, revision=run.revision)
     merging.write_generation_config(base, tokenizer, folder)
     merging.write_card(run, folder, merged_as=None)
-    return min(rank for rank in _RANKS if rank >= lora.r)
+    flags = ["--enable-lora", "--max-lora-rank", str(min(rank for rank in _RANKS if rank >= lora.r))]
+    # Without this flag, vLLM serves the adapter and leaves these two layers out.
+    tables = (base.get_input_embeddings(), base.get_output_embeddings())
+    return flags + ["--enable-lora-embedding-modules"] * any(layer in tables for layer in layers.values())
 
 
-def compare(run: SavedModel) -> None:
-    """Measures how far a QLoRA adapter drifts on the unquantized base, which is what vLLM loads, and advises."""
+def check(run: SavedModel, allow_failure: bool) -> None:
+    """Raises if a QLoRA adapter is another model on the unquantized base, which is what vLLM loads."""
+    run = copy.copy(run)
+    # What counts is how a run was trained, whatever --load_in_4bit says.
+    run.method = run.flags.get("method", run.method)
     stored = stored_forms.settings_of(hub.model_config(run.data_config()))
     if run.method != "qlora" or (stored and not stored_forms.named_by(stored)):
         console.say("drift", "not measured: vLLM loads the same base weights that the adapter was trained on")
@@ -99,22 +107,23 @@ def compare(run: SavedModel) -> None:
     served = Variants(unquantized, None)
     is_small = probe.report("serving it on the 16-bit base", probe.distance_to(served.model))
     share = answers.report("on the 16-bit base, the adapter", chats, answers.greedy(served, chats), trained)
+    cause = "The adapter was trained on the base in 4 bits, and is another model on the 16-bit base that vLLM loads"
     if is_small and share >= answers.ENOUGH:
-        console.say("advice", "the adapter carries over to the 16-bit base")
+        console.say("check", "the adapter carries over to the 16-bit base")
+    elif allow_failure:
+        console.warn(f"{cause}. It is saved, as --allow_failed_check asks")
     else:
-        console.warn(
-            "The adapter was trained on the base in 4 bits, and is another model on the 16-bit base that vLLM loads. "
-            "`fa2-recipes merge` keeps the trained model. To serve an adapter, train it with --method lora"
-        )
+        fix = "`fa2-recipes merge` keeps the trained model. To serve an adapter, train it with --method lora. "
+        raise GuardError(f"{cause}. Nothing was saved.", fix + "--allow_failed_check saves this one all the same.")
 
 
-def command(run: SavedModel, folder: Path, rank: int) -> str:
-    """How to serve the adapter in `folder`."""
+def command(run: SavedModel, folder: Path, flags: list[str]) -> str:
+    """How to serve the adapter in `folder`, with the `flags` that `write` returned."""
     module = f"{folder.name}={folder}"
     if module.count("=") > 1 or "," in module or module.startswith("-"):
         module = json.dumps({"name": folder.name, "path": str(folder)})
     words = ["vllm", "serve", run.base, *(["--revision", run.revision] if run.revision else [])]
-    words += ["--enable-lora", "--max-lora-rank", str(rank), "--lora-modules", module]
+    words += [*flags, "--lora-modules", module]
     # vLLM would take these from the base, and the run may have trained with another template or end of turn.
     words += ["--tokenizer", str(folder), "--chat-template", str(folder / "chat_template.jinja")]
     words += ["--generation-config", str(folder)]
@@ -146,9 +155,10 @@ def _by_expert(lora: LoraConfig, base: Any, layers: dict[str, Any], stored: dict
     for name, layer in layers.items():
         if getattr(layer, "num_experts", 1) > 1:
             stack = f"{name.removeprefix(_PREFIX).removesuffix('.base_layer')}.{layer.parameter_name}"
-            if len(keys := revert_weight_conversion(base, {stack: layer.get_param()})) > 1:
-                a, b = _unstacked(layer, *(weights.pop(f"{name}.lora_{x}.weight") for x in "AB"))
-                weights |= _expert_keys(sorted(keys, key=dot_natural_key), a, b)
+            keys = revert_weight_conversion(base, {stack: layer.get_param()})
+            require(len(keys) > 1, f"vLLM cannot read LoRA on the experts of {base.config.model_type}.", _MERGE)
+            a, b = _unstacked(layer, *(weights.pop(f"{name}.lora_{x}.weight") for x in "AB"))
+            weights |= _expert_keys(sorted(keys, key=dot_natural_key), a, b)
     if weights.keys() != stored.keys():
         lora.target_modules = {key.partition(".lora_")[0].rpartition(".")[2] for key in weights}
         lora.target_parameters = None

@@ -1,10 +1,11 @@
-"""Runs LoRA layers as three matrix products while a model generates.
+"""Runs LoRA layers as three matrix products while a model generates or scores.
 
 A decoding step is bound by the host, which spends most of it in PEFT's wrapper and in dequantizing each weight again.
 The adapter is not merged, as most of it would round away in a half-precision weight.
 """
 
-from contextlib import AbstractContextManager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -22,8 +23,13 @@ from fa2_recipes.models.eight_bit import EightBitLinear
 _QUANTIZED = (Linear4bit, EightBitLinear)
 
 
+def adding_before_rounding(model: nn.Module, dtype: torch.dtype | None) -> AbstractContextManager[None]:
+    """In half precision, keeps a small adapter from rounding away. Takes no memory, and needs whole weights."""
+    return in_place_of_lora(model, dtype, 0, fused=True) if dtype and dtype.itemsize == 2 else nullcontext()
+
+
 def in_place_of_lora(model: nn.Module, dtype: torch.dtype, room: int, *, fused: bool) -> AbstractContextManager[None]:
-    """For passes without a gradient or dropout, on whole weights. DoRA and other variants stay as they are.
+    """For passes without a gradient or dropout, on whole weights. Variants other than DoRA stay as they are.
 
     Args:
         model: Its weights are read now, and are not changed.
@@ -34,7 +40,7 @@ def in_place_of_lora(model: nn.Module, dtype: torch.dtype, room: int, *, fused: 
     """
     forwards: dict[nn.Module, Any] = {}
     for layer in (Linear(module) for module in model.modules() if isinstance(module, LoraLayer)):
-        is_plain = type(base := layer.base) in (nn.Linear, *_QUANTIZED) and layer.rank and layer.magnitude is None
+        is_plain = type(base := layer.base) in (nn.Linear, *_QUANTIZED) and layer.rank
         if not is_plain or any(uncovered([layer])) or layer.module.disable_adapters or layer.module.merged:
             continue
         is_kept = True
@@ -44,7 +50,13 @@ def in_place_of_lora(model: nn.Module, dtype: torch.dtype, room: int, *, fused: 
         bias = None if base.bias is None else base.bias.detach().to(dtype)
         kept = _dense(base, dtype) if is_kept else None
         halves = (layer.scale * down).to(dtype), up.to(dtype)
-        forwards[layer.module] = partial(_product, fused, base, kept, bias, *halves)
+        if layer.magnitude is None:
+            forwards[layer.module] = partial(_product, fused, base, kept, bias, *halves)
+        elif fused:
+            with torch.autocast(down.device.type, enabled=False):
+                norm = torch.addmm(_dense(base, torch.float32), up.float(), down.float(), alpha=layer.scale).norm(dim=1)
+            gain = layer.magnitude.weight.detach() / norm
+            forwards[layer.module] = partial(_scaled, partial(_product, True, base, kept, None, *halves), gain, bias)
     return replaced_forwards(forwards)
 
 
@@ -52,6 +64,12 @@ def _dense(base: Any, dtype: torch.dtype) -> Tensor:
     if isinstance(base, Linear4bit):
         return dequantize_4bit(base.weight.data, base.weight.quant_state).to(dtype)
     return (base.dense() if isinstance(base, EightBitLinear) else base.weight).to(dtype)
+
+
+def _scaled(product: Callable[[Tensor], Tensor], gain: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    """DoRA scales each output to its trained magnitude."""
+    out = product(x)
+    return (out * gain if bias is None else torch.addcmul(bias, out, gain)).to(out.dtype)
 
 
 def _product(

@@ -12,9 +12,9 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from fa2_recipes import hub, identity, records
+from fa2_recipes import console, hub, identity, records, remote_code
 from fa2_recipes.config import DataConfig
-from fa2_recipes.config.model import require
+from fa2_recipes.config.model import ModelConfig, require
 from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.config.recipes import RECIPES
 from fa2_recipes.errors import InputError, first_line
@@ -22,6 +22,7 @@ from fa2_recipes.errors import InputError, first_line
 _RESTORE = "Restore it from a copy, or train again with --overwrite."
 _UNFINISHED = {"running": "is still running, or was killed", "interrupted": "was interrupted", "failed": "failed"}
 _PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
 # The files that make up an adapter and its tokenizer.
 _ADAPTER_FILES = ("adapter_*", "tokenizer*", "chat_template*", "*_tokens*.json", "vocab.*", "merges.txt", "*.py")
@@ -49,7 +50,8 @@ class SavedModel:
         self.name, self.folder, self._given = given.run, Path(given.run).expanduser(), given
         self.record: dict[str, Any] = {}
         self.flags: dict[str, Any] = {}
-        place = self.folder.resolve()
+        self.trust_remote_code = given.trust_remote_code
+        place = Path(os.path.realpath(self.folder))
         numbered = re.fullmatch(r"checkpoint-(\d+)", place.name)
         if numbered and (place.parent / records.RUN).exists():
             self._open_checkpoint(place.parent, int(numbered[1]))
@@ -57,7 +59,7 @@ class SavedModel:
             self._open_run()
         else:
             self._open_adapter()
-        self.trust_remote_code = given.trust_remote_code or bool(self.flags.get("trust_remote_code"))
+        self.check_code(self.data_config())
         if given.load_in_4bit is not None and given.load_in_4bit != (self.method == "qlora"):
             cause = f"--load_in_4bit is for an adapter's base, and all weights of {self.name} were trained."
             require(self.method != "full", cause, "Leave it out.")
@@ -89,12 +91,24 @@ class SavedModel:
             )
             self.revision = commit or (self.revision if self.base == self.record["base_model"] else None)
 
+    def check_code(self, model: ModelConfig) -> None:
+        """Names the Python files that loading `model` imports. Only the caller can allow that, and never run.json.
+
+        Without its own code, a model that was trained with it might load as one of transformers' classes.
+        """
+        if self.trust_remote_code:
+            remote_code.announce(model)
+        elif self.flags.get("trust_remote_code") and (files := remote_code.named_files(model)):
+            cause = f"{self.name} was trained with Python code that comes with its model: {', '.join(map(str, files))}."
+            raise InputError(cause, "Read that code, then add --trust_remote_code.")
+
     def data_config(self, **changes: Any) -> DataConfig:
         """The run's data flags, with the tokenizer and the template that it saved."""
         known = {field.name for field in dataclasses.fields(DataConfig)} & self.flags.keys()
         flags = {name: self.flags[name] for name in known}
         flags |= {name: tuple(map(self.locate, flags.get(name, ()))) for name in ("data", "eval_data")}
         flags |= {"model": self.base, "revision": self.revision, "trust_remote_code": self.trust_remote_code}
+        flags["adapter"] = None
         if self.method != "full":
             flags |= {"adapter": str(self.folder), "chat_template": None}
         elif not self.needs_base:
@@ -175,7 +189,7 @@ class SavedModel:
     def _open_adapter(self) -> None:
         fix = "Name the --output_dir of a training run, one of its checkpoints, or a LoRA adapter."
         if not self.folder.is_dir():
-            is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", self.name) and not self.folder.parent.exists()
+            is_hub_name = _HUB_NAME.fullmatch(self.name) and not self.folder.parent.exists()
             require(bool(is_hub_name), f"There is no folder {self.name}.", fix)
             self.folder = _downloaded(self.name)
         cause = f"{self.name} holds no {records.RUN} and no adapter_config.json."
@@ -187,15 +201,34 @@ class SavedModel:
         require(kind in ("CAUSAL_LM", "SEQ_CLS"), cause, "Name one for a causal language model or a reward model.")
         self._check_files(() if (self.folder / "adapter_model.bin").is_file() else _ADAPTER)
         self.task = "reward" if kind == "SEQ_CLS" else "sft"
-        self.base = os.path.expanduser(self._given.model or settings.get("base_model_name_or_path") or "")  # noqa: PTH111
-        self.revision = None if self._given.model else settings.get("revision")
-        fix = "Name the model that it was trained on with --model."
-        require(bool(self.base), f"{self.name} does not name its base model.", fix)
-        is_gone = self.base.startswith(("/", ".")) and not Path(self.base).is_dir()
-        require(not is_gone, f"The base model of {self.name} was in {self.base}, which is gone.", fix)
+        self._find_adapters_base(settings.get("base_model_name_or_path") or "", settings.get("revision"))
         config = self._base_config()
         self.method = "qlora" if _is_4_bit(config) else "lora"
         self.precision = _PRECISIONS.get(config.get("dtype") or config.get("torch_dtype", ""), "bf16")
+
+    def _find_adapters_base(self, named: str, revision: str | None) -> None:
+        """Sets `base` and `revision`. An adapter records only a name, so another --model needs the same files."""
+        named, given = (os.path.expanduser(name) for name in (named, self._given.model or ""))  # noqa: PTH111
+        self.base = given or named
+        self.revision = revision if self.base == named else None
+        fix = "Name the model that it was trained on with --model"
+        require(bool(self.base), f"{self.name} does not name its base model.", f"{fix}.")
+        if self.base.startswith(("/", ".")) and not Path(self.base).is_dir():
+            require(not given, f"There is no folder {given}.", "Check the path after --model.")
+            cause = f"The base model of {self.name} was in {named}, which is gone."
+            raise InputError(cause, f"Put it back. Or {fix.lower()}, and add --allow_changed_base.")
+        if not named or self.base == named:
+            return
+        theirs, ours = _on_disk(named, revision), _on_disk(given, None)
+        if theirs and ours and (theirs.samefile(ours) or identity.checksum(theirs) == identity.checksum(ours)):
+            return
+        finding = "is another model" if theirs and ours else "cannot be compared with it"
+        cause = f"{self.name} was made for {named}, not for {given}, which {finding}."
+        if self._given.allow_changed_base:
+            console.warn(f"{cause} It is taken, as --allow_changed_base asks")
+        else:
+            original = "Leave --model out, or add" if theirs or _HUB_NAME.fullmatch(named) else "Add"
+            raise InputError(cause, f"{original} --allow_changed_base to take this one.")
 
     def _base_config(self) -> dict[str, Any]:
         path = hub.find_file(self.base, "config.json", self.revision)
@@ -221,6 +254,18 @@ class SavedModel:
 def _is_4_bit(config: dict[str, Any]) -> bool:
     """Whether a model stays quantized when it is loaded. FP8 and MXFP4 are dequantized."""
     return bool((config.get("quantization_config") or {}).get("load_in_4bit"))
+
+
+def _on_disk(name: str, revision: str | None) -> Path | None:
+    """The folder with a model's weights: its own, or its snapshot in the Hub's cache. Nothing is downloaded."""
+    from huggingface_hub import try_to_load_from_cache
+
+    folder = Path(name)
+    if not folder.is_dir() and _HUB_NAME.fullmatch(name):
+        with hub.explained(name):
+            cached = try_to_load_from_cache(name, "config.json", revision=revision)
+        folder = Path(cached).parent if isinstance(cached, str) else folder
+    return folder if any(folder.glob("*.safetensors")) or any(folder.glob("*.bin")) else None
 
 
 def _downloaded(name: str) -> Path:

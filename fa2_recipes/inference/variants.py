@@ -11,9 +11,11 @@ from transformers import PreTrainedModel, set_seed
 from transformers.utils import logging as transformers_logging
 
 from fa2_recipes import console, data, hardware, hub, precision, records
+from fa2_recipes.config.model import ModelConfig
 from fa2_recipes.data.tokens import special
 from fa2_recipes.errors import InputError, first_line
 from fa2_recipes.inference.generation import predicting
+from fa2_recipes.inference.plain_layers import adding_before_rounding
 from fa2_recipes.inference.saved import SavedModel
 from fa2_recipes.models import adapter_names, adapters, vocabulary, weights
 from fa2_recipes.parallel.files import read_weights
@@ -29,13 +31,10 @@ def compute_dtype(run: SavedModel, requested: str) -> torch.dtype:
     chosen, reason = requested, "as asked"
     if requested == "auto":
         chosen, reason = run.precision, "as in training" if run.record else "as the base model is stored"
-        # PEFT adds the adapter to an output that is rounded already, so in half precision a small one rounds away.
         if not on_gpu:
-            chosen, reason = "fp32", "on a CPU, so that none of a small adapter rounds away"
+            chosen, reason = "fp32", "on a CPU, where it is exact and seldom slower"
         elif chosen == "bf16" and not native:
             chosen, reason = "fp16", f"the {hardware.name()} has no native bf16"
-        elif chosen != "fp32" and run.method != "full":
-            reason += "; after only a few steps much of an adapter rounds away, and --precision fp32 shows it all"
     elif requested == "bf16" and on_gpu and not native:
         raise InputError(f"The {hardware.name()} has no bf16.", "Take --precision auto.")
     console.say("precision", f"{chosen} arithmetic: {reason}")
@@ -92,7 +91,11 @@ class Variants:
     def use(self, name: str) -> Iterator[Any]:
         """Yields one of the three, without gradients and under the autocast of training."""
         try:
-            with self._switch(name) as model, predicting(model, self._dtype):
+            with (
+                self._switch(name) as model,
+                predicting(model, self._dtype),
+                adding_before_rounding(model, self._dtype),
+            ):
                 yield model
         except torch.OutOfMemoryError as error:
             fix = "Free the GPU, give shorter texts, or run on the CPU with CUDA_VISIBLE_DEVICES= before the command."
@@ -112,6 +115,10 @@ class Variants:
             if self._whole_base is None:
                 if not self.run.needs_base:
                     self.run.check_base()
+                    trusted = self.run.trust_remote_code
+                    self.run.check_code(
+                        ModelConfig(model=self.run.base, revision=self.run.revision, trust_remote_code=trusted)
+                    )
                 self._whole_base = self._cast(self._load(self.run.base, self.run.revision))
             yield self._whole_base
         else:

@@ -12,7 +12,7 @@ from fa2_recipes import console, processes, records
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.errors import GuardError, InputError
 from fa2_recipes.evaluation.grading import Grader
-from fa2_recipes.inference import generation
+from fa2_recipes.inference import generation, plain_layers
 from fa2_recipes.inference.generation import Answer
 from fa2_recipes.inference.variants import BASE, START, TUNED
 from fa2_recipes.reporting import scores
@@ -93,7 +93,11 @@ class Scoring:
                 raise _Signalled
 
         model, tokenizer, limit = trainer.model, trainer.processing_class, self._config.max_new_tokens
-        with generation.predicting(model, trainer.engine.dtype), trainer.strategy.generating(model):
+        with (
+            generation.predicting(model, trainer.engine.dtype),
+            trainer.strategy.generating(model),
+            plain_layers.adding_before_rounding(model, None if sharded else trainer.engine.dtype),
+        ):
             return generation.generate(model, tokenizer, prompts, limit, progress=progress, sharded=sharded)
 
     def _graded(self, answers: list[Answer], step: int) -> dict[str, float]:

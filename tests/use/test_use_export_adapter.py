@@ -15,8 +15,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from fa2_recipes import export
-from fa2_recipes.errors import InputError
+from fa2_recipes.errors import GuardError, InputError
 
+BOTH_STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 PLAIN = dict(use_kernels=False, attn_implementation="eager")
 
 
@@ -49,10 +50,11 @@ def foreign(folder, base, **settings):
         ("llama", dict(target_modules="all-linear", use_rslora=True)),
         ("llama", dict(target_modules="all-linear", rank_pattern={"q_proj": 12}, alpha_pattern={"up_proj": 3})),
         ("qwen3_moe", dict(target_modules="all-linear")),
+        ("qwen3_5_moe_text", dict(target_modules=["q_proj"], target_parameters=BOTH_STACKS)),
         ("qwen3_moe", dict(target_modules=["q_proj"], target_parameters=["mlp.experts.down_proj"])),
-        ("mixtral", dict(target_modules=["q_proj"], target_parameters=["experts.gate_up_proj", "experts.down_proj"])),
+        ("mixtral", dict(target_modules=["q_proj"], target_parameters=BOTH_STACKS)),
     ],
-    ids=["rslora", "patterns", "all of the experts", "part of the experts", "experts under other names"],
+    ids=["rslora", "patterns", "all of the experts", "no tower", "part of the experts", "experts under other names"],
 )
 def test_the_keys_are_the_checkpoints_and_the_sum_is_pefts(command, model_of, tmp_path, family, settings):
     model = foreign(tmp_path / "theirs", model_of(family), **settings)
@@ -93,17 +95,30 @@ def test_an_adapter_of_a_wrappers_text_model_gets_the_wrappers_keys(command, tmp
     assert tiny.distance(ours(input_ids=ids).logits, theirs(input_ids=ids).logits) < 1e-5
 
 
-def test_qlora_is_measured_on_the_16_bit_base(run_of, command, model_of, tmp_path):
+def test_qlora_that_is_another_model_on_the_16_bit_base_is_saved_only_if_asked(run_of, command, model_of, tmp_path):
     out = tmp_path / "it's, here"
-    printed = command(export, run=run_of("sft"), format="adapter", output_dir=out).err
+    for flags in ({}, {"load_in_4bit": False}):
+        with pytest.raises(GuardError, match=r"another model(.|\n)*fa2-recipes merge"):
+            command(export, run=run_of("sft"), format="adapter", output_dir=out, **flags)
+        assert not list(tmp_path.iterdir())
+    printed = command(export, run=run_of("sft"), format="adapter", output_dir=out, allow_failed_check=True).err
 
     assert float(re.search(r"16-bit base moved them by ([\d.]+)%", printed)[1]) > 1
     assert int(re.search(r"answer to (\d+) of 10 fixed chats", printed)[1]) < 9
-    assert re.search(r"answer to \d of 6 held-out prompts", printed) and "`fa2-recipes merge` keeps" in printed
+    assert re.search(r"answer to \d of 6 held-out prompts", printed) and "another model" in printed
     words = shlex.split(re.search(r"^serve +(.*)", printed, re.MULTILINE)[1])
     assert words[:6] == ["vllm", "serve", model_of("llama"), "--enable-lora", "--max-lora-rank", "16"]
     assert json.loads(words[words.index("--lora-modules") + 1]) == {"name": out.name, "path": str(out)}
     assert tiny.distance(tiny.Finished(out).weights, tiny.Finished(run_of("sft")).weights) == 0
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize(("target", "is_needed"), [("embed_tokens", True), ("lm_head", True), ("o_proj", False)])
+def test_the_command_turns_on_lora_for_the_embedding_and_the_head(command, model_of, tmp_path, target, is_needed):
+    foreign(tmp_path / "theirs", model_of("llama"), target_modules=["q_proj", target])
+    printed = command(export, run=tmp_path / "theirs", format="adapter", output_dir=tmp_path / "out").err
+    assert ("--enable-lora-embedding-modules" in printed) == is_needed
+    assert any(f"{target}.lora_" in key for key in load_file(tmp_path / "out/adapter_model.safetensors"))
 
 
 def test_lora_needs_no_such_advice_and_stops_where_it_was_trained_to(run_of, command, model_of, tmp_path):

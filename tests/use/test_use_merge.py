@@ -138,7 +138,7 @@ def test_rounding_is_judged_against_the_last_runs_own_effect(run_of, command, tm
     weak = command(merge, run=faint, output_dir=tmp_path / "dpo", dtype="bf16").err
     shares = [float(re.search(r"([\d.]+)% of the run's effect", text)[1]) for text in (strong, weak)]
     assert 0 < shares[0] < 25 < shares[1]
-    assert "warning" not in strong and "--dtype fp32 keeps it" in weak
+    assert "warning" not in strong and "--dtype auto keeps it" in weak
     assert {weight.dtype for weight in load_file(tmp_path / "dpo/model.safetensors").values()} == {torch.bfloat16}
 
 

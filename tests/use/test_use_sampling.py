@@ -65,7 +65,7 @@ def test_a_group_that_shares_its_prompt_gets_the_answers_of_each_row_alone(model
         ("llama", dict(method="qlora"), 4 * (128 * 128 + 128 * 64), 14),
         ("llama", dict(method="lora"), 0, 14),
         ("qwen2", dict(method="lora", frozen_products="fp8"), 4 * 128 * 128, 14),
-        ("llama", dict(method="lora", use_dora=True), 2**30, 0),
+        ("qwen2", dict(method="qlora", use_dora=True), 0, 14),
         ("gpt2", dict(method="lora"), 2**30, 0),
     ],
 )
@@ -79,7 +79,8 @@ def test_the_plain_layers_give_the_logits_of_peft(model_of, monkeypatch, family,
         wanted = model(input_ids=ids).logits
         for fused in (False, True):
             with plain_layers.in_place_of_lora(model, torch.float32, room, fused=fused):
-                assert sum(hasattr(one, "lora_A") and "forward" in vars(one) for one in model.modules()) == replaced
+                count = sum(hasattr(one, "lora_A") and "forward" in vars(one) for one in model.modules())
+                assert count == (replaced if fused or "use_dora" not in flags else 0)
                 assert tiny.distance(model(input_ids=ids).logits, wanted) < 1e-5
 
 
