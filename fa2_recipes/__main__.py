@@ -23,15 +23,17 @@ COMMANDS = {
 
 def main() -> None:
     name = sys.argv[1] if len(sys.argv) > 1 else "--help"
-    if name == "--version":
-        print(__version__)
-    elif name in ("-h", "--help"):
-        print("usage: fa2-recipes COMMAND [--help]\n", *(f"  {n:<9}{job}" for n, job in COMMANDS.items()), sep="\n")
-    elif name in COMMANDS:
+    if name in COMMANDS:
         del sys.argv[1]
         runpy.run_module(f"fa2_recipes.{name}", run_name="__main__", alter_sys=True)
-    else:
-        with cli.reporting():
+        return
+    with cli.reporting():
+        if name == "--version":
+            print(__version__)
+        elif name in ("-h", "--help"):
+            print("usage: fa2-recipes COMMAND [--help]\n")
+            print(*(f"  {command:<9}{job}" for command, job in COMMANDS.items()), sep="\n")
+        else:
             raise InputError(f"There is no command {name!r}.", did_you_mean(name, COMMANDS) or "See --help.")
 
 

@@ -1,13 +1,14 @@
 """Turns a dataclass into a command: its fields are the flags and the YAML keys, their docstrings the help."""
 
 import dataclasses
+import errno
 import logging
-import os
 import re
 import sys
 import typing
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 import tyro
@@ -16,7 +17,7 @@ from fa2_recipes import console
 from fa2_recipes.config import fields, hints, porting, trl_fields, yaml_file
 from fa2_recipes.config.fields import key_values
 from fa2_recipes.config.porting import Flags, Given
-from fa2_recipes.errors import InputError, RecipeError, Stopped, all_at_once
+from fa2_recipes.errors import GuardError, InputError, RecipeError, Stopped, all_at_once
 
 __all__ = ["parse", "run"]
 
@@ -24,6 +25,8 @@ C = TypeVar("C")
 
 # Their words are KEY=VALUE, and a flag replaces only the keys that it names.
 _BY_KEY = {"trainer_args", "columns", "chat_template_kwargs"}
+_PATHS = ("model", "adapter", "run", "data", "eval_data", "chat_template", "output_dir", "output", "llama_cpp")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _FLAG = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
 
 
@@ -40,7 +43,8 @@ def reporting() -> Iterator[None]:
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     with console.surviving("stderr"):
         try:
-            yield
+            with _explaining_files():
+                yield
         except Stopped as stop:
             console.say("run", stop.cause)
             sys.exit(stop.exit_code)
@@ -50,9 +54,49 @@ def reporting() -> Iterator[None]:
         except KeyboardInterrupt:
             sys.exit(130)
         except BrokenPipeError:
-            # The reader (`| head`) has left. Python would fail again when it flushes at exit.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            # The reader (`| head`) has left.
             sys.exit(141)
+        finally:
+            # Discards what cannot be written. Python would fail on it again when it flushes at exit.
+            with console.surviving("stdout"):
+                pass
+
+
+@contextmanager
+def _explaining_files() -> Iterator[None]:
+    """Names the faults of files that any command can meet: a full disk, a loop of links, a missing permission."""
+    try:
+        try:
+            yield
+        finally:
+            # A short result is still in the buffer, and must not be lost behind the exit code 0.
+            if sys.stdout:
+                sys.stdout.flush()
+    except (OSError, RuntimeError) as error:
+        # Before Python 3.13, `Path.resolve` reports a loop as a RuntimeError.
+        fault = error if isinstance(error, OSError) else error.__context__
+        if isinstance(fault, OSError) and fault.errno in _NO_ROOM:
+            cause = f"Cannot write {fault.filename or 'the output'}: {fault.strerror}."
+            raise GuardError(cause, "Make room, or write it to another disk.") from error
+        if isinstance(fault, OSError) and fault.errno == errno.ELOOP:
+            raise _loop(fault.filename) from error
+        if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.ENAMETOOLONG) and error.filename:
+            raise InputError(f"Cannot use {error.filename}: {error.strerror}.", "Mend it, or name another.") from error
+        raise
+
+
+def _check_links(flags: Flags) -> None:
+    """Most code takes a loop of links for a path that does not exist, and so for a name on the Hub."""
+    for word in (word for name in _PATHS for word in flags.get(name, ())):
+        try:
+            Path(word).expanduser().stat()
+        except (OSError, ValueError, RuntimeError) as error:
+            if getattr(error, "errno", None) == errno.ELOOP:
+                raise _loop(word) from error
+
+
+def _loop(path: str) -> InputError:
+    return InputError(f"{path} leads into a loop of symbolic links.", "Mend the link, or name the real path.")
 
 
 def parse(config_class: type[C], argv: Sequence[str] | None = None, description: str | None = None) -> C:
@@ -65,6 +109,7 @@ def parse(config_class: type[C], argv: Sequence[str] | None = None, description:
         words = ["--help"]
     else:
         flags = _Reader(types).read(words)
+        _check_links(flags)
         words = [word for name, values in flags.items() for word in _spell(name, values, types[name])]
     usage = "--config FILE.yaml holds the same keys as the flags, and flags win."
     usage += " The flags and keys of TRL's scripts work too." * ("trainer_args" in types)
