@@ -110,20 +110,30 @@ def find_file(name: str, filename: str, revision: str | None = None) -> Path | N
     """One file of a folder or a Hub repository, or None if that holds no such file."""
     if Path(name).is_dir():
         return path if (path := Path(name) / filename).is_file() else None
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+    from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, RemoteEntryNotFoundError
+
+    from fa2_recipes import hub_errors
 
     with explained(name):
         try:
             return Path(hf_hub_download(name, filename, revision=revision))
         except RemoteEntryNotFoundError:
             return None
-        except LocalEntryNotFoundError:
-            from huggingface_hub import try_to_load_from_cache
-
-            if any(try_to_load_from_cache(name, known, revision=revision) for known in _MARKERS):
+        except (LocalEntryNotFoundError, HfHubHTTPError) as error:
+            if try_to_load_from_cache(name, filename, revision=revision) is _CACHED_NO_EXIST:
+                return None
+            # Without a network, a cached model is taken to be whole. A refusal does not show that a file is absent.
+            is_cached = any(try_to_load_from_cache(name, known, revision=revision) for known in _MARKERS)
+            if is_cached and not hub_errors.answer(error):
                 return None
             raise
+
+
+def fetch(name: str, revision: str | None, *filenames: str) -> None:
+    """Downloads those of the files that exist. transformers takes one that the Hub refuses for an absent one."""
+    for filename in filenames:
+        find_file(name, filename, revision)
 
 
 _MARKERS = ("config.json", "adapter_config.json")
@@ -162,17 +172,17 @@ def explained(name: str) -> Iterator[None]:
     """Turns the errors of loading `name` from a folder or the Hub into a cause and a fix."""
     from huggingface_hub import errors
 
+    from fa2_recipes import hub_errors
+
     try:
-        yield
+        with hub_errors.explaining(name):
+            yield
     except (OSError, ValueError) as error:
-        causes = list(_causes(error))
+        causes = list(hub_errors.causes(error))
 
         def because(*kinds: type[BaseException]) -> bool:
             return any(isinstance(cause, kinds) for cause in causes)
 
-        if because(errors.GatedRepoError):
-            fix = f"Accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
-            raise InputError(f"{name} is gated, and this account has no access.", fix) from error
         if because(errors.RevisionNotFoundError):
             raise InputError(f"{name} has no such revision.", "Check --revision.") from error
         if because(errors.RepositoryNotFoundError, errors.HFValidationError):
@@ -186,9 +196,3 @@ def explained(name: str) -> Iterator[None]:
             raise InputError(f"{name} comes with Python code of its own.", fix) from error
         fix = "Check that its files are whole, and that the installed transformers knows this kind of model."
         raise InputError(f"Cannot load {name}: {first_line(error)}", fix) from error
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__ or error.__context__
