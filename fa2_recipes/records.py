@@ -19,6 +19,8 @@ from fa2_recipes.errors import InputError, first_line
 # checkpoints whose weights are in several files.
 FORMAT_VERSION = 2
 RUN, METRICS, MANIFEST = "run.json", "metrics.jsonl", "manifest.json"
+# What was uploaded from the run, and the files for trying a failed upload again.
+UPLOADS, RETRY = ".uploads.json", ".upload"
 _SECTIONS = {"status": str, "task": str, "config": dict, "data": dict, "audit": list, "results": dict, "files": list}
 _LIBRARIES = "torch transformers trl peft bitsandbytes accelerate datasets triton flash_attn deepspeed"
 
@@ -61,6 +63,17 @@ def began_in_format_1(record: dict[str, Any]) -> bool:
 
 def write_run(folder: Path, record: dict[str, Any]) -> None:
     write_whole(folder / RUN, json.dumps(_strict(record), indent=2, default=str) + "\n")
+
+
+def read_uploads(folder: Path) -> dict[str, dict[str, str | None]]:
+    """For each repository, the files that were uploaded from the run, with the Hub's hashes of them."""
+    with suppress(OSError, ValueError):
+        return dict(json.loads((folder / UPLOADS).read_bytes()))
+    return {}
+
+
+def write_uploads(folder: Path, uploads: dict[str, dict[str, str | None]]) -> None:
+    write_whole(folder / UPLOADS, json.dumps(uploads, indent=2) + "\n")
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
@@ -123,7 +136,7 @@ def write_whole(path: Path, text: str) -> None:
     """After a crash or on a full disk, `path` has its old content or all of the new one."""
     partial = path.with_name(f".{path.name}.partial")
     try:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_text(text, encoding="utf-8", errors="surrogateescape")
         flush(partial)
         partial.replace(path)
     finally:

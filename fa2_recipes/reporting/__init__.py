@@ -33,5 +33,5 @@ def add_scores(folder: Path, result: dict[str, Any], record: dict[str, Any]) -> 
 
 
 def write_model_card(folder: Path) -> None:
-    """Writes README.md from run.json and metrics.jsonl, however the run ended."""
-    records.write_whole(folder / card.NAME, card.render(history.read_all([folder])[0]))
+    """Writes README.md from run.json and metrics.jsonl, however the run ended. The user's edits stay."""
+    card.write(folder)

@@ -1,25 +1,65 @@
-"""Renders a run's model card. It is made to be published, so of a path it shows the last part only."""
+"""Renders a run's model card. It is made to be published: it quotes no row, and of a path only the last part."""
 
+import dataclasses
 import re
 from pathlib import Path, PurePath
 
 import jinja2
 import yaml
 
-from fa2_recipes import console
+from fa2_recipes import console, records
 from fa2_recipes.config.recipes import has_score_head
-from fa2_recipes.reporting import facts, findings, history
+from fa2_recipes.reporting import card_edits, facts, findings, history
 from fa2_recipes.reporting.history import History
 
 NAME = "README.md"
+# The card as it was generated, which tells the user's edits from our text.
+UNEDITED = ".README.unedited.md"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_FOLDERS = re.compile(r"(?<![^\s(=])(?:~|\.{1,2})?/(?:[^\s/]+/)+")
+# All up to the last slash, after the KEY= of a word that has one.
+_FOLDERS = re.compile(r"^(\w+=)?.*/(?=[^/])", re.DOTALL)
+_NEVER_PATHS = ("special_tokens", "chat_template_kwargs")
 # What opens markup, HTML, mathematics or a table cell, and what makes a bare address a link.
 _MARKUP = re.compile(r"[\\`*\[\]<>&|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.IGNORECASE)
 # transformers' settings that dequantize a base, by the form that it is stored in.
 _DEQUANTIZING = {"MXFP4": "Mxfp4Config", "FP8": "FineGrainedFP8Config"}
 _NOT_FOR_READERS: tuple[str, ...] = ("model", "data", "eval_data", "output_dir", "overwrite", "report_to", "save_steps")
 _NOT_FOR_READERS += ("push_to_hub", "hub_model_id", "hub_private_repo")
+
+
+def write(folder: Path) -> None:
+    """Writes the card of the run in `folder`, however it ended. The user's edits of an earlier card stay."""
+    generated = render(history.read_all([folder])[0])
+    records.write_whole(folder / NAME, _with_edits(folder, generated))
+    records.write_whole(folder / UNEDITED, generated)
+
+
+def of_run(folder: Path) -> str:
+    """The card that `write` would write."""
+    return _with_edits(folder, render(history.read_all([folder])[0]))
+
+
+def is_edited(folder: Path) -> bool:
+    """Whether the card in a run's folder holds anything that was not generated."""
+    return (folder / NAME).is_file() and _read(folder / NAME) != unedited(folder)
+
+
+def unedited(folder: Path) -> str:
+    """The card in a run's folder without the user's edits."""
+    if (folder / UNEDITED).is_file():
+        return _read(folder / UNEDITED)
+    # Without that copy, a piece is ours if we would write it, or a row or a warning with its label.
+    (run,) = history.read_all([folder])
+    ours = {piece.strip() for piece in card_edits.pieces(render(run))} | {"## Warnings"}
+    ours.add(f"# {_text(PurePath(str(run.get('config', 'output_dir'))).name)}")
+    labels = {card_edits.label(piece) for piece in ours if piece.startswith(("|", "- **"))} | {"- **In the data.**"}
+    labels |= {f"| {_text(name)} |" for name in (*run.mapping("config"), *facts.data(run))}
+    found = card_edits.pieces(_read(folder / NAME))
+    return "".join(piece for piece in found if piece.strip() in ours or card_edits.label(piece) in labels)
+
+
+def is_hub_name(name: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(name)) and not Path(name).exists()
 
 
 def of_model(
@@ -34,10 +74,11 @@ def of_model(
 ) -> str:
     """The card of a model made from the run in `folder`, from its checkpoint at `step`, or from a foreign adapter."""
     if folder is None:
+        base = base if is_hub_name(base) else str(Path(base).absolute())
         record = {"status": "finished", "task": "reward" if reward else None, "base_model": base}
         return render(History(Path(), f"{PurePath(base).name}, fine-tuned", record, []), merged_as, use, files)
     (run,) = history.read_all([folder])
-    return render(run if step is None else run.until(step), merged_as, use, files)
+    return _with_edits(folder, render(run if step is None else run.until(step), merged_as, use, files))
 
 
 def render(run: History, merged_as: str | None = None, use: str | None = None, files: Path | None = None) -> str:
@@ -49,6 +90,7 @@ def render(run: History, merged_as: str | None = None, use: str | None = None, f
         use: Trusted Markdown on how to run a GGUF file, in place of the Python example.
         files: The folder with the model's config files, if that is not the run's.
     """
+    run = _public(run)
     base = str(run.get("base_model"))
     reward = has_score_head(run.get("task")) or has_score_head(run.get("results", "objective"))
     hub_name = base if _HUB_NAME.fullmatch(base) else None
@@ -93,6 +135,45 @@ def render(run: History, merged_as: str | None = None, use: str | None = None, f
     )
 
 
+def _with_edits(folder: Path, generated: str) -> str:
+    if not is_edited(folder):
+        return generated
+    return card_edits.carry_over(unedited(folder), _read(folder / NAME), generated)
+
+
+def _read(path: Path) -> str:
+    return path.read_text(encoding="utf-8-sig", errors="surrogateescape")
+
+
+def _public(run: History) -> History:
+    """`run` without what may quote a row, and without the folders in its paths."""
+
+    def named(*keys: str) -> list[dict[str, object]]:
+        sources = run.objects("data", *keys, "sources")
+        return [{"name": one.get("name") if one.get("on_hub") else _last_part(one.get("name"))} for one in sources]
+
+    config = {name: one if name in _NEVER_PATHS else _last_part(one) for name, one in run.mapping("config").items()}
+    dropped = sum(run.number("data", "dropped", reason, "count") or 0 for reason in run.mapping("data", "dropped"))
+    template = str(run.get("config", "chat_template"))
+    data = run.mapping("data") | {
+        "sources": named(),
+        "eval_data": {"sources": named("eval_data")},
+        "template": f"from {_last_part(template)}" if "/" in template else run.get("data", "template"),
+        "dropped": {"rows that cannot be trained": {"count": dropped}} if dropped else {},
+        "warnings": [],
+    }
+    # Only a failed run has an error, and that is never uploaded.
+    error = " ".join(str(_last_part(word)) for word in str(run.get("results", "error") or "").split())
+    results = run.mapping("results") | {"error": error}
+    return dataclasses.replace(run, record=run.record | {"config": config, "data": data, "results": results})
+
+
+def _last_part(value: object) -> object:
+    if isinstance(value, list | dict):
+        return [*map(_last_part, value)] if isinstance(value, list) else {k: _last_part(v) for k, v in value.items()}
+    return _FOLDERS.sub(lambda found: found[1] or "", value) if isinstance(value, str) else value
+
+
 def _loading(folder: Path, is_adapter: bool, reward: bool) -> dict[str, object]:
     """What the Python example must do for the model in `folder`."""
     config = history.read_optional(folder / ("adapter_config.json" if is_adapter else "config.json"))
@@ -109,5 +190,5 @@ def _loading(folder: Path, is_adapter: bool, reward: bool) -> dict[str, object]:
 
 def _text(value: object) -> str:
     """`value` on one line, as Markdown that shows it and does nothing else."""
-    line = _FOLDERS.sub("", " ".join(console.plain(value).split()))
+    line = " ".join(console.plain(value).split())
     return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", line)

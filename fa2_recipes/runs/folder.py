@@ -13,6 +13,7 @@ from fa2_recipes import console, records
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.data import Prepared
 from fa2_recipes.errors import InputError, Stopped
+from fa2_recipes.reporting import card
 from fa2_recipes.reporting.scores import SCORES
 from fa2_recipes.runs import comparison, storage
 
@@ -22,7 +23,7 @@ _ELSEWHERE = "Give another --output_dir"
 _WRITTEN = (
     "metrics.jsonl report.html README.md adapter_* model*.safetensors* config.json generation_config.json tokenizer* "
     "chat_template.jinja special_tokens_map.json *processor_config.json modeling_reward.py held_out_rows.parquet "
-    "held_out_tokens.parquet held_out_answers.jsonl held_out_scores.json"
+    "held_out_tokens.parquet held_out_answers.jsonl held_out_scores.json trained_prompts.npy"
 )
 
 
@@ -37,6 +38,7 @@ class RunFolder:
         self._is_new = not path.exists()
         self._damaged: list[Path] = []
         self._has_moved_earlier = False
+        self._spared: tuple[str, ...] = ()
 
     def open(self, record: dict[str, Any]) -> tuple[int, Path] | None:
         """Locks the folder. Returns the step and the checkpoint to resume from, if there is one."""
@@ -63,6 +65,11 @@ class RunFolder:
         """Clears away what the earlier run wrote after `step`, or all of it. No weights are deleted yet."""
         for path in self._damaged:
             console.say("run", f"{path} is set aside as {storage.set_aside(path)}, for you to mend or delete")
+        if self.earlier and card.is_edited(self.path):
+            # Now, while the record still is the one that the card was made from.
+            records.write_whole(self.path / card.UNEDITED, card.unedited(self.path))
+            self._spared = (card.NAME, card.UNEDITED)
+            console.say("run", f"your edits of {self.path / card.NAME} are kept")
         if step is None and self.earlier:
             self._clear(self.earlier)
         records.write_run(self.path, record)
@@ -144,7 +151,7 @@ class RunFolder:
     def _clear(self, earlier: dict[str, Any]) -> None:
         """Moves the earlier run's files to `REPLACED` if it has weights, and else deletes them."""
         owned = self._owned(earlier)
-        if not any(path.is_dir() or path.suffix == ".safetensors" for path in owned):
+        if not any(path.name.startswith("checkpoint-") or path.suffix == ".safetensors" for path in owned):
             _remove(owned)
             return
         self.drop_replaced()
@@ -160,7 +167,8 @@ class RunFolder:
         if record is None:
             return []
         # By listing the folder, so that a name in run.json can never reach outside it.
-        named = [path for path in self.path.iterdir() if path.name in (*record["files"], SCORES)]
+        names = (*record["files"], SCORES, card.UNEDITED, records.UPLOADS, records.RETRY)
+        named = [path for path in self.path.iterdir() if path.name in names and path.name not in self._spared]
         return [path for _, path in records.checkpoints(self.path)] + named
 
     def _check_strangers(self) -> None:
