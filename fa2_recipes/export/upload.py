@@ -1,34 +1,56 @@
 """Uploads a model's files and its card to the Hugging Face Hub, in one commit. Needs no torch."""
 
-import fnmatch
+import glob
 import shlex
+import shutil
 from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from httpx2 import HTTPError
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
+from huggingface_hub.hf_api import ModelInfo
 from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils.sha import git_hash, sha_fileobj
 
-from fa2_recipes import console
+from fa2_recipes import console, hub_errors, records
 from fa2_recipes.config.model import require
 from fa2_recipes.config.upload import UploadFlags
-from fa2_recipes.errors import GuardError, InputError, first_line
+from fa2_recipes.errors import GuardError, InputError
+from fa2_recipes.export import published
+from fa2_recipes.reporting import card
 
-# Left beside a new model, an earlier upload's weights would be loaded in its place.
-_WEIGHTS = ("model*.safetensors*", "adapter_config.json", "adapter_model.safetensors")
-_MORE_TEMPLATES = "additional_chat_templates"
-# Only these leave the machine. A run's records, its report and its held-out rows hold the user's data.
-_MODEL_FILES = (
-    *_WEIGHTS, "README.md", "config.json", "generation_config.json", "*processor_config.json", "tokenizer*",
-    "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "chat_template.jinja", "*.py", "*.gguf",
-    "Modelfile", f"{_MORE_TEMPLATES}/*.jinja",
-)  # fmt: skip
 _LOG_IN = "Run `hf auth login` or set HF_TOKEN, with a token that may write."
+# The Hub keeps a larger file under its SHA-256 alone.
+_GIT_BYTES = 10 * 2**20
+
+Files = dict[str, str | None]
+"""The names of a repository's files, each with the Hub's hash of it."""
 
 
-def prepare(flags: UploadFlags, folder: Path) -> str | None:
-    """Checks the token and makes the repository, before any work. Returns its name, or None if none is wanted."""
+@dataclass
+class Target:
+    """A repository that `prepare` has found fit for an upload."""
+
+    name: str
+    private: bool
+    is_named: bool
+    """Whether --hub_model_id names it, which allows the upload to replace another model."""
+    run: Path | None
+    """The folder of the run that the model comes from. It lists what was uploaded from that run."""
+    files: Files
+
+
+def prepare(flags: UploadFlags, folder: Path, run: Path | None = None, *, is_new_run: bool = False) -> Target | None:
+    """Checks the token and the repository before any work, and makes the repository. None if no upload is wanted.
+
+    Args:
+        flags: The command's flags.
+        folder: The command's output folder.
+        run: The folder of the run that the model comes from, if there is one.
+        is_new_run: What the folder `run` holds now is another run, which is about to be replaced.
+    """
     if not flags.push_to_hub:
         if flags.hub_model_id:
             console.warn("--hub_model_id has no effect without --push_to_hub")
@@ -41,38 +63,57 @@ def prepare(flags: UploadFlags, folder: Path) -> str | None:
         raise InputError(f"{name!r} cannot name a repository on the Hub.", fix) from error
     require(get_token() is not None, "--push_to_hub needs a token, and there is none.", _LOG_IN)
     try:
-        return _make_repository(name, flags.hub_private_repo)
+        name, private, files = _make_repository(name, flags.hub_private_repo)
     except (HTTPError, OSError) as error:
-        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403):
-            raise InputError(f"The Hub refuses the token for {name}: {first_line(error)}", _LOG_IN) from error
-        fix = "Check the network and HF_HUB_OFFLINE, or leave --push_to_hub out."
-        raise InputError(f"Cannot reach the Hub: {first_line(error)}", fix) from error
+        raise _refusal(name, error) from error
+    target = Target(name, private, bool(flags.hub_model_id), run, files)
+    if not target.is_named and (others := published.weights(files) if is_new_run else _other_weights(target, folder)):
+        cause = f"{name} holds weights that this run did not put there ({_some(others)})."
+        raise InputError(cause, f"Give another --hub_model_id, or replace them with --hub_model_id {name}.")
+    console.say("hub", f"the model will be uploaded to {name}, which is {'private' if private else 'PUBLIC'}")
+    if weights := published.weights(files):
+        console.say("hub", f"it holds {_some(weights)}. The upload replaces the card and weights of its own kind")
+    return target
 
 
-def push(repository: str | None, folder: Path, written: Collection[str] | None = None) -> None:
-    """Uploads the model in `folder` to what `prepare` returned. `written` names our files, if others are there too."""
-    if repository is None:
+def push(target: Target | None, folder: Path, written: Collection[str] | None = None) -> None:
+    """Uploads the model in `folder`. `written` names our files, if others are there too."""
+    if target is None:
         return
-    ours = [path for path in folder.iterdir() if written is None or path.name in written]
-    ours += [path for parent in ours if parent.name == _MORE_TEMPLATES for path in parent.iterdir()]
-    names = _matching(sorted(path.relative_to(folder).as_posix() for path in ours if path.is_file()), _MODEL_FILES)
-    api = HfApi()
+    files, api = published.files(folder, written), HfApi()
     try:
-        earlier = [file.rfilename for file in getattr(_find(repository), "siblings", None) or ()]
+        found = _find(target.name)
+        target.files = _files(found)
+        # Training takes hours, in which another run with a folder of the same name may have finished.
+        if not target.is_named and (others := _other_weights(target, folder)):
+            cause = f"The model is saved in {folder}, but not uploaded: {target.name} has meanwhile got other weights"
+            command = _command(replace(target, name="OWNER/NAME"), folder, files, ())
+            raise GuardError(f"{cause} ({_some(others)}).", f"To upload it to a new repository, run: {command}")
+        if _has_edited_card(target):
+            console.say("hub", f"{card.NAME} was edited on the Hub, so it stays as it is there")
+            files.pop(card.NAME, None)
+        stale = published.stale(target.files, files)
         operations: list[CommitOperation] = [
-            *(CommitOperationAdd(name, folder / name) for name in names),
-            *(CommitOperationDelete(name) for name in _matching(earlier, _WEIGHTS) if _replaces(names, name)),
+            *(CommitOperationAdd(name, content) for name, content in files.items()),
+            *map(CommitOperationDelete, stale),
         ]
-        api.create_commit(repository, operations, commit_message="Upload a model trained with fa2_recipes")
+        message = "Upload a model trained with fa2_recipes"
+        api.create_commit(target.name, operations, commit_message=message, parent_commit=found and found.sha)
     # The Hub's client for large files reports its failures as RuntimeError.
     except (HTTPError, OSError, ValueError, RuntimeError) as error:
-        again = shlex.join(["hf", "upload", repository, str(folder.resolve()), *(f"--include={n}" for n in names)])
-        cause = f"The model is saved in {folder}, but its upload to {repository} failed: {first_line(error)}"
+        again = _command(target, folder, files, published.stale(target.files, files))
+        cause = f"The model is saved in {folder}, but its upload to {target.name} failed: {hub_errors.reason(error)}."
         raise GuardError(cause, f"Nothing is lost. To try the upload again, run: {again}") from error
-    console.say("uploaded", f"{len(names)} files to {api.endpoint}/{repository}", "bold green")
+    console.say("uploaded", f"{len(files)} files to {api.endpoint}/{target.name}", "bold green")
+    for verb, names in (("replaced", sorted(target.files.keys() & files.keys())), ("removed", stale)):
+        if names:
+            console.say("hub", f"{verb} {', '.join(names)}; the repository's history keeps the earlier files")
+    shutil.rmtree(folder / records.RETRY, ignore_errors=True)
+    _note_upload(target, files)
 
 
-def _make_repository(name: str, private: bool) -> str:
+def _make_repository(name: str, private: bool) -> tuple[str, bool, Files]:
+    """The repository's full name, whether it is private, and its files."""
     api = HfApi()
     account = api.whoami()
     is_read_only = account.get("auth", {}).get("accessToken", {}).get("role") == "read"
@@ -83,29 +124,85 @@ def _make_repository(name: str, private: bool) -> str:
     if found is None:
         # A token may be limited to some repositories, which only the attempt shows.
         api.create_repo(name, private=private, exist_ok=True)
-    else:
-        is_theirs = name.partition("/")[0].lower() in map(str.lower, owners)
-        require(is_theirs, f"{name} belongs to another account.", f"Name a repository of {' or '.join(owners)}.")
-        fix = "Give another --hub_model_id, or publish there with --hub_private_repo false."
-        require(found.private or not private, f"{name} exists and is public.", fix)
-        private = bool(found.private)
-    console.say("hub", f"the model will be uploaded to {name}, which is {'private' if private else 'PUBLIC'}")
-    return name
+        return name, private, {}
+    is_theirs = name.partition("/")[0].lower() in map(str.lower, owners)
+    require(is_theirs, f"{name} belongs to another account.", f"Name a repository of {' or '.join(owners)}.")
+    fix = "Give another --hub_model_id, or publish there with --hub_private_repo false."
+    require(found.private or not private, f"{name} exists and is public.", fix)
+    return name, bool(found.private), _files(found)
 
 
-def _find(repository: str) -> Any:
+def _refusal(name: str, error: BaseException) -> InputError:
+    answer, reason = hub_errors.answer(error), hub_errors.reason(error)
+    if answer is None:
+        fix = "Check the network and HF_HUB_OFFLINE, or leave --push_to_hub out."
+        return InputError(f"Cannot reach the Hub: {reason}.", fix)
+    if answer.response.status_code in (401, 403):
+        return InputError(f"The Hub refuses the token for {name}: {reason}.", _LOG_IN)
+    return InputError(f"The Hub refuses an upload to {name}: {reason}.", "Mend that, or leave --push_to_hub out.")
+
+
+def _find(repository: str) -> ModelInfo | None:
     try:
-        return HfApi().model_info(repository)
+        return HfApi().model_info(repository, files_metadata=True)
     except errors.HfHubHTTPError as error:
         if error.response.status_code != 404:
             raise
         return None
 
 
-def _replaces(names: list[str], earlier: str) -> bool:
-    """A GGUF file may stand beside a model's weights. Other weights take their place."""
-    return earlier not in names and "/" not in earlier and bool(_matching(names, _WEIGHTS))
+def _files(found: ModelInfo | None) -> Files:
+    siblings = (found.siblings if found else None) or ()
+    return {file.rfilename: file.lfs.sha256 if file.lfs else file.blob_id for file in siblings}
 
 
-def _matching(names: list[str], patterns: tuple[str, ...]) -> list[str]:
-    return [name for name in names if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)]
+def _other_weights(target: Target, folder: Path) -> list[str]:
+    """The repository's weights that neither were uploaded from this run nor equal a file in `folder`."""
+    ours = _uploaded(target).items()
+    weights = {name: target.files[name] for name in published.weights(target.files)}
+    return [name for name, hashed in weights.items() if (name, hashed) not in ours and not _has(folder / name, hashed)]
+
+
+def _has(path: Path, hashed: str | None) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        is_same = sha_fileobj(file).hex() == hashed
+    return is_same or (path.stat().st_size <= _GIT_BYTES and git_hash(path.read_bytes()) == hashed)
+
+
+def _has_edited_card(target: Target) -> bool:
+    ours = _uploaded(target)
+    has_our_weights = all((name, target.files[name]) in ours.items() for name in published.weights(target.files))
+    return has_our_weights and card.NAME in ours and target.files.get(card.NAME, ours[card.NAME]) != ours[card.NAME]
+
+
+def _uploaded(target: Target) -> Files:
+    return records.read_uploads(target.run).get(target.name, {}) if target.run else {}
+
+
+def _note_upload(target: Target, names: Collection[str]) -> None:
+    """Lists the files in the run's folder. If that fails, the next upload asks for --hub_model_id."""
+    if target.run:
+        with suppress(HTTPError, OSError):
+            now = {name: hashed for name, hashed in _files(_find(target.name)).items() if name in names}
+            records.write_uploads(target.run, records.read_uploads(target.run) | {target.name: _uploaded(target) | now})
+
+
+def _command(target: Target, folder: Path, files: published.Contents, stale: Collection[str]) -> str:
+    """The `hf upload` command that makes the same commit. Files that differ from those on the disk are set out."""
+    source = folder.resolve()
+    if any(isinstance(content, bytes) for content in files.values()):
+        source /= records.RETRY
+        try:
+            published.set_out(files, source)
+        except OSError as error:
+            cause = f"The model is saved in {folder}, but not uploaded, and {source} cannot be written"
+            raise GuardError(f"{cause}: {error.strerror}.", "Mend that, then give the command again.") from error
+    words = ["hf", "upload", target.name, str(source), *["--private"] * target.private]
+    words += [f"--include={glob.escape(name)}" for name in files]
+    return shlex.join(words + [f"--delete={glob.escape(name)}" for name in stale])
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)

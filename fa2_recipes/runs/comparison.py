@@ -16,9 +16,9 @@ Record = dict[str, Any]
 
 # These flags change no weight.
 _MAY_CHANGE = {"output_dir", "overwrite", "max_memory", "report_to", "save_steps", "allow_changed_base"}
-_MAY_CHANGE |= {"push_to_hub", "hub_model_id", "hub_private_repo"}
+_MAY_CHANGE |= {"push_to_hub", "hub_model_id", "hub_private_repo", "reward_timeout"}
 # What these name is compared itself: the rows' tokens, the adapter's weights and the base's files.
-_MAY_CHANGE |= {"data", "eval_data", "encoding", "chat_template", "adapter", "model", "revision"}
+_MAY_CHANGE |= {"data", "eval_data", "encoding", "chat_template", "adapter", "model", "revision", "good_if"}
 _LENGTH = {"max_steps", "num_train_epochs"}
 # What a run did that was stored before a flag existed, where the flag's default does something else.
 OLD_BEHAVIOUR: dict[str, Any] = {}
@@ -45,6 +45,8 @@ def changes(earlier: Record, record: Record, config: TrainConfig) -> list[str]:
     found = [f"{key} was {before.get(key)} and is now {now[key]}" for key in now if before.get(key) != now[key]]
     if _has_other_tokens(earlier, record) and not correction(earlier, record):
         found.append("the data's rows or tokens differ")
+    if earlier["data"].get("margins") != record["data"].get("margins"):
+        found.append("the pairs' margins differ")
     if earlier.get("adapter_checksum") != record["adapter_checksum"]:
         found.append("the weights of --adapter differ")
     return found

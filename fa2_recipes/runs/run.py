@@ -88,7 +88,8 @@ class Run:
             except Stopped:
                 # The run is finished already, but its upload may have failed or not have been asked for.
                 if finished := self._folder.earlier:
-                    upload.push(upload.prepare(self._config, self.output_dir), self.output_dir, finished["files"])
+                    repository = upload.prepare(self._config, self.output_dir, self.output_dir)
+                    upload.push(repository, self.output_dir, finished["files"])
                 raise
             earlier = processes.on_first(lambda: self._folder.earlier) if self._resume else None
             self._config.resumes_old_experts = earlier is not None and records.has_old_experts(earlier)
@@ -97,7 +98,9 @@ class Run:
             self._record["old_experts"] = hub.has_old_experts(self._config)
             if self._config.max_memory or hardware.device().type == "cuda":
                 self._check_memory()
-            self._repository = processes.on_first(lambda: upload.prepare(self._config, self.output_dir))
+            self._repository = processes.on_first(
+                lambda: upload.prepare(self._config, self.output_dir, self.output_dir, is_new_run=not self._resume)
+            )
             self._entered = stack.pop_all()
         if not sys.stderr.isatty() or processes.rank():
             transformers_logging.disable_progress_bar()
