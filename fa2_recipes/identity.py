@@ -3,10 +3,11 @@
 import functools
 import re
 import zlib
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import xxhash
 
@@ -118,7 +119,7 @@ def sampled_checksum(model: Path) -> str:
     """A checksum of a folder's config and of 16 pieces of each file of weights. Format 1 records only this."""
     crc = zlib.crc32(b"".join(path.read_bytes() for path in model.glob("config.json")))
     for weights in sorted([*model.glob("*.safetensors"), *model.glob("pytorch_model*.bin")]):
-        with weights.open("rb") as file:
+        with _reading(weights) as file:
             for part in range(16):
                 file.seek(weights.stat().st_size * part // 16)
                 crc = zlib.crc32(file.read(2**16), crc)
@@ -128,10 +129,20 @@ def sampled_checksum(model: Path) -> str:
 @functools.cache
 def _hash(path: Path, _size: int, _changed_at: int) -> bytes:
     digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
+    with _reading(path) as file:
         while block := file.read(2**20):
             digest.update(block)
     return digest.digest()
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        fix = "Make the file readable, or name a copy of the model with --model."
+        raise InputError(f"Cannot read {path}: {error.strerror}.", fix) from error
 
 
 def _holds_model(path: Path) -> bool:
