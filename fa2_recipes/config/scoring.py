@@ -1,15 +1,26 @@
 """The flags that score a model's answers during training, and that pick its best step."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from fa2_recipes.config import groups
 from fa2_recipes.config.model import ModelConfig, require
+
+BUILT_IN = ("exact_match", "contains", "number", "math", "choice", "json", "tool_call")
+
+
+def score_name(given: str) -> str:
+    """What a word of --metric or --reward is called in the figures. The reward run in runs/kind gives kind_score."""
+    if not (folder := Path(given).expanduser()).is_dir() or given in BUILT_IN:
+        return given.rpartition(":")[2]
+    return f"{folder.resolve().name}_score"
 
 
 @dataclass(kw_only=True)
 class ScoringFlags(ModelConfig):
     metric: tuple[str, ...] = ()
-    """Scores generated answers at each evaluation: exact_match, contains, number, json, tool_call, FILE.py:FUNCTION."""
+    """Scores generated answers at each evaluation: exact_match, contains, number, math, choice, json, tool_call,
+    the folder of a reward run, or FILE.py:FUNCTION."""
     max_new_tokens: int = 256
     """The most tokens in an answer that --metric scores."""
     load_best_model_at_end: bool | None = None
@@ -36,9 +47,10 @@ class ScoringFlags(ModelConfig):
     @property
     def best_metric(self) -> str:
         """The name of the figure that ranks the evaluations, without eval_."""
-        names = [given.rpartition(":")[2] for given in self.metric]
+        names = [score_name(given) for given in self.metric]
         if self.metric_for_best_model:
-            name = self.metric_for_best_model.rpartition(":")[2]
+            given = self.metric_for_best_model
+            name = score_name(given) if given in self.metric else given.rpartition(":")[2]
             return name if name in names else name.removeprefix("eval_")
         return names[0] if names else "reward" if groups.samples(self) else "loss"
 

@@ -1,35 +1,45 @@
 """Turns the words of --metric and --reward into metrics. Needs no torch, so a mistyped one is refused at once."""
 
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from fa2_recipes.config.model import require
 from fa2_recipes.config.recipes import RECIPES
 from fa2_recipes.errors import InputError, did_you_mean
-from fa2_recipes.evaluation.metrics import functions, json_data, text, tool_calls
+from fa2_recipes.evaluation.metrics import choices, functions, json_data, maths, reward_run, text, tool_calls
 from fa2_recipes.evaluation.metrics.metric import Metric, of_texts
 
 Given = str | Callable[..., Any]
 
-BUILT_IN = {
-    "exact_match": [of_texts("exact_match", text.exact_match, "any text")],
-    "contains": [of_texts("contains", text.contains, "any text")],
-    "number": [of_texts("number", text.number, "a number")],
-    "json": [of_texts("json", json_data.equal, "JSON alone"), of_texts("json_valid", json_data.valid, "JSON alone")],
-    "tool_call": [tool_calls.METRIC],
+BUILT_IN: dict[str, Callable[[], list[Metric]]] = {
+    # A model that was trained on a list writes all of it.
+    "exact_match": lambda: [
+        of_texts("exact_match", text.exact_match, "any text", lambda one: [one.reference, *one.references])
+    ],
+    "contains": lambda: [of_texts("contains", text.contains, "any text")],
+    "number": lambda: [of_texts("number", maths.number, "a number")],
+    "math": lambda: [of_texts("math", maths.math, "an answer")],
+    "choice": lambda: [choices.metric()],
+    "json": lambda: [
+        of_texts(name, compare, "JSON alone", lambda one: [one.reference])
+        for name, compare in (("json", json_data.equal), ("json_valid", json_data.valid))
+    ],
+    "tool_call": lambda: [tool_calls.METRIC],
 }
+_KINDS = f"{', '.join(BUILT_IN)}, the folder of a reward run, or FILE.py:FUNCTION"
 # The names of the figures that stand beside a metric's, in `eval --json` or in metrics.jsonl.
 _TAKEN = {"loss", "perplexity", "ends_by_itself", "answer_tokens", "entropy", "mean_token_accuracy", "num_tokens"}
 _TAKEN |= {"runtime", "samples_per_second", "steps_per_second", "aux_loss"}
 
 
-def load(given: Iterable[Given], task: str) -> list[Metric]:
-    """Takes built-in names, FILE.py:FUNCTION words and functions. `task` is the objective that was trained."""
+def load(given: Iterable[Given], task: str, trust_remote_code: bool = False) -> list[Metric]:
+    """Takes built-in names, reward runs, FILE.py:FUNCTION words and functions. `task` is the trained objective."""
     given = list(dict.fromkeys(given))
     cause = "--metric scores generated answers, and a reward model writes none."
     fix = "Leave it out: its accuracy on pairs is measured anyway."
     require(not (given and RECIPES[task].has_score_head), cause, fix)
-    metrics = [metric for one in given for metric in _loaded(one, "metric")]
+    metrics = [metric for one in given for metric in _loaded(one, "metric", trust_remote_code)]
     taken = _TAKEN | set(RECIPES[task].figures)
     for metric in metrics:
         require(metric.name not in taken, f"The name {metric.name} is taken by another figure.", "Rename the function.")
@@ -37,25 +47,27 @@ def load(given: Iterable[Given], task: str) -> list[Metric]:
     return metrics
 
 
-def load_rewards(given: Sequence[Given]) -> list[Metric]:
+def load_rewards(given: Sequence[Given], trust_remote_code: bool = False) -> list[Metric]:
     """One metric for each of `given`, as each has one weight. For json that is equality."""
-    fix = f"Add --reward with {', '.join(BUILT_IN)} or FILE.py:FUNCTION."
+    fix = f"Add --reward with {_KINDS}."
     require(bool(given), "No reward is named, so nothing says which answers are better.", fix)
-    rewards = [_loaded(one, "reward")[0] for one in given]
+    rewards = [_loaded(one, "reward", trust_remote_code)[0] for one in given]
     names = [reward.name for reward in rewards]
     for name in names:
-        require(names.count(name) == 1, f"Two rewards are called {name}.", "Leave one out, or rename its function.")
+        require(names.count(name) == 1, f"Two rewards are called {name}.", "Leave one out, or rename one.")
     return rewards
 
 
-def _loaded(given: Given, flag: str) -> list[Metric]:
+def _loaded(given: Given, flag: str, trust_remote_code: bool) -> list[Metric]:
     if callable(given):
         return [functions.of_function(given, getattr(given, "__name__", type(given).__name__), flag)]
     if given in BUILT_IN:
-        return BUILT_IN[given]
+        return BUILT_IN[given]()
+    if Path(given).expanduser().is_dir():
+        return [reward_run.of_folder(given, flag, trust_remote_code)]
     file, colon, name = given.rpartition(":")
     if not colon:
-        fix = f"{did_you_mean(given.lower(), BUILT_IN)} Give {', '.join(BUILT_IN)} or FILE.py:FUNCTION."
+        fix = f"{did_you_mean(given.lower(), BUILT_IN)} Give {_KINDS}."
         fix += " Put spaces between several." * ("," in given)
-        raise InputError(f"--{flag} {given} is unknown.", fix.strip())
+        raise InputError(f"--{flag} {given} is unknown{', and no folder' * ('/' in given)}.", fix.strip())
     return [functions.from_file(file, name, flag)]

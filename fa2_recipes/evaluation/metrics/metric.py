@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fa2_recipes.data import Question
@@ -19,6 +19,13 @@ class Attempt:
     reference: str
     reply: str
     ids: list[int] = field(default_factory=list)
+    completion: Any = None
+    """What TRL would pass a reward function: text, or a list of one message."""
+
+    @property
+    def references(self) -> list[str]:
+        """The answers that count as right: each item of a reference that is a list, or else the reference."""
+        return getattr(self.question, "accepted", None) or [self.reference]
 
 
 @dataclass(frozen=True)
@@ -33,16 +40,26 @@ class Metric:
     """Whether a row's reference holds that."""
     check: Callable[[Sequence[Attempt]], None] = lambda _: None
     """Raises if `score` could not be called on these rows. It needs no replies."""
+    reads: Callable[[str], bool] = lambda _: False
+    """Whether it can ask for the column of this name."""
 
 
-def of_texts(name: str, compare: Callable[[str, str], bool | None], needs: str) -> Metric:
-    """A metric that is 1 where `compare(reply, reference)` holds. That gives None for a reference it cannot use."""
+def of_texts(
+    name: str,
+    compare: Callable[[str, str], bool | None],
+    needs: str,
+    references: Callable[[Attempt], list[str]] = lambda one: one.references,
+) -> Metric:
+    """A metric that is 1 where `compare(reply, reference)` holds for any of a row's `references`.
 
-    def outcome_of(reply: str, reference: str) -> bool | None:
-        return compare(reply, reference) if reference.strip() else None
+    `compare` gives None for a reference that it cannot use.
+    """
+
+    def outcome_of(reply: str, attempt: Attempt) -> float | None:
+        outcomes = {compare(reply, reference) for reference in references(attempt) if reference.strip()} - {None}
+        return float(True in outcomes) if outcomes else None
 
     def score(attempts: Sequence[Attempt]) -> Scores:
-        outcomes = (outcome_of(one.reply, one.reference) for one in attempts)
-        return [None if outcome is None else float(outcome) for outcome in outcomes]
+        return [outcome_of(one.reply, one) for one in attempts]
 
-    return Metric(name, score, compare, needs, lambda one: outcome_of("", one.reference) is not None)
+    return Metric(name, score, compare, needs, lambda one: outcome_of("", one) is not None)

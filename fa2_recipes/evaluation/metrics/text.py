@@ -1,19 +1,17 @@
-"""The metrics exact_match, contains and number."""
+"""The metrics exact_match and contains."""
 
 import re
 import unicodedata
-from decimal import Decimal
 
-# A sign counts unless it joins two things, as in "3-4". A comma counts only between groups of three digits.
-_NUMBER = re.compile(
-    r"(?P<minus>(?<![\w)\]%-])-[$€£¥]?)?"
-    r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-    r"(?:(?P<power>[eE][-+]?\d{1,3})(?!\w)|/(?P<below>[1-9]\d{0,30})(?![\d/]))?"
-)
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
-_LATEX_COMMA = re.compile(r"\{,\}|,\\!")
+from fa2_recipes.evaluation.metrics import final_answer
+
 # Letters and digits of the Latin, Greek and Cyrillic scripts. Many others put no spaces around a word.
 _IN_WORD = r"[^\W_\u0530-\u1dff\u2000-\U0010ffff]"
+# What makes digits a part of another number: a sign, decimals, thousands, a fraction, a time or a power.
+_NOT_AFTER_DIGITS = r"(?![.,/:^]\d| \d{3}\b| \d+/\d)"
+_NOT_BEFORE_DIGITS = r"(?<!\d[.,/:])(?<!\^)(?<!\^\{)(?<!sqrt\{)(?<!√)(?<!(?<![\w.])\.)"
+_NO_SIGN = r"(?<!(?<![\w)%-])-)(?<!(?<![\w)%-])-[$€£¥])"
+_NUMERIC = re.compile(r"[-+$€£¥]*[\d.,/ ]*\d%?")
 
 
 def exact_match(reply: str, reference: str) -> bool:
@@ -22,28 +20,35 @@ def exact_match(reply: str, reference: str) -> bool:
 
 
 def contains(reply: str, reference: str) -> bool | None:
-    """The reference occurs as whole words, in any case and spacing. So "unsafe" does not contain "safe"."""
-    if not (wanted := _folded(reference)):
+    """The reply holds the reference as a whole value. Where a text marks its final answer, that stands for it."""
+    if not reference.strip():
         return None
-    start = f"(?<!{_IN_WORD})" if re.match(_IN_WORD, wanted[0]) else ""
-    end = f"(?!{_IN_WORD})" if re.match(_IN_WORD, wanted[-1]) else ""
-    return bool(re.search(start + re.escape(wanted) + end, _folded(reply)))
+    wanted = final_answer.marked(reference) or reference.strip()
+    is_label = re.fullmatch("[A-Z]", wanted)
+    # A sentence may stand outside the box, but a number or a letter there is not the answer.
+    if is_label or _NUMERIC.fullmatch(wanted):
+        reply = final_answer.marked(reply) or reply
+    return has_label(reply, wanted) or reply.strip(" \n.()") == wanted.lower() if is_label else has_value(reply, wanted)
 
 
-def number(reply: str, reference: str) -> bool | None:
-    """The last numbers of the two texts have the same value."""
-    wanted = last_number(reference)
-    return None if wanted is None else last_number(reply) == wanted
+def has_value(text: str, value: str) -> bool:
+    """Whether `value` occurs whole, in any case and spacing. "safe" is not in "unsafe", nor "5" in "3.5" or "-5"."""
+    value = _spaced(value).casefold()
+    start = f"(?<!{_IN_WORD})" if re.match(_IN_WORD, value[0]) else ""
+    end = f"(?!{_IN_WORD})" if re.match(_IN_WORD, value[-1]) else ""
+    start += _NOT_BEFORE_DIGITS if value[0].isdigit() else r"(?<!\d)" if value[0] in "-." else ""
+    start += _NO_SIGN if re.match(r"[$€£¥]?\d", value) else ""
+    start += r"(?<!\d )" if re.match(r"\d+/\d|0\d\d\b", value) else ""
+    end += _NOT_AFTER_DIGITS if value[-1].isdigit() else r"(?!\+\+|[+#](?!\w))"
+    return bool(re.search(start + re.escape(value) + end, _spaced(text).casefold()))
 
 
-def last_number(text: str) -> Decimal | None:
-    text = _LATEX_FRACTION.sub(r"\1/\2", _LATEX_COMMA.sub(",", text.replace("\N{MINUS SIGN}", "-")))
-    if not (found := list(_NUMBER.finditer(text))):
-        return None
-    last = found[-1]
-    value = Decimal("-" * bool(last["minus"]) + last["digits"].replace(",", "") + (last["power"] or ""))
-    return value / Decimal(last["below"]) if last["below"] else value
+def has_label(text: str, label: str) -> bool:
+    """Whether `label` stands alone, in its own case. The words "A" and "I" in "A cat" and "I think" do not count."""
+    text = re.sub(r"(?:(?:^|(?<=[.!?]\s))A|\bI|\ba) (?!(?:is|and|or|because)\b)(?=[^\W\d])", "", _spaced(text))
+    alone = rf"(?<!{_IN_WORD})(?<!\w[-.'\u2019])(?<!°){re.escape(label)}(?!{_IN_WORD}|[+#]|[-.'\u2019]\w)"
+    return bool(re.search(alone, text))
 
 
-def _folded(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+def _spaced(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").split())

@@ -1,0 +1,81 @@
+"""A finished `reward` run as a scorer: an answer's score is what that model gives the chat that ends in it."""
+
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from fa2_recipes.config.model import require
+from fa2_recipes.config.opening import OpenFlags
+from fa2_recipes.config.scoring import score_name
+from fa2_recipes.evaluation.metrics.metric import Attempt, Metric, Scores
+from fa2_recipes.inference.saved import SavedModel
+
+if TYPE_CHECKING:
+    from fa2_recipes.inference.variants import Variants
+
+
+def of_folder(folder: str, flag: str, trust_remote_code: bool) -> Metric:
+    """Its model is loaded when the metric is checked, so that the memory plan of a run finds it in place."""
+    run = SavedModel(OpenFlags(run=folder, trust_remote_code=trust_remote_code))
+    cause = f"--{flag} {folder} was trained by {run.task}, so it gives no scores."
+    require(run.is_reward_model, cause, "Name the --output_dir of a `reward` run.")
+    judge = _Judge(run)
+    return Metric(score_name(folder), judge.score, check=judge.check)
+
+
+class _Judge:
+    def __init__(self, run: SavedModel) -> None:
+        self._run = run
+
+    @cached_property
+    def _variants(self) -> "Variants":
+        from fa2_recipes.inference.variants import Variants, compute_dtype
+
+        with _same_random_state():
+            return Variants(self._run, compute_dtype(self._run, "auto"))
+
+    def check(self, attempts: Sequence[Attempt]) -> None:
+        self._sequences(attempts[:1])
+
+    def score(self, attempts: Sequence[Attempt]) -> Scores:
+        from fa2_recipes.evaluation.figures.scorer import finite
+        from fa2_recipes.inference import scoring
+        from fa2_recipes.inference.variants import TUNED
+
+        sequences = self._sequences(attempts)
+        with self._variants.use(TUNED) as model:
+            return [*finite(scoring.rewards(model, sequences, self._variants.tokenizer.pad_token_id))]
+
+    def _sequences(self, attempts: Sequence[Attempt]) -> list[list[int]]:
+        """Each chat in the reward model's own template and tokens, which need not be those of the model it judges."""
+        from fa2_recipes import data
+        from fa2_recipes.inference.generation import positions
+
+        limit, sequences = positions(self._variants.model), []
+        for one in attempts:
+            prompt, answer = data.answer_ids(
+                self._variants.tokenizer, one.question.messages, one.reply, one.question.tools
+            )
+            sequences.append(ids := prompt + answer)
+            cause = (
+                f"{one.question.where} has {len(ids):,} tokens with its answer, and {self._run.name} reads {limit:,}."
+            )
+            require(len(ids) <= limit, cause, "Allow shorter prompts or answers, or take a longer reward model.")
+        return sequences
+
+
+@contextmanager
+def _same_random_state() -> Iterator[None]:
+    """Opening a run sets the seeds to its own, and the run that is training must not notice."""
+    import numpy as np
+    import torch
+
+    from fa2_recipes import hardware
+
+    python, numpy, device = random.getstate(), np.random.get_state(), hardware.device()
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        yield
+    random.setstate(python)
+    np.random.set_state(numpy)
