@@ -192,6 +192,8 @@ class _Reader:
     def _name(self, written: str, what: str, prefix: str) -> str:
         """Our name for a flag or key. An unknown one is noted."""
         name = written.replace("-", "_")
+        if "use_vllm" in self._trl and name not in self._types and trl_fields.is_unused(name):
+            self._trl.add(name)
         if name not in self._types and trl_fields.RENAMED.get(name) in self._types:
             return trl_fields.RENAMED[name]
         if name not in self._types and name not in self._trl:

@@ -118,7 +118,7 @@ _GRPO_DECIDED = _by_field(
             "cache_implementation ds3_gather_for_generation"
         ),
         "The run writes a group of answers from each step to sampled_answers.jsonl, and the report shows some.": (
-            "log_completions log_multimodal num_completions_to_print log_unique_prompts"
+            "log_multimodal log_unique_prompts"
         ),
     }
 )
@@ -142,21 +142,13 @@ _GRPO_UNUSED = _by_field(
     {
         "there is no entropy bonus": "entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target",
         "the run calls no tools": "max_tool_calling_iterations",
+        "the run generates without vLLM": "use_vllm",
     }
 )
 _GRPO_CHOICES = {"scale_rewards", "multi_objective_aggregation", "importance_sampling_level"}
-VLLM = {
-    f"vllm_{name}"
-    for name in (
-        *("mode", "model_impl", "enable_sleep_mode", "structured_outputs_regex", "server_base_url", "server_host"),
-        *("server_port", "server_timeout", "group_port", "gpu_memory_utilization", "max_model_length"),
-        *("tensor_parallel_size", "importance_sampling_correction", "importance_sampling_mode"),
-        *("importance_sampling_clip_max", "importance_sampling_clip_min", "importance_sampling_cap"),
-    )
-}
 _GRPO_FORWARDED = {
-    *(VLLM | _GRPO_CHOICES),
-    *("use_vllm", "num_generations_eval", "top_p", "top_k", "min_p", "repetition_penalty", "use_bias_correction_kl"),
+    *(*_GRPO_CHOICES, "log_completions", "num_completions_to_print"),
+    *("num_generations_eval", "top_p", "top_k", "min_p", "repetition_penalty", "use_bias_correction_kl"),
     *("epsilon", "epsilon_high", "delta", "sapo_temperature_neg", "sapo_temperature_pos", "off_policy_mask_threshold"),
     *("vespo_k_pos", "vespo_k_neg", "vespo_lambda_pos", "vespo_lambda_neg", "mask_truncated_completions"),
 }
@@ -201,6 +193,11 @@ def known(flags: Collection[str]) -> set[str]:
     names = {*DECIDED, *UNSUPPORTED, *UNUSED, *FORWARDED} - {*flags, *RENAMED}
     names -= set() if GRPO_FLAGS.issubset(flags) else GRPO_ONLY
     return names if DPO_FLAGS.issubset(flags) else names - DPO_ONLY
+
+
+def is_unused(name: str) -> bool:
+    """Whether nothing reads the field. Each release of TRL has other fields for vLLM."""
+    return name in UNUSED or name.startswith("vllm_")
 
 
 def is_off(text: str) -> bool:

@@ -78,9 +78,7 @@ def _groups(args: Any) -> Reasons:
         names = [name for name in names if name != bound]
     elif args.delta is not None and args.delta < 1:
         names.remove("delta")
-    if not args.use_vllm:
-        yield from dict.fromkeys(trl_fields.VLLM, "--use_vllm is not set").items()
-        names += ["off_policy_mask_threshold", "vespo_k_pos", "vespo_k_neg", "vespo_lambda_pos", "vespo_lambda_neg"]
+    names += ["off_policy_mask_threshold", "vespo_k_pos", "vespo_k_neg", "vespo_lambda_pos", "vespo_lambda_neg"]
     yield from dict.fromkeys([*names, "sapo_temperature_pos", "sapo_temperature_neg"], once).items()
     if not args.beta:
         yield "use_bias_correction_kl", "--beta is 0"

@@ -32,6 +32,7 @@ _CHOICES = {
 ONLY_LOGGING = {
     *("run_name", "project", "log_level", "log_level_replica", "log_on_each_node", "disable_tqdm", "ddp_timeout"),
     *("eval_strategy", "eval_steps", "eval_delay", "eval_on_start", "save_strategy", "save_total_limit"),
+    *("log_completions", "num_completions_to_print"),
 }
 
 
@@ -101,7 +102,7 @@ def _trainer_args(config: TrainConfig, config_class: type) -> dict[str, Any]:
     flags = {field.name for field in dataclasses.fields(config)}
     values, problems = {}, []
     for key, text in key_values("trainer_args", config.trainer_args).items():
-        if key in trl_fields.ALSO_TRAINER_ARGS:
+        if key in trl_fields.ALSO_TRAINER_ARGS or (trl_fields.is_unused(key) and key not in flags):
             continue
         if key in flags:
             problems.append((f"--trainer_args names {key}, which is a flag.", f"Write --{key} {text}."))
