@@ -78,7 +78,9 @@ def test_every_loss_of_trl_is_offered(flags_for):
 def test_dpo(flags_for, model_of, changes):
     changes = dict(changes)
     model = model_of(changes.pop("family", "llama"))
-    ours = tiny.trainer_of(dpo, **flags_for(dpo, model=model, label_smoothing=0.1, **changes))
+    if any(loss in str(changes.get("loss_type")) for loss in ("robust", "udpo", "aot", "exo_pair")):
+        changes["label_smoothing"] = 0.1
+    ours = tiny.trainer_of(dpo, **flags_for(dpo, model=model, **changes))
     tiny.wake(ours.model)
 
     wanted = stock_step(trl.DPOTrainer, ours, copy.copy(ours.args), fields(ours))

@@ -77,25 +77,15 @@ UNSUPPORTED = _by_field(
         "It would be stored in run.json. Run `hf auth login`, or set HF_TOKEN.": "hub_token",
     }
 )
-# Nothing reads these. As flags or keys they are passed over, and --trainer_args warns of them.
-UNUSED = _by_field(
-    {
-        "the rows are tokenized and batched without TRL's data loader": (
-            "dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor "
-            "dataloader_multiprocessing_context dataloader_in_order remove_unused_columns label_names "
-            "length_column_name dataset_num_proc"
-        ),
-        "evaluation keeps no predictions": (
-            "prediction_loss_only eval_do_concat_batches eval_use_gather_object eval_accumulation_steps "
-            "include_for_metrics batch_eval_metrics"
-        ),
-        "only TRL's own scripts read it": "do_train do_eval do_predict local_rank",
-        "every step is logged": "logging_first_step",
-        "the run plans its memory itself": "torch_empty_cache_steps",
-        "the reference is the model at its start": "ref_model_mixup_alpha ref_model_sync_steps",
-        "--push_to_hub uploads once, at the end, to the main branch": "hub_strategy hub_always_push hub_revision",
-    }
-)
+# Nothing reads these, so they are named in one line and passed over.
+UNUSED = {
+    *("dataloader_num_workers", "dataloader_pin_memory", "dataloader_persistent_workers", "dataloader_in_order"),
+    *("dataloader_prefetch_factor", "dataloader_multiprocessing_context", "remove_unused_columns", "label_names"),
+    *("length_column_name", "dataset_num_proc", "prediction_loss_only", "eval_do_concat_batches", "batch_eval_metrics"),
+    *("eval_use_gather_object", "eval_accumulation_steps", "include_for_metrics", "do_train", "do_eval", "do_predict"),
+    *("local_rank", "logging_first_step", "torch_empty_cache_steps", "ref_model_mixup_alpha", "ref_model_sync_steps"),
+    *("hub_strategy", "hub_always_push", "hub_revision"),
+}
 # The rest reach TRL as they are, through --trainer_args.
 CHOICES = {*("lr_scheduler_type", "optim", "eval_strategy", "save_strategy", "log_level", "log_level_replica")}
 CHOICES |= {"train_sampling_strategy", "ddp_backend", "loss_type", "f_divergence_type"}
@@ -138,13 +128,8 @@ GRPO_UNSUPPORTED = _by_field(
         "The sampled answers stay in the run folder.": "log_completions_hub_repo",
     }
 )
-_GRPO_UNUSED = _by_field(
-    {
-        "there is no entropy bonus": "entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target",
-        "the run calls no tools": "max_tool_calling_iterations",
-        "the run generates without vLLM": "use_vllm",
-    }
-)
+_GRPO_UNUSED = {"entropy_coef_min", "entropy_coef_max", "entropy_coef_delta", "entropy_target"}
+_GRPO_UNUSED |= {"max_tool_calling_iterations", "use_vllm"}
 _GRPO_CHOICES = {"scale_rewards", "multi_objective_aggregation", "importance_sampling_level"}
 _GRPO_FORWARDED = {
     *(*_GRPO_CHOICES, "log_completions", "num_completions_to_print"),

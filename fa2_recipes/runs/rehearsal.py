@@ -3,6 +3,7 @@
 The Trainer makes them only as it starts, by when --overwrite has removed the earlier run.
 """
 
+import copy
 import math
 from typing import Any
 
@@ -41,6 +42,13 @@ def take_a_step(args: Any, steps: int) -> None:
                 raise ValueError(f"the schedule scales the learning rate by {factor(step)} at step {step}")
 
 
-def optimizer_of(args: Any) -> str:
-    """The optimizer that `args` asks for, with its options, as text to compare."""
-    return repr(Trainer.get_optimizer_cls_and_kwargs(args, torch.nn.Sequential(torch.nn.Linear(1, 1))))
+def unread_optim_args(args: Any) -> list[str]:
+    """The KEY=VALUE pairs of `optim_args` without which transformers makes the same optimizer."""
+
+    def optimizer_with(pairs: list[str]) -> str:
+        other = copy.copy(args)
+        other.optim_args = ",".join(pairs)
+        return repr(Trainer.get_optimizer_cls_and_kwargs(other, torch.nn.Sequential(torch.nn.Linear(1, 1))))
+
+    pairs = args.optim_args.split(",") if args.optim_args else []
+    return [pair for pair in pairs if optimizer_with([one for one in pairs if one != pair]) == optimizer_with(pairs)]

@@ -29,7 +29,7 @@ from fa2_recipes.execution import preflight
 from fa2_recipes.export import upload
 from fa2_recipes.models import portable, stored_forms
 from fa2_recipes.precision.audit import Audit, check_weights
-from fa2_recipes.runs import comparison, launch, no_effect, settings, storage, summary
+from fa2_recipes.runs import comparison, launch, settings, storage, summary
 from fa2_recipes.runs.evaluations import Evaluations
 from fa2_recipes.runs.folder import REPLACED, RunFolder
 from fa2_recipes.runs.guards import Checkpointing, FiniteGuard
@@ -111,7 +111,9 @@ class Run:
         fields = settings.build(self._config, self.output_dir, config_class, own, self._rows)
         fields["eval_on_start"] &= self._resume is None
         self._record["results"]["learning_rate"] = fields.get("learning_rate")
-        self._record["results"]["without_effect"] = no_effect.warn(self._config, config_class, fields)
+        if self._resume is None:
+            settings.refuse_unread(config_class(**fields))
+        self._record["results"]["without_effect"] = settings.pass_over(self._config, config_class, fields)
         return fields
 
     def rewards(self, given: Sequence[Given]) -> RowRewards:

@@ -1,6 +1,7 @@
 """The fields of TRL's config: our defaults, then the recipe's, then `--trainer_args`."""
 
 import dataclasses
+import inspect
 import json
 import math
 import typing
@@ -10,9 +11,10 @@ from typing import Any
 from pydantic import PydanticSchemaGenerationError, TypeAdapter, ValidationError
 from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
 
-from fa2_recipes import hardware, processes
+from fa2_recipes import console, hardware, processes
 from fa2_recipes.config import TrainConfig, groups, trl_fields
 from fa2_recipes.config.fields import key_values
+from fa2_recipes.config.lora import LoraFlags
 from fa2_recipes.data import Prepared
 from fa2_recipes.errors import InputError, all_at_once, did_you_mean, first_line
 from fa2_recipes.runs import rehearsal
@@ -28,6 +30,7 @@ _CHOICES = {
         ("log_level", "log_level_replica"), ("passive", "detail", "debug", "info", "warning", "error", "critical")
     ),
 }
+_SMOOTHED = ("robust", "udpo", "aot", "aot_unpaired", "exo_pair", "simpo")
 # Changing one of these changes no weight.
 ONLY_LOGGING = {
     *("run_name", "project", "log_level", "log_level_replica", "log_on_each_node", "disable_tqdm", "ddp_timeout"),
@@ -95,6 +98,29 @@ def build(config: TrainConfig, folder: Path, config_class: type, own: dict[str, 
         fix = f"Check {', '.join(given) or '--trainer_args'}."
         raise InputError(f"TRL refuses these settings: {first_line(error)}", fix) from error
     return settings
+
+
+def refuse_unread(args: Any) -> None:
+    """Refuses the fields of TRL's config `args` that its loss or its optimizer would not read."""
+    if getattr(args, "label_smoothing", 0) and not set(args.loss_type) & set(_SMOOTHED):
+        cause = f"--loss_type {' '.join(args.loss_type)} does not use --label_smoothing."
+        raise InputError(cause, f"Leave it out, or take one of: {', '.join(_SMOOTHED)}.")
+    if unread := rehearsal.unread_optim_args(args):
+        raise InputError(f"--optim {args.optim.value} does not read --optim_args {','.join(unread)}.", "Leave it out.")
+
+
+def pass_over(config: TrainConfig, config_class: type, settings: dict[str, Any]) -> list[str]:
+    """Names the settings for parts that this run does not have, and returns their names."""
+    lora = [name for name in inspect.get_annotations(LoraFlags) if getattr(config, name) != getattr(LoraFlags, name)]
+    words = key_values("trainer_args", config.trainer_args)
+    found = {"the run does without them": list(filter(trl_fields.is_unused, words))}
+    if config.method == "full" or config.adapter:
+        found["--adapter keeps its own settings" if config.adapter else "--method full trains no adapter"] = lora
+    elif config.lora_dropout and settings.get("disable_dropout", getattr(config_class, "disable_dropout", False)):
+        found["TRL turns dropout off in this recipe, unless --disable_dropout is false"] = ["lora_dropout"]
+    for reason in filter(found.get, found):
+        console.say("settings", f"passed over, as {reason}: {', '.join(found[reason])}")
+    return sorted(name for names in found.values() for name in names)
 
 
 def _trainer_args(config: TrainConfig, config_class: type) -> dict[str, Any]:
