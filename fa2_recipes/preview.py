@@ -46,10 +46,11 @@ def main(config: Config) -> None:
     from fa2_recipes import data
     from fa2_recipes.data.shapes import SHAPES
 
-    prepared = data.prepare(config, config.task)
+    prepared, shape = data.prepare(config, config.task), SHAPES[config.task]
 
     def spans_of(row: dict[str, Any]) -> Spans:
-        return [(kind, _decode(prepared.tokenizer, ids)) for kind, ids in SHAPES[config.task].spans(row)]
+        spans = [(kind, _decode(prepared.tokenizer, ids)) for kind, ids in shape.spans(row)]
+        return [*spans, ("reference", prepared.text.of(row).reference["content"])] if shape.keeps_text else spans
 
     if config.json:
         for row in prepared.kept:
@@ -57,10 +58,7 @@ def main(config: Config) -> None:
         return
     for index in range(min(config.rows, len(prepared.kept))):
         row = prepared.kept[index]
-        spans = spans_of(row)
-        if not prepared.summary["trained_tokens"]:
-            (question,) = prepared.questions(prepared.kept.select([index]))
-            spans.append(("reference", question.reference["content"] or "(none)"))
+        spans = [(kind, text or "(none)") for kind, text in spans_of(row)]
         _show_row(f"{prepared.where(row)}, {row['length']:,} tokens", spans)
     _show_totals(prepared.summary)
 
@@ -71,7 +69,7 @@ def _decode(tokenizer: Any, ids: list[int]) -> str:
 
 def _as_json(tokenizer: Any, row: dict[str, Any], spans: Spans) -> dict[str, Any]:
     if "labels" not in row:
-        return {"line": row["line"], **dict(spans)}
+        return {"line": row["line"], **dict(spans)} | {key: row[key] for key in row.keys() & {"margin"}}
     trained = [text for kind, text in spans if kind == "trained"]
     ids = row["input_ids"]
     return {"line": row["line"], "ids": ids, "text": _decode(tokenizer, ids), "trained": trained}

@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from fa2_recipes import console
 from fa2_recipes.config.model import ModelConfig, require
 from fa2_recipes.errors import InputError
+
+NAME_DATA = "Name your rows. To try the bundled sample, leave data out altogether."
 
 
 class InMemory(str):
@@ -42,7 +43,9 @@ class DataConfig(ModelConfig):
     encoding: str | None = None
     """The encoding of the text files, such as utf-8 or cp1252. Default: detected."""
     columns: tuple[str, ...] = ()
-    """Names columns that cannot be recognised, as in: prompt=ticket chosen=good."""
+    """Names columns that cannot be recognised, as in: prompt=ticket chosen=good. ROLE=none leaves a role out."""
+    good_if: tuple[str, ...] = ()
+    """The value of a label or a mask that marks a good answer, as in: label=1 mask=0. NAME=any: it is no verdict."""
     eval_data: tuple[str, ...] = ()
     """Held-out rows. Left out: a share of --data."""
     eval_split: str | None = None
@@ -59,7 +62,7 @@ class DataConfig(ModelConfig):
     """What the SFT loss covers. answers: the assistant's turns, in one row a chat. turns: each of them exactly as
     at inference, with its reasoning. all: every token."""
     max_length: int | None = None
-    """The most tokens in a row. Default: 4,096, or the model's limit if that is lower."""
+    """Cuts rows to this many tokens. Default: nothing is cut, and a row past the model's limit is left out."""
     skip_bad_rows: bool = False
     """Count broken rows and go on, instead of stopping at the first."""
     allow_most_dropped: bool = False
@@ -68,8 +71,7 @@ class DataConfig(ModelConfig):
     """Fixes the held-out split, the order of the rows and the adapter's first values."""
 
     def __post_init__(self) -> None:
-        if isinstance(self.data, list) and not self.data:
-            console.warn("data is an empty list, which stands for the bundled sample. Check that your rows are in it")
+        require(not isinstance(self.data, list) or bool(self.data), "data is an empty list.", NAME_DATA)
         self.data, self.eval_data = _sources("data", self.data), _sources("eval_data", self.eval_data)
         super().__post_init__()
         if isinstance(self.columns, str):
@@ -93,6 +95,9 @@ class DataConfig(ModelConfig):
         for pair in self.columns:
             role, _, column = pair.partition("=")
             require(bool(role and column), f"--columns got {pair!r}.", "Write --columns prompt=ticket answer=reply.")
+        for pair in self.good_if:
+            name, _, value = pair.partition("=")
+            require(bool(name and value), f"--good_if got {pair!r}.", "Write NAME=VALUE, as in --good_if label=1.")
         for pair in self.chat_template_kwargs:
             is_pair = "=" in pair and pair.partition("=")[0].isidentifier()
             require(is_pair, f"--chat_template_kwargs got {pair!r}.", "Write KEY=VALUE, as in enable_thinking=false.")

@@ -10,18 +10,21 @@ import pyarrow as pa
 from rich import progress
 
 from fa2_recipes import console
+from fa2_recipes.data import questions
+from fa2_recipes.data.layouts import labels
 from fa2_recipes.data.layouts.columns import Columns
 from fa2_recipes.data.layouts.examples import Reading
 from fa2_recipes.data.readers.reader import Reader
 from fa2_recipes.data.readers.sources import Source
 from fa2_recipes.data.rows import BadRow, Dropped, Findings, Row
 from fa2_recipes.data.shapes.shape import Shape, Texts, Tokens
-from fa2_recipes.data.table import Origin, question_key, record_batch, schema
+from fa2_recipes.data.table import Origin, prompt_keys, question_key, record_batch, schema
 from fa2_recipes.data.tokens.encode import encode
 from fa2_recipes.data.tokens.tokenizer import named
 from fa2_recipes.errors import InputError
 
 BROKEN = "broken"
+TOO_LONG = "longer than the model's limit"
 _FIRST = 5
 _BATCH_ROWS = 250
 _BATCH_CHARACTERS = 2_000_000
@@ -39,17 +42,23 @@ class _Rendered(NamedTuple):
 class Builder:
     """Reads `sources` once. Its facts name a source by index, so they hold for the same content under any name."""
 
-    def __init__(self, sources: Sequence[Source], columns: Columns, shape: Shape[Any], skip_bad: bool) -> None:
-        self.sources, self.columns, self.shape, self.skip_bad = sources, columns, shape, skip_bad
+    def __init__(
+        self, sources: Sequence[Source], columns: Columns, shape: Shape[Any], *, skip_bad: bool, cuts: bool
+    ) -> None:
+        """Unless it `cuts`, a row that is longer than the shape's `max_length` is left out."""
+        self.sources, self.columns, self.shape, self.skip_bad, self.cuts = sources, columns, shape, skip_bad, cuts
+        self._doubts: dict[str, tuple[str, str]] = {}
+        self._classes: set[str] = set()
         self.facts: dict[str, Any] = {
             "sources": [],
             "kept": 0,
             "top_id": 0,
             "typed": Counter(),
+            "variables": Counter(),
             "corrections": Counter(),
             "unmet_ids": shape.template.tokenizer.convert_tokens_to_ids(named(shape.template.tokenizer)),
         }
-        self.facts |= {"dropped": {}, "notes": {}, "events": {}}
+        self.facts |= {"dropped": {}, "notes": {}, "events": {}, "ruled": []}
 
     def write(self, path: Path) -> dict[str, Any]:
         """Writes the kept rows to `path`, and returns the facts."""
@@ -78,7 +87,7 @@ class Builder:
         for index, source in enumerate(self.sources):
             about: dict[str, Any] = {"unit": "line", "rows": 0, "layouts": {}, "unused_columns": [], "unused_keys": []}
             self.facts["sources"].append(about)
-            reader = Reader(source, self.columns.known, self.columns.used)
+            reader = Reader(source, self.columns.known, self.columns.used, every=self.shape.keeps_text)
             for row in reader:
                 if rendered := self._render(index, row, about):
                     batch.append(rendered)
@@ -88,10 +97,20 @@ class Builder:
                     batch, size = [], 0
             guessed = reader.text.encoding if reader.text and reader.text.guessed else ""
             about |= {"format": reader.format, "is_text": bool(reader.text), "guessed_encoding": guessed}
-            about["classes"] = {
-                name: some for name, some in reader.classes.items() if name not in about["unused_columns"]
-            }
+        self._refuse_doubts()
         yield batch
+
+    def _refuse_doubts(self) -> None:
+        """After the last row, since a column that also holds 2 or 3 is a class, and its 0 is no verdict."""
+        for name, (where, word) in self._doubts.items():
+            if name not in self._classes:
+                cause = f"{where}: {name!r} is {word[:40]}, which may or may not mark an answer as not to be trained."
+                good = "1" if word in ("-1", "0", "1") else "VALUE"
+                fix = (
+                    f"Name the value of the answers to train, as in --good_if {name}={good}. "
+                    f"If it says nothing about that, give --good_if {name}={labels.ANY}."
+                )
+                raise InputError(cause, fix + f" {labels.POINTER}." * bool(labels.column_among([name])))
 
     def _render(self, index: int, row: Row, about: dict[str, Any]) -> _Rendered | None:
         about["rows"] += 1
@@ -102,7 +121,8 @@ class Builder:
             about["layouts"][reading.layout.title] = about["layouts"].get(reading.layout.title, 0) + 1
             found.unused_columns += reading.layout.unused
             example = self.shape.example(reading)
-            origin = Origin(index, row.number, about["rows"], question_key(example))
+            text = questions.stored(example, reading, row) if self.shape.keeps_text else None
+            origin = Origin(index, row.number, about["rows"], question_key(example), prompt_keys(example), text)
             return _Rendered(origin, self.shape.texts(example, found), found)
         except Dropped as reason:
             self._count("dropped", str(reason), index, row.number)
@@ -114,6 +134,10 @@ class Builder:
                 raise InputError(f"{where}: {error.cause}.", error.fix + skip) from error
             self._count("dropped", BROKEN, index, row.number).setdefault("cause", error.cause)
         finally:
+            for name, word in found.doubts.items():
+                self._doubts.setdefault(name, (f"{self.sources[index].name} {row.unit} {row.number}", word))
+            self._classes.update(found.classes)
+            self.facts["ruled"] += found.ruled.difference(self.facts["ruled"])
             for kind, names in (("unused_columns", found.unused_columns), ("unused_keys", found.unused_keys)):
                 if names:
                     about[kind] = list(dict.fromkeys([*about[kind], *names]))[:_UNUSED_NAMES]
@@ -124,21 +148,25 @@ class Builder:
         encoded = iter(encode(self.shape.template.tokenizer, sequences))
         kept = []
         for origin, texts, found in batch:
+            ids, limit = [next(encoded) for _ in texts.sequences], self.shape.max_length
             try:
-                made = self.shape.tokens(texts, [next(encoded) for _ in texts.sequences], found)
+                if not (self.cuts or texts.is_raw) and any(sum(map(len, pieces)) > limit for pieces in ids):
+                    raise Dropped(f"{TOO_LONG} of {limit:,} tokens")
+                made = self.shape.tokens(texts, ids, found)
             except Dropped as reason:
                 self._count("dropped", str(reason), origin.source, origin.line)
                 continue
             self._count_kept(made, origin, texts.is_raw, found)
             kept += [(tokens, origin) for tokens in made]
         if kept:
-            ids = np.concatenate([column for tokens, _ in kept for column in tokens.columns])
-            self.facts["top_id"] = max(self.facts["top_id"], int(ids.max()))
-            self.facts["unmet_ids"] = [token for token in self.facts["unmet_ids"] if token not in ids]
+            met = np.concatenate([column for tokens, _ in kept for column in tokens.columns])
+            self.facts["top_id"] = max(self.facts["top_id"], int(met.max()))
+            self.facts["unmet_ids"] = [token for token in self.facts["unmet_ids"] if token not in met]
         return kept
 
     def _count_kept(self, made: list[Tokens], origin: Origin, is_raw: bool, found: Findings) -> None:
         self.facts["kept"] += 1
+        self.facts["variables"].update(found.variables)
         if any(tokens.cut for tokens in made):
             self._count("events", "cut", origin.source, origin.line)
         if len(made) > 1:

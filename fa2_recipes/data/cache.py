@@ -12,8 +12,10 @@ from typing import Any
 
 import datasets
 import pyarrow as pa
-from filelock import FileLock
 
+from fa2_recipes.data import cache_folder
+from fa2_recipes.data.cache_folder import home
+from fa2_recipes.data.readers import tables
 from fa2_recipes.data.readers.reader import Reader
 from fa2_recipes.data.readers.sources import Source
 from fa2_recipes.data.tokens.tokenizer import named
@@ -22,15 +24,8 @@ from fa2_recipes.errors import InputError
 Facts = dict[str, Any]
 
 
-def home() -> Path:
-    """Beside the cache of `datasets`. The variables are read now, since that library reads them only at import."""
-    hub_home = os.environ.get("HF_HOME")
-    root = os.environ.get("HF_DATASETS_CACHE") or (hub_home and Path(hub_home) / "datasets")
-    return Path(root or datasets.config.HF_DATASETS_CACHE).expanduser() / "fa2_recipes"
-
-
-def digest(source: Source, used: Callable[[str], bool]) -> str:
-    """A hash of everything that decides which rows come out of `source`. `used` tells the columns that are read."""
+def digest(source: Source, used: Callable[[str], bool], every: bool) -> str:
+    """A hash of everything that decides which rows come out of `source`. `used` and `every` are the Reader's."""
     content = source.content
     total = hashlib.sha256(f"{source.suffix} {source.split} {source.encoding}".encode())
     if isinstance(content, Path):
@@ -42,22 +37,22 @@ def digest(source: Source, used: Callable[[str], bool]) -> str:
     elif isinstance(content, datasets.Dataset) and content.format["type"] != "custom":
         # Its files would not do: a selection or a shuffle keeps them, and one in memory has none.
         total.update(repr(content.features).encode())
-        columns = [name for name in content.column_names if used(name)]
-        for batch in content.select_columns(columns).with_format("arrow").iter(1000) if columns else ():
+        columns = tables.wanted(content.features.arrow_schema, used, every)
+        for batch in content.select_columns(columns).with_format("arrow").iter(1000):
             for part in batch.to_batches():
                 total.update(part.serialize())
     else:
-        for row in Reader(source, used):
+        for row in Reader(source, used, used, every):
             total.update(ascii(row).encode())
     return total.hexdigest()
 
 
 def key(tokenizer: Any, settings: object) -> str:
-    """A hash of the settings, the tokenizer with its template, and the code that does the work."""
+    """A hash of the settings, the tokenizer with its template, the code that does the work, and the user."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     vocabulary = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
     about = [_code(), settings, type(tokenizer).__name__, tokenizer.chat_template, tokenizer.special_tokens_map]
-    about.append(named(tokenizer))
+    about += [named(tokenizer), os.getuid()]
     return hashlib.sha256(f"{about!r}{vocabulary}".encode(errors="surrogatepass")).hexdigest()[:32]
 
 
@@ -73,14 +68,17 @@ def fetch(name: str, write: Callable[[Path], Facts]) -> tuple[pa.Table, Facts]:
     """The entry `name`, memory-mapped. If it is absent or damaged, one process calls `write` and the others wait."""
     entry = home() / name
     if found := _load(entry):
+        cache_folder.mark_used(entry)
         return found
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(entry.with_suffix(".lock")):
-            return _load(entry) or _store(entry, write)
+        with cache_folder.lock(entry):
+            found = _load(entry) or _store(entry, write)
+        cache_folder.trim()
     except OSError as error:
         fix = "Make room there, or set HF_DATASETS_CACHE to a folder that you can write to."
         raise InputError(f"Cannot write the tokenized rows to {home()}: {error.strerror or error}.", fix) from error
+    return found
 
 
 def _load(entry: Path) -> tuple[pa.Table, Facts] | None:
@@ -101,8 +99,10 @@ def _store(entry: Path, write: Callable[[Path], Facts]) -> tuple[pa.Table, Facts
     partial = entry.with_suffix(".partial")
     for stale in (partial, entry):  # What a killed process left, and a damaged entry.
         shutil.rmtree(stale, ignore_errors=True)
-    partial.mkdir()
+    partial.mkdir(cache_folder.PRIVATE)
     try:
+        for name in ("rows.arrow", "facts.json"):
+            (partial / name).touch(0o600)
         facts = write(partial / "rows.arrow")
         facts["bytes"] = (partial / "rows.arrow").stat().st_size
         (partial / "facts.json").write_text(json.dumps(facts))

@@ -1,7 +1,6 @@
 """From the flags to the rows that a trainer gets. Loads no weights."""
 
 import hashlib
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,8 @@ from fa2_recipes.config.data import DataConfig
 from fa2_recipes.config.model import check_again
 from fa2_recipes.config.objective import Rows
 from fa2_recipes.data import cache, mixing, questions, split, summary
-from fa2_recipes.data.build import Builder
+from fa2_recipes.data.build import TOO_LONG, Builder
+from fa2_recipes.data.layouts import labels
 from fa2_recipes.data.layouts.columns import Columns
 from fa2_recipes.data.prepared import Prepared
 from fa2_recipes.data.readers import sources
@@ -22,11 +22,13 @@ from fa2_recipes.data.readers.sources import Source, Split
 from fa2_recipes.data.shapes import SHAPES
 from fa2_recipes.data.shapes.shape import Flags, Shape
 from fa2_recipes.data.summary import Summary, rows
-from fa2_recipes.data.tokens import end_token, special, tokenizer
+from fa2_recipes.data.table import all_prompts, last_prompts
+from fa2_recipes.data.tokens import special, tokenizer
 from fa2_recipes.data.tokens.template import Template
 from fa2_recipes.errors import InputError
 
-DEFAULT_MAX_LENGTH = 4096
+TRAINED_PROMPTS = "trained_prompts.npy"
+_NO_LIMIT = 2**31 - 1
 _SAMPLES = Path(__file__).parent / "samples"
 
 
@@ -42,29 +44,32 @@ def prepare(config: DataConfig, task: Rows) -> Prepared:
         raise InputError(f"The task {task!r} is unknown.", f"Give one of: {', '.join(SHAPES)}.")
     if config.train_on != "answers" and not SHAPES[task].takes_train_on:
         raise InputError("--train_on is for SFT: other rows are always scored on their last answer.", "Leave it out.")
-    Columns(SHAPES[task].wanted, config.columns)  # A mistyped role is refused before anything is fetched.
+    # A mistyped role is refused before anything is fetched.
+    columns = Columns(SHAPES[task].wanted, config.columns, config.good_if)
     train_sources, eval_sources = _sources(config, task)
     architecture = hub.model_config(config)
     loaded, origin = tokenizer.load(config, architecture)
-    max_length, why = _max_length(config, architecture.get_text_config())
+    max_length, limit = _max_length(config, architecture.get_text_config())
     shape = SHAPES[task](Template(loaded), max_length, config.train_on)
     vocabulary = special.vocabulary_size(loaded, architecture)
 
     kept, record = _read(config, train_sources, shape, vocabulary, held_out=False)
     warnings = summary.warnings(record, max_length)
-    asked = kept["question"].to_numpy()
     if eval_sources:
-        train, (held, eval_record) = kept, _read(config, eval_sources, shape, vocabulary, held_out=True)
-        at = held.column_names.index("source")
-        held = held.set_column(at, "source", pa.array(held["source"].to_numpy() + len(train_sources)))
+        given, eval_record = _read(config, eval_sources, shape, vocabulary, held_out=True)
+        at = given.column_names.index("source")
+        given = given.set_column(at, "source", pa.array(given["source"].to_numpy() + len(train_sources)))
+        repeats = np.isin(last_prompts(given), all_prompts(kept))
+        train, held, overlap = kept, split.select(given, ~repeats), int(repeats.sum())
         warnings += summary.warnings(eval_record, max_length)
-        if overlap := int(np.isin(held["question"].to_numpy(), asked).sum()):
+        if overlap:
             warnings.append(
-                f"Overlap: the prompts of {overlap:,} of the {rows(len(held))} for evaluation are also in the "
-                "training data, so the evaluation will look better than it is"
+                f"Overlap: the prompts of {overlap:,} of the {rows(len(given))} for evaluation are also in the "
+                "training data, so those rows are left out of the evaluation"
             )
     else:
-        mask = split.held_out(asked, config.eval_fraction, config.seed)
+        known = np.isin(last_prompts(kept), _trained_before(config))
+        mask = split.held_out(kept["question"].to_numpy(), config.eval_fraction, config.seed, known)
         train, held, eval_record, overlap = split.select(kept, ~mask), split.select(kept, mask), None, 0
     every = record["sources"] + (eval_record["sources"] if eval_record else [])
     if config.encoding and not any(source["is_text"] for source in every):
@@ -72,8 +77,6 @@ def prepare(config: DataConfig, task: Rows) -> Prepared:
     order, mix = mixing.mix(train, train_sources, config) if config.data_weights else (None, None)
     taken = slice(None) if order is None else order
     chats = any(not title.startswith("raw text") for source in record["sources"] for title in source["layouts"])
-    if chats and (warning := end_token.warning(config, shape.template)):
-        warnings.append(warning)
     own, own_warnings = shape.describe(_flags(kept, shape), _flags(train, shape, taken), _flags(held, shape))
 
     record |= {
@@ -90,10 +93,13 @@ def prepare(config: DataConfig, task: Rows) -> Prepared:
         "trained_tokens": int(train["trained"].to_numpy()[taken].sum()),
         "lengths": summary.lengths(kept),
         "chosen_longer": None,
+        "margins": _fingerprint(train["margin"].fill_null(0).to_numpy()) if _has_margins(train) else None,
         "warnings": warnings + own_warnings,
         **own,
     }
-    _announce(config, record, why)
+    _announce(config, record, limit)
+    whole = pa.concat_tables([kept, held]) if eval_sources else kept
+    units = [source["unit"] for source in every]
     return Prepared(
         tokenizer=loaded,
         train=_dataset(train, shape, order),
@@ -102,7 +108,9 @@ def prepare(config: DataConfig, task: Rows) -> Prepared:
         summary=record,
         fingerprint=_fingerprint(train["digest"].to_numpy()[taken], held["digest"].to_numpy()),
         stop_token_ids=shape.template.stop_token_ids(),
-        questions=partial(questions.behind, train_sources + eval_sources, config.columns, shape),
+        trained_prompts=all_prompts(train),
+        text=questions.Questions(train_sources + eval_sources, columns, shape, whole, units),
+        sources=train_sources + eval_sources,
     )
 
 
@@ -123,15 +131,24 @@ def _sources(config: DataConfig, task: Rows) -> tuple[list[Source], list[Source]
     return train, held
 
 
+def _trained_before(config: DataConfig) -> np.ndarray:
+    """The hashes of the prompts that the run behind --adapter or --model has trained on."""
+    try:
+        return np.load(Path(config.adapter or config.model).expanduser() / TRAINED_PROMPTS)
+    except (OSError, ValueError, EOFError):
+        return np.zeros(0, np.uint64)
+
+
 def _max_length(config: DataConfig, architecture: Any) -> tuple[int, str]:
+    """The most tokens in a row, and that limit in words."""
     limit = getattr(architecture, "max_position_embeddings", None)
     limit = limit if isinstance(limit, int) and limit > 0 else None
     if config.max_length is None:
-        return (limit, "the model's limit") if limit and limit < DEFAULT_MAX_LENGTH else (DEFAULT_MAX_LENGTH, "default")
+        return (limit, f"at most {limit:,} (the model's limit)") if limit else (_NO_LIMIT, "no limit")
     if limit and config.max_length > limit:
         cause = f"--max_length is {config.max_length:,}, and the model has {limit:,} positions."
         raise InputError(cause, f"Give at most {limit}, or leave it out.")
-    return config.max_length, "--max_length"
+    return config.max_length, f"at most {config.max_length:,} (--max_length)"
 
 
 def _read(
@@ -139,23 +156,36 @@ def _read(
 ) -> tuple[pa.Table, Summary]:
     """The kept rows of `found`, from the cache if they are there."""
 
+    columns, cuts = Columns(shape.wanted, config.columns, config.good_if), config.max_length is not None
+
     def write(path: Path) -> cache.Facts:
-        columns = Columns(shape.wanted, config.columns)
-        facts = Builder(found, columns, shape, config.skip_bad_rows).write(path)
+        facts = Builder(found, columns, shape, skip_bad=config.skip_bad_rows, cuts=cuts).write(path)
         if not held_out and any(about["layouts"] for about in facts["sources"]):
             columns.require_named()
         return facts
 
-    settings = [shape.task, shape.max_length, shape.train_on, config.columns, config.skip_bad_rows]
-    digests = [cache.digest(source, Columns(shape.wanted, config.columns).used) for source in found]
+    settings = [
+        shape.task,
+        shape.max_length,
+        shape.train_on,
+        cuts,
+        config.columns,
+        config.good_if,
+        config.skip_bad_rows,
+    ]
+    digests = [cache.digest(source, columns.used, shape.keeps_text) for source in found]
     table, facts = cache.fetch(cache.key(shape.template.tokenizer, settings + digests), write)
     record = summary.counts(found, facts)
     name = found[0].name + f" and {len(found) - 1} more" * (len(found) > 1)
     if not record["read"]:
         raise InputError(f"{name} is empty: it has no rows.", "Check that this is the right file.")
+    for key, value in columns.good_if.items() if not held_out else ():
+        if key not in facts["ruled"] and value != labels.ANY:
+            raise InputError(f"No answer is marked with --good_if {key}={value}.", "Check the name and the value.")
     if not len(table) or (2 * record["kept"] < record["read"] and not config.allow_most_dropped):
         reasons = "".join(f"\n  {line}" for line in summary.dropped_lines(record))
         fix = "Raise --max_length" if "--max_length" in reasons else "Mend the rows"
+        fix = "Take a model with more positions, or cut the rows with --max_length" if TOO_LONG in reasons else fix
         fix += ", or add --allow_most_dropped to go on with the rest." if len(table) else "."
         amount = f"Over half of the {rows(record['read'])}" if len(table) else "All rows"
         raise InputError(f"{amount} of {name} are dropped:{reasons}", fix)
@@ -177,18 +207,25 @@ def _fingerprint(*digests: np.ndarray) -> str:
     return hashlib.sha256(b"".join(hashlib.sha256(part.tobytes()).digest() for part in digests)).hexdigest()
 
 
+def _has_margins(table: pa.Table) -> bool:
+    return table["margin"].null_count < len(table)
+
+
 def _dataset(table: pa.Table, shape: Shape[Any], order: np.ndarray | None = None) -> Dataset:
     """The columns for training, with the rows in `order` if that is given."""
     # Without a fingerprint of ours, `datasets` would hash the whole table.
     digests = table["digest"].to_numpy()
+    margins = table["margin"].fill_null(0) if _has_margins(table) else None
     table = table.select([*shape.ids, *shape.switches, "length", "line", "source", "record"])
+    if margins is not None:
+        table, digests = table.append_column("margin", margins), digests ^ margins.to_numpy().view(np.uint64)
     if shape.train_on == "turns":
         table = table.append_column("chat", pa.array((table["source"].to_numpy() << 40) + table["record"].to_numpy()))
     dataset = Dataset(table, fingerprint=_fingerprint(digests)[:32])
     return dataset if order is None else dataset.select(order, new_fingerprint=_fingerprint(digests, order)[:32])
 
 
-def _announce(config: DataConfig, record: Summary, why_max_length: str) -> None:
+def _announce(config: DataConfig, record: Summary, limit: str) -> None:
     if record["sample"]:
         console.say("data", "no --data is given, so this uses the bundled sample of model-written rows")
     for line in summary.source_lines(record):
@@ -200,11 +237,12 @@ def _announce(config: DataConfig, record: Summary, why_max_length: str) -> None:
     console.say("template", record["template"])
     if record["eval"]:
         held = f"{record['eval']:,} to evaluate on"
+    elif record["overlap"]:
+        held = "none to evaluate on"
     else:
         held = "evaluation is off" if config.eval_fraction == 0 else "too few different prompts to hold any out"
     console.say("rows", f"{record['kept']:,} of {record['read']:,} kept; {record['train']:,} to train on, {held}")
     sizes = record["lengths"]
-    limit = f"at most {record['max_length']:,} ({why_max_length})"
     console.say("lengths", f"median {sizes['median']:,} tokens, longest {sizes['max']:,}, {limit}")
     for warning in record["warnings"]:
         console.warn(warning)

@@ -1,23 +1,33 @@
 """The text behind tokenized rows, for generating answers and scoring them."""
 
-from collections.abc import Iterator, Sequence
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 from datasets import Dataset
 
 from fa2_recipes.data.layouts.columns import Columns
 from fa2_recipes.data.layouts.examples import Reading, record
+from fa2_recipes.data.readers import classes
 from fa2_recipes.data.readers.reader import Reader
 from fa2_recipes.data.readers.sources import Source
-from fa2_recipes.data.rows import BadRow, Chat, Dropped, Findings, Message, Pair, Prompt, Row
+from fa2_recipes.data.rows import BadRow, Chat, Dropped, Example, Findings, Message, Pair, Prompt, Row
 from fa2_recipes.data.shapes.shape import Shape
+from fa2_recipes.data.table import last_prompts
 from fa2_recipes.data.tokens.encode import encode
 from fa2_recipes.data.tokens.render import Rendering
 from fa2_recipes.data.tokens.template import Template
 from fa2_recipes.errors import InputError
+
+_BITS = 40
+_MARKER = re.compile(r"[<\[\u25c1]\S")
 
 
 @dataclass
@@ -38,20 +48,99 @@ class Question:
     prompt_ids: list[int]
     """Exactly what the model sees at inference. Neither these ids nor the answer's are cut."""
     answer_ids: list[int]
+    accepted: list[str] = field(default_factory=list)
+    """The items of a reference that lists several right answers."""
+    unused: list[str] = field(default_factory=list)
+    """The names of the row's columns that hold something which the run does not use."""
+    is_chat: bool | None = None
+    """Whether the row gives its prompt as messages, and not as text. An earlier release did not store that."""
+
+    @property
+    def withheld(self) -> list[str]:
+        """The columns that a run's copy of its held-out rows has left out."""
+        return [name for name in self.unused if name not in self.columns]
 
 
-def behind(sources: Sequence[Source], named: Sequence[str], shape: Shape[Any], rows: Dataset) -> list[Question]:
-    """One question for each record that `rows` come from, in file order. Raw text and bad answers give none."""
-    columns = Columns(shape.wanted, named)
-    places = rows.with_format("arrow").select_columns(["source", "record"])[:]
-    wanted: dict[int, set[int]] = {}
-    for index, number in zip(places["source"].to_pylist(), places["record"].to_pylist(), strict=True):
-        wanted.setdefault(index, set()).add(number)
-    return [one for index in sorted(wanted) for one in _of_source(sources[index], wanted[index], columns, shape)]
+def stored(example: Example, reading: Reading, row: Row) -> str:
+    """What `Questions` needs of a prompt, as JSON. A cell that JSON cannot hold, such as a date, becomes text."""
+    return json.dumps([vars(example), _about(reading, row)], default=str)
+
+
+class Questions:
+    """Gives the questions behind prepared rows. A prompt's come from the table, and the others from the sources."""
+
+    def __init__(
+        self, sources: Sequence[Source], columns: Columns, shape: Shape[Any], table: pa.Table, units: Sequence[str]
+    ) -> None:
+        """`table` has the rows of all `sources`, in order. `units` says of each whether it has lines or rows."""
+        self._sources, self._columns, self._shape, self._table, self._units = sources, columns, shape, table, units
+
+    def behind(self, rows: Dataset) -> list[Question]:
+        """One question for each record that `rows` come from, in file order. Raw text and bad answers give none."""
+        if self._shape.keeps_text:
+            return list(self.each(rows))
+        places = np.unique(_places(rows))
+        return [
+            question
+            for index, source in enumerate(self._sources)
+            if (numbers := set((places[places >> _BITS == index] - (index << _BITS)).tolist()))
+            for question in _of_source(source, numbers, self._columns, self._shape)
+        ]
+
+    def each(self, rows: Dataset, *, tokenized: bool = True) -> Iterator[Question]:
+        """The questions of prompts, one at a time. Unless they are `tokenized`, only a tool call has its ids."""
+        for at in np.searchsorted(self._own_places, np.unique(_places(rows))):
+            yield self._at(int(at), tokenized)
+
+    def of(self, row: Mapping[str, Any]) -> Question:
+        """The question of one prompt."""
+        return self._at(int(np.searchsorted(self._own_places, (row["source"] << _BITS) + row["record"])), True)
+
+    def keys(self, rows: Dataset) -> np.ndarray:
+        """For each row, the hash of its prompt. It depends only on the text."""
+        return last_prompts(self._table)[np.searchsorted(self._own_places, _places(rows))]
+
+    @cached_property
+    def _own_places(self) -> np.ndarray:
+        return _places(self._table)
+
+    @cached_property
+    def _texts(self) -> pa.Table:
+        return self._table.select(["source", "line", "text"])
+
+    def _at(self, at: int, tokenized: bool) -> Question:
+        source, line, text = (column[at].as_py() for column in self._texts.columns)
+        fields, about = json.loads(text)
+        example, where = Prompt(**fields), f"{self._sources[source].name} {self._units[source]} {line}"
+        reference = example.reference or {"role": "assistant", "content": ""}
+        question = Question(where, example.messages, example.tools, reference, {}, [], [], example.accepted)
+        question = replace(question, **about)
+        # The template takes reasoning and calls out of an answer's text. Each of their markers has a bracket.
+        is_plain = "tool_calls" not in reference and not _MARKER.search(reference["content"])
+        return question if is_plain and not tokenized else _tokenized(question, example, self._shape.template)
+
+
+def _places(rows: Dataset | pa.Table) -> np.ndarray:
+    """A number for each row, which grows with its source and its record."""
+    table = rows.select_columns(["source", "record"]).with_format("arrow")[:] if isinstance(rows, Dataset) else rows
+    return (table["source"].to_numpy() << _BITS) + table["record"].to_numpy()
+
+
+def _about(reading: Reading, row: Row) -> dict[str, Any]:
+    """The fields of a question that tell of its row. Messages that have keys of their own count as unused."""
+    cells, layout = record(row), reading.layout
+    used = {*layout.options, *layout.columns.values()}
+    if reading.found.unused_keys:
+        used = {name for name in used if not isinstance(reading.record[name], list | dict)}
+    return {
+        "columns": {name: classes.numbered(cell) for name, cell in cells.items()},
+        "unused": [name for name in cells if name not in used],
+        "is_chat": reading.is_chat,
+    }
 
 
 def _of_source(source: Source, numbers: set[int], columns: Columns, shape: Shape[Any]) -> Iterator[Question]:
-    for number, row in enumerate(islice(Reader(source, columns.known), max(numbers)), 1):
+    for number, row in enumerate(islice(Reader(source, columns.known, columns.used, every=True), max(numbers)), 1):
         if number in numbers:
             where = f"{source.name} {row.unit} {row.number}"
             try:
@@ -63,21 +152,19 @@ def _of_source(source: Source, numbers: set[int], columns: Columns, shape: Shape
 
 
 def _of_row(row: Row, where: str, columns: Columns, shape: Shape[Any]) -> Iterator[Question]:
-    example = shape.example(Reading(row, columns, Findings()))
+    example = shape.example(reading := Reading(row, columns, Findings()))
     if isinstance(example, str) or (isinstance(example, Chat) and example.label is False):
-        return
-    if isinstance(example, Prompt):
-        yield _of_prompt(example, where, record(row), shape.template)
         return
     rendering = Rendering(shape.template, example, Findings())
     at = len(rendering.read) - 2 if isinstance(example, Pair) else rendering.trained[-1]
     prompt, answer = encode(shape.template.tokenizer, [rendering.exchange(at)])[0]
-    yield Question(where, rendering.read[:at], example.tools, rendering.read[at], record(row), prompt, answer)
+    question = Question(where, rendering.read[:at], example.tools, rendering.read[at], {}, prompt, answer)
+    yield replace(question, **_about(reading, row))
 
 
-def _of_prompt(example: Prompt, where: str, cells: dict[str, Any], template: Template) -> Question:
+def _tokenized(question: Question, example: Prompt, template: Template) -> Question:
     asked = Rendering(template, example, Findings())
-    reference, answer = example.reference or {"role": "assistant", "content": ""}, ""
+    reference, answer = question.reference, ""
     # The reference is never trained, so one that the template cannot show is still of use as text.
     with suppress(BadRow, Dropped):
         if example.reference:
@@ -86,4 +173,4 @@ def _of_prompt(example: Prompt, where: str, cells: dict[str, Any], template: Tem
             reference = whole.read[-1]
             answer = whole.exchange(len(whole.read) - 1)[1]
     (prompt_ids,), (_, answer_ids) = encode(template.tokenizer, [[asked.prompt()], ["", answer]])
-    return Question(where, asked.read, example.tools, reference, cells, prompt_ids, answer_ids)
+    return replace(question, messages=asked.read, reference=reference, prompt_ids=prompt_ids, answer_ids=answer_ids)

@@ -1,5 +1,6 @@
 """What the steps of the data layer hand to each other, and the limits on a row."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -49,6 +50,14 @@ class Row(NamedTuple):
 class Findings:
     """What the steps notice about one row. The summary counts each kind."""
 
+    good_if: Mapping[str, str] = field(default_factory=dict)
+    """What the steps are told: the words of --good_if, by folded name."""
+    ruled: set[str] = field(default_factory=set)
+    """The names in `good_if` that had their good value."""
+    doubts: dict[str, str] = field(default_factory=dict)
+    """Each label or mask that could mean good or bad, with its value."""
+    classes: list[str] = field(default_factory=list)
+    """Columns whose value is no verdict, which shows that a 0 in another row is none either."""
     notes: set[str] = field(default_factory=set)
     """Each thing that is not trained as the row has it, in words that follow "In 3 rows, "."""
     unused_columns: list[str] = field(default_factory=list)
@@ -56,6 +65,8 @@ class Findings:
     """Keys of its messages that we do not know."""
     typed: list[str] = field(default_factory=list)
     """Each control token in its text that stays text."""
+    variables: set[str] = field(default_factory=set)
+    """The template's variables that the row sets, as KEY=VALUE."""
     corrections: set[str] = field(default_factory=set)
     """What it holds that format 1 rendered otherwise. See corrections.py."""
 
@@ -79,6 +90,8 @@ class Pair:
     rejected: Message
     tools: list[Any] | None = None
     variables: dict[str, Any] = field(default_factory=dict)
+    margin: float | None = None
+    """By how much a reward model is to prefer the chosen answer. NaN stands for a cell that is no number."""
 
 
 @dataclass
@@ -90,6 +103,8 @@ class Prompt:
     """What a reward may compare the model's answers with. It is never trained."""
     tools: list[Any] | None = None
     variables: dict[str, Any] = field(default_factory=dict)
+    accepted: list[str] = field(default_factory=list)
+    """The items of a reference that lists several right answers."""
 
 
 Example = Chat | Pair | Prompt | str

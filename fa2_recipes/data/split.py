@@ -7,8 +7,11 @@ DEFAULT_FRACTION = 0.05
 DEFAULT_MOST = 500
 
 
-def held_out(questions: np.ndarray, fraction: float | None, seed: int) -> np.ndarray:
-    """A mask over the rows. It depends on their questions and the seed, not on their order."""
+def held_out(questions: np.ndarray, fraction: float | None, seed: int, known: np.ndarray) -> np.ndarray:
+    """A mask over the rows. It depends on their questions and the seed, not on their order.
+
+    `known` marks the rows that the model was trained on before this run. They are taken last.
+    """
     total = len(questions)
     if fraction is None:
         room = min(int(total * DEFAULT_FRACTION), DEFAULT_MOST)
@@ -16,7 +19,7 @@ def held_out(questions: np.ndarray, fraction: float | None, seed: int) -> np.nda
         room = min(max(round(total * fraction), 1), total - 1) if fraction else 0
     keys, groups, sizes = np.unique(questions, return_inverse=True, return_counts=True)
     taken = np.zeros(len(keys), bool)
-    for group in np.argsort(scramble(keys, seed)):
+    for group in np.lexsort((scramble(keys, seed), np.isin(keys, questions[known]))):
         if room == 0:
             break
         if sizes[group] <= room:

@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 
 from fa2_recipes.data.layouts import labels
-from fa2_recipes.data.layouts.columns import may_be_asked
 from fa2_recipes.data.readers.sources import Source
 
 Summary = dict[str, Any]
@@ -17,14 +16,13 @@ _SHOWN_SOURCES = 5
 _DIVIDED = {"windows": "windows of raw text", "turns": "rows, as the template writes earlier answers otherwise"}
 _DIVIDED["sides"] = "rows, a good and a bad one for each pair"
 _CHECK_ENCODING = "Check its accents with preview, and give --encoding if they are wrong"
-_USE_CLASS_NAMES = "To use the names, put them into a column of text with ClassLabel.int2str"
 _ABOUT_REASONING = re.compile(r"^(reasoning|thinking|thoughts?)$|(^|_)cot$|chain.of.thought", re.IGNORECASE)
-_ABOUT_LOSS = re.compile("loss|mask|train|weight|skip|exclu|target", re.IGNORECASE)
 
 
 def counts(sources: Sequence[Source], facts: dict[str, Any]) -> Summary:
     """The facts of one reading, with the sources' names filled in."""
-    named = [{"name": source.name} | about for source, about in zip(sources, facts["sources"], strict=True)]
+    names = ({"name": source.name, "on_hub": source.on_hub} for source in sources)
+    named = [name | about for name, about in zip(names, facts["sources"], strict=True)]
 
     def placed(entry: dict[str, Any]) -> dict[str, Any]:
         return entry | {"first": [place(named[source], line) for source, line in entry["first"]]}
@@ -40,6 +38,7 @@ def counts(sources: Sequence[Source], facts: dict[str, Any]) -> Summary:
         "first_cut": cut["first"],
         "divided": {name: events[name] for name in _DIVIDED if name in events},
         "control_tokens": events["typed"] | {"met": dict(facts["typed"])} if "typed" in events else None,
+        "variables": dict(facts["variables"]),
         "corrections": dict(sorted(facts["corrections"].items())),
         "dropped": {reason: placed(entry) for reason, entry in facts["dropped"].items()},
         "notes": {note: placed(entry) for note, entry in facts["notes"].items()},
@@ -90,19 +89,11 @@ def warnings(part: Summary, max_length: int) -> list[str]:
             lines.append(f"{source['name']} has no rows")
         if encoding := source["guessed_encoding"]:
             lines.append(f"{source['name']} is not UTF-8 and was read as {encoding}. {_CHECK_ENCODING}")
-    for name, classes in {name: some for one in part["sources"] for name, some in one["classes"].items()}.items():
-        meanings = ", ".join(f"{number} for {meaning!r}" for number, meaning in enumerate(classes))
-        lines.append(f"The column {name!r} is read as its class numbers, such as {meanings}. {_USE_CLASS_NAMES}")
     for name in dict.fromkeys(name for source in part["sources"] for name in source["unused_columns"]):
-        if may_be_asked(name):
-            lines.append(f"The column {name!r} is not used. If it is a part of the question, name it with --columns")
         if _ABOUT_REASONING.search(name):
             lines.append(f"The column {name!r} is not used. To train it as reasoning, give --columns reasoning=COLUMN")
         if name in ("enable_thinking", "reasoning_effort"):
             lines.append(f"The column {name!r} is not used. Put it into an object in a column chat_template_kwargs")
-    for key in dict.fromkeys(key for source in part["sources"] for key in source["unused_keys"]):
-        if _ABOUT_LOSS.search(key):
-            lines.append(f'The message key {key!r} is not used. "weight": 0 keeps an answer out of the loss')
     lines += dropped_lines(part)
     if typed := part["control_tokens"]:
         total, met = sum(typed["met"].values()), sorted(typed["met"], key=typed["met"].get, reverse=True)

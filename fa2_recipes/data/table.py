@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from fa2_recipes.data.rows import Example, Pair, Prompt
+from fa2_recipes.data.rows import Chat, Example, Pair, Prompt
 from fa2_recipes.data.shapes.shape import Shape, Tokens
 
 
@@ -18,6 +19,9 @@ class Origin(NamedTuple):
     record: int
     """Counts the source's records from 1."""
     question: int
+    prompts: list[int]
+    text: str | None
+    """The example and the row's cells as JSON, if the shape `keeps_text`."""
 
 
 def question_key(example: Example) -> int:
@@ -31,11 +35,41 @@ def question_key(example: Example) -> int:
     return _hash(" ".join(" ".join(asked).casefold().split()).encode())
 
 
+def prompt_keys(example: Example) -> list[int]:
+    """A hash of what each trained answer follows, whatever its case and spacing, and without the earlier answers.
+
+    A row repeats a training row if its last key is among that row's keys.
+    """
+    if isinstance(example, str):
+        return [question_key(example)]
+    turns = [*example.prompt, example.chosen] if isinstance(example, Pair) else example.messages
+    keys, asked = [], hashlib.sha256()
+    for turn in turns:
+        if turn["role"] != "assistant":
+            asked.update(" ".join(turn["content"].casefold().split()).encode() + b"\0")
+        elif "weight" not in turn:
+            keys.append(_hash(asked.digest()))
+    if isinstance(example, Prompt):
+        return [_hash(asked.digest())]
+    return keys if isinstance(example, Chat) and example.label is None else keys[-1:]
+
+
+def last_prompts(table: pa.Table) -> np.ndarray:
+    """The last of each row's `prompt_keys`."""
+    ends = np.cumsum(pc.list_value_length(table["prompts"]).to_numpy(), dtype=np.int64)
+    return pc.list_flatten(table["prompts"]).to_numpy()[ends - 1]
+
+
+def all_prompts(table: pa.Table) -> np.ndarray:
+    return np.unique(pc.list_flatten(table["prompts"]).to_numpy())
+
+
 def schema(shape: Shape[Any]) -> pa.Schema:
     """The columns for training, then those that only the split, the fingerprint and the summary read."""
     fields = [(name, pa.list_(pa.int32())) for name in shape.ids]
     fields += [(name, pa.bool_()) for name in (*shape.switches, *shape.noted)]
     fields += [(name, pa.int64()) for name in ("length", "line", "source", "record", "longest", "trained")]
+    fields += [("margin", pa.float64()), ("prompts", pa.list_(pa.uint64())), ("text", pa.large_string())]
     return pa.schema([*fields, ("question", pa.uint64()), ("digest", pa.uint64())])
 
 
@@ -46,7 +80,7 @@ def record_batch(shape: Shape[Any], rows: list[tuple[Tokens, Origin]]) -> pa.Rec
         arrays = [row.columns[index] for row in tokens]
         offsets = np.cumsum([0, *map(len, arrays)], dtype=np.int32)
         columns[name] = pa.ListArray.from_arrays(offsets, np.concatenate(arrays))
-    columns |= {name: [getattr(row, name) for row in tokens] for name in ("length", "longest", "trained")}
+    columns |= {name: [getattr(row, name) for row in tokens] for name in ("length", "longest", "trained", "margin")}
     columns |= {name: [row.flags[name] for row in tokens] for name in (*shape.switches, *shape.noted)}
     columns["digest"] = [_digest(shape, row) for row in tokens]
     return pa.RecordBatch.from_pydict(columns, schema(shape))

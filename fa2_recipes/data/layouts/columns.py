@@ -5,8 +5,9 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from typing import Any
 
-from fa2_recipes.data.layouts import labels, masks
+from fa2_recipes.data.layouts import labels, masks, material, media, preferences
 from fa2_recipes.data.layouts.cells import fold
 from fa2_recipes.data.rows import BadRow
 from fa2_recipes.errors import InputError, did_you_mean
@@ -18,6 +19,8 @@ ROLES = {
     "prompt": ("prompt", "question", "instruction", "query", "problem", "user", "human"),
     "input": ("input", "inputs"),
     "context": ("context", "passage"),
+    "document": ("documents", "body", "article", "paragraph", "story", "contexts", "passages"),
+    "choices": ("options", "answer_choices", "answer_options", "endings"),
     "reasoning": ("reasoning_content",),
     "answer": ("answer", "completion", "response", "output", "outputs", "solution", "reply", "assistant", "target"),
     "chosen": ("chosen", "chosen_response", "response_chosen", "preferred_output", "preferred"),
@@ -39,11 +42,13 @@ _FALLBACKS = {
     **dict.fromkeys(("rejectedanswer", "rejectedmessages", "rejectedoutput", "rejectedcompletion"), ("rejected",)),
 }
 SETTINGS = ("tools", "chat_template_kwargs")
-QUESTION = ("system", "history", "prompt", "input", "context")
+MATERIAL = ("context", "document", "choices")
+QUESTION = ("system", "history", "prompt", "input", *MATERIAL)
+_NONE = "none"
 # Columns that cannot hold a question, and so may stand beside raw text.
 _BOOKKEEPING = re.compile(
     r"(\w*_)?(id|idx|index|uuid|url|source|meta|metadata|date|timestamp|lang|language|score|count|length|path|split)"
-    r"|title|license|dump|unnamed:_0|__index_level_0__"
+    r"|title|license|dump|contest|unnamed:_0|__index_level_0__"
 )
 
 
@@ -55,11 +60,15 @@ class Layout:
     unused: tuple[str, ...]
     verdicts: tuple[str, ...]
     """The columns that may mark a row as not to be trained."""
+    options: tuple[str, ...]
+    """The columns that each hold one choice."""
+    media: tuple[str, ...]
+    """The unused columns that may hold an image."""
 
     @cached_property
     def title(self) -> str:
         roles = (role if role == column else f"{role}={column}" for role, column in self.columns.items())
-        return f"{self.name} ({', '.join(roles)})"
+        return f"{self.name} ({', '.join([*roles, *self.options])})"
 
 
 @dataclass(frozen=True)
@@ -100,28 +109,38 @@ class Wanted:
     """Its roles beside `ROLES`, with their usual columns. `recognise` puts those in `Header.found`."""
     has_verdicts: bool = False
     """Whether a column may mark a row as not to be trained."""
-    takes_pairs: bool = True
-    """Whether two answers in one list are read as the columns `chosen` and `rejected`."""
+    unfold: Callable[[dict[str, Any]], dict[str, Any]] = preferences.as_columns
+    """Gives what a row keeps inside another cell a column of its own."""
 
 
 class Columns:
     """Recognises the layouts that are `wanted`, with the columns that --columns names."""
 
-    def __init__(self, wanted: Wanted, pairs: Sequence[str]) -> None:
+    def __init__(self, wanted: Wanted, pairs: Sequence[str], good_if: Sequence[str] = ()) -> None:
         self.wanted = wanted
+        self.good_if = {fold(name): labels.word(value) for name, value in (pair.split("=", 1) for pair in good_if)}
         self.named: dict[str, str] = {}
-        roles = [*ROLES, *wanted.own_roles]
+        self.vacant: set[str] = set()
+        """The roles that no column is to play, as ROLE=none says."""
+        roles = [*{**ROLES, **wanted.own_roles}, "image"]
         for key, column in (pair.split("=", 1) for pair in pairs):
             role = key if key in roles else _ROLE_OF.get(fold(key))
             if role is None:
                 fix = f"{did_you_mean(key, roles)} The roles are: {', '.join(roles)}. Write ROLE=COLUMN."
                 raise InputError(f"--columns names the unknown role {key!r}.", fix.strip())
+            if column == _NONE:
+                self.vacant.add(role)
+                continue
+            if role == "image":
+                raise InputError("--columns names an image, and only text is trained.", "Leave it out.")
             if role in self.named or fold(column) in map(fold, self.named.values()):
                 raise InputError(f"--columns names {role} or {column} twice.", "Give each role one column of its own.")
             self.named[role] = column
         self._named_role = {fold(column): role for role, column in self.named.items()}
         own = (fold(name) for names in wanted.own_roles.values() for name in names)
-        self._known = {*_ROLE_OF, *self._named_role, *own}
+        # A file may as well keep its rows under "documents" or "body", so these names do not show what is a row.
+        telling = (name for name, role in _ROLE_OF.items() if role not in ("document", "choices"))
+        self._known = {*telling, *self._named_role, *own}
         self._met: set[str] = set()
         self.layout = lru_cache(maxsize=1024)(self._layout)
 
@@ -130,7 +149,8 @@ class Columns:
 
     def used(self, name: str) -> bool:
         """Whether a table's column is read. Vertex keeps both sides of a pair in `completions`."""
-        return self.known(name) or self._is_verdict(name) or (self.wanted.takes_pairs and name == "completions")
+        has_role = self.known(name) or fold(name) in _ROLE_OF or name == "completions"
+        return has_role or self._is_verdict(name) or self._is_media(name) or bool(material.choice_label(name))
 
     def require_named(self) -> None:
         """After the last row: a column that no row has used is a mistake in the flag."""
@@ -143,7 +163,7 @@ class Columns:
         found: dict[str, list[str]] = {}
         for name in sorted(names, key=lambda name: fold(name) in _FALLBACKS):
             is_free = fold(name) not in self._named_role and not found.keys() & _FALLBACKS.get(fold(name), ())
-            if is_free and fold(name) in _ROLE_OF:
+            if is_free and fold(name) in _ROLE_OF and _ROLE_OF[fold(name)] not in self.vacant:
                 found.setdefault(_ROLE_OF[fold(name)], []).append(name)
         named = {self._named_role[fold(name)]: [name] for name in names if fold(name) in self._named_role}
         found |= named
@@ -162,10 +182,27 @@ class Columns:
         self._met |= named.keys() & columns.keys()
         others = [name for name in names if name not in columns.values()]
         verdicts = tuple(filter(self._is_verdict, others))
-        return Layout(title, columns, tuple(name for name in others if name not in verdicts), verdicts)
+        takes_options = "choices" in roles and "choices" not in {*columns, *self.vacant}
+        options = material.choice_columns(others) if takes_options else ()
+        unused = tuple(name for name in others if name not in (*verdicts, *options))
+        if "prompt" in roles:
+            self._refuse_near_misses([name for name in unused if name in strangers], columns)
+        return Layout(title, columns, unused, verdicts, options, tuple(filter(self._is_media, unused)))
+
+    def _refuse_near_misses(self, unused: Sequence[str], columns: dict[str, str]) -> None:
+        parts = {"input": "input", "instruction": "input", "context": "context", "system": "system"}
+        parts |= {"choices": "choices", "options": "choices"}
+        for name in unused:
+            role = parts.get(_mistyped(name, list(parts)))
+            if role and role not in {*columns, *self.vacant} and fold(name) not in _ROLE_OF:
+                fix = f"Give --columns {role}={name} if it is, or --columns {role}={_NONE} if it is not."
+                raise BadRow(f"the column {name!r} may be a part of the question", fix)
 
     def _is_verdict(self, name: str) -> bool:
-        return self.wanted.has_verdicts and masks.is_verdict(name)
+        return self.wanted.has_verdicts and (masks.is_verdict(name) or fold(name) in self.good_if)
+
+    def _is_media(self, name: str) -> bool:
+        return "image" not in self.vacant and media.is_column(name)
 
 
 def example(roles: Sequence[str], strangers: Sequence[str]) -> str:
@@ -175,12 +212,6 @@ def example(roles: Sequence[str], strangers: Sequence[str]) -> str:
         close = [name for name in strangers if _mistyped(name, ROLES.get(role, labels.COLUMNS))]
         pairs.append(f"{role}={close[0] if len(close) == 1 and close[0].isalpha() else 'COLUMN'}")
     return "--columns " + " ".join(pairs)
-
-
-def may_be_asked(name: str) -> bool:
-    """Whether an unused column looks like a part of the question."""
-    parts = ("input", "context", "system", "instruction", "choices", "options")
-    return fold(name) not in _ROLE_OF and bool(difflib.get_close_matches(name.lower(), parts, cutoff=0.8))
 
 
 def is_answer(name: str) -> bool:

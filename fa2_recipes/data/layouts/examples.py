@@ -4,10 +4,11 @@ import re
 from typing import Any
 
 from fa2_recipes.data import corrections
-from fa2_recipes.data.layouts import messages, parts, preferences, tools
+from fa2_recipes.data.layouts import masks, material, media, messages, parts, tools
 from fa2_recipes.data.layouts.cells import checked, fold, folded, text, unspell
 from fa2_recipes.data.layouts.columns import Columns, Layout, example, is_answer
-from fa2_recipes.data.readers.shapes import is_chat
+from fa2_recipes.data.readers.classes import ClassName
+from fa2_recipes.data.readers.shapes import is_chat, is_message
 from fa2_recipes.data.rows import BadRow, Chat, Dropped, Findings, Message, Row
 
 _SPELLED_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value|messages)["']\s*:""")
@@ -30,7 +31,8 @@ class Reading:
 
     def __init__(self, row: Row, columns: Columns, found: Findings) -> None:
         self.found = found
-        self.record = preferences.as_columns(record(row)) if columns.wanted.takes_pairs else record(row)
+        found.good_if = columns.good_if
+        self.record = columns.wanted.unfold(record(row))
         self.layout = self._recognise(columns)
         self.cells = {role: self.record[name] for role, name in self.layout.columns.items()}
         """The cell for each role."""
@@ -38,6 +40,10 @@ class Reading:
             cell = self.cells[role]
             if isinstance(cell, str) and _SPELLED_MESSAGES.match(cell) and _HAS_SPEAKER.search(cell):
                 self.cells[role] = unspell(cell, self.name(role))
+        media.refuse(self.record, self.layout.media, list(self.cells.values()))
+        judged = (self.record[name] for name in self.layout.verdicts)
+        if any(isinstance(cell, ClassName) and cell.number < 0 for cell in (*self.cells.values(), *judged)):
+            raise Dropped("no label")
 
     def _recognise(self, columns: Columns) -> Layout:
         try:
@@ -48,10 +54,16 @@ class Reading:
         is_chat_alone = "messages" in layout.columns and "rejected" not in layout.columns
         if is_chat_alone and any(map(is_answer, layout.unused)):
             name = layout.columns["messages"]
-            chat = messages.conversation(self.record[name], repr(name), Findings())
+            chat = messages.conversation(self.record[name], repr(name), Findings(columns.good_if))
             if not chat or chat[-1]["role"] != "assistant":
                 layout = columns.layout(tuple(self.record), True)
         return layout
+
+    @property
+    def is_chat(self) -> bool:
+        """Whether the row gives its prompt as messages, and not as text."""
+        cells = self.cells
+        return "messages" in cells or any(isinstance(cells.get(role), list | dict) for role in ("prompt", "input"))
 
     def name(self, role: str) -> str:
         """The name of the role's column, quoted for an error message."""
@@ -86,9 +98,10 @@ class Reading:
         turns = self._history() if self.cells.get("history") else []
         asked = []
         for role in ("prompt", "input", "context"):
-            if isinstance(self.cells.get(role), list | dict):
+            is_nested = isinstance(cell := self.cells.get(role), list | dict)
+            if is_nested and (role != "context" or is_chat(cell) or is_message(cell)):
                 turns += self._messages(role)
-            elif (part := self.text(role)).strip():
+            elif (part := material.document(cell, self.name(role)) if is_nested else self.text(role)).strip():
                 if part.rstrip().endswith("\n\nAssistant:") and (spoken := messages.transcript(part, self.name(role))):
                     turns += spoken[:-1]
                 else:
@@ -144,8 +157,33 @@ class Reading:
         system = prompt[:1] if prompt and prompt[0]["role"] == "system" != turns[0]["role"] else []
         return system + turns
 
-    def with_system(self, chat: list[Message]) -> list[Message]:
-        """`chat` behind the system prompt's column, if the row has one."""
+    def judge(self, chat: list[Message]) -> None:
+        """Masks the answers of `chat` that a column marks as not to be trained. Raises Dropped for a bad row."""
+        for column in self.layout.verdicts:
+            if isinstance(value := self.record[column], list) and "messages" in self.cells:
+                masks.apply_list(column, value, chat, self.found)
+            else:
+                masks.check_verdict(column, value, chat[-1]["content"] if chat else "", self.found)
+
+    def completed(self, chat: list[Message]) -> list[Message]:
+        """`chat` with what the row keeps in columns of their own: the system prompt, a document and the choices."""
+        chat, cells = self._with_system(chat), self.cells
+        asked = [at for at, turn in enumerate(chat) if turn["role"] == "user" and turn["content"].strip()]
+        if not asked or not (self.layout.options or cells.keys() & {"context", "document", "choices"}):
+            return chat
+        chat, said = [dict(turn) for turn in chat], "\n".join(turn["content"] for turn in chat[: asked[-1] + 1])
+        # A whole chat is about its document, and `_question` has placed the context of a question.
+        roles, at = (("document", "context"), asked[0]) if "messages" in cells else (("document",), asked[-1])
+        for role in roles:
+            part = material.document(cells.get(role), self.name(role))
+            if not all(line.strip() in said for line in part.split("\n")):
+                chat[at]["content"] = f"{part}\n\n{chat[at]['content']}"
+        options = {material.choice_label(name): self.record[name] for name in self.layout.options}
+        if part := material.choices(options or cells.get("choices"), self.name("choices"), said):
+            chat[asked[-1]]["content"] += f"\n\n{part}"
+        return chat
+
+    def _with_system(self, chat: list[Message]) -> list[Message]:
         if (cell := self.cells.get("system")) is None:
             return chat
         message, what = {"role": "system", "content": ""}, self.name("system")

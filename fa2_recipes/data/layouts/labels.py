@@ -4,14 +4,16 @@ from collections.abc import Iterable
 from typing import Any
 
 from fa2_recipes.data.layouts.cells import fold, text
-from fa2_recipes.data.rows import BadRow, Dropped
+from fa2_recipes.data.rows import BadRow, Dropped, Findings
 
 COLUMNS = ("label", "kto_tag", "desirable", "thumbs_up", "thumbs", "feedback")
 """Of several in one row, the first here is the label."""
 POINTER = "kto learns from bad answers too"
+ANY = "any"
+"""The value in --good_if which says that a column or a key does not judge the answer."""
 _FOLDED = [fold(name) for name in COLUMNS]
-_GOOD = "true 1 1.0 yes good up thumbsup desirable \N{THUMBS UP SIGN}"
-_BAD = "false 0 0.0 no bad down thumbsdown undesirable \N{THUMBS DOWN SIGN}"
+_GOOD = "true 1 yes good up thumbsup desirable \N{THUMBS UP SIGN}"
+_BAD = "false 0 no bad down thumbsdown undesirable \N{THUMBS DOWN SIGN}"
 _WORDS = dict.fromkeys(_GOOD.split(), True) | dict.fromkeys(_BAD.split(), False)
 
 
@@ -20,21 +22,36 @@ def column_among(names: Iterable[str]) -> str | None:
     return min((name for name in names if fold(name) in _FOLDED), key=lambda n: _FOLDED.index(fold(n)), default=None)
 
 
-def is_bad(value: Any) -> bool:
-    return _meaning(str(value)) is False
+def word(value: Any) -> str:
+    """A label as it is compared: in lower case, and 1.0 as 1."""
+    return "" if value is None else str(value).strip().lower().removesuffix(".0")
 
 
-def read(value: Any, what: str) -> bool:
-    """Whether the answer is good. Raises Dropped for a row that nobody has rated, and BadRow."""
-    word = str(value) if isinstance(value, list | dict) else text(value, what).strip()
-    if not word:
-        raise Dropped("no label")
-    if (meaning := _meaning(word)) is None:
-        fix = "Write true or false, 1 or 0, yes or no, good or bad, or name another column with --columns label=COLUMN."
-        raise BadRow(f"{what} is {word[:40]!r}, which is neither good nor bad", fix)
-    return meaning
-
-
-def _meaning(word: str) -> bool | None:
+def meaning(value: Any) -> bool | None:
+    """Whether a label says good, or None if it is none of the usual words."""
     # Folding would take the sign off -1, which may mean bad or unrated.
-    return None if word.lstrip().startswith("-") else _WORDS.get(fold(word[:40]))
+    return None if (said := word(value)).startswith("-") else _WORDS.get(fold(said[:40]))
+
+
+def is_ruled_bad(key: str, value: Any, found: Findings) -> bool:
+    """Whether `value` is another than the one that --good_if names for the folded `key`."""
+    good, said = found.good_if[key], word(value)
+    is_good = good in (ANY, said) or (meaning(good) is not None and meaning(good) == meaning(said))
+    found.ruled.update([key] * is_good)
+    return not is_good
+
+
+def read(value: Any, column: str, found: Findings) -> bool:
+    """Whether the answer is good. Raises Dropped for a row that nobody has rated, and BadRow."""
+    said = str(value) if isinstance(value, list | dict) else text(value, repr(column)).strip()
+    if not said:
+        raise Dropped("no label")
+    if fold(column) in found.good_if:
+        return not is_ruled_bad(fold(column), said, found)
+    if (is_good := meaning(said)) is None:
+        fix = (
+            f"Write true or false, 1 or 0, yes or no, good or bad. Or name the good value with --good_if {column}=VALUE"
+            ", or another column with --columns label=COLUMN."
+        )
+        raise BadRow(f"{column!r} is {said[:40]!r}, which is neither good nor bad", fix)
+    return is_good

@@ -1,8 +1,8 @@
 """Reads the keys and columns which say that an answer must not be trained."""
 
+import re
 from typing import Any
 
-from fa2_recipes.data import corrections
 from fa2_recipes.data.layouts import labels
 from fa2_recipes.data.layouts.cells import fold
 from fa2_recipes.data.rows import BadRow, Dropped, Findings, Message
@@ -11,71 +11,74 @@ from fa2_recipes.data.rows import BadRow, Dropped, Findings, Message
 _TRAINED = {"weight", "loss", "lossweight", "lossmask", "lossscale", "steplossmask", "useloss", "label", "learn"}
 _TRAINED |= {"train", "trained", "trainable", "training", "trainon", "dotrain", "shouldtrain", "includeinloss"}
 _TRAINED |= {"computeloss", "calculateloss", "istrainable", "istrained", "totrain", "withloss", "hasloss"}
-_TRAINED |= {"trainonturn", "supervised"}
+_TRAINED |= {"trainonturn", "supervised", *map(fold, labels.COLUMNS)}
 _MASKED = {"masked", "ismasked", "mask", "maskloss", "ignore", "ignoreloss", "noloss", "skiploss", "excludefromloss"}
 _MASKED |= {"ignored", "notrain", "donottrain", "skiptraining", "excludefromtraining"}
 KEYS = _TRAINED | _MASKED
-# In a column of one of these names, 0 may be a class or a measurement.
-_AMBIGUOUS = {"label", "loss", "mask"}
-_WORDS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
+# These may also hold a class, a measurement or a comment.
+_OPEN = {"label", "loss", "feedback"}
+_ABOUT_LOSS = re.compile("loss|mask|train|weight|skip|exclu|target")
+_SWITCH = ("-1", "0", "1")
 
 
 def is_masked(fields: dict[str, Any], what: str, found: Findings) -> bool:
     """Whether a message, or a part of one, is to stay out of the loss. `fields` has folded keys."""
-    masked = False
-    for key in sorted(fields.keys() & KEYS):
-        value = fields[key]
-        # Some tools write 1 in a mask for what is trained, and others for what is not.
-        truth = None if key == "mask" and not _is_boolean(value) else _WORDS.get(str(value).strip().lower())
-        if truth is None and key == "weight":
-            raise BadRow(f"{what} has the weight {str(value)[:40]}", "Give 0 to leave a turn out of the loss, or 1.")
-        if truth is None:
-            found.notes.add(f"an answer's {key!r} is neither true nor false, so it has no effect")
-        elif truth == (key in _MASKED):
-            masked = True
-            found.corrections.update([corrections.MASKS] * (key != "weight"))
-    return masked
+    return any([_masks(key, value, what, found) for key, value in fields.items()])
+
+
+def _masks(key: str, value: Any, what: str, found: Findings) -> bool:
+    if key in found.good_if:
+        return labels.is_ruled_bad(key, value, found)
+    if key not in KEYS:
+        if _ABOUT_LOSS.search(key) and labels.meaning(value) is not None:
+            found.doubts[key] = labels.word(value)
+        return False
+    # Some tools write 1 in a mask for what is trained, and others for what is not.
+    if (word := labels.word(value)) in _SWITCH and (key == "mask" or (key in _OPEN and word == "-1")):
+        found.doubts[key] = word
+        return False
+    if (meaning := labels.meaning(value)) is not None:
+        return meaning == (key in _MASKED)
+    if word and key not in _OPEN:
+        fix = f"Give 0 to leave a turn out of the loss, or 1. --good_if {key}=any trains every turn alike."
+        raise BadRow(f"{what} has the {key} {str(value)[:40]}, which is neither true nor false", fix)
+    found.unused_keys.append(key)
+    return False
 
 
 def is_verdict(column: str) -> bool:
     """Whether a column may say that its row is not to be trained, as the `label` of thumbs-up data does."""
-    return fold(column) in KEYS or fold(column) == "ktotag"
+    return fold(column) in KEYS
 
 
-def check_verdict(column: str, value: Any, found: Findings) -> None:
-    """Raises Dropped for a row that is marked as bad."""
-    truth = _WORDS.get(str(value).strip().lower())
-    is_bad = truth == (fold(column) in _MASKED)
-    if is_bad and (_is_boolean(value) or fold(column) not in _AMBIGUOUS):
-        found.corrections.add(corrections.MASKS)
-        raise Dropped(f"{column} is {str(value).strip().lower()}")
-    if not _is_boolean(value):
+def check_verdict(column: str, value: Any, answer: str, found: Findings) -> None:
+    """Raises Dropped for a row that is marked as bad. A label that only repeats the `answer` may be a class."""
+    key, word, meaning = fold(column), labels.word(value), labels.meaning(value)
+    is_bad = meaning == (key in _MASKED)
+    may_be_class = is_bad and key in _OPEN and word in ("0", labels.word(answer))
+    if key in found.good_if:
+        is_bad = labels.is_ruled_bad(key, value, found)
+    elif may_be_class or (word in _SWITCH and key == "mask") or (word == "-1" and labels.column_among([column])):
+        found.doubts[column], is_bad = word, False
+    elif meaning is None:
         found.unused_columns.append(column)
-        if is_bad:
-            hint = "true or false decide" + f"; {labels.POINTER}" * bool(labels.column_among([column]))
-            found.notes.add(f"{column!r} is {value}, which may be a class, so the row is trained ({hint})")
-
-
-def note_bad_label(cells: dict[str, Any], found: Findings) -> None:
-    """Notes a label such as "bad" among the `cells` that SFT does not use, unless `check_verdict` speaks of it."""
-    if (column := labels.column_among(cells)) and labels.is_bad(cells[column]):
-        word = str(cells[column]).strip().lower()
-        if not (is_verdict(column) and word in _WORDS):
-            found.notes.add(f"{column!r} is {word}, and the answer is trained all the same ({labels.POINTER})")
+        found.classes += [column] * bool(word)
+    if is_bad:
+        raise Dropped(f"{column} is {word[:40] or 'empty'}")
 
 
 def apply_list(column: str, values: list[Any], chat: list[Message], found: Findings) -> None:
     """Masks the answers of `chat` by a column that holds a value for each message, or for each answer."""
-    answers = [turn for turn in chat if turn["role"] == "assistant"]
+    key, answers = fold(column), [turn for turn in chat if turn["role"] == "assistant"]
     turns = chat if len(values) == len(chat) else answers
-    if len(values) != len(turns):
-        found.notes.add(f"{column!r} has no effect, as it holds no value for each message or each answer")
+    are_classes = key in _OPEN and key not in found.good_if and all(labels.meaning(one) is None for one in values)
+    if are_classes or not values or found.good_if.get(key) == labels.ANY:
+        found.unused_columns.append(column)
+        found.ruled.add(key)
         return
+    if len(values) != len(turns):
+        cause = f"{column!r} has {len(values):,} values, and the chat has {len(chat):,} messages"
+        raise BadRow(cause, f"Give one for each message or each answer. --good_if {column}=any passes it over.")
     for turn, value in zip(turns, values, strict=True):
-        if turn["role"] == "assistant" and is_masked({fold(column): value}, repr(column), found):
+        if turn["role"] == "assistant" and value is not None and _masks(key, value, repr(column), found):
             turn["weight"] = 0
-            found.corrections.add(corrections.MASKS)
-
-
-def _is_boolean(value: Any) -> bool:
-    return str(value).strip().lower() in ("true", "false")

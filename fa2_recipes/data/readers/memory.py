@@ -11,9 +11,9 @@ from fa2_recipes.data.readers import shapes, tables
 from fa2_recipes.data.rows import Row
 
 
-def read(rows: Any, used: tables.Used) -> Iterator[Row]:
+def read(rows: Any, used: tables.Used, every: bool) -> Iterator[Row]:
     if isinstance(rows, datasets.Dataset) and rows.format["type"] != "custom":
-        return tables.dataset_rows(rows, used)
+        return tables.dataset_rows(rows, used, every)
     if isinstance(rows, Mapping):
         return shapes.by_column(Row(1, _plain(rows), "row"), lambda _: True)
     if flat := isinstance(rows, pd.DataFrame):

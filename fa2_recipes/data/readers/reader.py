@@ -9,7 +9,7 @@ from pathlib import Path
 import datasets
 import pyarrow as pa
 
-from fa2_recipes.data.readers import csv_rows, json_rows, memory, tables
+from fa2_recipes.data.readers import classes, csv_rows, json_rows, memory, tables
 from fa2_recipes.data.readers.decode import TextFile, open_bytes
 from fa2_recipes.data.readers.sources import Source
 from fa2_recipes.data.rows import BadRow, Row
@@ -19,22 +19,24 @@ _FORMATS = "Give JSON Lines, JSON, CSV, TSV or Parquet, or name a plain text fil
 
 
 class Reader:
-    """The rows of one source. `known` tells the name of a column, and `used` which columns of a table to read."""
+    """The rows of one source. `known` tells the name of a column. `used` and `every` are those of `tables`."""
 
-    def __init__(self, source: Source, known: Callable[[str], bool], used: tables.Used = None) -> None:
-        self.source, self.known, self.used = source, known, used
+    def __init__(self, source: Source, known: Callable[[str], bool], used: tables.Used, every: bool = False) -> None:
+        self.source, self.known, self.used, self.every = source, known, used, every
         self.format = "data set"
         """How it was read, once reading has begun."""
         self.text: TextFile | None = None
-        self.classes: dict[str, list[str]] = {}
-        """What the numbers in some of its columns stand for."""
+        self._classes: dict[str, list[str]] = {}
         if isinstance(source.content, datasets.Dataset):
-            self.classes = tables.class_names(source.content.features.arrow_schema)
+            self._classes = classes.names_in(source.content.features.arrow_schema)
 
     def __iter__(self) -> Iterator[Row]:
         name, content = self.source.name, self.source.content
         try:
-            yield from self._file(content) if isinstance(content, Path) else memory.read(content, self.used)
+            for row in (
+                self._file(content) if isinstance(content, Path) else memory.read(content, self.used, self.every)
+            ):
+                yield classes.named(row, self._classes) if self._classes else row
         except BadRow as error:
             raise InputError(f"Cannot read {name}: {error.cause}.", error.fix) from error
         except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
@@ -48,8 +50,8 @@ class Reader:
             if magic.startswith((b"PAR1\x15", b"ARROW1", b"\xff\xff\xff\xff")) or self.source.suffix == ".parquet":
                 self.source.split.refuse(self.source.name)
                 self.format = "Parquet" if magic.startswith(b"PAR1") else "Arrow"
-                rows, schema = tables.file_rows(binary, magic, self.used)
-                self.classes = tables.class_names(schema)
+                rows, schema = tables.file_rows(binary, magic, self.used, self.every)
+                self._classes = classes.names_in(schema)
                 yield from rows
                 return
         self.text = TextFile(path, self.source.encoding)

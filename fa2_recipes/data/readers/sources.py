@@ -1,6 +1,7 @@
 """Finds the files and data sets that --data names."""
 
 import glob
+import hashlib
 import os
 import re
 from collections.abc import Collection, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 import datasets
 
 from fa2_recipes.config.data import InMemory
+from fa2_recipes.data import cache_folder
 from fa2_recipes.errors import InputError, did_you_mean, first_line
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".txt")
@@ -61,6 +63,7 @@ class Source:
     encoding: str | None = None
     group: int = 0
     """Which of the names after --data it comes from."""
+    on_hub: bool = False
 
     @property
     def suffix(self) -> str:
@@ -94,7 +97,7 @@ def _expand(name: str, configuration: str | None, split: Split) -> list[Source]:
     if path.is_dir():
         if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
             return [_saved(name, path, split)]
-        return [_hub(str(path), configuration, split)] if configuration else _folder(name, path, split)
+        return [_configured(path, configuration, split)] if configuration else _folder(name, path, split)
     if path.exists():
         raise InputError(f"{name} is a pipe or a device, and data is read more than once.", "Save it to a file.")
     if set(name) & set("*?["):
@@ -104,7 +107,7 @@ def _expand(name: str, configuration: str | None, split: Split) -> list[Source]:
         matches = [match for match in matches if Path(match).is_file()] or matches
         return [source for match in matches for source in _expand(match, configuration, split)]
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and _suffix(path) not in SUFFIXES:
-        return [_hub(name, configuration, split)]
+        return [replace(_loaded(name, configuration, split), on_hub=True)]
     beside = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
     fix = did_you_mean(str(path), beside) or f"Check the path from {Path.cwd()}. A Hub data set is written OWNER/NAME."
     raise InputError(f"{name} does not exist.", fix)
@@ -159,9 +162,17 @@ def _one_split(name: str, rows: Any, split: Split, configuration: str | None = N
     return Source(f"{name} ({', '.join(filter(None, [configuration, wanted]))})", rows[wanted])
 
 
-def _hub(name: str, configuration: str | None, split: Split) -> Source:
+def _configured(folder: Path, configuration: str, split: Split) -> Source:
+    """A folder in the Hub's layout. `datasets` copies its rows, which are as private as our own copies."""
+    entry = cache_folder.home() / hashlib.sha256(bytes(folder.resolve()) + b"%d" % os.getuid()).hexdigest()[:32]
+    entry.mkdir(cache_folder.PRIVATE, parents=True, exist_ok=True)
+    cache_folder.mark_used(entry)
+    return _loaded(str(folder), configuration, split, str(entry))
+
+
+def _loaded(name: str, configuration: str | None, split: Split, cache: str | None = None) -> Source:
     try:
-        splits = datasets.load_dataset(name, configuration, keep_in_memory=False)
+        splits = datasets.load_dataset(name, configuration, cache_dir=cache, keep_in_memory=False)
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
         detail = " ".join(str(error.__cause__ or error).split("\n")[:2])
         fix = "Check the name, --dataset_config and the network. For a private or gated one, run `hf auth login`."

@@ -1,7 +1,7 @@
 """Reads rows from Arrow tables: Parquet and Arrow files, and data sets."""
 
-import json
 from collections.abc import Callable, Iterator
+from itertools import repeat
 from typing import IO, Any
 
 import datasets
@@ -10,47 +10,47 @@ import pyarrow.parquet as pq
 
 from fa2_recipes.data.rows import Row
 
-Used = Callable[[str], bool] | None
-"""Which columns to read. None reads all but the binary ones, which hold images or sound."""
+Used = Callable[[str], bool]
+"""Which columns to read. With `every`, the others are read too, but for those that hold images or sound."""
 _BATCH = 256
 
 
-def file_rows(binary: IO[bytes], magic: bytes, used: Used) -> tuple[Iterator[Row], pa.Schema]:
+def file_rows(binary: IO[bytes], magic: bytes, used: Used, every: bool) -> tuple[Iterator[Row], pa.Schema]:
     if magic.startswith(b"PAR1"):
         file = pq.ParquetFile(binary)
         schema = file.schema_arrow
-        batches = file.iter_batches(_BATCH, columns=_wanted(schema, used))
+        batches = file.iter_batches(_BATCH, columns=wanted(schema, used, every))
     else:
         file = pa.ipc.open_file(binary) if magic == b"ARROW1" else pa.ipc.open_stream(binary)
         schema = file.schema
         whole = map(file.get_batch, range(file.num_record_batches)) if magic == b"ARROW1" else file
-        batches = (batch.select(_wanted(schema, used)) for batch in whole)
+        batches = (batch.select(wanted(schema, used, every)) for batch in whole)
     parts = (batch.slice(start, _BATCH) for batch in batches for start in range(0, len(batch), _BATCH))
-    return _numbered((row for part in parts for row in _spell_floats(part).to_pylist()), schema, used), schema
+    return _numbered((row for part in parts for row in _spell_floats(part).to_pylist()), schema, every), schema
 
 
-def dataset_rows(rows: datasets.Dataset, used: Used) -> Iterator[Row]:
-    """Read through the data set's features, which decode JSON columns."""
+def dataset_rows(rows: datasets.Dataset, used: Used, every: bool) -> Iterator[Row]:
+    """Read through the data set's features, which decode JSON columns. Images and sound stay bytes."""
     schema = rows.features.arrow_schema
-    return _numbered(rows.with_format(None).select_columns(_wanted(schema, used)), schema, used)
+    rows = rows.select_columns(wanted(schema, used, every))
+    if not (binary := [name for name in rows.column_names if _is_binary(schema.field(name))]):
+        return _numbered(rows.with_format(None), schema, every)
+    raw = (row for batch in rows.select_columns(binary).with_format("arrow").iter(_BATCH) for row in batch.to_pylist())
+    decoded = rows.remove_columns(binary).with_format(None) if len(binary) < rows.num_columns else repeat({})
+    return _numbered((cells | more for cells, more in zip(decoded, raw, strict=False)), schema, every)
 
 
-def class_names(schema: pa.Schema) -> dict[str, list[str]]:
-    """For each `ClassLabel` column whose numbers stand for other names, the first three of those."""
-    # Not through `datasets.Features`, which refuses a whole schema for one type that it does not know.
-    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
-    kinds = {column: kind for column, kind in features.items() if column in schema.names and isinstance(kind, dict)}
-    found = {column: kind["names"][:3] for column, kind in kinds.items() if kind.get("_type") == "ClassLabel"}
-    return {column: names for column, names in found.items() if names != ["0", "1", "2"][: len(names)]}
-
-
-def _wanted(schema: pa.Schema, used: Used) -> list[str]:
-    names = [field.name for field in schema if (used(field.name) if used else "binary" not in str(field.type))]
+def wanted(schema: pa.Schema, used: Used, every: bool) -> list[str]:
+    names = [field.name for field in schema if used(field.name) or (every and not _is_binary(field))]
     return names or schema.names[:1]  # Without a column there would be no row to report.
 
 
-def _numbered(rows: Any, schema: pa.Schema, used: Used) -> Iterator[Row]:
-    unread = dict.fromkeys(schema.names if used else (), "")
+def _is_binary(field: pa.Field) -> bool:
+    return "binary" in str(field.type)
+
+
+def _numbered(rows: Any, schema: pa.Schema, every: bool) -> Iterator[Row]:
+    unread = dict.fromkeys(() if every else schema.names, "")
     for number, row in enumerate(rows, 1):
         yield Row(number, unread | {name: _without_padding(cell) for name, cell in row.items()}, "row")
 

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from fa2_recipes.data import corrections
-from fa2_recipes.data.layouts import masks
-from fa2_recipes.data.layouts.columns import QUESTION, SETTINGS, Header, Wanted, is_bookkeeping, listed
+from fa2_recipes.data.layouts.columns import MATERIAL, QUESTION, SETTINGS, Header, Wanted, is_bookkeeping, listed
 from fa2_recipes.data.layouts.examples import Reading, require_substance
 from fa2_recipes.data.rows import BadRow, Chat, Dropped, Findings
 from fa2_recipes.data.shapes.shape import NOTHING, Ids, Shape, Texts, Tokens
@@ -28,7 +27,7 @@ def recognise(header: Header) -> tuple[str, Sequence[str]]:
         return "raw text", ["text"]
     asked = found.keys() & {"prompt", "input"}
     if "messages" in found and ("messages" in named or "prompt" not in named):
-        return "chats", ["system", "messages", *SETTINGS, *(named & {"answer"})]
+        return "chats", ["system", "messages", *MATERIAL, *SETTINGS, *(named & {"answer"})]
     if "answer" in found and (asked or "answer" in named):
         return "questions and answers", [*QUESTION, "reasoning", "answer", *SETTINGS]
     if "text" in found and [name for name in header.names if not is_bookkeeping(name)] == found["text"]:
@@ -43,7 +42,7 @@ def recognise(header: Header) -> tuple[str, Sequence[str]]:
 
 class Chats(Shape[Chat | str]):
     task = "sft"
-    wanted = Wanted(recognise, has_verdicts=True, takes_pairs=False)
+    wanted = Wanted(recognise, has_verdicts=True, unfold=dict)
     ids = ("input_ids", "labels")
     takes_train_on = True
 
@@ -52,20 +51,14 @@ class Chats(Shape[Chat | str]):
         self._bos = template.tokenizer.bos_token if adds_bos(template.tokenizer) else ""
 
     def example(self, reading: Reading) -> Chat | str:
-        cells, layout, record, found = reading.cells, reading.layout, reading.record, reading.found
-        lists = [name for name in layout.verdicts if "messages" in cells and isinstance(record[name], list)]
-        for column in layout.verdicts:
-            if column not in lists:
-                masks.check_verdict(column, record[column], found)
-        if "text" in cells:
+        if "text" in reading.cells:
+            reading.judge([])
             if not (raw := reading.text("text")).strip():
                 raise Dropped("empty text")
             return raw
         chat = reading.answered()
-        for column in lists:
-            masks.apply_list(column, record[column], chat.messages, found)
-        chat.messages = reading.with_system(chat.messages)
-        masks.note_bad_label({name: record[name] for name in (*layout.verdicts, *layout.unused)}, found)
+        reading.judge(chat.messages)
+        chat.messages = reading.completed(chat.messages)
         require_substance(chat.messages)
         return chat
 

@@ -45,8 +45,8 @@ class Labelled(Shape[Chat | Pair]):
         if "rejected" in reading.cells:
             return pairs.read(reading)
         chat = reading.answered()
-        chat.messages = reading.with_system(chat.messages)
-        chat.label = labels.read(reading.cells["label"], reading.name("label"))
+        chat.messages = reading.completed(chat.messages)
+        chat.label = labels.read(reading.cells["label"], reading.layout.columns["label"], reading.found)
         require_last_answer(chat.messages)
         return chat
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from fa2_recipes.data.layouts import labels
+from fa2_recipes.data.layouts import references
 from fa2_recipes.data.layouts.cells import checked
-from fa2_recipes.data.layouts.columns import QUESTION, SETTINGS, Header, Wanted
+from fa2_recipes.data.layouts.columns import MATERIAL, QUESTION, SETTINGS, Header, Wanted
 from fa2_recipes.data.layouts.examples import Reading
 from fa2_recipes.data.readers.shapes import is_chat, is_message
 from fa2_recipes.data.rows import Dropped, Findings, Prompt
@@ -18,8 +18,12 @@ from fa2_recipes.data.tokens.render import Rendering
 
 def recognise(header: Header) -> tuple[str, Sequence[str]]:
     found, named = header.found, header.named
+    usual = found.get("answer", [])
+    if reference := references.candidates(header):
+        found["answer"] = reference
     if "messages" in found and ("messages" in named or "prompt" not in found):
-        return "prompts", ["system", "messages", *SETTINGS, *(named & {"answer"})]
+        is_meant = "answer" in named or any(references.is_final(name) or name not in usual for name in reference)
+        return "prompts", ["system", "messages", *MATERIAL, *SETTINGS, *["answer"] * is_meant]
     if not found.keys() & {"prompt", "input"}:
         raise header.lacks(["prompt"], "GRPO needs a prompt or messages")
     return "prompts", [*QUESTION, "answer", *SETTINGS]
@@ -27,26 +31,33 @@ def recognise(header: Header) -> tuple[str, Sequence[str]]:
 
 class Prompts(Shape[Prompt]):
     task = "grpo"
-    wanted = Wanted(recognise)
+    wanted = Wanted(recognise, {"answer": references.FINAL}, has_verdicts=True, unfold=references.as_columns)
     ids = ("prompt_ids",)
+    keeps_text = True
 
     def example(self, reading: Reading) -> Prompt:
         """The reference is the answer's column, or else an answer that ends the chat."""
         cells, start = reading.cells, reading.start()
-        if isinstance(cell := cells.get("answer"), list | dict) and not (is_chat(cell) or is_message(cell)):
+        accepted = references.accepted(cell := cells.get("answer"), reading.name("answer"))
+        if isinstance(cell, list | dict) and not (is_chat(cell) or is_message(cell)):
             cells["answer"] = json.dumps(checked(cell, reading.name("answer")), ensure_ascii=False, default=str)
-        chat = reading.with_system(reading.continued(start.messages, "answer") if "answer" in cells else start.messages)
-        reference = chat.pop() if chat and chat[-1]["role"] == "assistant" else None
+        chat = reading.continued(start.messages, "answer") if "answer" in cells else start.messages
+        # In the prompt's own column, a last assistant turn is begun, and the model goes on with it.
+        has_reference = "answer" in cells or "messages" in cells or not reading.is_chat
+        last = chat[-1] if has_reference and chat and chat[-1]["role"] == "assistant" else None
+        reference = last if last and (last["content"].strip() or "tool_calls" in last) else None
+        # A label judges somebody's answer, and not the ground truth beside it.
+        if reference and not references.is_final(reading.layout.columns.get("answer", "")):
+            reading.judge(chat)
+            if "weight" in reference:
+                raise Dropped("the reference is marked as not to be trained")
+        chat = reading.completed(chat[:-1] if last else chat)
         asked = [turn["content"].strip() for turn in chat if turn["role"] == "user"]
         if not asked or not all(asked):
             raise Dropped("empty question")
-        if chat[-1]["role"] == "assistant":
+        if chat[-1]["role"] == "assistant" and ("messages" in cells or not reading.is_chat):
             raise Dropped("the prompt ends in an answer")
-        if not (reference and (reference["content"].strip() or "tool_calls" in reference)):
-            reference = None
-        elif (column := labels.column_among(reading.layout.unused)) and labels.is_bad(label := reading.record[column]):
-            reading.found.notes.add(f"{column!r} is {label}, and the answer is the reference anyway ({labels.POINTER})")
-        return Prompt(chat, reference, start.tools, start.variables)
+        return Prompt(chat, reference, start.tools, start.variables, accepted)
 
     def texts(self, example: Prompt, found: Findings) -> Texts:
         return Texts(self.clipped([[Rendering(self.template, example, found).prompt()]]))

@@ -31,6 +31,7 @@ class Texts(NamedTuple):
     """In each, every second piece is under the loss."""
     is_raw: bool = False
     label: bool | None = None
+    margin: float | None = None
 
 
 @dataclass
@@ -46,6 +47,7 @@ class Tokens:
     cut: bool
     flags: dict[str, bool] = field(default_factory=dict)
     """The values of the shape's `switches` and `noted` columns."""
+    margin: float | None = None
 
 
 class Shape(Generic[E]):
@@ -63,6 +65,8 @@ class Shape(Generic[E]):
     parts: ClassVar[str] = "turns"
     """What the summary calls the rows, if one example makes several."""
     takes_train_on: ClassVar[bool] = False
+    keeps_text: ClassVar[bool] = False
+    """Whether training needs the text behind each row, so that the table stores it beside the tokens."""
 
     def __init__(self, template: Template, max_length: int, train_on: str) -> None:
         self.template, self.max_length, self.train_on = template, max_length, train_on

@@ -1,0 +1,100 @@
+"""Writes the documents and the choices that belong to a question as text."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from string import ascii_uppercase
+from typing import Any
+
+from fa2_recipes.data.layouts.cells import checked, first, folded, text, unspell
+from fa2_recipes.data.rows import BadRow
+
+# One column for each choice: A, B, C; option_a, option_b; choice1, choice2; opa, opb.
+_CHOICE_COLUMN = re.compile(r"([A-J])|(?i:(?:option|choice|opt?)[\s_-]?([a-j]|\d))")
+_LABEL = re.compile(r"\(?([A-Za-z]|\d{1,2})\)?")
+_LETTERED = re.compile(r"\s*\(?([A-Za-z])\s*[.):]\s*(.*)", re.DOTALL)
+
+
+def choice_label(column: str) -> str:
+    """The label of the choice that a column of this name holds, or ""."""
+    found = _CHOICE_COLUMN.fullmatch(column.strip())
+    return (found[1] or found[2]).upper() if found else ""
+
+
+def choice_columns(names: Sequence[str]) -> tuple[str, ...]:
+    """The columns that each hold one choice, in order. Two bare letters are too few to tell."""
+    found = sorted(filter(choice_label, names), key=choice_label)
+    labels = "".join(map(choice_label, found))
+    are_in_order = any(run.startswith(labels) for run in (ascii_uppercase, "0123456789", "123456789"))
+    return tuple(found) if are_in_order and len(found) > 1 + all(len(name) == 1 for name in found) else ()
+
+
+def unspelled(cell: Any, what: str) -> Any:
+    """The list or the object that a cell spells out, as one of a CSV file must. Any other cell as it is."""
+    if isinstance(cell, str) and re.match(r"\s*[\[{]", cell):
+        # NumPy prints an array of texts without commas, which Python would join into one.
+        for spelled in (re.sub(r"""(?<=[^\s,\[]['"])\s+(?=['"])""", ", ", cell), cell):
+            with suppress(BadRow):
+                if isinstance(value := unspell(spelled, what), list | dict):
+                    return value
+    return cell
+
+
+def document(cell: Any, what: str) -> str:
+    """A text, a list of texts, or objects with a title and a text."""
+    return _joined(checked(cell, what), what)
+
+
+def _joined(value: Any, what: str) -> str:
+    if isinstance(value, dict):
+        fields = folded(value)
+        body = first(fields, "text", "content", "pagecontent", "paragraphtext", "passagetext", "contexts", "body")
+        parts = [fields.get("title"), body] if body else value.values()
+        return "\n".join(filter(None, (_joined(part, what) for part in parts)))
+    if isinstance(value, list):
+        return "\n\n".join(filter(None, (_joined(item, what) for item in value)))
+    return text(value, what).strip()
+
+
+def choices(cell: Any, what: str, question: str) -> str:
+    """One line for each choice, as in "A. oak". It is "" if `question` shows them, or if the cell holds none."""
+    if isinstance(cell := unspelled(cell, what), str):
+        return "" if cell.strip() in question else text(cell, what).strip()
+    labelled = [(text(label, what), text(said, what).strip()) for label, said in _labelled(cell)]
+    shown = [(label, said) for label, said in labelled if said]
+    if all(re.search(rf"\b{re.escape(label)}\W+{re.escape(said)}", question) for label, said in shown):
+        return ""
+    return "\n".join(f"{label}. {said}" for label, said in shown)
+
+
+def _labelled(cell: Any) -> list[tuple[Any, Any]]:
+    """Each choice with its label. The options of a request and the choices of an API's reply give none."""
+    if isinstance(cell, dict):
+        fields = folded(cell)
+        if not isinstance(texts := first(fields, "text", "texts", "choices"), list):
+            keys = {key: _LABEL.fullmatch(choice_label(str(key)) or str(key)) for key in cell}
+            return [(label[1], cell[key]) for key, label in keys.items() if label] if all(keys.values()) else []
+        own = fields.get("label")
+        return (
+            list(zip(own, texts, strict=True)) if isinstance(own, list) and len(own) == len(texts) else _listed(texts)
+        )
+    if not isinstance(cell, list):
+        return []
+    if not all(isinstance(item, dict) for item in cell):
+        return _listed(cell)
+    items = [folded(item) for item in cell]
+    if any(item.keys() & {"message", "finishreason"} for item in items):
+        return []
+    own = [first(item, "label", "key", "letter") for item in items]
+    texts = [next((item[key] for key in ("text", "value", "content") if key in item), item) for item in items]
+    are_labels = len(set(map(str, own))) == len(own) and all(_LABEL.fullmatch(str(label)) for label in own)
+    return list(zip(own, texts, strict=True)) if are_labels else _listed(texts)
+
+
+def _listed(items: list[Any]) -> list[tuple[Any, Any]]:
+    """Letters, or numbers for a list that is longer than the alphabet. Choices that have their letters keep them."""
+    labels = list(ascii_uppercase[: len(items)]) if len(items) <= 26 else list(map(str, range(1, len(items) + 1)))
+    own = [found for item in items if (found := _LETTERED.fullmatch(str(item)))]
+    if [found[1].upper() for found in own] == labels:
+        return [(found[1], found[2]) for found in own]
+    return list(zip(labels, items, strict=True))
