@@ -105,9 +105,10 @@ class Builder:
         for name, (where, word) in self._doubts.items():
             if name not in self._classes:
                 cause = f"{where}: {name!r} is {word[:40]}, which may or may not mark an answer as not to be trained."
-                good = "1" if word in ("-1", "0", "1") else "VALUE"
+                values = ("1", "0") if word in ("-1", "0", "1") else ("VALUE",)
+                flags = " or ".join(f"--good_if {name}={value}" for value in values)
                 fix = (
-                    f"Name the value of the answers to train, as in --good_if {name}={good}. "
+                    f"Name the value of the answers to train: {flags}. "
                     f"If it says nothing about that, give --good_if {name}={labels.ANY}."
                 )
                 raise InputError(cause, fix + f" {labels.POINTER}." * bool(labels.column_among([name])))

@@ -5,9 +5,10 @@ import pyarrow as pa
 
 DEFAULT_FRACTION = 0.05
 DEFAULT_MOST = 500
+_NONE = slice(0)
 
 
-def held_out(questions: np.ndarray, fraction: float | None, seed: int, known: np.ndarray) -> np.ndarray:
+def held_out(questions: np.ndarray, fraction: float | None, seed: int, known: np.ndarray | slice = _NONE) -> np.ndarray:
     """A mask over the rows. It depends on their questions and the seed, not on their order.
 
     `known` marks the rows that the model was trained on before this run. They are taken last.

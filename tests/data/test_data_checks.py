@@ -86,9 +86,9 @@ def test_losing_over_half_needs_a_flag(prepare, refusal):
     assert "All rows" in refusal(empty, allow_most_dropped=True)
 
 
-def test_max_length_is_4096_or_the_models_limit(prepare, refusal, tmp_path):
+def test_max_length_is_the_models_limit(prepare, refusal, tmp_path):
     short = make_model(tmp_path / "short", max_position_embeddings=200)
-    assert [prepare(numbered(1), **flags).summary["max_length"] for flags in ({}, {"model": short})] == [4096, 200]
+    assert [prepare(numbered(1), **flags).summary["max_length"] for flags in ({}, {"model": short})] == [8192, 200]
     assert "200 positions" in refusal(model=short, max_length=201)
 
 
@@ -117,12 +117,12 @@ def test_only_the_automatic_share_is_capped():
     assert [split.held_out(questions, fraction, 0).sum() for fraction in (None, 0.05)] == [500, 1000]
 
 
-def test_overlap_with_eval_data_is_reported(prepare):
+def test_overlap_with_eval_data_is_left_out(prepare):
     Path("held.jsonl").write_text(jsonl(numbered(4, start=8)))
     prepared = prepare(numbered(10), eval_data=("held.jsonl",))
-    assert (len(prepared.train), len(prepared.eval), prepared.summary["overlap"]) == (10, 4, 2)
+    assert (len(prepared.train), len(prepared.eval), prepared.summary["overlap"]) == (10, 2, 2)
     assert "2 of the 4 rows" in prepared.summary["warnings"][0]
-    assert prepared.where(prepared.eval[3]) == "held.jsonl line 4"
+    assert prepared.where(prepared.eval[1]) == "held.jsonl line 4"
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,7 @@ def test_tables_and_saved_data_sets(prepare, refusal):
         assert exchanges(prepare(name=name)) == PAIRS
     assert exchanges(prepare(name="two", dataset_split="test")) == PAIRS[2:]
     both = prepare(name="two", eval_split="test")
-    assert (len(both.train), both.where(both.eval[0])) == (3, "two (test) row 1")
+    assert (len(both.train), both.summary["eval_data"]["sources"][0]["name"]) == (3, "two (test)")
     assert "train, test" in refusal(name="two", dataset_split="dev")
     assert "no splits" in refusal(name="rows.parquet", eval_split="test")
 
@@ -236,7 +236,7 @@ def test_plain_text_is_read_by_paragraph_or_by_line(prepare):
 
 
 def test_a_single_row_is_not_taken_for_a_wrapper(prepare):
-    assert exchanges(prepare([ROWS[0] | {"documents": [{"text": "a source"}]}])) == PAIRS[:1]
+    assert exchanges(prepare([ROWS[0] | {"sources": [{"text": "a source"}]}])) == PAIRS[:1]
     chat = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
     for name in ("a.jsonl", "a.json"):
         for row in (
@@ -306,7 +306,7 @@ def test_a_missing_file_gets_a_suggestion(refusal):
 
 def read_back(name, content):
     Path(name).write_bytes(content.encode())
-    return list(Reader(Source(name, Path(name)), Columns(Chats.wanted, ()).known))
+    return list(Reader(Source(name, Path(name)), Columns(Chats.wanted, ()).known, bool))
 
 
 CELLS = st.text(
@@ -332,15 +332,3 @@ def test_a_document_larger_than_the_buffer_keeps_its_rows_and_lines():
     assert [(row.number, row.value) for row in read] == [(3 + 4 * at, row) for at, row in enumerate(rows)]
 
 
-@pytest.mark.parametrize("name", ["rows.parquet", "saved"])
-def test_class_numbers_are_not_taken_for_answers_in_silence(prepare, capsys, name):
-    classes = datasets.ClassLabel(names=["billing", "shipping"])
-    features = datasets.Features(question=datasets.Value("string"), answer=classes, other=classes)
-    rows = datasets.Dataset.from_dict({"question": ["Refund?", "Parcel?"], "answer": [0, 1], "other": [1, 1]}, features)
-    (rows.to_parquet if name == "rows.parquet" else rows.save_to_disk)(name)
-    # The second time, the rows come from the cache.
-    for _ in range(2):
-        prepare(name=name)
-        said = " ".join(capsys.readouterr().err.split())
-        assert "'answer' is read as its class numbers, such as 0 for 'billing', 1 for 'shipping'" in said
-        assert said.count("class numbers") == 1

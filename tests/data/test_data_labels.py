@@ -77,7 +77,7 @@ def test_the_smaller_class_is_weighed_up(prepare, good, bad, weights, warning):
     assert [warning in line for line in summary["warnings"]] == [True] * bool(warning)
 
 
-@pytest.mark.parametrize("labels", [(True, False), (1, 0), ("yes", "no"), ("good", "bad")])
+@pytest.mark.parametrize("labels", [(True, False), ("yes", "no"), ("good", "bad")])
 def test_sft_and_dpo_point_to_kto(prepare, refusal, labels):
     assert ["kto learns" in line for line in prepare(rows(*labels)).summary["warnings"]] == [True]
     assert "with kto" in refusal(rows(*labels), task="dpo")

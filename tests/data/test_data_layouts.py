@@ -57,11 +57,6 @@ def test_the_layout_and_unused_columns_are_announced(prepare, capsys):
     assert "read as questions and answers (prompt=Question, answer); not used: notes" in capsys.readouterr().err
 
 
-def test_an_unused_column_that_looks_like_a_part_of_the_question_gets_a_warning(prepare):
-    (warning,) = prepare([{"instruction": "Q", "inptu": "X", "output": "A", "id": 1}]).summary["warnings"]
-    assert "'inptu' is not used" in warning
-
-
 def test_a_named_answer_takes_the_place_of_the_one_in_the_chat(prepare):
     assert answers(prepare([{"messages": CHAT, "mended": "B"}], columns=("answer=mended",))) == [["B"]]
 

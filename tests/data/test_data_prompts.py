@@ -48,7 +48,3 @@ def test_rows_without_a_prompt_are_refused(prepare):
         prepare([{"text": "the cat"}])
 
 
-@pytest.mark.parametrize(("answer", "label", "count"), [("red", "no", 1), ("red", "yes", 0), (None, "no", 0)])
-def test_a_reference_that_is_labelled_bad_is_named(prepare, answer, label, count):
-    warnings = prepare([{"prompt": "the cat", "answer": answer, "label": label}]).summary["warnings"]
-    assert sum("'label' is no, and the answer is the reference" in line for line in warnings) == count

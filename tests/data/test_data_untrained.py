@@ -47,14 +47,27 @@ def test_a_masked_last_answer_is_left_out(prepare):
 def test_a_list_beside_the_messages_masks_them_one_by_one(prepare):
     rows = [chat() | {"loss_mask": [0, 0, 0, 1]}, chat() | {"train": [False, True]}, chat() | {"masked": [1, 0]}]
     assert answers(prepare(rows)) == [["Second"]] * 3
-    assert "has no effect" in prepare([chat() | {"loss_mask": [0, 1, 1]}]).summary["warnings"][0]
 
 
-@pytest.mark.parametrize(("key", "value"), [("loss_weight", 0.5), ("mask", 1), ("train", "later")])
-def test_a_value_that_does_not_decide_is_reported(prepare, key, value):
-    prepared = prepare([chat(**{key: value})])
-    assert answers(prepared) == [["First", "Second"]]
-    assert "neither true nor false" in prepared.summary["warnings"][0]
+@pytest.mark.parametrize(("key", "value"), [("loss_weight", 0.5), ("train", "later"), ("skip_in_training", True)])
+def test_a_value_that_does_not_decide_is_refused(prepare, refusal, key, value):
+    assert f"--good_if {key}=any" in refusal([chat(**{key: value})])
+    assert answers(prepare(good_if=(f"{key}=any",))) == [["First", "Second"]]
+
+
+def test_a_list_of_another_length_is_refused(refusal):
+    assert "has 3 values" in refusal([chat() | {"loss_mask": [0, 1, 1]}])
+
+
+@pytest.mark.parametrize("rows", [[chat(mask=0), chat(mask=1)], [chat() | {"mask": [at, 1]} for at in (0, 1)]])
+def test_a_mask_of_0_and_1_means_what_the_flag_says(prepare, refusal, rows):
+    assert "--good_if mask=1 or --good_if mask=0" in refusal(rows, skip_bad_rows=True)
+    assert answers(prepare(good_if=("mask=1",))) == [["Second"], ["First", "Second"]]
+    assert answers(prepare(good_if=("mask=0",)))[0][0] == "First"
+
+
+def test_a_turn_with_a_thumb_down_is_only_context(prepare):
+    assert answers(prepare([chat(label="bad"), chat(feedback="thumbs_down")])) == [["Second"]] * 2
 
 
 @pytest.mark.parametrize(
@@ -72,14 +85,10 @@ def test_a_thumbs_down_row_is_dropped_and_counted(prepare, name, content):
     assert [entry["count"] for entry in prepared.summary["dropped"].values()] == [1]
 
 
-def test_a_label_that_may_be_a_class_or_is_the_answer_drops_nothing(prepare):
-    numbered = prepare([{"prompt": "Q", "completion": "A", "label": 0}])
-    assert answers(numbered) == [["A"]] and "may be a class" in numbered.summary["warnings"][0]
+def test_a_label_that_is_the_answer_drops_nothing(prepare):
     assert answers(prepare([{"prompt": "Q", "label": False}], columns=("answer=label",))) == [["false"]]
 
 
 def test_unknown_message_keys_are_listed(prepare, capsys):
-    prepared = prepare([chat(rating=5, skip_in_training=True)])
-    assert prepared.summary["sources"][0]["unused_keys"] == ["rating", "skip_in_training"]
+    assert prepare([chat(rating=5)]).summary["sources"][0]["unused_keys"] == ["rating"]
     assert "rating (in messages)" in " ".join(capsys.readouterr().err.split())
-    assert ["'skip_in_training' is not used" in warning for warning in prepared.summary["warnings"]] == [True]

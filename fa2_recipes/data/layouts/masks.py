@@ -21,28 +21,28 @@ _ABOUT_LOSS = re.compile("loss|mask|train|weight|skip|exclu|target")
 _SWITCH = ("-1", "0", "1")
 
 
-def is_masked(fields: dict[str, Any], what: str, found: Findings) -> bool:
-    """Whether a message, or a part of one, is to stay out of the loss. `fields` has folded keys."""
-    return any([_masks(key, value, what, found) for key, value in fields.items()])
+def is_masked(item: dict[str, Any], what: str, found: Findings) -> bool:
+    """Whether a message, or a part of one, is to stay out of the loss."""
+    return sum(_masks(str(name), value, what, found) for name, value in item.items() if value is not None) > 0
 
 
-def _masks(key: str, value: Any, what: str, found: Findings) -> bool:
-    if key in found.good_if:
+def _masks(name: str, value: Any, what: str, found: Findings) -> bool:
+    if (key := fold(name)) in found.good_if:
         return labels.is_ruled_bad(key, value, found)
     if key not in KEYS:
         if _ABOUT_LOSS.search(key) and labels.meaning(value) is not None:
-            found.doubts[key] = labels.word(value)
+            found.doubts[name] = labels.word(value)
         return False
     # Some tools write 1 in a mask for what is trained, and others for what is not.
     if (word := labels.word(value)) in _SWITCH and (key == "mask" or (key in _OPEN and word == "-1")):
-        found.doubts[key] = word
+        found.doubts[name] = word
         return False
     if (meaning := labels.meaning(value)) is not None:
         return meaning == (key in _MASKED)
     if word and key not in _OPEN:
-        fix = f"Give 0 to leave a turn out of the loss, or 1. --good_if {key}=any trains every turn alike."
-        raise BadRow(f"{what} has the {key} {str(value)[:40]}, which is neither true nor false", fix)
-    found.unused_keys.append(key)
+        fix = f"Give 0 to leave a turn out of the loss, or 1. --good_if {name}=any trains every turn alike."
+        raise BadRow(f"{what} has the {name} {str(value)[:40]}, which is neither true nor false", fix)
+    found.unused_keys.append(name)
     return False
 
 
@@ -80,5 +80,5 @@ def apply_list(column: str, values: list[Any], chat: list[Message], found: Findi
         cause = f"{column!r} has {len(values):,} values, and the chat has {len(chat):,} messages"
         raise BadRow(cause, f"Give one for each message or each answer. --good_if {column}=any passes it over.")
     for turn, value in zip(turns, values, strict=True):
-        if turn["role"] == "assistant" and value is not None and _masks(key, value, repr(column), found):
+        if turn["role"] == "assistant" and value is not None and _masks(column, value, repr(column), found):
             turn["weight"] = 0

@@ -91,8 +91,10 @@ def _add(chat: list[Message], item: Any, what: str, found: Findings) -> None:
         results = parts.read(message, content, what, found)
     else:
         message["content"] = text(content, what)
-    _add_extras(message, fields, calls, what, found)
+    _add_extras(message, fields, calls, what)
     if role == "assistant":
+        if masks.is_masked(item, what, found):
+            message["weight"] = 0
         _append(chat, message, continues=kind in parts.CALL)
         chat += results
     else:  # Anthropic, Bedrock and Vertex send tool results as parts of a user's message.
@@ -122,7 +124,7 @@ def _with_roles(item: dict[str, Any], fields: dict[str, Any], what: str) -> list
     return turns
 
 
-def _add_extras(message: Message, fields: dict[str, Any], calls: Any, what: str, found: Findings) -> None:
+def _add_extras(message: Message, fields: dict[str, Any], calls: Any, what: str) -> None:
     for key, name in (("name", "name"), ("toolcallid", "tool_call_id")):
         if value := text(fields.get(key), what):
             message[name] = value
@@ -133,8 +135,6 @@ def _add_extras(message: Message, fields: dict[str, Any], calls: Any, what: str,
         message["reasoning_content"] = reasoning
     if calls:
         message["tool_calls"] = tools.calls(calls, what)
-    if masks.is_masked(fields, what, found):
-        message["weight"] = 0
 
 
 def _append(chat: list[Message], message: Message, continues: bool = False) -> None:

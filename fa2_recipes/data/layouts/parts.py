@@ -43,7 +43,7 @@ def read(message: Message, parts: list[Any], what: str, found: Findings) -> list
         elif kind not in _UNREADABLE:
             name = str(fields.get("type") or ", ".join(map(str, part)))
             raise BadRow(f"{what} has a part of type {name[:40]!r} and no text in it", "Keep only text parts.")
-        if message["role"] == "assistant" and masks.is_masked(fields, what, found):
+        if message["role"] == "assistant" and isinstance(part, dict) and masks.is_masked(part, what, found):
             message["weight"] = 0
             found.corrections.add(corrections.MASKS)
             found.notes.add("a part of an answer is marked as not to be trained, so that whole answer is not")
