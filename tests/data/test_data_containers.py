@@ -330,5 +330,3 @@ def test_a_document_larger_than_the_buffer_keeps_its_rows_and_lines():
     rows = [{"question": "é" * (at % 97), "answer": at * 1001} for at in range(6000)]
     read = read_back("a.json", json.dumps({"data": rows}, indent=1))
     assert [(row.number, row.value) for row in read] == [(3 + 4 * at, row) for at, row in enumerate(rows)]
-
-

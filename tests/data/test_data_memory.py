@@ -55,7 +55,7 @@ def test_a_frame_that_is_changed_in_place_is_read_again(prepare):
 
 def test_paths_and_rows_mix_and_a_bad_row_is_placed(prepare, refusal):
     prepare(ROWS[2:])
-    prepared = prepare(data=[Path("rows.jsonl"), ROWS[:1]], eval_data=ROWS[1:2])
+    prepared = prepare(data=[Path("rows.jsonl"), ROWS[:1]], eval_data=[{"prompt": "New", "answer": "C"}])
     assert (answers(prepared), len(prepared.eval)) == ([["007"], ["B"]], 1)
     assert "<list of 2 rows> row 2: " in refusal(data=[ROWS[2], {"prompt": "Q"}])
     assert "list(stream)" in refusal(data=iter(ROWS))

@@ -11,6 +11,7 @@ from typing import Any
 
 import datasets
 
+from fa2_recipes import hub_errors
 from fa2_recipes.config.data import InMemory
 from fa2_recipes.data import cache_folder
 from fa2_recipes.errors import InputError, did_you_mean, first_line
@@ -172,7 +173,8 @@ def _configured(folder: Path, configuration: str, split: Split) -> Source:
 
 def _loaded(name: str, configuration: str | None, split: Split, cache: str | None = None) -> Source:
     try:
-        splits = datasets.load_dataset(name, configuration, cache_dir=cache, keep_in_memory=False)
+        with hub_errors.explaining(name):
+            splits = datasets.load_dataset(name, configuration, cache_dir=cache, keep_in_memory=False)
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
         detail = " ".join(str(error.__cause__ or error).split("\n")[:2])
         fix = "Check the name, --dataset_config and the network. For a private or gated one, run `hf auth login`."
