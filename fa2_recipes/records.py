@@ -6,8 +6,9 @@ import os
 import platform
 import re
 import zlib
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -62,7 +63,9 @@ def began_in_format_1(record: dict[str, Any]) -> bool:
 
 
 def write_run(folder: Path, record: dict[str, Any]) -> None:
-    write_whole(folder / RUN, json.dumps(_strict(record), indent=2, default=str) + "\n")
+    """The record's `file_mode` is that of its data, and so of the other files that hold text of its rows."""
+    text = json.dumps(_strict(record), indent=2, default=str) + "\n"
+    write_whole(folder / RUN, text, record.get("file_mode", 0o666))
 
 
 def read_uploads(folder: Path) -> dict[str, dict[str, str | None]]:
@@ -132,15 +135,36 @@ def make_readable(path: Path) -> None:
         path.chmod(0o666 & ~umask)
 
 
-def write_whole(path: Path, text: str) -> None:
-    """After a crash or on a full disk, `path` has its old content or all of the new one."""
+def write_whole(path: Path, text: str, mode: int = 0o666) -> None:
+    """Writes `text` as `replacing` does."""
+    with replacing(path, mode) as partial:
+        partial.write_text(text, encoding="utf-8", errors="surrogateescape")
+
+
+@contextmanager
+def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
+    """Yields the file to write. After a crash or on a full disk, `path` has its old content or all of the new one.
+
+    It may hold text of a run's rows, so it is no more readable than `mode`, the old file, or the run.json beside it.
+    """
     partial = path.with_name(f".{path.name}.partial")
     try:
-        partial.write_text(text, encoding="utf-8", errors="surrogateescape")
+        partial.unlink(missing_ok=True)
+        partial.touch(mode & shared_mode(path, path.with_name(RUN)))
+        yield partial
         flush(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def shared_mode(*paths: Path) -> int:
+    """The widest mode that lets nobody read who cannot read all of `paths` that exist."""
+    mode = 0o666
+    for path in paths:
+        with suppress(FileNotFoundError):
+            mode &= path.stat().st_mode | 0o600
+    return mode
 
 
 def flush(path: Path) -> None:

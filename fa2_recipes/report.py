@@ -28,7 +28,7 @@ class Config:
 
 def main(config: Config) -> None:
     from fa2_recipes import records
-    from fa2_recipes.reporting import findings, history, page
+    from fa2_recipes.reporting import findings, history, page, scores
 
     runs = history.read_all([Path(name).expanduser() for name in config.run])
     own = runs[0].folder / page.NAME
@@ -37,7 +37,8 @@ def main(config: Config) -> None:
         is_free = output == own or not output.exists() or page.is_report(output)
         require(is_free, f"{output} exists, and is not a report.", "Give another --output.")
         output.parent.mkdir(parents=True, exist_ok=True)
-        records.write_whole(output, page.render(runs))
+        shown = (run.folder / name for run in runs for name in (records.RUN, scores.SCORES))
+        records.write_whole(output, page.render(runs), records.shared_mode(*shown))
     except OSError as error:
         raise InputError(f"Cannot write {output}: {error.strerror}.", "Give another --output.") from error
     for run in runs:

@@ -1,12 +1,15 @@
 """Reward modelling: a score head learns to rank the chosen answer of a pair above the rejected one."""
 
+import numpy as np
 import torch
 import trl
+from datasets import Dataset
 from torch import Tensor, nn
 
 from fa2_recipes.batching.rows import Row
 from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.config.objective import Objective
+from fa2_recipes.errors import InputError
 from fa2_recipes.execution.runner import Scores
 from fa2_recipes.objectives.weighting import weighted
 from fa2_recipes.training.loop import Step
@@ -16,9 +19,17 @@ OBJECTIVE = Objective("reward", rows="dpo", head="score")
 
 
 class RewardTrainer(TrlLoop, trl.RewardTrainer):
-    """TRL's RewardTrainer on the same pairs as DPO."""
+    """TRL's RewardTrainer on the same pairs as DPO. A pair's `margin` is how far apart its scores should be."""
 
     objective = OBJECTIVE
+
+    def start(self) -> None:
+        for rows in (self.train_dataset, self.eval_dataset):
+            if isinstance(rows, Dataset) and "margin" in rows.column_names:
+                for at in np.flatnonzero(~np.isfinite(rows.with_format("numpy")["margin"][:]))[:1]:
+                    cause = f"The margin of the pair on line {rows[int(at)].get('line', at + 1)} is not a number."
+                    raise InputError(cause, "Write it as 0.5, or do without margins with --columns margin=none.")
+        super().start()
 
     def padded_scores(self, model: nn.Module, rows: list[Row]) -> Scores:
         pairs = [{"chosen_ids": row.sequences[0].ids, "rejected_ids": row.sequences[1].ids} for row in rows]
@@ -26,5 +37,8 @@ class RewardTrainer(TrlLoop, trl.RewardTrainer):
 
     def share_of_loss(self, model: nn.Module, step: Step, batch: MicroBatch) -> tuple[Tensor, dict[str, float]]:
         scores = self.scores(model, batch)
-        loss, metrics = self.trl_loss({"logits": scores["logits"]}, {"attention_mask": torch.zeros(1)})
+        inputs = {"attention_mask": torch.zeros(1)}
+        if "margin" in batch.rows[0].fields:
+            inputs["margin"] = scores["logits"].new_tensor([row.fields["margin"] for row in batch.rows])
+        loss, metrics = self.trl_loss({"logits": scores["logits"]}, inputs)
         return loss * step.row_share(batch), weighted(self.objective, metrics, step, batch)
