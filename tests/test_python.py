@@ -92,9 +92,9 @@ def test_the_fields_that_a_copy_adds_are_left_alone():
     assert (config.notes, config.sizes, config.beta) == (Path("a.txt"), [1, 2], float("inf"))
 
 
-def test_an_empty_list_is_not_taken_for_the_bundled_sample_silently(capsys):
-    assert sft.Config(model="m", data=[]).data == ()
-    assert "data is an empty list" in capsys.readouterr().err
+def test_an_empty_list_is_not_taken_for_the_bundled_sample():
+    with pytest.raises(InputError, match="data is an empty list"):
+        sft.Config(model="m", data=[])
 
 
 def test_fields_that_are_assigned_later_are_checked_too(flags_for):
