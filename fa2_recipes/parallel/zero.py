@@ -3,6 +3,7 @@
 Through accelerate, DeepSpeed steps inside the last backward pass, before any guard has seen the gradients.
 """
 
+import pickle
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
@@ -88,9 +89,25 @@ class Zero2(Strategy):
     def restore(self, folder: Path, model: nn.Module, optimizer: Any, rename: Rename) -> None:
         if (count := len(list((folder / _TAG).glob("*optim_states.pt")))) != processes.count():
             raise InputError(f"{folder} holds ZeRO shards for {count} processes.", f"Start {count} processes.")
+        for path in (folder / _TAG).rglob("*.pt"):
+            _require_plain_data(path)
         self._zero.engine.load_checkpoint(folder, _TAG, load_module_strict=False)
         # Loading has replaced the groups, through which the scheduler sets the learning rate.
         self._zero.param_groups = self._zero.optimizer.optimizer.param_groups
+
+
+def _require_plain_data(path: Path) -> None:
+    """DeepSpeed unpickles its files, which would run any code that another person has put in them."""
+    from deepspeed.runtime.fp16.loss_scaler import LossScaler
+    from deepspeed.runtime.zero.config import ZeroStageEnum
+    from deepspeed.utils.tensor_fragment import fragment_address
+
+    try:
+        with torch.serialization.safe_globals([LossScaler, ZeroStageEnum, fragment_address]):
+            torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except (pickle.UnpicklingError, RuntimeError) as error:
+        cause = f"{path} holds more than tensors and DeepSpeed's settings, so loading it might run code."
+        raise InputError(cause, "Go on from the checkpoint's weights in a new run, with --adapter or merge.") from error
 
 
 class Zero3(Zero2):

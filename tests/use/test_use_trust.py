@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from jobs import needs_deepspeed
 
 from fa2_recipes import chat, export, merge, records, sft
 from fa2_recipes import eval as evaluate
 from fa2_recipes.errors import InputError
 from fa2_recipes.evaluation import open_run
-from fa2_recipes.parallel import files
+from fa2_recipes.parallel import files, zero
 
 TOKENIZER = """
 from transformers import PreTrainedTokenizerFast
@@ -24,6 +25,16 @@ from .helper import MARK
 class Theirs(PreTrainedTokenizerFast):
     pass
 """
+
+
+class Marking:
+    """Unpickling it makes a file."""
+
+    def __init__(self, mark):
+        self.mark = mark
+
+    def __reduce__(self):
+        return Path.touch, (self.mark,)
 
 
 def edit(path, change):
@@ -90,15 +101,21 @@ def test_code_that_was_not_trusted_is_not_handed_on_and_a_stored_metric_is_not_r
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_the_index_of_a_sharded_checkpoint_runs_no_code(tmp_path):
-    class Marking:
-        def __reduce__(self):
-            return Path.touch, (tmp_path / "ran",)
-
     weight = torch.randn(3, 2)
     dcp.save({f"{files.WEIGHT_PREFIX}head": weight}, checkpoint_id=tmp_path / files.SHARDS, no_dist=True)
     assert torch.equal(files.read_weights(tmp_path)["head"], weight)
-    (tmp_path / files.SHARDS / ".metadata").write_bytes(pickle.dumps(Marking()))
+    (tmp_path / files.SHARDS / ".metadata").write_bytes(pickle.dumps(Marking(tmp_path / "ran")))
     for read in (files.read_weights, lambda folder: files.load_shards({"weights.head": weight}, folder)):
         with pytest.raises(InputError, match="would call pathlib"):
             read(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_the_shards_of_deepspeed_run_no_code(tmp_path):
+    needs_deepspeed("zero2")
+    torch.save({"state": torch.ones(2)}, tmp_path / "plain.pt")
+    zero._require_plain_data(tmp_path / "plain.pt")
+    torch.save({"state": Marking(tmp_path / "ran")}, tmp_path / "theirs.pt")
+    with pytest.raises(InputError, match="might run code"):
+        zero._require_plain_data(tmp_path / "theirs.pt")
     assert not (tmp_path / "ran").exists()
