@@ -11,6 +11,7 @@ from fa2_recipes import cli, console, dpo, grpo, kto
 from fa2_recipes.config import TrainConfig, recipes
 from fa2_recipes.config.model import check_again, require
 from fa2_recipes.config.train import parse_size
+from fa2_recipes.errors import InputError
 
 _CARDS = ("16GiB", "24GiB", "48GiB", "80GiB")
 
@@ -49,7 +50,8 @@ def _recipe(config: Config) -> TrainConfig:
             flags[one.name] = " ".join(value) if one.name == "loss_type" else value
     own = {"task", "processes", *(one.name for one in fields(recipe))}
     if foreign := [f"--{name}" for name in defaults if name not in own and getattr(config, name) != defaults[name]]:
-        console.warn(f"The plan leaves out {', '.join(foreign)}, which {config.task} lacks. Check --task")
+        cause = f"The plan is for {config.task}, which has no {', '.join(foreign)}."
+        raise InputError(cause, "Name the recipe with --task, or leave these flags out.")
     return recipe(**flags)
 
 

@@ -33,7 +33,7 @@ def test_fields_that_are_assigned_later_count(model_of, rows_of, capsys):
         plan.main(config)
 
 
-@pytest.mark.parametrize("task", ["reward", "dpo"])
-def test_it_names_the_flags_that_the_recipe_lacks(model_of, rows_of, capsys, task):
-    plan.main(plan.Config(model=model_of("llama"), data=rows_of("dpo"), task=task, beta=0.3, processes=2))
-    assert ("The plan leaves out --beta, which" in " ".join(capsys.readouterr().err.split())) == (task == "reward")
+@pytest.mark.parametrize("flags", [dict(task="reward", beta=0.3), dict(num_generations=4)], ids=str)
+def test_it_refuses_the_flags_of_another_recipe(flags):
+    with pytest.raises(InputError, match=f"which has no --{list(flags)[-1]}"):
+        plan.main(plan.Config(model="never-loaded", **flags))

@@ -40,13 +40,27 @@ def test_a_copy_of_dpo_is_checked_as_the_packaged_one_is():
         config_class(model="m", beta=float("nan"))
 
 
-def test_a_data_collator_that_packed_rows_do_not_use_is_warned_of(flags_for, monkeypatch, tmp_path, capsys):
-    source = Path(copy_of(sft)).read_text()
-    collator = "data_collator=trl.trainer.sft_trainer.DataCollatorForLanguageModeling(rows.tokenizer.pad_token_id)"
-    (tmp_path / "mine.py").write_text("import trl\n" + source.replace("recipe=config", f"recipe=config, {collator}"))
+def run_with(argument, flags, monkeypatch, tmp_path):
+    """Runs a copy of sft whose trainer gets one more argument."""
+    source = Path(copy_of(sft)).read_text().replace("recipe=config", f"recipe=config, {argument}")
+    (tmp_path / "mine.py").write_text(f"import trl\n{source}")
+    monkeypatch.setattr(sys, "argv", ["mine.py", *tiny.argv(**flags)])
+    runpy.run_path(str(tmp_path / "mine.py"), run_name="__main__")
+    return tiny.Finished(flags["output_dir"])
 
+
+def test_a_recipes_own_data_collator_takes_effect(flags_for, train, monkeypatch, tmp_path):
+    stock = "trl.trainer.sft_trainer.DataCollatorForLanguageModeling(rows.tokenizer.pad_token_id)"
+    blanking = f"data_collator=lambda some: (batch := {stock}(some)) | dict(input_ids=batch['input_ids'] * 0 + 5)"
+    brief, losses = dict(max_steps=1, method="lora", eval_fraction=0), []
     for fast in (True, False):
-        flags = flags_for(sft, f"fast-{fast}", fast=fast, max_steps=1, method="lora", eval_fraction=0)
-        monkeypatch.setattr(sys, "argv", ["mine.py", *tiny.argv(**flags)])
-        runpy.run_path(str(tmp_path / "mine.py"), run_name="__main__")
-        assert ("data_collator has no effect" in capsys.readouterr().err) == fast
+        flags = flags_for(sft, f"fast-{fast}", fast=fast, **brief)
+        losses += run_with(blanking, flags, monkeypatch, tmp_path).series("loss")
+    assert losses[0] == pytest.approx(losses[1], abs=1e-5)
+    assert losses[0] != pytest.approx(train(sft, **brief).series("loss")[0], abs=1e-3)
+
+
+def test_a_formatting_function_is_refused(flags_for, monkeypatch, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run_with("formatting_func=str", flags_for(sft, method="lora"), monkeypatch, tmp_path)
+    assert "formatting_func cannot be applied" in capsys.readouterr().err

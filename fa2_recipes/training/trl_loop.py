@@ -1,5 +1,6 @@
 """Puts a TRL trainer on our step loop. Its losses and metrics stay TRL's own."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -17,12 +18,7 @@ from fa2_recipes.errors import InputError
 from fa2_recipes.execution.runner import Scores
 from fa2_recipes.training.checkpoints import Checkpoints
 
-_NO_LOGITS = "the trainers never hold whole logits"
-_UNUSED = {
-    "compute_metrics": _NO_LOGITS,
-    "preprocess_logits_for_metrics": _NO_LOGITS,
-    "formatting_func": "data.prepare has rendered the rows",
-}
+_NEED_LOGITS = ("compute_metrics", "preprocess_logits_for_metrics")
 # Qwen's and Mixtral's configs weigh the routers' balancing loss by 0.02 at most, and gpt-oss's by 0.9.
 _MOST_BALANCING, _USUAL_BALANCING = 0.1, 0.001
 
@@ -30,11 +26,17 @@ _MOST_BALANCING, _USUAL_BALANCING = 0.1, 0.001
 class TrlLoop(Checkpoints):
     def __init__(self, model: nn.Module, args: Any, *, recipe: TrainConfig, **kwargs: Any) -> None:
         """Takes the arguments of TRL's trainer, the recipe's flags, and rows that `data.prepare` made."""
-        self.recipe, self.strategy = recipe, parallel.named(recipe.strategy)
-        self._has_own_collator = kwargs.get("data_collator") is not None
-        for name, reason in _UNUSED.items():
+        if kwargs.get("formatting_func") is not None:
+            cause = "formatting_func cannot be applied, because data.prepare has rendered the rows."
+            raise InputError(cause, "Format the rows before data.prepare, or give --chat_template.")
+        if kwargs.get("data_collator") is not None and recipe.fast:
+            console.say("collator", "the recipe's data_collator needs padded rows, so this runs as with --fast false")
+            recipe = copy.copy(recipe)
+            recipe.fast = False
+        for name in _NEED_LOGITS:
             if kwargs.get(name) is not None:
-                console.warn(f"{name} has no effect, because {reason}")
+                console.warn(f"{name} has no effect, because the trainers never hold whole logits")
+        self.recipe, self.strategy = recipe, parallel.named(recipe.strategy)
         # With several GPUs in sight, one process would wrap the model in DataParallel, which TRL refuses.
         args._n_gpu = min(args.n_gpu, 1)
         config = architecture.base_of(model).config.get_text_config()
@@ -53,12 +55,6 @@ class TrlLoop(Checkpoints):
                 for name, value in list(vars(module).items()):
                     if isinstance(value, float) and name.endswith(("dropout", "pdrop", "layerdrop")):
                         setattr(module, name, 0.0)
-
-    def start(self) -> None:
-        if not self._is_started:
-            super().start()
-            if self._has_own_collator and self.engine.packed:
-                console.warn("data_collator has no effect, because the rows are packed. --fast false uses it.")
 
     def _weigh_balancing(self) -> None:
         """TRL takes the weight in the model's config, though that can make this term larger than the objective."""
