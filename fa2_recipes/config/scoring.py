@@ -7,6 +7,8 @@ from fa2_recipes.config import groups
 from fa2_recipes.config.model import ModelConfig, require
 
 BUILT_IN = ("exact_match", "contains", "number", "math", "choice", "json", "tool_call")
+LEAST_NEW_TOKENS = 256
+"""The least default of --max_new_tokens, and the fixed one of earlier releases."""
 
 
 def score_name(given: str) -> str:
@@ -21,8 +23,8 @@ class ScoringFlags(ModelConfig):
     metric: tuple[str, ...] = ()
     """Scores generated answers at each evaluation: exact_match, contains, number, math, choice, json, tool_call,
     the folder of a reward run, or FILE.py:FUNCTION."""
-    max_new_tokens: int = 256
-    """The most tokens in an answer that --metric scores."""
+    max_new_tokens: int | None = None
+    """The most tokens in an answer that --metric scores. Default: room for the longest reference, and 256 or more."""
     load_best_model_at_end: bool | None = None
     """Save the weights of the best evaluation, not the last ones. Default: only with --early_stopping_patience."""
     metric_for_best_model: str | None = None

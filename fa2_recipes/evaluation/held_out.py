@@ -1,16 +1,24 @@
 """The rows that `eval` scores: those that the run held out, or those of other data."""
 
-import io
-from contextlib import redirect_stderr
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from fa2_recipes import console, data
 from fa2_recipes.config.model import require
-from fa2_recipes.config.recipes import RECIPES
+from fa2_recipes.data import summary
+from fa2_recipes.data.rows import Prompt
+from fa2_recipes.data.table import prompt_keys
 from fa2_recipes.errors import InputError
-from fa2_recipes.evaluation import kept
+from fa2_recipes.evaluation import kept, training_rows
+from fa2_recipes.evaluation.metrics.metric import Metric
+from fa2_recipes.evaluation.training_rows import prepared_again
 from fa2_recipes.inference.saved import SavedModel
+
+KEY = "prompt_key"
+"""The column of a run's held-out rows that has the hash of each prompt."""
 
 _OTHER = "Name rows to evaluate on with --data."
 _HELD_OUT = "the rows that the run held out"
@@ -24,54 +32,105 @@ class Rows:
     source: str
     as_in_training: bool | None
     """Whether these are the very tokens that the run held out. None for other data."""
+    trained_rows: list[bool]
+    trained_questions: list[bool]
+    """Of each row and each question, whether the model was trained on its prompt."""
+    file_mode: int = 0o666
+    """The widest mode for a file that holds their text."""
 
 
-def of_run(run: SavedModel) -> Rows:
+def of_run(run: SavedModel, metrics: Sequence[Metric]) -> Rows:
     """The run's own copy. A run from before there were such copies reads its data again."""
     if run.run_folder is None:
         raise InputError(f"{run.name} is an adapter from elsewhere, so it has no held-out rows.", _OTHER)
     require(bool(run.record["data"].get("eval")), f"The run in {run.run_folder} held out no rows.", _OTHER)
     if kept.TOKENS in run.record["files"]:
         if found := kept.read(run.run_folder):
-            return Rows(*found, _HELD_OUT, as_in_training=True)
+            return _of_copy(run, *found, metrics)
         console.warn(f"{' or '.join(kept.FILES)} is gone or damaged, so the run's data is read again")
     data.load_tokenizer(run.data_config())  # So that what fails below is the data, and not the model.
     try:
-        prepared = _prepare(run)
+        prepared = prepared_again(run)
     except InputError as error:
         cause = f"The run's own data cannot be read any more. {error.cause}"
         raise InputError(cause, f"Put it back. {_OTHER}") from error
     if prepared.eval is None:
         raise InputError("The run's data has changed, and none of its rows is held out now.", _OTHER)
     same = prepared.fingerprint == run.record["data"].get("fingerprint")
-    if not same and (corrected := prepared.corrections(run.record["data"])):
-        console.warn(f"The rows are not tokenized as in the run, and some may have been trained on: {corrected}")
-    elif not same:
-        console.warn("The data has changed since the run, so some of the rows held out now may have been trained on")
-    return _rows(prepared, prepared.eval, _HELD_OUT if same else "a held-out share of the run's changed data", same)
+    if not same:
+        why = prepared.corrections(run.record["data"]) or "its data has changed"
+        console.warn(f"These may not be the rows that the run held out, since {why}")
+    # Without the run's own hashes, no row of changed data can be told from a training row.
+    is_known = same or (run.run_folder / training_rows.FILE).exists()
+    changed = "a share of the run's changed data" + ", which may have been trained on" * (not is_known)
+    return _rows(run, prepared, prepared.eval, _HELD_OUT if same else changed, same)
 
 
-def of_data(run: SavedModel, names: Any, split: str | None, columns: Any, encoding: str | None) -> Rows:
-    """All rows of `names`, which is anything that a recipe's --data takes."""
-    flags = {"data": names, "dataset_split": split, "data_weights": (), "encoding": encoding}
+def of_data(run: SavedModel, names: Any, **reading: Any) -> Rows:
+    """All rows of `names`, which is anything that a recipe's --data takes.
+
+    `reading` may give `dataset_split`, `encoding`, `columns` and `good_if`. The last two default to the run's.
+    """
+    flags = {"data": names, "dataset_split": None, "data_weights": (), "encoding": None}
     flags |= {"eval_data": (), "eval_split": None, "eval_fraction": 0}
     if isinstance(names, tuple) and list(names) == run.flags.get("data"):
-        flags["encoding"] = encoding or run.flags.get("encoding")
+        flags["encoding"] = run.flags.get("encoding")
     else:
         flags["dataset_config"] = None
-    if columns is not None:
-        flags["columns"] = columns
-    prepared = _prepare(run, **flags)
+    prepared = prepared_again(run, **flags | {name: value for name, value in reading.items() if value is not None})
     for warning in prepared.summary["warnings"]:
         console.warn(warning)
-    return _rows(prepared, prepared.kept, ", ".join(source["name"] for source in prepared.summary["sources"]), None)
+    return _rows(run, prepared, prepared.kept, ", ".join(one["name"] for one in prepared.summary["sources"]), None)
 
 
-def _prepare(run: SavedModel, **changes: Any) -> data.Prepared:
-    # Its messages are about rows to train on.
-    with redirect_stderr(io.StringIO()):
-        return data.prepare(run.data_config(**changes), RECIPES[run.task].rows)
+def _of_copy(
+    run: SavedModel, rows: list[dict[str, Any]], questions: list[data.Question], metrics: Sequence[Metric]
+) -> Rows:
+    withheld = {name for one in questions for name in one.withheld if any(metric.reads(name) for metric in metrics)}
+    if withheld:
+        try:
+            prepared = prepared_again(run)
+            require(prepared.fingerprint == run.record["data"].get("fingerprint"), "It has changed.", "")
+        except InputError as error:
+            cause = f"--metric can ask for {', '.join(sorted(withheld))}, which only the run's data has. {error.cause}"
+            raise InputError(cause, f"Put it back, or let the function take only what it needs. {_OTHER}") from error
+        return _rows(run, prepared, prepared.eval, _HELD_OUT, as_in_training=True)
+    places = _places(run.record["data"], rows)
+    if KEY in rows[0]:
+        keys = [row.pop(KEY) for row in rows]
+    else:
+        asked = {one.where: prompt_keys(Prompt(one.messages, None))[-1] for one in questions}
+        keys = [asked.get(place, 0) for place in places]
+    trained = _trained(run, np.array(keys, np.uint64), places, questions, may_overlap=_may_overlap(run))
+    return Rows(rows, questions, _HELD_OUT, True, *trained)
 
 
-def _rows(prepared: data.Prepared, rows: Any, source: str, as_in_training: bool | None) -> Rows:
-    return Rows(list(rows), [kept.portable(one) for one in prepared.questions(rows)], source, as_in_training)
+def _may_overlap(run: SavedModel) -> bool:
+    """Whether a run's held-out rows can be training rows: its own, or those of the run that it went on from."""
+    is_stored = training_rows.FILE in run.record["files"]
+    return bool(is_stored or run.record["data"].get("overlap") or run.flags.get("adapter"))
+
+
+def _rows(run: SavedModel, prepared: data.Prepared, rows: Any, source: str, as_in_training: bool | None) -> Rows:
+    listed, questions = list(rows), [kept.portable(one) for one in prepared.questions(rows)]
+    trained = _trained(run, prepared.keys(rows), _places(prepared.summary, listed), questions, may_overlap=True)
+    return Rows(listed, questions, source, as_in_training, *trained, prepared.file_mode(run.run_folder or run.folder))
+
+
+def _places(record: dict[str, Any], rows: list[dict[str, Any]]) -> list[str]:
+    """Where each row comes from, as its question says it. A copied recipe's own rows do not tell."""
+    every = record["sources"] + (record.get("eval_data") or {}).get("sources", [])
+    return [summary.place(every[row["source"]], row["line"]) if "line" in row else "" for row in rows]
+
+
+def _trained(
+    run: SavedModel, keys: np.ndarray, places: list[str], questions: list[data.Question], may_overlap: bool
+) -> tuple[list[bool], list[bool]]:
+    known = training_rows.read(run) if may_overlap else keys[:0]
+    if known is None:
+        why = "the run's own data cannot be read" if run.run_folder else "the adapter does not record them"
+        console.say("data", f"training rows cannot be told from the others: {why}")
+    rows = np.isin(keys, keys[:0] if known is None else known).tolist()
+    # A question is the last of the rows that its record makes.
+    by_place = dict(zip(places, rows, strict=True))
+    return rows, [by_place.get(question.where, False) for question in questions]

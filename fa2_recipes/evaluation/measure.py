@@ -1,63 +1,106 @@
 """Measures a run's model beside its base, and beside the adapter that it went on from."""
 
 from collections.abc import Sequence
+from itertools import compress
 from statistics import fmean
 from typing import Any
 
-from fa2_recipes import console
+from fa2_recipes import console, meter
 from fa2_recipes.config import reference_free
-from fa2_recipes.evaluation import intervals
+from fa2_recipes.evaluation import intervals, limits
 from fa2_recipes.evaluation.figures import scorer_of
-from fa2_recipes.evaluation.figures.scorer import Figures
+from fa2_recipes.evaluation.figures.scorer import Figures, Scorer
 from fa2_recipes.evaluation.grading import Graded, Grader
 from fa2_recipes.evaluation.held_out import Rows
 from fa2_recipes.evaluation.metrics.metric import Metric
-from fa2_recipes.inference.generation import generate, positions, progress_bar
+from fa2_recipes.inference.generation import Answer, generate, positions
 from fa2_recipes.inference.variants import BASE, START, TUNED, Variants
 
 
 def evaluate(
-    variants: Variants, held: Rows, metrics: Sequence[Metric], answers: int, max_new_tokens: int
+    variants: Variants, held: Rows, metrics: Sequence[Metric], answers: int, max_new_tokens: int | None
 ) -> dict[str, Any]:
-    """The object that `eval --json` prints. With `metrics` every row is answered, and else the first `answers`."""
-    run, tokenizer, questions = variants.run, variants.tokenizer, held.questions
-    if not metrics:
-        fitting = {tuple(one.prompt_ids): one for one in questions if len(one.prompt_ids) < positions(variants.model)}
-        questions = [] if run.is_reward_model else list(fitting.values())[:answers]
-    grader = Grader(tokenizer, questions, metrics)
-    if metrics:
-        grader.warn_of_limits(max_new_tokens, positions(variants.model), run.flags.get("max_completion_length") or 0)
+    """The object that `eval --json` prints. With `metrics` every row is answered, and else the first `answers`.
 
-    figures: dict[str, Figures] = {}
-    graded: dict[str, Graded] = {}
+    Rows that the model was trained on get figures of their own, under `training_rows`, unless there are no others.
+    """
+    run, tokenizer = variants.run, variants.tokenizer
+    sides = sorted(set(held.trained_rows))
+    asked = _asked(variants, held, None if metrics else answers, sides[0])
+    grader = Grader(tokenizer, [held.questions[at] for at in asked], metrics)
+    sampled = run.flags.get("max_completion_length") or 0
+    limit = limits.choose(max_new_tokens, grader.questions, sampled) if asked else 0
+
     free_loss = run.record["results"].get("objective") if run.record else None
     free_loss = free_loss if free_loss in reference_free.LOSSES else None
-    scorer = scorer_of(run.task, free_loss)(held.rows, tokenizer.pad_token_id, run.flags, free_loss)
+    parts = []
+    for side in sides:
+        rows = list(compress(held.rows, (trained == side for trained in held.trained_rows)))
+        scorer = scorer_of(run.task, free_loss)(rows, tokenizer.pad_token_id, run.flags, free_loss)
+        parts.append(_Part(scorer, grader, [held.trained_questions[at] == side for at in asked]))
+
+    graded: dict[str, Graded] = {}
     for name in [BASE, START, TUNED] if variants.find_start() else [BASE, TUNED]:
         with variants.use(name) as model:
-            figures[name] = scorer.measure(name, model)
-            if not questions:
-                graded[name] = []
-                continue
-            with progress_bar(name, len(grader.prompts)) as progress:
-                written = generate(model, tokenizer, grader.prompts, max_new_tokens, progress=progress)
-        graded[name] = grader.grade(written)
-        figures[name] |= grader.figures(graded[name])
-        figures[name]["ends_by_itself"] = intervals.share([answer.ended for answer in written])
-        figures[name]["answer_tokens"] = {"value": fmean(len(answer.ids) for answer in written)}
+            for part in parts:
+                part.measure(name, model)
+            with meter.showing(name, len(grader.prompts)) as show:
+                written = generate(model, tokenizer, grader.prompts, limit, progress=show) if asked else []
+        graded[name] = grader.grade(written) if asked else []
+        for part in parts:
+            part.add_answers(name, graded[name], dict(zip(map(tuple, grader.prompts), written, strict=True)))
     for metric in metrics:
-        if (scored := figures[TUNED].get(metric.name, {}).get("rows", 0)) < len(questions):
+        if left_out := sum(one["scores"][metric.name] is None for one in graded[TUNED]):
             reason = f"their references do not hold {metric.needs}" if metric.needs else "it gave None"
-            console.warn(f"{metric.name} leaves out {len(questions) - scored:,} of {len(questions):,} rows: {reason}")
+            console.warn(f"{metric.name} leaves out {left_out:,} of {len(asked):,} rows: {reason}")
 
     reference = START if run.flags.get("adapter") else BASE
-    relative = scorer.against(TUNED, reference) if reference in figures else {}
-    figures[TUNED] = relative | figures[TUNED]
-    return {
-        "run": run.name,
-        "task": run.task,
-        "data": {"source": held.source, "rows": len(held.rows), "as_in_training": held.as_in_training},
-        "reference": reference if relative else None,
-        **({"loss_type": free_loss} if free_loss else {}),
-        "models": figures,
-    } | grader.compare(graded)
+    main, *apart = (part.result(reference) for part in parts)
+    about = {"source": held.source, "rows": main.pop("rows"), "as_in_training": held.as_in_training}
+    if sides == [True]:
+        about |= {"source": f"training rows: {held.source}", "trained": True}
+    result = {"run": run.name, "task": run.task, "data": about, **({"loss_type": free_loss} if free_loss else {}), **main}
+    for other in apart:
+        result["answers"] += [row | {"trained": True} for row in other.pop("answers")]
+        result["training_rows"] = {key: other[key] for key in ("rows", "models", "differences", "confusion")}
+    return result
+
+
+def _asked(variants: Variants, held: Rows, most: int | None, trained: bool) -> list[int]:
+    """The places of the questions to answer: all that leave the model room, or the first `most` of one kind."""
+    room = positions(variants.model)
+    fitting = [at for at, question in enumerate(held.questions) if len(question.prompt_ids) < room]
+    if most is None:
+        if count := len(held.questions) - len(fitting):
+            console.warn(f"--metric leaves out {count:,} rows, whose prompts fill the model's {room:,} positions")
+        return fitting
+    distinct = {tuple(held.questions[at].prompt_ids): at for at in fitting if held.trained_questions[at] == trained}
+    return [] if variants.run.is_reward_model else list(distinct.values())[:most]
+
+
+class _Part:
+    """The figures of the training rows, or of the others. `own` says which of the grader's questions are theirs."""
+
+    def __init__(self, scorer: Scorer, grader: Grader, own: list[bool]) -> None:
+        self._scorer, self._grader, self._own = scorer, grader.of_some(own), own
+        self._figures: dict[str, Figures] = {}
+        self._graded: dict[str, Graded] = {}
+
+    def measure(self, name: str, model: Any) -> None:
+        self._figures[name] = self._scorer.measure(name, model)
+
+    def add_answers(self, name: str, graded: Graded, by_prompt: dict[tuple[int, ...], Answer]) -> None:
+        self._graded[name] = list(compress(graded, self._own))
+        if written := [by_prompt[tuple(prompt)] for prompt in self._grader.prompts]:
+            self._figures[name] |= self._grader.figures(self._graded[name]) | {
+                "ends_by_itself": intervals.share([answer.ended for answer in written]),
+                "answer_tokens": {"value": fmean(len(answer.ids) for answer in written)},
+            }
+
+    def result(self, reference: str) -> dict[str, Any]:
+        relative = self._scorer.against(TUNED, reference) if reference in self._figures else {}
+        return {
+            "rows": len(self._scorer.rows),
+            "reference": reference if relative else None,
+            "models": self._figures | {TUNED: relative | self._figures[TUNED]},
+        } | self._grader.compare(self._graded)

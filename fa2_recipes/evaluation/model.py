@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fa2_recipes import data as rendering
+from fa2_recipes import meter
 from fa2_recipes.config.model import require
 from fa2_recipes.config.opening import check_generation
 from fa2_recipes.data.tokens import IGNORED
@@ -45,7 +46,7 @@ class TrainedModel:
         ids = [rendering.prompt_ids(self.tokenizer, chat, tools) for chat in chats]
         self._check_lengths(ids, room=1)
         name = BASE if base else TUNED
-        with self._variants.use(name) as model, generation.progress_bar(name, len(ids)) as progress:
+        with self._variants.use(name) as model, meter.showing(name, len(ids)) as progress:
             answers = generation.generate(model, self.tokenizer, ids, max_new_tokens, temperature, progress=progress)
         return answers[0].text if is_one else [answer.text for answer in answers]
 
@@ -73,21 +74,23 @@ class TrainedModel:
         *,
         metric: metrics.Given | Iterable[metrics.Given] = (),
         columns: Any = None,
-        max_new_tokens: int = 256,
+        max_new_tokens: int | None = None,
     ) -> dict[str, Any]:
         """The object that `eval --json` prints. Nothing is written to the run's folder.
 
         Args:
             data: Anything that a recipe's `data` takes. Default: the run's held-out rows.
-            metric: One or several of: a built-in name, "FILE.py:FUNCTION", or the function itself.
+            metric: One or several of: a built-in name, a reward run's folder, "FILE.py:FUNCTION", or the function itself.
             columns: Names the columns of `data`, as in {"prompt": "ticket"}. Default: as in the run.
-            max_new_tokens: The most tokens in an answer.
+            max_new_tokens: The most tokens in an answer. Default: room for the longest reference, and 256 or more.
         """
         run = self._variants.run
-        check_generation(max_new_tokens)
+        if max_new_tokens is not None:
+            check_generation(max_new_tokens)
         require(data is not None or columns is None, "`columns` describes `data`, which is missing.", "Give `data`.")
-        chosen = metrics.load([metric] if isinstance(metric, str) or callable(metric) else metric, run.task)
-        rows = held_out.of_run(run) if data is None else held_out.of_data(run, data, None, columns, None)
+        given = [metric] if isinstance(metric, str) or callable(metric) else metric
+        chosen = metrics.load(given, run.task, run.trust_remote_code)
+        rows = held_out.of_run(run, chosen) if data is None else held_out.of_data(run, data, columns=columns)
         return measure.evaluate(self._variants, rows, chosen, 0, max_new_tokens)
 
     def _check_lengths(self, sequences: list[list[int]], room: int) -> None:

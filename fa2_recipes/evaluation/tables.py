@@ -16,13 +16,22 @@ _SHOWN_ANSWERS = 3
 def show(result: dict[str, Any]) -> None:
     models, terminal = result["models"], console.terminal(stderr=False)
     scorer = scorer_of(result["task"], result.get("loss_type"))
-    rows = [
-        (label, *(_cell(figures.get(name), form) for figures in models.values()))
-        for name, (label, form) in (scorer.labels | _OF_ANSWERS).items()
-        if name in models["tuned"] and name not in result["metrics"]
-    ]
-    title = f"Rows scored: {result['data']['rows']:,}. Prompts answered: {len(result['answers']):,}."
-    console.table(title, ("", *models), rows, stderr=False)
+
+    def figures(title: str, models: dict[str, Any]) -> list[tuple[str, ...]]:
+        rows = [
+            (label, *(_cell(figures.get(name), form) for figures in models.values()))
+            for name, (label, form) in (scorer.labels | _OF_ANSWERS).items()
+            if name in models["tuned"] and name not in result["metrics"]
+        ]
+        console.table(title, ("", *models), rows, stderr=False)
+        return rows
+
+    if apart := result.get("training_rows"):
+        figures(f"Training rows, scored apart: {apart['rows']:,}.", apart["models"])
+        terminal.print()
+    kind = "Training rows" if result["data"].get("trained") else "Other rows" if apart else "Rows"
+    answered = sum(not row.get("trained") for row in result["answers"])
+    rows = figures(f"{kind} scored: {result['data']['rows']:,}. Prompts answered: {answered:,}.", models)
     notes = ["In brackets: the 95% interval."] if any("(" in cell for row in rows for cell in row[1:]) else []
     if "start" in models:
         notes.append("start is the adapter that the run went on from.")

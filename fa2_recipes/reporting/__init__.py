@@ -1,6 +1,7 @@
 """The report and the model card of a run folder. Needs no torch."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +16,30 @@ def write_report(folder: Path) -> None:
     records.write_whole(folder / page.NAME, page.render(history.read_all([folder])))
 
 
-def add_scores(folder: Path, result: dict[str, Any], record: dict[str, Any]) -> None:
+def add_scores(folder: Path, result: dict[str, Any], record: dict[str, Any], mode: int = 0o666) -> None:
     """Keeps what `eval --metric` measured in the run's folder, and shows it in the report.
 
     `record` is the run as `eval` opened it. If it has been trained again since, the scores are not its own.
+    `mode` is the widest that a file with the text of the rows may have.
     """
     (run,) = history.read_all([folder])
     if run.record != record:
         return
+    result = result | {"step": run.saved_step}
+    new, old = scores.Comparison.model_validate(result), scores.comparison(run)
+    if new.data.trained and old and not old.data.trained:
+        console.say("report", "keeps its scores, since these are only of training rows")
+        return
+    # The old scores are replaced last, and by a step that needs no room on the disk.
+    staged = folder / f".{scores.SCORES}.new"
     try:
-        records.write_whole(folder / scores.SCORES, json.dumps(result | {"step": run.saved_step}))
-        write_report(folder)
+        records.write_whole(staged, json.dumps(result), mode)
+        records.write_whole(folder / page.NAME, page.render([run], new), mode)
+        staged.replace(folder / scores.SCORES)
     except OSError as error:
         console.warn(f"The scores are not added to the report, as {folder} cannot be written: {error.strerror}")
+        with suppress(OSError):
+            staged.unlink()
     else:
         console.say("report", str(folder / page.NAME))
 

@@ -34,6 +34,8 @@ def headline(run: History) -> Facts:
             starts_tied = "rewards/" in metric and not run.free_loss
             ends = points[-1:] if starts_tied or len(points) == 1 else [points[0], points[-1]]
             facts[label] = " → ".join(format(value, form) for _, value in ends)
+            low, high = (dict(run.series(f"{metric}_{end}")).get(ends[-1][0]) for end in ("low", "high"))
+            facts[label] += "" if low is None or high is None else f" ({low:{form}} to {high:{form}})"
     if last := run.series(name := "reward" if run.rewards else "loss"):
         facts |= {f"Last training {name}": f"{last[-1][1]:.4g}", "Steps": f"{last[-1][0]:,}"}
     if run.number("results", "best", "step") is not None:

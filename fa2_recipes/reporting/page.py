@@ -15,7 +15,8 @@ NAME = "report.html"
 _SIGNATURE = b'<meta name="generator" content="fa2_recipes">'
 
 
-def render(runs: Sequence[History]) -> str:
+def render(runs: Sequence[History], new_scores: scores.Comparison | None = None) -> str:
+    """`new_scores` take the place of those in the folder of a single run."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("fa2_recipes.reporting", "."),
         autoescape=True,
@@ -23,7 +24,7 @@ def render(runs: Sequence[History]) -> str:
         lstrip_blocks=True,
         finalize=lambda value: value if isinstance(value, Markup) else console.plain(value),
     )
-    compared = [(run, found) for run in runs if (found := scores.comparison(run))]
+    compared = [(run, found) for run in runs if (found := new_scores or scores.comparison(run))]
     return environment.get_template("report.html.jinja").render(
         runs=runs,
         describe=facts.description,

@@ -53,6 +53,8 @@ class _Row(BaseModel):
     prompt: str
     question: str
     reference: str
+    trained: bool = False
+    """Whether it is among the training rows that are scored apart."""
 
     def of(self, model: str) -> _Answer:
         return self.__pydantic_extra__[model]
@@ -60,6 +62,12 @@ class _Row(BaseModel):
 
 class _Data(BaseModel):
     source: str
+    trained: bool = False
+
+
+class _Apart(BaseModel):
+    models: dict[str, dict[str, _Figure]]
+    differences: dict[str, dict[str, _Figure]]
 
 
 class Comparison(BaseModel):
@@ -71,6 +79,7 @@ class Comparison(BaseModel):
     differences: dict[str, dict[str, _Figure]]
     confusion: dict[str, _Confusion]
     answers: list[_Row]
+    training_rows: _Apart | None = None
     step: int | None = None
 
     @model_validator(mode="after")
@@ -83,28 +92,37 @@ class Comparison(BaseModel):
 
     def tables(self, rows: int = _ROWS) -> list[Table]:
         """The scores, the confusion tables, and up to `rows` of the rows that got better, worse, and neither."""
-        return [table for table in (self._scores(), *self._confusions(), *self._changes(rows)) if table.rows]
+        return [table for table in (*self._scores(), *self._confusions(), *self._changes(rows)) if table.rows]
 
     def samples(self, rows: int) -> Table:
         return self._shown("Answers", self.answers, rows)
 
     def headline(self) -> dict[str, str]:
-        """Each score before and after training."""
-        ends = [*self.models.values()][-2:]
+        """Each score before and after training, with the interval of the second."""
+        *starts, end = [*self.models.values()][-2:]
         return {
-            name: " → ".join(self._text(name, _Figure(value=end[name].value)) for end in ends if name in end)
+            name + " on training rows" * self.data.trained: " → ".join(
+                [self._text(name, _Figure(value=start[name].value)) for start in starts if name in start]
+                + [self._text(name, end[name])]
+            )
             for name in self.metrics
+            if name in end
         }
 
-    def _scores(self) -> Table:
+    def _scores(self) -> Iterator[Table]:
         header = ["", *self.models, *(f"tuned - {name}" for name in self.differences)]
-        rows = [
-            [name]
-            + [self._text(name, figures.get(name)) for figures in self.models.values()]
-            + [self._change(name, figures.get(name)) for figures in self.differences.values()]
-            for name in self.metrics
-        ]
-        return Table(f"Scores of {len(self.answers):,} answers, with 95% intervals", header, rows)
+        for part, is_apart in ((self, False), (self.training_rows, True)):
+            if part is None:
+                continue
+            rows = [
+                [name]
+                + [self._text(name, figures.get(name)) for figures in part.models.values()]
+                + [self._change(name, figures.get(name)) for figures in part.differences.values()]
+                for name in self.metrics
+            ]
+            count = sum(row.trained == is_apart for row in self.answers)
+            kind = " to training rows" * (is_apart or self.data.trained)
+            yield Table(f"Scores of {count:,} answers{kind}, with 95% intervals", header, rows)
 
     def _text(self, metric: str, figure: _Figure | None, sign: str = "") -> str:
         if figure is None:
@@ -133,7 +151,7 @@ class Comparison(BaseModel):
             return
         metric, before = self.metrics[0], [*self.models][-2]
         groups: dict[str, list[_Row]] = {"Got better": [], "Got worse": [], "Still at 0": []}
-        for row in self.answers:
+        for row in (row for row in self.answers if not row.trained):
             old, new = row.of(before).scores.get(metric), row.of("tuned").scores.get(metric)
             if old is not None and new is not None and (old != new or new == 0):
                 groups["Got better" if new > old else "Got worse" if new < old else "Still at 0"].append(row)

@@ -9,6 +9,7 @@ from typing import Any
 from fa2_recipes import identity
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.fields import key_values
+from fa2_recipes.config.scoring import LEAST_NEW_TOKENS
 from fa2_recipes.data import corrections
 from fa2_recipes.runs.settings import ONLY_LOGGING
 
@@ -40,6 +41,7 @@ def changes(earlier: Record, record: Record, config: TrainConfig) -> list[str]:
     free = _MAY_CHANGE | (_LENGTH if planned_steps(record) >= planned_steps(earlier) else set())
     # A word of --trainer_args that has since become a flag sets that flag, and is compared as a word.
     free |= key_values("trainer_args", earlier["config"]["trainer_args"]).keys() - earlier["config"].keys()
+    free |= {"max_new_tokens"} if inherits_limit(earlier, config) else set()
     before = _decisive(earlier["task"], _defaults(config) | OLD_BEHAVIOUR | earlier["config"], free)
     now = _decisive(record["task"], record["config"], free)
     found = [f"{key} was {before.get(key)} and is now {now[key]}" for key in now if before.get(key) != now[key]]
@@ -50,6 +52,11 @@ def changes(earlier: Record, record: Record, config: TrainConfig) -> list[str]:
     if earlier.get("adapter_checksum") != record["adapter_checksum"]:
         found.append("the weights of --adapter differ")
     return found
+
+
+def inherits_limit(earlier: Record, config: TrainConfig) -> bool:
+    """Whether the run began when --max_new_tokens had a fixed default, with which it then goes on."""
+    return config.max_new_tokens is None and earlier["config"].get("max_new_tokens") == LEAST_NEW_TOKENS
 
 
 def has_same_length(earlier: Record, record: Record) -> bool:

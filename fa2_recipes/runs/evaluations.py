@@ -6,15 +6,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fa2_recipes import processes
+from fa2_recipes import hub, processes
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.groups import samples
 from fa2_recipes.config.model import require
 from fa2_recipes.config.recipes import RECIPES
 from fa2_recipes.data import Prepared, Question
-from fa2_recipes.evaluation import kept, metrics
+from fa2_recipes.evaluation import held_out, intervals, kept, limits, metrics, training_rows
 from fa2_recipes.evaluation.grading import Grader
-from fa2_recipes.inference.generation import positions
 from fa2_recipes.reporting import groups, scores
 from fa2_recipes.runs.best import BestStep
 from fa2_recipes.runs.scoring import Scoring
@@ -25,8 +24,8 @@ class Evaluations:
     """It is made before the model is loaded, so that a metric that cannot be used is refused early."""
 
     def __init__(self, config: TrainConfig, task: str, rows: Prepared, folder: Path, signals: Signals) -> None:
-        self._config, self._rows, self._folder = config, rows, folder
-        chosen = metrics.load(config.metric, task if task in RECIPES else rows.summary["task"])
+        self._config, self._rows, self._folder, self._signals = config, rows, folder, signals
+        chosen = metrics.load(config.metric, task if task in RECIPES else rows.summary["task"], config.trust_remote_code)
         self.names = [metric.name for metric in chosen]
         is_missing = config.best_metric in metrics.BUILT_IN and config.best_metric not in self.names
         cause = f"--metric_for_best_model is {config.best_metric}, which the run does not measure."
@@ -42,22 +41,27 @@ class Evaluations:
         ):
             self._questions = [kept.portable(question) for question in rows.questions(rows.eval)]
         self._grader = Grader(rows.tokenizer, self._questions, chosen) if chosen else None
-        self._scoring = Scoring(config, self._grader, folder, signals) if self._grader else None
+        self._scoring: Scoring | None = None
         self.files = [*kept.FILES * (rows.eval is not None), *[scores.ANSWERS] * bool(chosen)]
         """The names of the files with the rows and with the answers to them."""
-        self.files += [groups.FILE] * samples(config)
+        self.files += [training_rows.FILE, *[groups.FILE] * samples(config)]
 
     def check(self, trainer: Any) -> None:
         if self._grader:
             cause = "--metric scores generated answers, and this model writes none."
             require(trainer.objective.head == "tokens", cause, "Leave it out.")
-            limit, sampled = self._config.max_new_tokens, trainer.objective.answer_tokens
-            self._grader.warn_of_limits(limit, positions(trainer.engine.base), sampled)
+            limit = limits.choose(self._config.max_new_tokens, self._grader.questions, trainer.objective.answer_tokens)
+            self._scoring = Scoring(self._config, self._grader, self._folder, self._signals, limit)
 
     def begin(self, step: int | None) -> None:
         """For the first process, once the folder is this run's. `step` is the one that it goes on from."""
-        if self._rows.eval is not None:
-            kept.write(self._folder, self._rows.eval, self._questions)
+        if step is None or not (self._folder / training_rows.FILE).exists():
+            start = self._config.adapter or hub.base_name(self._config)
+            training_rows.write(self._folder, self._rows.trained_prompts, start, self._config.trust_remote_code)
+        if (rows := self._rows.eval) is not None:
+            if "record" in rows.column_names:
+                rows = rows.add_column(held_out.KEY, self._rows.keys(rows), new_fingerprint=held_out.KEY)
+            kept.write(self._folder, rows, self._questions)
         if self._scoring:
             self._scoring.begin(step)
 
@@ -68,7 +72,7 @@ class Evaluations:
         results.pop("best", None)
         results |= {"metrics": self.names, "stopped_early": False}
         trainer.add_callback(best)
-        trainer.more_metrics = (lambda: scoring.measure(trainer)) if scoring else None
+        trainer.more_metrics = lambda: _reward_interval(trainer) | (scoring.measure(trainer) if scoring else {})
         try:
             yield
         finally:
@@ -78,3 +82,10 @@ class Evaluations:
         if scoring:
             step = results["best"]["step"] if "best" in results else trainer.state.global_step
             processes.on_first(lambda: scoring.compare(step))
+
+
+def _reward_interval(trainer: Any) -> dict[str, float]:
+    """The 95% interval of the held-out reward. A prompt counts once, since its answers are not independent."""
+    rewards = trainer.held_out_rewards if trainer.objective.answers else []
+    figure = intervals.score(rewards) if rewards else {}
+    return {f"reward_{end}": figure[end] for end in ("low", "high") if end in figure}

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fa2_recipes import console, processes, records
+from fa2_recipes import console, meter, processes, records
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.errors import GuardError, InputError
 from fa2_recipes.evaluation.grading import Grader
@@ -29,7 +29,9 @@ class _Signalled(Exception):
 class Scoring:
     """Every process must call each method, but `begin` and `compare`, which are for the first."""
 
-    def __init__(self, config: TrainConfig, grader: Grader, folder: Path, signals: Signals) -> None:
+    def __init__(self, config: TrainConfig, grader: Grader, folder: Path, signals: Signals, limit: int) -> None:
+        """`limit` is the most tokens in an answer."""
+        self._limit = limit
         self._config, self._grader, self._folder, self._signals = config, grader, folder, signals
 
     def begin(self, step: int | None) -> None:
@@ -75,7 +77,7 @@ class Scoring:
         prompts = self._grader.prompts if sharded else self._grader.prompts[own]
         trainer.engine.release()
         try:
-            with generation.progress_bar("held out", len(prompts)) as show:
+            with meter.showing("held out", len(prompts)) as show:
                 answers = self._written(trainer, prompts, show, sharded)
         except _Signalled:
             return []
@@ -92,7 +94,7 @@ class Scoring:
             if self._signals.anywhere() if sharded else self._signals.number:
                 raise _Signalled
 
-        model, tokenizer, limit = trainer.model, trainer.processing_class, self._config.max_new_tokens
+        model, tokenizer, limit = trainer.model, trainer.processing_class, self._limit
         with (
             generation.predicting(model, trainer.engine.dtype),
             trainer.strategy.generating(model),
