@@ -58,8 +58,9 @@ def of_run(run: SavedModel, metrics: Sequence[Metric]) -> Rows:
         raise InputError("The run's data has changed, and none of its rows is held out now.", _OTHER)
     same = prepared.fingerprint == run.record["data"].get("fingerprint")
     if not same:
-        why = prepared.corrections(run.record["data"]) or "its data has changed"
-        console.warn(f"These may not be the rows that the run held out, since {why}")
+        corrected = prepared.corrections(run.record["data"])
+        cause = f"The rows are not tokenized as in the run: {corrected}" if corrected else "The data has changed"
+        console.warn(f"{cause}. So these may not be the rows that the run held out")
     # Without the run's own hashes, no row of changed data can be told from a training row.
     is_known = same or (run.run_folder / training_rows.FILE).exists()
     changed = "a share of the run's changed data" + ", which may have been trained on" * (not is_known)
@@ -92,9 +93,13 @@ def _of_copy(
             prepared = prepared_again(run)
             require(prepared.fingerprint == run.record["data"].get("fingerprint"), "It has changed.", "")
         except InputError as error:
-            cause = f"--metric can ask for {', '.join(sorted(withheld))}, which only the run's data has. {error.cause}"
-            raise InputError(cause, f"Put it back, or let the function take only what it needs. {_OTHER}") from error
-        return _rows(run, prepared, prepared.eval, _HELD_OUT, as_in_training=True)
+            lost = f"The run kept no copy of {', '.join(sorted(withheld))}, and its data is not as it was."
+            # A function with **columns can ask for any name, and most ask for none.
+            is_named = any(metric.reads(name) and not metric.reads("") for name in withheld for metric in metrics)
+            require(not is_named, f"{lost} {error.cause}", f"Put it back. {_OTHER}")
+            console.say("data", f"{lost} So --metric gets only the other columns")
+        else:
+            return _rows(run, prepared, prepared.eval, _HELD_OUT, as_in_training=True)
     places = _places(run.record["data"], rows)
     if KEY in rows[0]:
         keys = [row.pop(KEY) for row in rows]

@@ -1,5 +1,6 @@
 """Measures a run's model beside its base, and beside the adapter that it went on from."""
 
+import copy
 from collections.abc import Sequence
 from itertools import compress
 from statistics import fmean
@@ -59,7 +60,13 @@ def evaluate(
     about = {"source": held.source, "rows": main.pop("rows"), "as_in_training": held.as_in_training}
     if sides == [True]:
         about |= {"source": f"training rows: {held.source}", "trained": True}
-    result = {"run": run.name, "task": run.task, "data": about, **({"loss_type": free_loss} if free_loss else {}), **main}
+    result = {
+        "run": run.name,
+        "task": run.task,
+        "data": about,
+        **({"loss_type": free_loss} if free_loss else {}),
+        **main,
+    }
     for other in apart:
         result["answers"] += [row | {"trained": True} for row in other.pop("answers")]
         result["training_rows"] = {key: other[key] for key in ("rows", "models", "differences", "confusion")}
@@ -82,7 +89,12 @@ class _Part:
     """The figures of the training rows, or of the others. `own` says which of the grader's questions are theirs."""
 
     def __init__(self, scorer: Scorer, grader: Grader, own: list[bool]) -> None:
-        self._scorer, self._grader, self._own = scorer, grader.of_some(own), own
+        self._scorer, self._grader, self._own = scorer, copy.copy(grader), own
+        self._grader.questions = list(compress(grader.questions, own))
+        self._grader.references = list(compress(grader.references, own))
+        self._grader.prompts = [
+            list(ids) for ids in dict.fromkeys(tuple(one.prompt_ids) for one in self._grader.questions)
+        ]
         self._figures: dict[str, Figures] = {}
         self._graded: dict[str, Graded] = {}
 

@@ -80,7 +80,7 @@ class TrainedModel:
 
         Args:
             data: Anything that a recipe's `data` takes. Default: the run's held-out rows.
-            metric: One or several of: a built-in name, a reward run's folder, "FILE.py:FUNCTION", or the function itself.
+            metric: One or several of: a built-in name, a reward run's folder, "FILE.py:FUNCTION", or a function.
             columns: Names the columns of `data`, as in {"prompt": "ticket"}. Default: as in the run.
             max_new_tokens: The most tokens in an answer. Default: room for the longest reference, and 256 or more.
         """

@@ -19,15 +19,9 @@ _NONE = np.zeros(0, np.uint64)
 
 def write(folder: Path, prompts: np.ndarray, start: str, trust_remote_code: bool) -> None:
     """Stores a run's own `prompts`, with those of the run in `start`, which is its --adapter or its --model."""
-    partial = folder / f".{FILE}.partial"
-    try:
-        with partial.open("wb") as file:
-            partial.chmod((folder / records.RUN).stat().st_mode)
-            np.save(file, np.union1d(prompts, _of_start(start, trust_remote_code, (folder.resolve(),))))
-        records.flush(partial)
-        partial.replace(folder / FILE)
-    finally:
-        partial.unlink(missing_ok=True)
+    prompts = np.union1d(prompts, _of_start(start, trust_remote_code, (folder.resolve(),)))
+    with records.replacing(folder / FILE) as partial, partial.open("wb") as file:
+        np.save(file, prompts)
 
 
 def read(run: SavedModel, later: tuple[Path, ...] = ()) -> np.ndarray | None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fa2_recipes import hardware
+from fa2_recipes import hardware, meter
 from fa2_recipes.data.tokens import IGNORED
 
 _BATCH_TOKENS = 2048
@@ -17,20 +17,24 @@ _POSITIONS = 256
 def log_probs(model: Any, sequences: Sequence[list[int]], labels: Sequence[list[int]], pad: int) -> list[float]:
     """For each sequence, the sum over its labelled tokens."""
     sums = [0.0] * len(sequences)
-    for indices in _batches(sequences):
-        logits = forward(model, [sequences[index] for index in indices], pad)
-        for row, index in enumerate(indices):
-            targets = torch.tensor(labels[index][1:], device=logits.device)
-            for at in (targets != IGNORED).nonzero()[:, 0].split(_POSITIONS):
-                sums[index] += float(logits[row, at].float().log_softmax(-1).gather(1, targets[at, None]).sum())
+    with meter.showing("scoring", left := len(sequences), "texts") as show:
+        for indices in _batches(sequences):
+            logits = forward(model, [sequences[index] for index in indices], pad)
+            for row, index in enumerate(indices):
+                targets = torch.tensor(labels[index][1:], device=logits.device)
+                for at in (targets != IGNORED).nonzero()[:, 0].split(_POSITIONS):
+                    sums[index] += float(logits[row, at].float().log_softmax(-1).gather(1, targets[at, None]).sum())
+            show(left := left - len(indices))
     return sums
 
 
 def rewards(model: Any, sequences: Sequence[list[int]], pad: int) -> list[float]:
     scores: dict[int, float] = {}
-    for indices in _batches(sequences):
-        logits = forward(model, [sequences[index] for index in indices], pad)
-        scores |= dict(zip(indices, logits[:, 0].tolist(), strict=True))
+    with meter.showing("scoring", len(sequences), "texts") as show:
+        for indices in _batches(sequences):
+            logits = forward(model, [sequences[index] for index in indices], pad)
+            scores |= dict(zip(indices, logits[:, 0].tolist(), strict=True))
+            show(len(sequences) - len(scores))
     return [scores[index] for index in range(len(sequences))]
 
 

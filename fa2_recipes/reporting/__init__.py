@@ -1,7 +1,6 @@
 """The report and the model card of a run folder. Needs no torch."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,16 +29,14 @@ def add_scores(folder: Path, result: dict[str, Any], record: dict[str, Any], mod
     if new.data.trained and old and not old.data.trained:
         console.say("report", "keeps its scores, since these are only of training rows")
         return
-    # The old scores are replaced last, and by a step that needs no room on the disk.
-    staged = folder / f".{scores.SCORES}.new"
     try:
-        records.write_whole(staged, json.dumps(result), mode)
-        records.write_whole(folder / page.NAME, page.render([run], new), mode)
-        staged.replace(folder / scores.SCORES)
+        # The old scores are replaced last, when both files are on the disk.
+        with records.replacing(folder / scores.SCORES, mode) as partial:
+            partial.write_text(json.dumps(result))
+            records.flush(partial)
+            records.write_whole(folder / page.NAME, page.render([run], new), mode)
     except OSError as error:
         console.warn(f"The scores are not added to the report, as {folder} cannot be written: {error.strerror}")
-        with suppress(OSError):
-            staged.unlink()
     else:
         console.say("report", str(folder / page.NAME))
 

@@ -25,7 +25,9 @@ class Evaluations:
 
     def __init__(self, config: TrainConfig, task: str, rows: Prepared, folder: Path, signals: Signals) -> None:
         self._config, self._rows, self._folder, self._signals = config, rows, folder, signals
-        chosen = metrics.load(config.metric, task if task in RECIPES else rows.summary["task"], config.trust_remote_code)
+        chosen = metrics.load(
+            config.metric, task if task in RECIPES else rows.summary["task"], config.trust_remote_code
+        )
         self.names = [metric.name for metric in chosen]
         is_missing = config.best_metric in metrics.BUILT_IN and config.best_metric not in self.names
         cause = f"--metric_for_best_model is {config.best_metric}, which the run does not measure."
@@ -86,6 +88,6 @@ class Evaluations:
 
 def _reward_interval(trainer: Any) -> dict[str, float]:
     """The 95% interval of the held-out reward. A prompt counts once, since its answers are not independent."""
-    rewards = trainer.held_out_rewards if trainer.objective.answers else []
+    rewards = getattr(trainer, "held_out_rewards", [])
     figure = intervals.score(rewards) if rewards else {}
     return {f"reward_{end}": figure[end] for end in ("low", "high") if end in figure}

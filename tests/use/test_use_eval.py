@@ -201,7 +201,7 @@ def test_an_adapter_from_elsewhere_is_scored_on_named_data(run_of, tickets, eval
         shutil.copy(path, tmp_path)
     with pytest.raises(InputError, match=r"no held-out rows.\n.*--data"):
         evaluated(tmp_path)
-    flags = dict(data=tickets, metric="contains", max_new_tokens=2)
+    flags = dict(data=tiny.save_rows(tmp_path / "new.jsonl", "sft", 8), metric="contains", max_new_tokens=2)
     assert (
         evaluated(tmp_path, load_in_4bit=True, **flags)["models"] == evaluated(run / "checkpoint-3", **flags)["models"]
     )

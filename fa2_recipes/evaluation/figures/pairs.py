@@ -1,5 +1,6 @@
 """The figures that the objectives on pairs share."""
 
+from collections.abc import Sequence
 from statistics import fmean
 
 import torch
@@ -26,12 +27,13 @@ def paired(scores: list[float]) -> Pairs:
     return list(zip(scores[::2], scores[1::2], strict=True))
 
 
-def preference(rewards: Pairs) -> Figures:
+def preference(rewards: Pairs, wanted: Sequence[float] = (0.0,)) -> Figures:
+    """`wanted` has the margin that the loss asks of each pair, or one for all."""
     margins = [chosen - rejected for chosen, rejected in rewards]
     return {
         "accuracy": intervals.share([margin > 0 for margin in margins]),
         "margin": intervals.mean(margins),
-        "loss": {"value": float(softplus(-torch.tensor(margins, dtype=torch.float64)).mean())},
+        "loss": {"value": float(softplus(torch.tensor(wanted) - torch.tensor(margins, dtype=torch.float64)).mean())},
     }
 
 

@@ -12,7 +12,8 @@ class Rewards(Scorer):
 
     def measure(self, name: str, model: Any) -> Figures:
         sequences = [row["prompt_ids"] + row[side] for row in self.rows for side in pairs.SIDES]
-        return pairs.preference(pairs.paired(finite(scoring.rewards(model, sequences, self.pad))))
+        rewards = pairs.paired(finite(scoring.rewards(model, sequences, self.pad)))
+        return pairs.preference(rewards, [row.get("margin") or 0.0 for row in self.rows])
 
     @staticmethod
     def note(result: dict[str, Any]) -> str:
