@@ -22,6 +22,8 @@ class Config(TrainConfig):
     """What scores an answer: exact_match, contains, number, json, tool_call, or FILE.py:FUNCTION. Several add up."""
     reward_weights: tuple[float, ...] = ()
     """One weight for each --reward. Default: 1 each."""
+    reward_timeout: float = 1200.0
+    """The seconds that your functions may take for one step's answers. After that the run saves and stops."""
     batch_size: int = 64
     """Answers per optimizer step, over all processes. A multiple of --num_generations."""
     num_generations: int = 8

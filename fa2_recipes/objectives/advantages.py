@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fa2_recipes.objectives.weighting import counted
@@ -11,32 +12,47 @@ from fa2_recipes.objectives.weighting import counted
 def of(scores: Tensor, weights: Tensor, settings: Any) -> tuple[Tensor, Tensor]:
     """Each answer's total reward and its advantage, as `[groups, answers]`.
 
+    An answer that no reward scores has the total NaN and the advantage 0, and stays out of every mean.
+
     Args:
-        scores: `[groups, answers, rewards]`, with NaN where a reward does not apply. One applies to each answer.
+        scores: `[groups, answers, rewards]`, with NaN where a reward does not apply.
         weights: One for each reward.
         settings: Has `scale_rewards` and `multi_objective_aggregation`.
     """
-    totals = (scores * weights).nansum(2)
+    totals = _summed(scores, weights)
     if settings.multi_objective_aggregation == "normalize_then_sum":
-        return totals, _scaled(_centred((_scaled(_centred(scores, 1), 1) * weights).nansum(2)))
-    advantages = _centred(totals, 1)
-    if settings.scale_rewards == "batch":
-        return totals, advantages / (_deviation(_centred(totals)) + 1e-4)
-    return totals, advantages if settings.scale_rewards == "none" else _scaled(advantages, 1)
+        advantages = _scaled(_centred(_summed(_scaled(_centred(scores, 1), 1), weights)))
+    elif settings.scale_rewards == "batch":
+        advantages = _centred(totals, 1) / (_deviation(_centred(totals)) + 1e-4)
+    else:
+        advantages = _centred(totals, 1) if settings.scale_rewards == "none" else _scaled(_centred(totals, 1), 1)
+    return totals, advantages.masked_fill(totals.isnan(), 0)
 
 
 def metrics(scores: Tensor, totals: Tensor, names: Sequence[str]) -> dict[str, float]:
-    """`frac_reward_zero_std` is the share of groups whose answers all have the same reward."""
-    found = {"reward": float(totals.mean())}
+    """`frac_reward_zero_std` is the share of groups that teach nothing, as no two of their rewards differ."""
+    found = {"frac_unscored": float(totals.isnan().double().mean())}
     if totals.size(1) > 1:
-        found["reward_std"] = float(_deviation(_centred(totals)))
-        found["frac_reward_zero_std"] = float((totals == totals[:, :1]).all(1).double().mean())
+        differs = (totals[:, :, None] < totals[:, None, :]).flatten(1).any(1)
+        found["frac_reward_zero_std"] = float((~differs).double().mean())
+    found |= _spread(totals.flatten(), "reward", "reward_std" if totals.size(1) > 1 else None)
     for name, values in zip(names, scores.flatten(0, 1).T, strict=True):
-        if len(known := values[~values.isnan()]):
-            found |= counted(f"rewards/{name}/mean", float(known.mean()), len(known) / len(values))
-        if len(known) > 1:
-            found |= counted(f"rewards/{name}/std", float(known.std()), len(known) / len(values))
+        found |= _spread(values, f"rewards/{name}/mean", f"rewards/{name}/std")
     return found
+
+
+def _spread(values: Tensor, mean: str, deviation: str | None) -> dict[str, float]:
+    """The mean and the deviation of the values that are known, under these names."""
+    found, known = {}, values[~values.isnan()]
+    if len(known):
+        found |= counted(mean, float(known.mean()), len(known) / len(values))
+    if deviation and len(known) > 1:
+        found |= counted(deviation, float(known.std()), len(known) / len(values))
+    return found
+
+
+def _summed(scores: Tensor, weights: Tensor) -> Tensor:
+    return (scores * weights).nansum(2).masked_fill(scores.isnan().all(2), torch.nan)
 
 
 def _centred(values: Tensor, dim: int | None = None) -> Tensor:

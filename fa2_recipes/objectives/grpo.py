@@ -1,6 +1,7 @@
 """Group relative policy optimization: TRL's losses on sampled answers, each measured against its prompt's others."""
 
 import dataclasses
+import re
 from typing import Any
 
 import torch
@@ -14,16 +15,24 @@ from fa2_recipes.config import TrainConfig, trl_fields
 from fa2_recipes.config.groups import SAMPLER_GAP
 from fa2_recipes.config.model import require
 from fa2_recipes.config.objective import Objective
+from fa2_recipes.errors import InputError
 from fa2_recipes.execution.runner import Scores
 from fa2_recipes.objectives import advantages
 from fa2_recipes.objectives.reference import Start
 from fa2_recipes.objectives.rollouts import Rewards, Rollout, RolloutLoop, require_room
 from fa2_recipes.objectives.weighting import counted
-from fa2_recipes.training.loop import Step, is_extreme
+from fa2_recipes.training.loop import WEIGHT, Step, is_extreme
 
 OBJECTIVE = Objective("grpo", rows="grpo")
 # These losses are means over the step's tokens. The others are means over its answers.
 _OVER_TOKENS = ("bnpo", "dapo", "cispo", "vespo")
+# A larger advantage may overflow the square of the gradient's norm in fp32.
+_LARGEST_ADVANTAGE = 1e12
+# The run's own figures, which a reward's `log_metric` must not replace.
+_OWN_METRICS = re.compile(
+    rf"(rewards|completions|sampling|clip_ratio|logps|vespo)/.*|(eval_|frac_|{WEIGHT}).*|(\w+_)?loss|\w*per_second"
+    "|step|epoch|seconds|runtime|reward|reward_std|kl|entropy|grad_norm|learning_rate|num_tokens|cispo_clip_ratio"
+)
 
 
 def under(settings: Any) -> Objective:
@@ -46,6 +55,8 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
         args.use_vllm = False  # A copied recipe may set it, and TRL's constructor would start vLLM.
         args.num_generations_eval = args.num_generations_eval or 1
         args.scale_rewards = {"true": "group", "false": "none"}.get(args.scale_rewards, args.scale_rewards)
+        # The run prints the samples. TRL would make a folder and a table for its own.
+        self.prints_samples, args.log_completions = args.log_completions, False
         # With a beta, TRL's constructor would load a second model or copy the adapter.
         beta, args.beta = args.beta, 0.0
         try:
@@ -61,17 +72,32 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
             self._start = Start(self.engine) if self.beta else None
 
     def answered(self, rows: list[Row]) -> tuple[list[Row], dict[str, float]]:
-        groups = self.groups(rows)
-        values = [[[torch.nan if v is None else v for v in one.scores] for one in group] for group in groups]
-        scores = torch.tensor(values, dtype=torch.float64)
-        totals, relative = advantages.of(scores, self.reward_weights.double(), self.args)
+        with self.losing_no_step():
+            groups = self.groups(rows)
+            values = [[[torch.nan if v is None else v for v in one.verdict.scores] for one in some] for some in groups]
+            scores, weights = torch.tensor(values, dtype=torch.float64), self.reward_weights.double()
+            totals, relative = advantages.of(scores, weights, self.args)
+            self._check_size(rows, scores, relative)
         answered = [
             Row(row.fields | {"completion_ids": one.ids, CHAT: at, "rollout": one, "reward": r, "advantage": a})
             for at, (row, group) in enumerate(zip(rows, groups, strict=True))
             for one, r, a in zip(group, totals[at].tolist(), relative[at].tolist(), strict=True)
         ]
         rollouts = [one for group in groups for one in group]
-        return answered, advantages.metrics(scores, totals, self.rewards.names) | _lengths(rollouts)
+        metrics = advantages.metrics(scores, totals, self.rewards.names)
+        return answered, metrics | _lengths(rollouts) | _logged(rollouts)
+
+    def _check_size(self, rows: list[Row], scores: Tensor, relative: Tensor) -> None:
+        """Names a reward that is too large to train on. Left to overflow, it would look like a high learning rate."""
+        if bool((relative.abs() < _LARGEST_ADVANTAGE).all()):
+            return
+        group = int(relative.abs().amax(1).argmax())
+        sizes = (scores[group] * self.reward_weights).abs().nan_to_num(0)
+        answer, at = divmod(int(sizes.argmax()), sizes.size(1))
+        value = f"{float(scores[group, answer, at]):.3g}, with the weight {float(self.reward_weights[at]):.3g},"
+        cause = f"The reward {self.rewards.names[at]} gave {value} for {self.rewards.where(rows[group])}."
+        fix = "Clip or rescale that reward, or start anew with --scale_rewards group."
+        raise InputError(f"{cause} The gradient would overflow, so the step was not trained.", fix)
 
     def padded_scores(self, model: nn.Module, rows: list[Row]) -> Scores:
         ids = [torch.from_numpy(row.sequences[0].ids) for row in rows]
@@ -128,6 +154,16 @@ def _lengths(rollouts: list[Rollout]) -> dict[str, float]:
         "completions/max_length": max(lengths),
         "completions/clipped_ratio": sum(not one.answer.ended for one in rollouts) / len(rollouts),
     }
+
+
+def _logged(rollouts: list[Rollout]) -> dict[str, float]:
+    """The mean of what the rewards gave to `log_metric` under each name."""
+    values: dict[str, list[float]] = {}
+    for one in rollouts:
+        for name, some in one.verdict.metrics.items():
+            values.setdefault(f"logged/{name}" if _OWN_METRICS.fullmatch(name) else name, []).extend(some)
+    shares = (counted(name, sum(some) / len(some), len(some) / len(rollouts)) for name, some in values.items())
+    return {name: value for share in shares for name, value in share.items()}
 
 
 def _check(model: nn.Module, args: Any, recipe: TrainConfig, kwargs: dict[str, Any]) -> None:

@@ -2,14 +2,14 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from datasets import Dataset
 
-from fa2_recipes import console, processes
+from fa2_recipes import console, meter, processes
 from fa2_recipes.batching.rows import Row, Steps, longest
 from fa2_recipes.config.model import require
 from fa2_recipes.errors import GuardError, InputError
@@ -17,7 +17,20 @@ from fa2_recipes.inference import batches, generation, plain_layers
 from fa2_recipes.inference.generation import Answer
 from fa2_recipes.inference.sampling import Sampler
 from fa2_recipes.precision.audit import Audit
+from fa2_recipes.rollouts import watch
 from fa2_recipes.training.trl_loop import TrlLoop
+
+
+@dataclasses.dataclass
+class Verdict:
+    """What the rewards made of one answer."""
+
+    scores: list[float | None] = dataclasses.field(default_factory=list)
+    """One for each reward, or None where it does not apply."""
+    extras: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """What the functions gave to `log_extra`."""
+    metrics: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    """What they gave to `log_metric`. It comes with the first answer of a call."""
 
 
 class Rewards(ABC):
@@ -26,8 +39,12 @@ class Rewards(ABC):
     names: list[str]
 
     @abstractmethod
-    def score(self, prompts: Sequence[Row], answers: Sequence[Answer]) -> list[list[float | None]]:
-        """For each answer a value of each reward, of which at least one is a number. Raises InputError."""
+    def score(self, prompts: Sequence[Row], answers: Sequence[Answer]) -> list[Verdict]:
+        """One verdict for each answer. Raises InputError if a reward fails, and Signalled after a signal."""
+
+    @abstractmethod
+    def where(self, prompt: Row) -> str:
+        """As in "sums.csv line 17"."""
 
 
 @dataclasses.dataclass
@@ -39,7 +56,7 @@ class Rollout:
     """With the stop token, if the model wrote one."""
     log_probs: list[float]
     """Those of `ids`, as the sampler computed them."""
-    scores: list[float | None] = dataclasses.field(default_factory=list)
+    verdict: Verdict = dataclasses.field(default_factory=Verdict)
 
 
 def require_room(model: Any, prompts: Sequence[Dataset], limit: int | None) -> None:
@@ -61,15 +78,20 @@ class RolloutLoop(TrlLoop):
         return dataclasses.replace(steps, batch_size=max(self.recipe.batch_size // self.num_generations_eval, 1))
 
     def groups(self, prompts: list[Row]) -> list[list[Rollout]]:
-        """The scored answers to each prompt. A failure loses no step."""
+        """The scored answers to each prompt."""
+        shares = processes.together(lambda: self._own_groups(prompts))
+        return [shares[at % len(shares)][at // len(shares)] for at in range(len(prompts))]
+
+    @contextmanager
+    def losing_no_step(self) -> Iterator[None]:
+        """Saves a checkpoint if a reward fails inside. Every process must meet the same error."""
         try:
-            shares = processes.together(lambda: self._own_groups(prompts))
+            yield
         except InputError:
             if self.state.global_step and self.staged_checkpoint:
                 self.save_checkpoint()
                 console.say("run", f"saved step {self.state.global_step:,}, from which the same command goes on")
             raise
-        return [shares[at % len(shares)][at // len(shares)] for at in range(len(prompts))]
 
     def _own_groups(self, prompts: list[Row]) -> list[list[Rollout]]:
         """Those of every Nth prompt. With sharded weights, all N processes generate for all prompts together."""
@@ -89,9 +111,9 @@ class RolloutLoop(TrlLoop):
             written = iter(self._sampled(ids, seeds))
         groups = {at: [next(written) for _ in range(size)] for at in places}
         asked, rollouts = [prompts[at] for at in own for _ in range(size)], [one for at in own for one in groups[at]]
-        scores = self.rewards.score(asked, [one.answer for one in rollouts]) if rollouts else []
-        for rollout, values in zip(rollouts, scores, strict=True):
-            rollout.scores = values
+        verdicts = self.rewards.score(asked, [one.answer for one in rollouts]) if rollouts else []
+        for rollout, verdict in zip(rollouts, verdicts, strict=True):
+            rollout.verdict = verdict
         return [groups[at] for at in own]
 
     @contextmanager
@@ -122,6 +144,7 @@ class RolloutLoop(TrlLoop):
                     self.processing_class,
                     prompts,
                     limit,
+                    progress=stack.enter_context(_followed(len(prompts), sharded)),
                     sampler=sampler,
                     sharded=sharded,
                     replayed=not sharded,
@@ -130,3 +153,18 @@ class RolloutLoop(TrlLoop):
             cause = f"Sampling the answers of step {self.state.global_step + 1} ran out of memory."
             raise GuardError(cause, "Free the GPU, raise --max_memory, or lower --max_completion_length.") from error
         return [Rollout(one, *sampler.drawn(at, len(one.ids) + one.ended)) for at, one in enumerate(answers)]
+
+
+@contextmanager
+def _followed(answers: int, sharded: bool) -> Iterator[Callable[[float], None]]:
+    """Yields the `progress` of a generation. It shows how far the sampling is, and ends it at a signal."""
+    signalled = watch.CURRENT.get().signalled
+
+    def progress(left: float) -> None:
+        show(left)
+        # With sharded weights, all processes must leave at the same token.
+        if number := max(processes.gather(signalled())) if sharded else signalled():
+            raise watch.Signalled(number)
+
+    with meter.showing("sampling", answers) as show:
+        yield progress

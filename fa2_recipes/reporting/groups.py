@@ -15,6 +15,11 @@ FILE = "sampled_answers.jsonl"
 WINDOW = 5
 """The number of last steps by which a run is judged."""
 
+NOTHING_TRAINED = (
+    "No step had a gradient. With rewards, that happens when no answer scores above another to the same prompt. "
+    f"Check the rewards against {FILE}. Take harder prompts if they are high, and give partial credit if they are low."
+)
+
 _STEPS = 6
 # Each concern's metric, the mean above which it is raised, and its text.
 _CONCERNS = {
@@ -30,6 +35,12 @@ _CONCERNS = {
         0.5,
         "In the last steps {:.0%} were cut off, and were scored unfinished. Raise --max_completion_length.",
     ),
+    "Most answers get no reward": (
+        "frac_unscored",
+        0.5,
+        "In the last steps every reward gave None for {:.0%} of the answers, and those teach nothing. None is for an "
+        "answer that cannot be judged. A wrong one needs a low number.",
+    ),
     "The sampler and the trainer disagree": (
         f"{SAMPLER_GAP}/mean",
         0.1,
@@ -43,7 +54,7 @@ _CONCERNS = {
 class _Answer(BaseModel):
     text: str
     ended: bool
-    reward: float
+    reward: float | None
 
 
 class _Group(BaseModel):
@@ -61,6 +72,18 @@ def concerns(entries: Sequence[dict[str, Any]]) -> Iterator[tuple[str, str]]:
             yield title, text.format(mean)
 
 
+def trained_nothing(entries: Sequence[dict[str, Any]]) -> bool:
+    """Whether steps were logged, and none of them had a gradient."""
+    return {entry["grad_norm"] for entry in entries if "grad_norm" in entry} == {0}
+
+
+def edits(run: History) -> Iterator[tuple[str, str]]:
+    """A title and a text for each step from which an edited reward has scored."""
+    for edit in run.objects("results", "reward_edits"):
+        text = f"{edit.get('files')} changed before the run went on, so earlier and later rewards may not compare."
+        yield f"The reward was edited at step {edit.get('step')}", text
+
+
 def samples(run: History) -> list[scores.Table]:
     """The best and the worst answer to one prompt, at a few steps."""
     found = []
@@ -71,10 +94,11 @@ def samples(run: History) -> list[scores.Table]:
             continue
     tables = []
     for group in [*found[: -1 : -(-len(found) // (_STEPS - 1)) or 1], *found[-1:]]:
-        ranked = sorted(group.answers, key=lambda answer: -answer.reward)
+        scored = [(one.reward, one) for one in group.answers if one.reward is not None]
+        ranked = sorted(scored, key=lambda pair: -pair[0])
         rows = [["reference", scores.excerpt(group.reference)]] if group.reference else []
-        for answer in (ranked[0], ranked[-1]):
-            rows.append([f"{answer.reward:.4g}", scores.excerpt(answer.text) + " (cut off)" * (not answer.ended)])
+        for reward, answer in (*ranked[:1], *ranked[-1:]):
+            rows.append([f"{reward:.4g}", scores.excerpt(answer.text) + " (cut off)" * (not answer.ended)])
         tables.append(
             scores.Table(f"Step {group.step:,}: {scores.excerpt(group.question)}", ["reward", "answer"], rows)
         )

@@ -3,7 +3,8 @@
 import math
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from transformers import DefaultFlowCallback, TrainerCallback, TrainerControl, T
 
 from fa2_recipes import console, processes
 from fa2_recipes.errors import GuardError, Stopped
+from fa2_recipes.rollouts import watch
 from fa2_recipes.runs.signals import Signals
 from fa2_recipes.training.checkpoints import Checkpoints
 from fa2_recipes.training.loop import StepLoop
@@ -80,6 +82,16 @@ class Checkpointing(TrainerCallback):
         self._saved_at = self._stepped_at = time.monotonic()
         self._has_ended = False
 
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Wraps the training. A signal then ends any sampling or scoring at once, and that step is not trained."""
+        seconds = getattr(self._trainer.recipe, "reward_timeout", math.inf)
+        try:
+            with watch.watching(watch.Watch(lambda: self._signals.number, seconds, self._trainer)):
+                yield
+        except watch.Signalled as signalled:
+            self._stop_on(signalled.number)
+
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
         # A resumed Trainer would save and evaluate as often as the checkpoint says, not as the flags now do.
         state.compute_steps(args, state.max_steps)
@@ -126,7 +138,7 @@ class Checkpointing(TrainerCallback):
         if step == 0:
             raise Stopped("stopped before the first step.", 128 + number)
         if self._trainer.saved_step != step:
-            console.say("run", f"got {signal.Signals(number).name}: saving a checkpoint")
+            console.say("run", f"saving a checkpoint of step {step:,}, after {signal.Signals(number).name}")
             self._trainer.save_checkpoint()
         overwrite = self._trainer.recipe.overwrite
         again = "Run it again to go on, with or without --overwrite." if overwrite else "The same command goes on."

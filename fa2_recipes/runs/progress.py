@@ -1,5 +1,9 @@
-"""Writes each step to metrics.jsonl, and shows it: as a bar on a terminal, as a line now and then elsewhere."""
+"""Writes each step to metrics.jsonl, and shows it: as a bar on a terminal, as a line now and then elsewhere.
 
+A step that samples its answers is slow and has more to say, so each gets a line.
+"""
+
+import re
 import time
 from collections import deque
 from contextlib import ExitStack
@@ -14,6 +18,7 @@ from fa2_recipes import console, processes, records
 from fa2_recipes.runs import storage
 
 _SECONDS_BETWEEN_LINES = 15
+_LENGTH = "completions/mean_length"
 
 
 class Reporter(TrainerCallback):
@@ -65,10 +70,11 @@ class Reporter(TrainerCallback):
     def _show(self, state: TrainerState, logs: dict[str, Any]) -> None:
         seconds, tokens = map(sum, zip(*self._recent, strict=True))
         left = timedelta(seconds=round(seconds / len(self._recent) * (state.max_steps - state.global_step)))
-        text = f"{_main_figure(logs)}, {tokens / seconds:,.0f} tokens/s, {left} left"
-        self._bar.update(self._task, completed=state.global_step, description=text)
-        is_last = state.global_step == state.max_steps
-        if self._bar.disable and (self._since - self._printed_at > _SECONDS_BETWEEN_LINES or is_last):
+        speed, samples = f"{tokens / seconds:,.0f} tokens/s, {left} left", _LENGTH in logs
+        self._bar.update(self._task, completed=state.global_step, description=f"{_main_figure(logs)}, {speed}")
+        is_due = self._since - self._printed_at > _SECONDS_BETWEEN_LINES or state.global_step == state.max_steps
+        if samples or (self._bar.disable and is_due):
+            text = f"{_main_figure(logs)}{_answers(logs) if samples else ''}, {speed}"
             self._printed_at = self._since
             console.say("step", f"{state.global_step}/{state.max_steps}: {text}")
 
@@ -92,8 +98,18 @@ class ScheduleNote(TrainerCallback):
 
 def _main_figure(entry: dict[str, Any], prefix: str = "") -> str:
     """GRPO's loss stays near 0 however well it learns, so its reward is shown."""
-    name = "reward" if f"{prefix}completions/mean_length" in entry else "loss"
+    name = "reward" if prefix + _LENGTH in entry else "loss"
+    if prefix + name not in entry:
+        return "no answer was scored"
     return f"{name} not finite" if entry[prefix + name] is None else f"{name} {entry[prefix + name]:.4f}"
+
+
+def _answers(entry: dict[str, Any]) -> str:
+    """Each reward's mean before its weight, and the answers' lengths."""
+    parts = [f"{found[1]} {entry[key]:.4g}" for key in entry if (found := re.fullmatch("rewards/(.+)/mean", key))]
+    text = f" ({', '.join(parts)})" * bool(parts)
+    text += f", mean length {entry[_LENGTH]:,.0f} tokens, {entry['completions/clipped_ratio']:.0%} cut off"
+    return text + (f", {share:.0%} not scored" if (share := entry.get("frac_unscored")) else "")
 
 
 def held_out(entry: dict[str, Any], metrics: list[str]) -> str:

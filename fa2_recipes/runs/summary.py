@@ -7,7 +7,17 @@ from typing import Any
 from fa2_recipes import console, hardware, records
 from fa2_recipes.config.recipes import has_score_head
 from fa2_recipes.execution import memory
+from fa2_recipes.reporting import groups
+from fa2_recipes.reporting.page import NAME as REPORT
 from fa2_recipes.runs.progress import held_out
+
+# A run of this many steps or fewer has hardly begun to learn.
+_HANDFUL = 10
+
+
+def status(folder: Path) -> str:
+    """That of a run that has taken all its steps: "finished", or "untrained" if none had a gradient."""
+    return "untrained" if groups.trained_nothing(records.read_metrics(folder)) else "finished"
 
 
 def figures(folder: Path, best: dict[str, Any] | None) -> dict[str, Any]:
@@ -32,16 +42,27 @@ def show(folder: Path, record: dict[str, Any]) -> None:
     steps = "1 step" if results["steps"] == 1 else f"{results['steps']:,} steps"
     speed = f"{steps} in {results['seconds']:,.0f} s, {results['tokens_per_second'] or 0:,.0f} tokens/s"
     peak = f", at most {memory.gib(results['peak_memory'])}" if results["peak_memory"] else ""
+    if record["status"] == "untrained":
+        kept = f"{folder} holds the weights that the run began with" + ", and is not uploaded" * bool(
+            record["config"].get("push_to_hub")
+        )
+        again = "Then run the command again with --overwrite."
+        console.alert("the run trained nothing", f"{groups.NOTHING_TRAINED} {again}", f"{kept}.")
+        return
     console.say("finished", f"{speed}{peak}; saved in {folder}", "bold green")
     if results["eval_before"] and results["eval_after"]:
         before, after = (held_out(results[name], results["metrics"]) for name in ("eval_before", "eval_after"))
         console.say("held out", f"before: {before}; after: {after}")
     hardware.warn_of_unusable_gpu()
-    command = "eval" if has_score_head(results["objective"]) else "chat"
-    rewards, limit = record["config"].get("reward"), record["config"].get("max_completion_length")
-    if results["eval_after"] and rewards and limit:
-        command, quoted = "eval", f"{quoted} --metric {shlex.join(rewards)} --max_new_tokens {limit}"
-    console.say("next", f"python -m fa2_recipes.{command} --run {quoted}")
+    if results["steps"] <= _HANDFUL:
+        console.warn(f"Only {steps}: probably too few to learn much. Add rows, or raise --num_train_epochs or --max_steps")
+    rewards = record["config"].get("reward")
+    metric = f" --metric {shlex.join(rewards)}" if rewards else ""
+    rows = "" if record["data"]["eval"] else " --data NEW_ROWS"
+    console.say("next", f"python -m fa2_recipes.eval --run {quoted}{rows}{metric}")
+    console.say("or", f"open {shlex.quote(str(folder / REPORT))}")
+    if not has_score_head(results["objective"]):
+        console.say("or", f"python -m fa2_recipes.chat --run {quoted}")
     if results["objective"] == "sft":
         start = "--model" if method == "full" else "--adapter"
         flag = "" if method == "qlora" else f" --method {method}"

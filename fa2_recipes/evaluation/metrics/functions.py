@@ -1,152 +1,227 @@
-"""A user's function as a metric. It has the signature of TRL's reward functions."""
+"""A user's function as a metric or a reward. It gets what TRL gives its reward functions."""
 
-import asyncio
 import copy
-import hashlib
+import dataclasses
 import inspect
-import math
-import re
-import sys
-import traceback
+import pickle
+import zlib
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import redirect_stdout
-from importlib import util
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
+from fa2_recipes import console, records
 from fa2_recipes.config.model import require
-from fa2_recipes.errors import InputError, did_you_mean, first_line
+from fa2_recipes.errors import InputError, did_you_mean
 from fa2_recipes.evaluation.metrics.metric import Attempt, Metric, Scores
+from fa2_recipes.rollouts import calls, watch, worker
+from fa2_recipes.rollouts.serving import Target
+
+if TYPE_CHECKING:
+    from fa2_recipes.data import Question
 
 _SIGNATURE = "Write `def {}(prompts, completions, references, **columns)`, returning a number for each answer."
-_NONE = {"metric": "None leaves a row out.", "reward": "None leaves a row to the other rewards."}
-# What `completion[0]["content"]` and its like raise on a string.
-_WANTS_MESSAGES = re.compile(r"string ind|'str' object has no attribute 'get'")
+_NONE = {"metric": "None leaves a row out.", "reward": "None leaves an answer to the other rewards."}
+_TRL_KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", *calls.LOGGERS)
+_OWN_KEYWORDS = ("references", "replies")
+_MOST_ROWS_NAMED = 16
+
+
+@dataclasses.dataclass
+class Scored:
+    """What one metric made of some answers."""
+
+    scores: Scores
+    metrics: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    """What a function gave to `log_metric`."""
+    extras: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
+    """What it gave to `log_extra`."""
 
 
 def from_file(file: str, name: str, flag: str) -> Metric:
-    """Imports `file`, with its folder first on the path so that it can import its neighbours."""
+    """The function `name` of `file`, which is imported and run in the worker process.
+
+    `flag` is what the messages call it: metric or reward.
+    """
     path = Path(file).expanduser().resolve()
-    spec = util.spec_from_file_location(f"_metric_{hashlib.sha256(bytes(path)).hexdigest()[:12]}", path)
-    if not (path.is_file() and spec and spec.loader):
-        raise InputError(f"--{flag} names {file}, which is not a Python file.", f"Write --{flag} FILE.py:FUNCTION.")
-    module = sys.modules[spec.name] = util.module_from_spec(spec)
-    sys.path.insert(0, str(path.parent))
+    cause = f"--{flag} names {file}, which is not a Python file."
+    require(path.is_file() and path.suffix == ".py", cause, f"Write --{flag} FILE.py:FUNCTION.")
+    target = Target(path, name, records.checksum(path))
     try:
-        with redirect_stdout(sys.stderr):
-            spec.loader.exec_module(module)
-    except (Exception, SystemExit) as error:
-        raise InputError(f"Importing {file} for --{flag} fails: {_told(error, path)}", "Mend the file.") from error
-    finally:
-        sys.path.remove(str(path.parent))
-    known = [key for key, value in vars(module).items() if callable(value)]
-    require(name in known, f"{file} has no function {name!r}.", did_you_mean(name, known) or _SIGNATURE.format(name))
-    return of_function(getattr(module, name), name, flag, path)
+        found = worker.ask(target, watch.Wait())
+    except worker.Crashed as crash:
+        raise InputError(f"Importing {file} for --{flag} ends its process {crash}.", "Mend the file.") from crash
+    require(not found.error, f"Importing {file} for --{flag} fails: {found.error}", "Mend the file.")
+    fix = did_you_mean(name, found.functions) or _SIGNATURE.format(name)
+    require(found.parameters is not None, f"{file} has no function {name!r}.", fix)
+    own = _Function(target, name, flag, found.parameters, found.files)
+    return Metric(name, own, check=own.check)
 
 
-def of_function(function: Callable[..., Any], name: str, flag: str, path: Path | None = None) -> Metric:
-    """`flag` is what the messages call it: metric or reward."""
-    own = _Function(function, name, flag, path)
-    return Metric(name, own.score, check=own.check)
+def of_function(function: Callable[..., Any], name: str, flag: str) -> Metric:
+    """A function of this process. It runs here, since it may use what the recipe holds."""
+    inner = function
+    while isinstance(inner, partial):
+        inner = inner.func
+    name = getattr(inner, "__name__", type(inner).__name__) if inner is not function else name
+    module = inspect.getmodule(inner)
+    files = [path for path in [Path(getattr(module, "__file__", None) or "")] if path.is_file()]
+    own = _Function(function, name, flag, calls.Parameters.of(function), files)
+    return Metric(name, own, check=own.check)
+
+
+def checksums(metric: Metric) -> dict[str, str]:
+    """Of the files that held a function's code when it was loaded, by their names. Empty for a built-in metric."""
+    return metric.score.checksums if isinstance(metric.score, _Function) else {}
+
+
+def score_all(metrics: Sequence[Metric], attempts: Sequence[Attempt]) -> list[Scored]:
+    """Scores the same answers by each metric. Async functions run side by side."""
+    own = [metric.score for metric in metrics if isinstance(metric.score, _Function)]
+    theirs = iter(_scored(own, attempts))
+    return [next(theirs) if one.score in own else Scored(one.score(attempts)) for one in metrics]
+
+
+def completion_of(tokenizer: Any, question: "Question", ids: list[int]) -> Any:
+    """An answer as TRL's trainer decodes it: text for a row of text, and a list of one message for a chat."""
+    text = tokenizer.decode(ids, skip_special_tokens=True)
+    if not _is_chat(question):
+        return text
+    if getattr(tokenizer, "response_template", None) or getattr(tokenizer, "response_schema", None):
+        from trl.chat_template_utils import parse_response
+
+        return [parse_response(tokenizer, ids, prefix=question.prompt_ids, tools=question.tools)]
+    return [{"role": "assistant", "content": text}]
 
 
 class _Function:
-    def __init__(self, function: Callable[..., Any], name: str, flag: str, path: Path | None) -> None:
-        self._function, self._name, self._path = function, name, path
-        self._title = f"The {flag} {path.name}:{name}" if path else f"The {flag} {name}"
-        self._none = _NONE[flag]
-        self._takes_messages = False
+    def __init__(
+        self, target: Any, name: str, flag: str, parameters: calls.Parameters, files: Sequence[Path]
+    ) -> None:
+        """`target` is a `Target` or a function."""
+        self.target, self._name, self._parameters, self._none = target, name, parameters, _NONE[flag]
+        self.title = f"{flag} {target.file.name}:{name}" if isinstance(target, Target) else f"{flag} {name}"
+        self.checksums = {str(file.relative_to(files[0].parent)): records.checksum(file) for file in files}
+        self._columns: dict[str, str] = {}
+        """The keyword of each column that any row has had."""
 
-    def score(self, attempts: Sequence[Attempt]) -> Scores:
-        self.check(attempts)
-        columns = _columns(attempts)
-        result = self._outcome(attempts, columns)
-        if isinstance(result, BaseException) and not self._takes_messages and _WANTS_MESSAGES.search(str(result)):
-            # TRL passes text or messages, depending on the data set, so functions of both kinds exist.
-            as_text, self._takes_messages = result, True
-            result = self._outcome(attempts, columns)
-            if isinstance(result, TypeError | AttributeError) and "list" in str(result):
-                result, self._takes_messages = as_text, False
-        if isinstance(result, BaseException):
-            raise self._failure(result, attempts, columns) from result
-        if not isinstance(result, list) or len(result) != len(attempts):
-            given = f"a list of {len(result):,}" if isinstance(result, list) else f"{result!r:.60}"
-            asked = f"{len(attempts):,} answers, the first to {attempts[0].question.where}"
-            raise InputError(f"{self._title} gave {given} for {asked}.", _SIGNATURE.format(self._name))
-        return [self._number(value, attempt) for value, attempt in zip(result, attempts, strict=True)]
-
-    def _keywords(self, attempts: Sequence[Attempt], columns: list[str]) -> dict[str, list[Any]]:
-        keywords = {name: [one.question.columns.get(name) for one in attempts] for name in columns}
-        if self._takes_messages:
-            keywords["prompts"] = [one.question.messages for one in attempts]
-            keywords["completions"] = [[{"role": "assistant", "content": one.reply}] for one in attempts]
-        else:
-            asked = ([turn["content"] for turn in one.question.messages if turn["role"] == "user"] for one in attempts)
-            keywords["prompts"] = ["".join(texts[-1:]) for texts in asked]
-            keywords["completions"] = [one.reply for one in attempts]
-        keywords["references"] = [one.reference for one in attempts]
-        keywords["completion_ids"] = [one.ids for one in attempts]
-        return keywords
-
-    def _taken(self, keywords: dict[str, list[Any]]) -> dict[str, list[Any]]:
-        parameters = inspect.signature(self._function).parameters
-        takes_all = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
-        return {name: value for name, value in keywords.items() if takes_all or name in parameters}
+    def __call__(self, attempts: Sequence[Attempt]) -> Scores:
+        return _scored([self], attempts)[0].scores
 
     def check(self, attempts: Sequence[Attempt]) -> None:
-        keywords = self._keywords(attempts[:1], _columns(attempts))
-        try:
-            inspect.signature(self._function).bind(**self._taken(keywords))
-        except TypeError as error:
-            cause = f"{self._title} cannot be called: {error}. It can take {', '.join(keywords)}."
-            raise InputError(cause, _SIGNATURE.format(self._name)) from error
+        for name in dict.fromkeys(name for attempt in attempts for name in attempt.question.columns):
+            if name not in self._columns:
+                self._columns[name] = f"{name}_column" if name in _TRL_KEYWORDS else name
+                if name in (*_TRL_KEYWORDS, *_OWN_KEYWORDS) and self._parameters.take(name):
+                    console.say("columns", f"the {self.title} gets the rows' {name!r} as {self._columns[name]}")
+        known = dict.fromkeys([*_TRL_KEYWORDS, *_OWN_KEYWORDS, *self._columns.values()])
+        for name in self._parameters.required:
+            cause = f"The {self.title} cannot be called: missing a required argument: {name!r}."
+            require(name in known, f"{cause} It can take {', '.join(known)}.", _SIGNATURE.format(self._name))
 
-    def _outcome(self, attempts: Sequence[Attempt], columns: list[str]) -> Any:
-        """What the function returns, as a list if it is a sequence of any kind, or else what it raises."""
-        keywords = copy.deepcopy(self._taken(self._keywords(attempts, columns)))
-        try:
-            # Standard output is kept for --json.
-            with redirect_stdout(sys.stderr):
-                result = self._function(**keywords)
-                if inspect.iscoroutine(result):
-                    with ThreadPoolExecutor(1) as pool:  # A notebook's own thread has a running loop.
-                        result = pool.submit(asyncio.run, result).result()
-                is_sequence = hasattr(result, "__iter__") and not isinstance(result, str | bytes | dict)
-                return list(result) if is_sequence else result
-        except (Exception, SystemExit) as error:  # noqa: BLE001 (the user's code may raise anything)
-            return error
+    def keywords(self, attempts: Sequence[Attempt], state: Any) -> dict[str, Any]:
+        found: dict[str, Any] = {
+            "prompts": [_prompt_of(one.question) for one in attempts],
+            "completions": [one.reply if one.completion is None else one.completion for one in attempts],
+            "completion_ids": [one.ids for one in attempts],
+            "references": [one.reference for one in attempts],
+            "replies": [one.reply for one in attempts],
+            "trainer_state": state,
+            **dict.fromkeys(calls.LOGGERS),
+        }
+        # A column takes the place of one of our own keywords, since TRL would pass the column there.
+        found |= {key: [one.question.columns.get(name) for one in attempts] for name, key in self._columns.items()}
+        return {name: value for name, value in found.items() if self._parameters.take(name)}
 
-    def _failure(self, error: BaseException, attempts: Sequence[Attempt], columns: list[str]) -> InputError:
+    def checked(self, outcome: calls.Outcome, attempts: Sequence[Attempt]) -> Scored:
+        if outcome.error:
+            raise self._failure(outcome.error, attempts)
+        if isinstance(scores := outcome.scores, str) or len(scores) != len(attempts):
+            given = scores if isinstance(scores, str) else f"a list of {len(scores):,}"
+            asked = f"{len(attempts):,} answers, the first to {attempts[0].question.where}"
+            raise InputError(f"The {self.title} gave {given} for {asked}.", _SIGNATURE.format(self._name))
+        for value, attempt in zip(scores, attempts, strict=True):
+            cause = f"The {self.title} gave {value} for {attempt.question.where}."
+            fix = f"Return a finite number, below {calls.LARGEST:g} in size. {self._none}"
+            require(not isinstance(value, str), cause, fix)
+        numbers = [value for value in scores if not isinstance(value, str)]
+        return Scored(numbers, outcome.metrics, outcome.extras)
+
+    def _failure(self, error: str, attempts: Sequence[Attempt]) -> InputError:
         """Finds the row by calling the function on one at a time."""
-        fix = f"Mend the function. {self._none}"
-        for attempt in attempts:
-            if isinstance(own := self._outcome([attempt], columns), type(error)):
-                row = f"{attempt.question.where}, whose answer is {attempt.reply[:200]!r}"
-                return InputError(f"{self._title} fails on {row}: {_told(own, self._path)}", fix)
-        return InputError(
-            f"{self._title} fails on all rows together, and on none alone: {_told(error, self._path)}", fix
-        )
-
-    def _number(self, value: Any, attempt: Attempt) -> float | None:
-        if value is None:
-            return None
-        try:
-            number = math.nan if isinstance(value, str | bytes) else float(value)
-        except (TypeError, ValueError, OverflowError):
-            number = math.nan
-        cause = f"{self._title} gave {value!r:.60} for {attempt.question.where}."
-        require(abs(number) < 1e100, cause, f"Return a finite number. {self._none}")
-        return number
+        form = "lists of messages" if _is_chat(attempts[0].question) else "text"
+        fix = f"Mend the function. These rows' prompts are {form}, and so are its completions. {self._none}"
+        with suppress(InputError):
+            for attempt in attempts:
+                if (own := _outcomes([self], [attempt])[0].error).partition(":")[0] == error.partition(":")[0]:
+                    row = f"{attempt.question.where}, whose answer is {attempt.reply[:200]!r}"
+                    return InputError(f"The {self.title} fails on {row}: {own}", fix)
+        return InputError(f"The {self.title} fails on {_rows(attempts)} together, and on none alone: {error}", fix)
 
 
-def _columns(attempts: Sequence[Attempt]) -> list[str]:
-    return list(dict.fromkeys(name for attempt in attempts for name in attempt.question.columns))
+def _scored(functions: Sequence[_Function], attempts: Sequence[Attempt]) -> list[Scored]:
+    for function in functions:
+        function.check(attempts)
+    outcomes = _outcomes(functions, attempts) if functions else []
+    return [function.checked(outcome, attempts) for function, outcome in zip(functions, outcomes, strict=True)]
 
 
-def _told(error: BaseException, path: Path | None) -> str:
-    """The error, with the last line of the user's file that it passed through."""
-    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename) == path]
-    return f"{type(error).__name__}: {first_line(error)}" + (
-        f" ({path.name} line {lines[-1]})" if path and lines else ""
-    )
+def _outcomes(functions: Sequence[_Function], attempts: Sequence[Attempt]) -> list[calls.Outcome]:
+    """Calls each function once: those of files in the worker process, and the others here."""
+    wait = watch.Wait()
+    trainer, found = wait.watch.trainer, {}
+    state = trainer.state if trainer else SimpleNamespace(global_step=1, max_steps=1, epoch=1.0, log_history=[])
+    seed = trainer and zlib.crc32(ascii((trainer.args.seed, state.global_step, attempts[0].ids)).encode())
+    apart = [one for one in functions if isinstance(one.target, Target)]
+    here = [one for one in functions if one not in apart]
+
+    def note(some: list[_Function], places: list[int]) -> None:
+        wait.busy = [some[at].title for at in places] or wait.busy
+
+    try:
+        if apart:
+            # The class itself would have the worker import transformers.
+            asked = [(one.target, pickle.dumps(one.keywords(attempts, SimpleNamespace(**vars(state))))) for one in apart]
+            wait.busy = [one.title for one in apart]
+            found |= zip(apart, worker.ask((asked, seed), wait, partial(note, apart)), strict=True)
+        if here:
+            made = [calls.Call(one.target, _copied(one.keywords(attempts, state))) for one in here]
+            found |= zip(here, wait.interrupting(partial(calls.run, made, seed, partial(note, here))), strict=True)
+    except watch.Overdue as error:
+        cause = f"The {' and the '.join(wait.busy)} gave no scores in {wait.watch.seconds:g} s for {_rows(attempts)}."
+        fix = "Give the function a time limit of its own for each answer, or raise --reward_timeout."
+        raise InputError(cause, fix) from error
+    except worker.Crashed as crash:
+        cause = f"The {' or the '.join(wait.busy)} ended its process {crash}, while it scored {_rows(attempts)}."
+        raise InputError(cause, "Mend the function. Run code that may crash or exit in a subprocess.") from crash
+    # The signal may have ended a checker, whose scores are then wrong.
+    if number := wait.watch.signalled():
+        raise watch.Signalled(number)
+    if not trainer and any(found[one].error.startswith("KeyboardInterrupt") for one in here):
+        raise KeyboardInterrupt
+    return [found[one] for one in functions]
+
+
+def _copied(keywords: dict[str, Any]) -> dict[str, Any]:
+    return {name: value if name == "trainer_state" else copy.deepcopy(value) for name, value in keywords.items()}
+
+
+def _is_chat(question: "Question") -> bool:
+    """The rows that earlier releases stored do not say, so their cells tell."""
+    from fa2_recipes.data.readers.shapes import is_chat
+
+    return any(map(is_chat, question.columns.values())) if question.is_chat is None else question.is_chat
+
+
+def _prompt_of(question: "Question") -> Any:
+    if _is_chat(question):
+        return question.messages
+    return next((turn["content"] for turn in reversed(question.messages) if turn["role"] == "user"), "")
+
+
+def _rows(attempts: Sequence[Attempt]) -> str:
+    rows = list(dict.fromkeys(attempt.question.where for attempt in attempts))
+    more = len(rows) - _MOST_ROWS_NAMED
+    return ", ".join(rows[:_MOST_ROWS_NAMED]) + (f" and {more:,} more rows" if more > 0 else "")

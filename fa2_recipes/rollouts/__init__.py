@@ -1,0 +1,1 @@
+"""Calls users' functions so that they cannot hurt a run. Nothing here imports torch."""

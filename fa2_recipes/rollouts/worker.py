@@ -1,0 +1,82 @@
+"""Starts, asks and ends the process in which the functions of users' files run.
+
+That process has its own session, so Ctrl-C does not reach a checker that it started, and one signal ends them all.
+"""
+
+import atexit
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+from fa2_recipes.rollouts.calls import Busy
+from fa2_recipes.rollouts.watch import TICK, Wait
+
+# Not `multiprocessing`: a fork cannot use the GPU, and a spawned process runs the user's script again.
+_START = "import sys; sys.path[:] = sys.argv[2:]; from fa2_recipes.rollouts.serving import serve; serve(int(sys.argv[1]))"
+# One of these is meant for the whole job, whichever of its processes it reaches.
+_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_SECONDS_TO_EXIT = 3
+
+_running: dict[int, tuple[subprocess.Popen[bytes], Connection]] = {}
+"""By the id of the process that started it, so that a fork starts its own."""
+
+
+class Crashed(Exception):
+    """The process has ended. The message says how, as in "with SIGSEGV"."""
+
+
+def ask(request: Any, wait: Wait, busy: Busy = lambda _: None) -> Any:
+    """The answer of `serving.serve` to one request. If none comes, the process is ended with all that it started."""
+    process, connection = _running.get(os.getpid()) or _start()
+    is_answered = False
+    try:
+        with suppress(EOFError, ConnectionError):
+            connection.send(request)
+            while process.poll() is None:
+                if connection.poll(TICK):
+                    is_answered, message = connection.recv()
+                    if is_answered:
+                        return message
+                    busy(message)
+                wait.check()
+        while process.poll() is None:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(TICK)
+            wait.check()
+        if -process.returncode in _STOPS and not wait.watch.signalled():
+            signal.raise_signal(-process.returncode)
+        wait.check()
+        code = process.returncode
+        raise Crashed(f"with exit code {code}" if code >= 0 else f"by the signal {signal.strsignal(-code)!r}")
+    finally:
+        if not is_answered:
+            close(seconds=0)
+
+
+def close(seconds: float = _SECONDS_TO_EXIT) -> None:
+    """Ends the process, after it has had `seconds` to exit by itself. The next request starts another."""
+    if running := _running.pop(os.getpid(), None):
+        process, connection = running
+        connection.close()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(seconds)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        atexit.unregister(close)
+
+
+def _start() -> tuple[subprocess.Popen[bytes], Connection]:
+    ours, theirs = Pipe()
+    with theirs:
+        # -B: Python would take a file that is edited within a second for unchanged, and run its cached code.
+        command = [sys.executable, "-uBc", _START, str(theirs.fileno()), *map(str, sys.path)]
+        # What it prints goes to standard error, since standard output is kept for --json.
+        process = subprocess.Popen(command, stdout=2, pass_fds=[theirs.fileno()], start_new_session=True)
+    _running[os.getpid()] = process, ours
+    atexit.register(close)
+    return process, ours
