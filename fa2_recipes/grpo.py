@@ -19,7 +19,7 @@ class Config(TrainConfig):
     """A field that you add here becomes a flag and a YAML key."""
 
     reward: tuple[str, ...] = ()
-    """What scores an answer: exact_match, contains, number, json, tool_call, or FILE.py:FUNCTION. Several add up."""
+    """exact_match, contains, number, math, choice, json, tool_call, FILE.py:FUNCTION or a reward run. They add up."""
     reward_weights: tuple[float, ...] = ()
     """One weight for each --reward. Default: 1 each."""
     reward_timeout: float = 1200.0

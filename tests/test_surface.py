@@ -85,7 +85,8 @@ MORE_FLAGS = {
     "dpo": f"{MORE_TRAIN} {SIMPO}",
     "plan": f"{MORE_TRAIN} {SIMPO} {WEIGHTS} {GROUPS}",
     "kto": f"{TRAIN} {MORE_TRAIN} {WEIGHTS} beta=0.1 loss_type=kto",
-    "grpo": f"{TRAIN.replace('size=16', 'size=64')} {MORE_TRAIN} {GROUPS} beta=0.0 loss_type=dapo",
+    "grpo": f"{TRAIN.replace('size=16', 'size=64')} {MORE_TRAIN} {GROUPS} beta=0.0 loss_type=dapo"
+    " reward_timeout=1200.0",
     "preview": MORE_DATA,
     "eval": OPENING + " metric=() encoding",
     "chat": OPENING + " chat_template_kwargs=()",
@@ -98,6 +99,7 @@ LAYERS = [
     "fast",
     "runs evaluation export reporting diagnosis",
     "objectives",
+    "rollouts",
     "inference",
     "training",
     "execution",

@@ -32,6 +32,8 @@ def check(config: Any) -> None:
     for name in ("max_completion_length", "temperature"):
         value = getattr(config, name)
         require(0 < value < math.inf, f"--{name} is {value}.", "Give a number above 0.")
+    seconds = getattr(config, "reward_timeout", math.inf)
+    require(seconds > 0, f"--reward_timeout is {seconds}.", "Give a number of seconds above 0, or inf for no limit.")
     require(0 <= config.beta < math.inf, f"--beta is {config.beta}.", "Give a number of 0 or more.")
     cause = "--beta needs the model's first weights, which are not kept under ZeRO-3."
     require(not config.beta or config.strategy != "zero3", cause, "Take --strategy fsdp, or --beta 0.")

@@ -8,7 +8,7 @@ from fa2_recipes import console, data
 from fa2_recipes.config.model import require
 from fa2_recipes.evaluation import intervals
 from fa2_recipes.evaluation.intervals import Figure
-from fa2_recipes.evaluation.metrics import text
+from fa2_recipes.evaluation.metrics import functions, text
 from fa2_recipes.evaluation.metrics.metric import Attempt, Metric
 from fa2_recipes.inference.generation import Answer
 
@@ -32,7 +32,9 @@ def attempts(tokenizer: Any, questions: Sequence[data.Question], answers: Sequen
     replies = data.split_reasoning(tokenizer, [answer.text for answer in answers])
     for question, answer, (_, reply) in zip(questions, answers, replies, strict=True):
         is_blank = not answer.ended and data.is_still_reasoning(tokenizer, question.prompt_ids, answer.text)
-        found.append(Attempt(question, reference_of(tokenizer, question), "" if is_blank else reply, answer.ids))
+        ids = answer.ids if answer.stop is None else [*answer.ids, answer.stop]
+        completion = functions.completion_of(tokenizer, question, ids)
+        found.append(Attempt(question, reference_of(tokenizer, question), "" if is_blank else reply, ids, completion))
     return found
 
 
@@ -79,7 +81,8 @@ class Grader:
         by_prompt = dict(zip(map(tuple, self.prompts), answers, strict=True))
         answers = [by_prompt[tuple(question.prompt_ids)] for question in self.questions]
         tried = attempts(self._tokenizer, self.questions, answers)
-        scores = {metric.name: metric.score(tried) for metric in self.metrics}
+        scored = functions.score_all(self.metrics, tried)
+        scores = {metric.name: one.scores for metric, one in zip(self.metrics, scored, strict=True)}
         return [
             {"text": answer.text, "reply": attempt.reply, "ended": answer.ended}
             | {"scores": {name: values[at] for name, values in scores.items()}}

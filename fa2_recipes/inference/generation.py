@@ -34,12 +34,15 @@ class Answer:
     """Without the stop token."""
     ended: bool
     """Whether the model wrote a stop token, and was not cut off."""
+    stop: int | None = None
+    """That token."""
 
     @classmethod
     def of(cls, tokenizer: Any, ids: list[int], stops: list[int]) -> "Answer":
         """The answer that `ids` spell, up to the first of the `stops`."""
         end = next((at for at, token in enumerate(ids) if token in stops), len(ids))
-        return cls(tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False), ids[:end], ended=end < len(ids))
+        text = tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
+        return cls(text, ids[:end], end < len(ids), *ids[end : end + 1])
 
 
 def stop_ids(model: Any, tokenizer: Any) -> list[int]:

@@ -71,6 +71,11 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
             super().start()
             self._start = Start(self.engine) if self.beta else None
 
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self.held_out_rewards: list[float] = []
+        """The mean reward of each prompt in this evaluation, the same on every process."""
+        return super().evaluation_loop(*args, **kwargs)
+
     def answered(self, rows: list[Row]) -> tuple[list[Row], dict[str, float]]:
         with self.losing_no_step():
             groups = self.groups(rows)
@@ -84,6 +89,8 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
             for one, r, a in zip(group, totals[at].tolist(), relative[at].tolist(), strict=True)
         ]
         rollouts = [one for group in groups for one in group]
+        if not self.model.training:
+            self.held_out_rewards += [mean for mean in totals.nanmean(1).tolist() if mean == mean]
         metrics = advantages.metrics(scores, totals, self.rewards.names)
         return answered, metrics | _lengths(rollouts) | _logged(rollouts)
 

@@ -20,6 +20,7 @@ from fa2_recipes.precision.updates import Sample, Trained, trained_tensors
 _LEAST_CHANGED = 0.1
 # Steps in a row without any gradient, after which the model is taken to be cut off from its loss.
 _MOST_IDLE_STEPS = 3
+_GRADIENTS = "non-zero gradients"
 
 _STEP_1 = "Call precision.set_compute_dtype(model, dtype) (step 1)."
 _STEP_2 = "Call precision.cast_frozen(model, dtype) (step 2), and drop prepare_model_for_kbit_training."
@@ -120,8 +121,11 @@ class Audit(TrainerCallback):
         if self._watcher is not None:
             self._sample = Sample(self._trained)
 
-    def on_train_end(self, *_: Any, **__: Any) -> None:
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
         if self._watcher is not None:
+            # No fault of precision, so it raises nothing. The run says why it trained nothing.
+            if self._steps and not self._with_gradient and not any(log.get("grad_norm") for log in state.log_history):
+                self.results.append({"check": _GRADIENTS, "found": f"0 of {len(self._trained)} tensors", "ok": False})
             self._check_passes(self._watcher)
             self._stop_on_fault()
             self._close()
@@ -191,7 +195,8 @@ class Audit(TrainerCallback):
             fault = GuardError(f"Every gradient was zero for {self._idle_steps} steps, {self._first()} too.", fix)
         # A step of GRPO whose rewards all tie must not hide what an earlier step showed.
         self._with_gradient = update.tensors_with_gradient or (0 if fault else self._with_gradient)
-        self._record("non-zero gradients", f"{self._with_gradient} of {len(self._trained)} tensors", fault)
+        if self._with_gradient or fault:
+            self._record(_GRADIENTS, f"{self._with_gradient} of {len(self._trained)} tensors", fault)
         if not with_gradient or (warming_up and changed < _LEAST_CHANGED * with_gradient):
             return
         share = f"{changed / with_gradient:.1%}"

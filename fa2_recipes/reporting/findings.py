@@ -37,12 +37,14 @@ def _ending(run: History) -> Iterator[Finding]:
         yield Finding(f"The run failed {when}", str(run.get("results", "error") or "It left no message."), grave=True)
     elif status == "interrupted":
         yield Finding(f"The run was interrupted {when}", "The same command goes on from the last checkpoint.")
+    elif status == "untrained":
+        yield Finding("The run trained nothing", groups.NOTHING_TRAINED, grave=True)
     elif status != "finished":
         yield Finding("The run has not ended", f"It is still running, or it was killed {when}.")
     elif not steps:
         yield Finding("The curves are missing", "metrics.jsonl is gone, or holds no step that can be read.")
     for row in run.objects("audit"):
-        if not row.get("ok"):
+        if not row.get("ok") and status != "untrained":
             yield Finding("The precision audit failed", f"{row.get('check')}: {row.get('found')}.", grave=True)
     for metric, words in (("loss", "loss"), ("eval_loss", "held-out loss")):
         if bad := run.not_finite(metric):
@@ -77,7 +79,7 @@ def _rewards(run: History) -> Iterator[Finding]:
     if len(held) > 1 and held[-1][1] <= held[0][1]:
         text = f"Their reward went from {held[0][1]:.4g} to {held[-1][1]:.4g}. If the training reward is flat too"
         yield Finding("No gain on held-out rows", f"{text}, raise the learning rate or train for longer.")
-    yield from (Finding(*concern) for concern in groups.concerns(run.entries))
+    yield from (Finding(*concern) for concern in (*groups.edits(run), *groups.concerns(run.entries)))
 
 
 def _scores(run: History) -> Iterator[Finding]:

@@ -80,7 +80,8 @@ def trained_nothing(entries: Sequence[dict[str, Any]]) -> bool:
 def edits(run: History) -> Iterator[tuple[str, str]]:
     """A title and a text for each step from which an edited reward has scored."""
     for edit in run.objects("results", "reward_edits"):
-        text = f"{edit.get('files')} changed before the run went on, so earlier and later rewards may not compare."
+        files = " and ".join(map(str, names)) if isinstance(names := edit.get("files"), list) else "Its file"
+        text = f"{files} changed before the run went on, so earlier and later rewards may not compare."
         yield f"The reward was edited at step {edit.get('step')}", text
 
 

@@ -16,7 +16,9 @@ from fa2_recipes.rollouts.calls import Busy
 from fa2_recipes.rollouts.watch import TICK, Wait
 
 # Not `multiprocessing`: a fork cannot use the GPU, and a spawned process runs the user's script again.
-_START = "import sys; sys.path[:] = sys.argv[2:]; from fa2_recipes.rollouts.serving import serve; serve(int(sys.argv[1]))"
+_START = (
+    "import sys; sys.path[:] = sys.argv[2:]; from fa2_recipes.rollouts.serving import serve; serve(int(sys.argv[1]))"
+)
 # One of these is meant for the whole job, whichever of its processes it reaches.
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _SECONDS_TO_EXIT = 3

@@ -116,6 +116,8 @@ def held_out(entry: dict[str, Any], metrics: list[str]) -> str:
     """One evaluation in words. `metrics` are the names that --metric gave."""
     accuracy = entry.get("eval_rewards/accuracies", None if metrics else entry.get("eval_accuracy"))
     text = _main_figure(entry, "eval_")
+    if (low := entry.get("eval_reward_low")) is not None:
+        text += f" ({low:.3g} to {entry['eval_reward_high']:.3g})"
     text += "".join(f", {name} {value:.4g}" for name in metrics if (value := entry.get(f"eval_{name}")) is not None)
     if accuracy is None and (margin := entry.get("eval_rewards/margins")):
         text += f", margin {margin:.3g}"

@@ -1,15 +1,18 @@
 """The rewards of a GRPO run. They are the scorers of `eval --metric`, given the text behind each row."""
 
 from collections.abc import Sequence
+from typing import Any
 
+from fa2_recipes import console
 from fa2_recipes.batching.rows import Row
 from fa2_recipes.config.model import require
 from fa2_recipes.data import Prepared, Question
 from fa2_recipes.errors import InputError
 from fa2_recipes.evaluation import grading, kept, metrics
+from fa2_recipes.evaluation.metrics import functions
 from fa2_recipes.evaluation.metrics.metric import Attempt
 from fa2_recipes.inference.generation import Answer
-from fa2_recipes.objectives.rollouts import Rewards
+from fa2_recipes.objectives.rollouts import Rewards, Verdict
 
 
 class RowRewards(Rewards):
@@ -29,15 +32,46 @@ class RowRewards(Rewards):
     def question(self, row: Row) -> Question:
         return self._questions[row.fields["source"], row.fields["record"]]
 
-    def score(self, prompts: Sequence[Row], answers: Sequence[Answer]) -> list[list[float | None]]:
+    def where(self, prompt: Row) -> str:
+        return self.question(prompt).where
+
+    def score(self, prompts: Sequence[Row], answers: Sequence[Answer]) -> list[Verdict]:
         attempts = grading.attempts(self._tokenizer, [self.question(row) for row in prompts], answers)
-        scores = [list(values) for values in zip(*(metric.score(attempts) for metric in self._scorers), strict=True)]
-        for attempt, values in zip(attempts, scores, strict=True):
-            if all(value is None for value in values):
-                row = f"{attempt.question.where}, whose answer is {attempt.reply[:200]!r}"
-                fix = "Return a number, such as 0 for a wrong answer. None is for a row that another reward scores."
-                raise InputError(f"No reward scores {row}: {' and '.join(self.names)} gave None.", fix)
-        return scores
+        verdicts = [Verdict() for _ in attempts]
+        for name, scored in zip(self.names, functions.score_all(self._scorers, attempts), strict=True):
+            for verdict, score in zip(verdicts, scored.scores, strict=True):
+                verdict.scores.append(score)
+            for metric, numbers in scored.metrics.items():
+                verdicts[0].metrics.setdefault(metric, []).extend(numbers)
+            for column, values in scored.extras.items():
+                cause = f"The reward {name} gave log_extra {len(values):,} values of {column!r}"
+                require(len(values) == len(verdicts), f"{cause} for {len(verdicts):,} answers.", "Give one for each.")
+                key = f"{name}/{column}" if column in verdicts[0].extras else column
+                for verdict, value in zip(verdicts, values, strict=True):
+                    verdict.extras[key] = value
+        return verdicts
+
+    def record(self, earlier: dict[str, Any], step: int) -> dict[str, Any]:
+        """The rewards' entries in the `results` of run.json. Says if their files differ from those in `earlier`.
+
+        `step` is the one that the run goes on from, or 0.
+        """
+        now = {metric.name: functions.checksums(metric) for metric in self._scorers}
+        before, edits = earlier.get("reward_checksums", {}), earlier.get("reward_edits", [])
+        changed = {
+            file
+            for name, files in now.items()
+            for file, checksum in files.items()
+            if before.get(name, {}).get(file, checksum) != checksum
+        }
+        # An edit from after the checkpoint now holds from the checkpoint on, since those steps are run again.
+        changed |= {file for edit in edits if edit["step"] > step for file in edit["files"]}
+        edits = [edit for edit in edits if edit["step"] <= step]
+        if changed:
+            edits.append({"step": step + 1, "files": sorted(changed)})
+            names = " and ".join(sorted(changed))
+            console.warn(f"{names} was edited since step {step:,}. The new reward scores from step {step + 1:,} on")
+        return {"rewards": self.names, "reward_checksums": now, "reward_edits": edits}
 
     def _check_references(self) -> None:
         questions = (question for _, question in sorted(self._questions.items()))

@@ -60,7 +60,10 @@ class Sampled(TrainerCallback):
             cause = f"every answer was cut off at {args.max_completion_length:,} tokens, and such answers are masked"
             fix = "Raise --max_completion_length, or leave out --mask_truncated_completions."
         elif all(entry.get("frac_unscored") == 1 for entry in steps):
-            cause, fix = "every reward gave None for every answer", "Return a number for each answer that can be judged."
+            cause, fix = (
+                "every reward gave None for every answer",
+                "Return a number for each answer that can be judged.",
+            )
         else:
             return
         raise GuardError(f"The run trained nothing: {cause}.", f"{fix} Then start anew, with --overwrite.")

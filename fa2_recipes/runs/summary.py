@@ -55,7 +55,9 @@ def show(folder: Path, record: dict[str, Any]) -> None:
         console.say("held out", f"before: {before}; after: {after}")
     hardware.warn_of_unusable_gpu()
     if results["steps"] <= _HANDFUL:
-        console.warn(f"Only {steps}: probably too few to learn much. Add rows, or raise --num_train_epochs or --max_steps")
+        console.warn(
+            f"Only {steps}: probably too few to learn much. Add rows, or raise --num_train_epochs or --max_steps"
+        )
     rewards = record["config"].get("reward")
     metric = f" --metric {shlex.join(rewards)}" if rewards else ""
     rows = "" if record["data"]["eval"] else " --data NEW_ROWS"

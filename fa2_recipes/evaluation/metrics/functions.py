@@ -49,6 +49,7 @@ def from_file(file: str, name: str, flag: str) -> Metric:
     cause = f"--{flag} names {file}, which is not a Python file."
     require(path.is_file() and path.suffix == ".py", cause, f"Write --{flag} FILE.py:FUNCTION.")
     target = Target(path, name, records.checksum(path))
+    console.say("code", f"--{flag} imports {path}")
     try:
         found = worker.ask(target, watch.Wait())
     except worker.Crashed as crash:
@@ -97,9 +98,7 @@ def completion_of(tokenizer: Any, question: "Question", ids: list[int]) -> Any:
 
 
 class _Function:
-    def __init__(
-        self, target: Any, name: str, flag: str, parameters: calls.Parameters, files: Sequence[Path]
-    ) -> None:
+    def __init__(self, target: Any, name: str, flag: str, parameters: calls.Parameters, files: Sequence[Path]) -> None:
         """`target` is a `Target` or a function."""
         self.target, self._name, self._parameters, self._none = target, name, parameters, _NONE[flag]
         self.title = f"{flag} {target.file.name}:{name}" if isinstance(target, Target) else f"{flag} {name}"
@@ -183,7 +182,9 @@ def _outcomes(functions: Sequence[_Function], attempts: Sequence[Attempt]) -> li
     try:
         if apart:
             # The class itself would have the worker import transformers.
-            asked = [(one.target, pickle.dumps(one.keywords(attempts, SimpleNamespace(**vars(state))))) for one in apart]
+            asked = [
+                (one.target, pickle.dumps(one.keywords(attempts, SimpleNamespace(**vars(state))))) for one in apart
+            ]
             wait.busy = [one.title for one in apart]
             found |= zip(apart, worker.ask((asked, seed), wait, partial(note, apart)), strict=True)
         if here:
