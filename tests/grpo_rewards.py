@@ -13,3 +13,8 @@ def even(completion_ids, level, **_):
 
 def same(completions, **_):
     return [0.1] * len(completions)
+
+
+def choosy(completion_ids, level, **_):
+    """Leaves out some answers of each group, and all those to the rows of one level."""
+    return [sum(ids) % 7 if one and ids[0] % 4 else None for ids, one in zip(completion_ids, level, strict=True)]

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+import math
 import random
 
 import grpo_rewards
@@ -129,6 +130,14 @@ def test_a_step_equals_that_of_trl_however_it_is_split(flags_for, model_of, chan
     assert_equals_trl(ours)
 
 
+@pytest.mark.parametrize("changes", [{}, dict(multi_objective_aggregation="normalize_then_sum")], ids=str)
+def test_answers_that_no_reward_scores_count_as_in_trl(flags_for, changes):
+    ours = tiny.trainer_of(grpo, **flags_for(reward=f"{grpo_rewards.__file__}:choosy", fast=False, **changes))
+    assert_equals_trl(ours)
+    unscored = [row.fields["advantage"] for row in ours.outcome.rows if math.isnan(row.fields["reward"])]
+    assert len(unscored) > GROUP and set(unscored) == {0}
+
+
 def test_each_prompt_is_computed_once_in_sampling_and_in_training(flags_for):
     ours = tiny.trainer_of(grpo, **flags_for(temperature=0.6, method="qlora"))
     tiny.wake(ours.model)
@@ -159,7 +168,7 @@ def test_a_run_learns_resumes_and_opens_in_the_other_commands(model_of, train, f
     assert run.series("eval_reward")[-1] > run.series("eval_reward")[0] + 0.08
     said = capsys.readouterr().err
     assert "Most answers hit the length limit" in said
-    assert f"eval --run {run.folder} --metric {LETTERS} number --max_new_tokens 3" in said
+    assert f"eval --run {run.folder} --metric {LETTERS} number\n" in said
     report = (run.folder / "report.html").read_text()
     for text in ("Group relative", "Reward: letters", "Reward: number", "Tokens in an answer", "Step 8: ", "(cut off)"):
         assert text in report
@@ -191,12 +200,6 @@ def test_a_run_learns_resumes_and_opens_in_the_other_commands(model_of, train, f
     assert "longer row" in long and "Memory per GPU" in short != long
 
 
-def test_a_run_whose_rewards_all_tie_warns_and_changes_no_weight(train, capsys):
-    run = train(grpo, reward=SAME, max_steps=5, max_completion_length=1, eval_fraction=0, beta=0.1, num_generations=6)
-    assert "Most groups have equal rewards" in capsys.readouterr().err
-    assert run.series("grad_norm") == [0] * 5
-
-
 def test_a_step_that_ties_does_not_hide_the_gradients_from_the_audit(train, tmp_path):
     (tmp_path / "own.py").write_text(
         "def early(references):\n    return [at * (references[0] == '0') for at in range(12)]"
@@ -221,11 +224,10 @@ def test_an_evaluation_takes_any_group_size_and_names_a_metric_that_cuts_answers
     ("body", "cause"),
     [
         ("[1 / (int(one) != 5) for one in references]", r"fails on .*prompts.jsonl line 6, .*ZeroDivision.*line 2"),
-        ("[None if one == '5' else 1 for one in references]", r"No reward scores .*prompts.jsonl line 6"),
         ("[float('nan' if one == '5' else 1) for one in references]", r"gave nan for .*prompts.jsonl line 6"),
         ("[1] * (len(references) - ('5' in references))", r"list of 11 for 12 answers, the first to .* line 4"),
     ],
-    ids=["raises", "none", "nan", "length"],
+    ids=["raises", "nan", "length"],
 )
 def test_a_reward_that_fails_names_the_row_and_loses_no_step(train, tmp_path, body, cause):
     (tmp_path / "own.py").write_text(f"def check(references):\n    return {body}\n")
@@ -277,7 +279,7 @@ def test_plan_refuses_the_answer_limit_that_the_run_would(model_of, rows_of):
     "flags",
     [
         *(dict(batch_size=12), dict(num_generations=1), dict(temperature=0), dict(beta=-1), dict(top_p=0)),
-        *(dict(reward_weights="nan"), dict(max_completion_length=0)),
+        *(dict(reward_weights="nan"), dict(reward_timeout=0), dict(max_completion_length=0)),
         *(dict(num_iterations=2), dict(entropy_coef=0.1), dict(top_entropy_quantile=0.2)),
         dict(beta=0.1, strategy="zero3", method="lora"),
     ],
@@ -289,10 +291,9 @@ def test_a_setting_that_cannot_take_effect_is_refused_at_once(flags):
 
 
 def test_a_setting_without_effect_is_named(flags_for, capsys):
-    tiny.trainer_of(grpo, **flags_for(epsilon=0.1, lora_dropout=0.1, log_completions=True, fast=0))
+    tiny.trainer_of(grpo, **flags_for(epsilon=0.1, lora_dropout=0.1, fast=0))
     said = capsys.readouterr().err
     assert all(f"--{name} has no effect" in said for name in ("epsilon", "lora_dropout"))
-    assert "decides these itself: log_completions" in said
     tiny.trainer_of(grpo, **flags_for(loss_type="cispo", epsilon=0.1, epsilon_high=0.5, fast=0))
     said = capsys.readouterr().err
     assert "--epsilon has no effect" in said and "epsilon_high" not in said

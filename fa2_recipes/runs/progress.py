@@ -114,7 +114,8 @@ def _answers(entry: dict[str, Any]) -> str:
 
 def held_out(entry: dict[str, Any], metrics: list[str]) -> str:
     """One evaluation in words. `metrics` are the names that --metric gave."""
-    accuracy = entry.get("eval_rewards/accuracies", None if metrics else entry.get("eval_accuracy"))
+    is_users = metrics or f"eval_{_LENGTH}" in entry  # A user's function may also log an "accuracy".
+    accuracy = entry.get("eval_rewards/accuracies", None if is_users else entry.get("eval_accuracy"))
     text = _main_figure(entry, "eval_")
     if (low := entry.get("eval_reward_low")) is not None:
         text += f" ({low:.3g} to {entry['eval_reward_high']:.3g})"

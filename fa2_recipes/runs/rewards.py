@@ -1,5 +1,6 @@
 """The rewards of a GRPO run. They are the scorers of `eval --metric`, given the text behind each row."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from fa2_recipes.evaluation.metrics import functions
 from fa2_recipes.evaluation.metrics.metric import Attempt
 from fa2_recipes.inference.generation import Answer
 from fa2_recipes.objectives.rollouts import Rewards, Verdict
+
+_warn_once = functools.cache(console.warn)
 
 
 class RowRewards(Rewards):
@@ -44,8 +47,9 @@ class RowRewards(Rewards):
             for metric, numbers in scored.metrics.items():
                 verdicts[0].metrics.setdefault(metric, []).extend(numbers)
             for column, values in scored.extras.items():
-                cause = f"The reward {name} gave log_extra {len(values):,} values of {column!r}"
-                require(len(values) == len(verdicts), f"{cause} for {len(verdicts):,} answers.", "Give one for each.")
+                if len(values) != len(verdicts):
+                    _warn_once(f"{name} gave log_extra too few or too many values of {column!r}, so they are not saved")
+                    continue
                 key = f"{name}/{column}" if column in verdicts[0].extras else column
                 for verdict, value in zip(verdicts, values, strict=True):
                     verdict.extras[key] = value
