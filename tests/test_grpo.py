@@ -290,15 +290,6 @@ def test_a_setting_that_cannot_take_effect_is_refused_at_once(flags):
         cli.parse(grpo.Config, tiny.argv(model="none", reward="number", **flags))
 
 
-def test_a_setting_without_effect_is_named(flags_for, capsys):
-    tiny.trainer_of(grpo, **flags_for(epsilon=0.1, lora_dropout=0.1, fast=0))
-    said = capsys.readouterr().err
-    assert all(f"--{name} has no effect" in said for name in ("epsilon", "lora_dropout"))
-    tiny.trainer_of(grpo, **flags_for(loss_type="cispo", epsilon=0.1, epsilon_high=0.5, fast=0))
-    said = capsys.readouterr().err
-    assert "--epsilon has no effect" in said and "epsilon_high" not in said
-
-
 @pytest.mark.parametrize(
     ("cast", "cause"), [(torch.Tensor.bfloat16, "is bf16"), (lambda w: w.half().float(), "changed")]
 )

@@ -21,8 +21,8 @@ _warn_once = functools.cache(console.warn)
 class RowRewards(Rewards):
     """Refuses at once a row that no reward could score, since its answers could not be compared."""
 
-    def __init__(self, given: Sequence[metrics.Given], rows: Prepared) -> None:
-        self._scorers, self._tokenizer = metrics.load_rewards(given), rows.tokenizer
+    def __init__(self, given: Sequence[metrics.Given], rows: Prepared, trust_remote_code: bool = False) -> None:
+        self._scorers, self._tokenizer = metrics.load_rewards(given, trust_remote_code), rows.tokenizer
         self.names = [metric.name for metric in self._scorers]
         self._questions: dict[tuple[int, int], Question] = {}
         for dataset in (rows.train, rows.eval) if rows.eval is not None else (rows.train,):

@@ -29,6 +29,7 @@ from fa2_recipes.execution import preflight
 from fa2_recipes.export import upload
 from fa2_recipes.models import portable, stored_forms
 from fa2_recipes.precision.audit import Audit, check_weights
+from fa2_recipes.rollouts import worker
 from fa2_recipes.runs import comparison, launch, settings, storage, summary
 from fa2_recipes.runs.evaluations import Evaluations
 from fa2_recipes.runs.folder import REPLACED, RunFolder
@@ -81,6 +82,7 @@ class Run:
         with ExitStack() as stack:
             stack.enter_context(console.surviving("stdout", "stderr"))
             stack.callback(self._folder.close)
+            stack.callback(worker.close)
             self._owns_group = launch.join(self._config)
             machine.prepare()
             try:
@@ -127,9 +129,9 @@ class Run:
         if not given and self._rows.summary["sample"]:
             console.say("reward", "no --reward is given, so the bundled sample is scored by number")
             given = ["number"]
-        rewards = RowRewards(given, self._rows)
+        rewards = RowRewards(given, self._rows, self._config.trust_remote_code)
         groups.check_weights(getattr(self._config, "reward_weights", ()), len(given))
-        self._record["results"]["rewards"] = rewards.names
+        self._record["results"] |= rewards.record(self._record["results"], self._resume[0] if self._resume else 0)
         return rewards
 
     def train(self, trainer: Any) -> None:
@@ -168,11 +170,12 @@ class Run:
         if step and (earlier := self._folder.earlier):
             callbacks.append(ScheduleNote(comparison.planned_steps(earlier)))
         trainer.remove_callback(PrinterCallback)
-        for callback in (*callbacks, Checkpointing(trainer, self._signals, evaluated)):
+        checkpointing = Checkpointing(trainer, self._signals, evaluated)
+        for callback in (*callbacks, checkpointing):
             trainer.add_callback(callback)
         _align_special_tokens(trainer.engine.base, self._rows)
         try:
-            with self._evaluations.during(trainer, self._record["results"]):
+            with self._evaluations.during(trainer, self._record["results"]), checkpointing.watching():
                 trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
         finally:
             reporter.close()
@@ -193,7 +196,7 @@ class Run:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         with self._entered, self._holding_signals:
             hardware.limit_memory(None)
-            if self._has_begun and processes.rank() == 0 and self._record["status"] != "finished":
+            if self._has_begun and processes.rank() == 0 and self._record["status"] == "running":
                 # A full disk must not hide the error that ended the run.
                 with suppress(OSError):
                     self._record_early_end(error)
@@ -266,7 +269,7 @@ class Run:
             if path.name in self._record["files"] and staging / path.name not in written:
                 path.unlink()
                 self._record["files"].remove(path.name)
-        self._record["status"] = "finished"
+        self._record["status"] = summary.status(self.output_dir)
         self._write_record()
         records.flush(self.output_dir)
         self._folder.drop_replaced()

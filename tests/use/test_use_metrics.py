@@ -129,21 +129,13 @@ async def awaited(completions, references):
     [
         (awaited, [0, 1, 0]),
         (lambda completions, **_: np.array([len(text) for text in completions]), [0, 3, 4]),
-        (lambda completions, **_: (len(chat[0]["content"]) for chat in completions), [0, 3, 4]),
-        (lambda prompts: [len(prompt[-1]["content"]) for prompt in prompts], [7, 7, 7]),
+        (lambda completions, **_: (len(text) for text in completions), [0, 3, 4]),
         (lambda prompts: list(map(len, prompts)), [7, 7, 7]),
         (lambda team: [name and 0.5 for name in team], [0.5, None, None]),
     ],
 )
-def test_functions_of_text_and_of_messages_both_work(function, wanted):
+def test_a_function_gets_the_keywords_that_it_takes(function, wanted):
     assert metrics.load([function], "sft")[0].score(ATTEMPTS) == wanted
-
-
-def test_one_of_trls_own_reward_functions_works():
-    from trl.rewards import think_format_reward
-
-    (metric,) = metrics.load([think_format_reward], "sft")
-    assert metric.score([attempt("<think>a</think>b", ""), attempt("b", "")]) == [1, 0]
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def from_file(file: str, name: str, flag: str) -> Metric:
     fix = did_you_mean(name, found.functions) or _SIGNATURE.format(name)
     require(found.parameters is not None, f"{file} has no function {name!r}.", fix)
     own = _Function(target, name, flag, found.parameters, found.files)
-    return Metric(name, own, check=own.check)
+    return Metric(name, own, check=own.check, reads=own.parameters.take)
 
 
 def of_function(function: Callable[..., Any], name: str, flag: str) -> Metric:
@@ -70,7 +70,7 @@ def of_function(function: Callable[..., Any], name: str, flag: str) -> Metric:
     module = inspect.getmodule(inner)
     files = [path for path in [Path(getattr(module, "__file__", None) or "")] if path.is_file()]
     own = _Function(function, name, flag, calls.Parameters.of(function), files)
-    return Metric(name, own, check=own.check)
+    return Metric(name, own, check=own.check, reads=own.parameters.take)
 
 
 def checksums(metric: Metric) -> dict[str, str]:
@@ -100,7 +100,7 @@ def completion_of(tokenizer: Any, question: "Question", ids: list[int]) -> Any:
 class _Function:
     def __init__(self, target: Any, name: str, flag: str, parameters: calls.Parameters, files: Sequence[Path]) -> None:
         """`target` is a `Target` or a function."""
-        self.target, self._name, self._parameters, self._none = target, name, parameters, _NONE[flag]
+        self.target, self._name, self.parameters, self._none = target, name, parameters, _NONE[flag]
         self.title = f"{flag} {target.file.name}:{name}" if isinstance(target, Target) else f"{flag} {name}"
         self.checksums = {str(file.relative_to(files[0].parent)): records.checksum(file) for file in files}
         self._columns: dict[str, str] = {}
@@ -113,10 +113,10 @@ class _Function:
         for name in dict.fromkeys(name for attempt in attempts for name in attempt.question.columns):
             if name not in self._columns:
                 self._columns[name] = f"{name}_column" if name in _TRL_KEYWORDS else name
-                if name in (*_TRL_KEYWORDS, *_OWN_KEYWORDS) and self._parameters.take(name):
+                if name in (*_TRL_KEYWORDS, *_OWN_KEYWORDS) and self.parameters.take(name):
                     console.say("columns", f"the {self.title} gets the rows' {name!r} as {self._columns[name]}")
         known = dict.fromkeys([*_TRL_KEYWORDS, *_OWN_KEYWORDS, *self._columns.values()])
-        for name in self._parameters.required:
+        for name in self.parameters.required:
             cause = f"The {self.title} cannot be called: missing a required argument: {name!r}."
             require(name in known, f"{cause} It can take {', '.join(known)}.", _SIGNATURE.format(self._name))
 
@@ -132,7 +132,7 @@ class _Function:
         }
         # A column takes the place of one of our own keywords, since TRL would pass the column there.
         found |= {key: [one.question.columns.get(name) for one in attempts] for name, key in self._columns.items()}
-        return {name: value for name, value in found.items() if self._parameters.take(name)}
+        return {name: value for name, value in found.items() if self.parameters.take(name)}
 
     def checked(self, outcome: calls.Outcome, attempts: Sequence[Attempt]) -> Scored:
         if outcome.error:
@@ -213,7 +213,8 @@ def _is_chat(question: "Question") -> bool:
     """The rows that earlier releases stored do not say, so their cells tell."""
     from fa2_recipes.data.readers.shapes import is_chat
 
-    return any(map(is_chat, question.columns.values())) if question.is_chat is None else question.is_chat
+    told = getattr(question, "is_chat", None)
+    return any(map(is_chat, question.columns.values())) if told is None else told
 
 
 def _prompt_of(question: "Question") -> Any:
