@@ -17,4 +17,4 @@ def same(completions, **_):
 
 def choosy(completion_ids, level, **_):
     """Leaves out some answers of each group, and all those to the rows of one level."""
-    return [sum(ids) % 7 if one and ids[0] % 4 else None for ids, one in zip(completion_ids, level, strict=True)]
+    return [sum(ids) % 7 if one and len(ids) % 3 else None for ids, one in zip(completion_ids, level, strict=True)]

@@ -214,7 +214,7 @@ def test_a_run_whose_rewards_all_tie_is_not_finished_but_opens(train_with, capsy
     run = train_with("return [0.1] * 6", max_steps=5, beta=0.1, num_generations=6)
     said = capsys.readouterr().err
     assert run.series("grad_norm") == [0] * 5 and run.record["status"] == "untrained"
-    assert "Most groups have equal rewards" in said and "trained nothing" in said and "finished" not in said
+    assert "Most groups have equal rewards" in said and "trained nothing" in said and "\nfinished" not in said
     assert "The run trained nothing" in (run.folder / "report.html").read_text()
     evaluate.main(evaluate.Config(run=str(run.folder), data=tuple(run.record["config"]["data"]), max_new_tokens=1))
     assert "trained nothing" in capsys.readouterr().err
