@@ -35,8 +35,7 @@ def attempts(tokenizer):
     """A whole answer with reasoning, and one that was cut off."""
 
     def make(is_chat=True, **columns):
-        question = data.Question("rows line 1", ASKED, None, {"content": "blue"}, columns, [], [])
-        question.is_chat = is_chat
+        question = data.Question("rows line 1", ASKED, None, {"content": "blue"}, columns, [], [], is_chat=is_chat)
         stop = data.stop_token_ids(tokenizer)[0]
         written = [[*tokenizer.encode(THOUGHT, add_special_tokens=False), stop]]
         written += [tokenizer.encode(CUT, add_special_tokens=False)]

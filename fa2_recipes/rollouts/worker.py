@@ -38,7 +38,7 @@ def ask(request: Any, wait: Wait, busy: Busy = lambda _: None) -> Any:
     try:
         with suppress(EOFError, ConnectionError):
             connection.send(request)
-            while process.poll() is None:
+            while process.poll() is None or connection.poll():
                 if connection.poll(TICK):
                     is_answered, message = connection.recv()
                     if is_answered:

@@ -213,8 +213,7 @@ def _is_chat(question: "Question") -> bool:
     """The rows that earlier releases stored do not say, so their cells tell."""
     from fa2_recipes.data.readers.shapes import is_chat
 
-    told = getattr(question, "is_chat", None)
-    return any(map(is_chat, question.columns.values())) if told is None else told
+    return any(map(is_chat, question.columns.values())) if question.is_chat is None else question.is_chat
 
 
 def _prompt_of(question: "Question") -> Any:
