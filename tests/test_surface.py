@@ -107,7 +107,7 @@ LAYERS = [
     "models",
     "parallel",
     "precision attention data",
-    "ops architecture hub remote_code identity records hardware processes internals",
+    "ops adapter_files architecture hub remote_code identity records hardware processes internals",
     "cli config errors console meter __init__",
 ]
 
