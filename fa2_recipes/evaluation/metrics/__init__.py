@@ -1,13 +1,14 @@
 """Turns the words of --metric and --reward into metrics. Needs no torch, so a mistyped one is refused at once."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fa2_recipes.config.model import require
 from fa2_recipes.config.recipes import RECIPES
 from fa2_recipes.errors import InputError, did_you_mean
-from fa2_recipes.evaluation.metrics import choices, functions, json_data, maths, reward_run, text, tool_calls
+from fa2_recipes.evaluation.metrics import choices, formats, functions, json_data, maths, reward_run, text, tool_calls
 from fa2_recipes.evaluation.metrics.metric import Metric, of_texts
 
 Given = str | Callable[..., Any]
@@ -26,6 +27,7 @@ BUILT_IN: dict[str, Callable[[], list[Metric]]] = {
         for name, compare in (("json", json_data.equal), ("json_valid", json_data.valid))
     ],
     "tool_call": lambda: [tool_calls.METRIC],
+    **{name: partial(formats.metrics, name) for name in formats.SCORERS},
 }
 _KINDS = f"{', '.join(BUILT_IN)}, the folder of a reward run, or FILE.py:FUNCTION"
 # The names of the figures that stand beside a metric's, in `eval --json` or in metrics.jsonl.

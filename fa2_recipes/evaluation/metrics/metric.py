@@ -19,6 +19,8 @@ class Attempt:
     reference: str
     reply: str
     ids: list[int] = field(default_factory=list)
+    text: str = field(default="", kw_only=True)
+    """The whole answer, with its reasoning."""
     completion: Any = None
     """What TRL would pass a reward function: text, or a list of one message."""
 
