@@ -53,7 +53,9 @@ class DataConfig(ModelConfig):
     eval_fraction: float | None = None
     """The share of --data that is held out. Default: 0.05, at most 500 rows. 0 turns evaluation off."""
     chat_template: str | None = None
-    """A Jinja file, another model's name, or `none` to join the turns as they are. Default: the model's own."""
+    """A Jinja template or its file, another model's name, or `none` to only join the turns. Default: the model's."""
+    system_prompt: str | None = None
+    """The system message of each chat that has none. It becomes the saved template's default."""
     chat_template_kwargs: tuple[str, ...] = ()
     """Variables of the chat template, as in: enable_thinking=false. They become the saved template's defaults."""
     special_tokens: tuple[str, ...] = ()
@@ -63,12 +65,17 @@ class DataConfig(ModelConfig):
     at inference, with its reasoning. all: every token."""
     max_length: int | None = None
     """Cuts rows to this many tokens. Default: nothing is cut, and a row past the model's limit is left out."""
+    max_prompt_length: int | None = None
+    """Leaves out the rows whose prompt has more tokens. Not for SFT."""
     skip_bad_rows: bool = False
     """Count broken rows and go on, instead of stopping at the first."""
     allow_most_dropped: bool = False
     """Go on even if over half of the rows are dropped."""
     seed: int = 42
     """Fixes the held-out split, the order of the rows and the adapter's first values."""
+
+    # No field: --max_length comes from a TRL config for another model, so this model's limit may take its place.
+    borrows_max_length = False
 
     def __post_init__(self) -> None:
         require(not isinstance(self.data, list) or bool(self.data), "data is an empty list.", NAME_DATA)
@@ -91,6 +98,8 @@ class DataConfig(ModelConfig):
             f"--max_length is {self.max_length}.",
             "Give at least 2 tokens, or leave it out.",
         )
+        cause = f"--max_prompt_length is {self.max_prompt_length}."
+        require(self.max_prompt_length is None or self.max_prompt_length > 0, cause, "Give a number above 0.")
         require(0 <= self.seed < 2**32, f"--seed is {self.seed}.", "Give a whole number from 0 to 4294967295.")
         for pair in self.columns:
             role, _, column = pair.partition("=")
@@ -123,6 +132,11 @@ class DataConfig(ModelConfig):
         except (LookupError, ValueError) as error:
             fix = "Give a name that Python knows, such as utf-8, utf-16, cp1252 or shift_jis."
             raise InputError(f"--encoding {self.encoding} is unknown.", fix) from error
+
+
+def is_jinja(chat_template: str | None) -> bool:
+    """Whether the value of --chat_template is a template itself, and not a name."""
+    return any(mark in (chat_template or "") for mark in ("{%", "{{"))
 
 
 def _sources(flag: str, value: Any) -> tuple[str, ...]:

@@ -43,10 +43,18 @@ class Builder:
     """Reads `sources` once. Its facts name a source by index, so they hold for the same content under any name."""
 
     def __init__(
-        self, sources: Sequence[Source], columns: Columns, shape: Shape[Any], *, skip_bad: bool, cuts: bool
+        self,
+        sources: Sequence[Source],
+        columns: Columns,
+        shape: Shape[Any],
+        *,
+        skip_bad: bool,
+        cuts: bool,
+        longest_prompt: int | None = None,
     ) -> None:
         """Unless it `cuts`, a row that is longer than the shape's `max_length` is left out."""
         self.sources, self.columns, self.shape, self.skip_bad, self.cuts = sources, columns, shape, skip_bad, cuts
+        self._longest_prompt = longest_prompt
         self._doubts: dict[str, tuple[str, str]] = {}
         self._classes: set[str] = set()
         self.facts: dict[str, Any] = {
@@ -154,6 +162,8 @@ class Builder:
                 if not (self.cuts or texts.is_raw) and any(sum(map(len, pieces)) > limit for pieces in ids):
                     raise Dropped(f"{TOO_LONG} of {limit:,} tokens")
                 made = self.shape.tokens(texts, ids, found)
+                if self._longest_prompt and any(len(tokens.columns[0]) > self._longest_prompt for tokens in made):
+                    raise Dropped("the prompt is longer than --max_prompt_length")
             except Dropped as reason:
                 self._count("dropped", str(reason), origin.source, origin.line)
                 continue

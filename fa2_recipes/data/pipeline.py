@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset
 
-from fa2_recipes import console, hub, remote_code
+from fa2_recipes import adapter_files, console, hub, remote_code
 from fa2_recipes.config.data import DataConfig
 from fa2_recipes.config.model import check_again
 from fa2_recipes.config.objective import Rows
@@ -44,6 +44,8 @@ def prepare(config: DataConfig, task: Rows) -> Prepared:
         raise InputError(f"The task {task!r} is unknown.", f"Give one of: {', '.join(SHAPES)}.")
     if config.train_on != "answers" and not SHAPES[task].takes_train_on:
         raise InputError("--train_on is for SFT: other rows are always scored on their last answer.", "Leave it out.")
+    if config.max_prompt_length and SHAPES[task].ids[0] != "prompt_ids":
+        raise InputError("--max_prompt_length is not for SFT, where a row may have many prompts.", "Use --max_length.")
     # A mistyped role is refused before anything is fetched.
     columns = Columns(SHAPES[task].wanted, config.columns, config.good_if)
     train_sources, eval_sources = _sources(config, task)
@@ -52,7 +54,7 @@ def prepare(config: DataConfig, task: Rows) -> Prepared:
     loaded, origin = tokenizer.load(config, architecture)
     max_length, limit = _max_length(config, architecture.get_text_config())
     shape = SHAPES[task](Template(loaded), max_length, config.train_on)
-    vocabulary = special.vocabulary_size(loaded, architecture)
+    vocabulary = max(special.vocabulary_size(loaded, architecture), adapter_files.token_rows(config.adapter))
 
     kept, record = _read(config, train_sources, shape, vocabulary, held_out=False)
     warnings = summary.warnings(record, max_length)
@@ -78,6 +80,8 @@ def prepare(config: DataConfig, task: Rows) -> Prepared:
     order, mix = mixing.mix(train, train_sources, config) if config.data_weights else (None, None)
     taken = slice(None) if order is None else order
     chats = any(not title.startswith("raw text") for source in record["sources"] for title in source["layouts"])
+    if config.system_prompt and not chats:
+        raise InputError("--system_prompt is for chats, and the rows are raw text.", "Leave it out.")
     own, own_warnings = shape.describe(_flags(kept, shape), _flags(train, shape, taken), _flags(held, shape))
 
     record |= {
@@ -110,7 +114,7 @@ def prepare(config: DataConfig, task: Rows) -> Prepared:
         fingerprint=_fingerprint(train["digest"].to_numpy()[taken], held["digest"].to_numpy()),
         stop_token_ids=shape.template.stop_token_ids(),
         trained_prompts=all_prompts(train),
-        text=questions.Questions(train_sources + eval_sources, columns, shape, whole, units),
+        text=questions.Questions(train_sources + eval_sources, columns, shape, whole, units, config.system_prompt),
         sources=train_sources + eval_sources,
     )
 
@@ -144,6 +148,9 @@ def _max_length(config: DataConfig, architecture: Any) -> tuple[int, str]:
     """The most tokens in a row, and that limit in words."""
     limit = getattr(architecture, "max_position_embeddings", None)
     limit = limit if isinstance(limit, int) and limit > 0 else None
+    if config.borrows_max_length and limit and (config.max_length or 0) > limit:
+        console.say("from TRL", f"--max_length {limit} for the file's {config.max_length}, as --model has no more room")
+        config.max_length = limit
     if config.max_length is None:
         return (limit, f"at most {limit:,} (the model's limit)") if limit else (_NO_LIMIT, "no limit")
     if limit and config.max_length > limit:
@@ -160,7 +167,9 @@ def _read(
     columns, cuts = Columns(shape.wanted, config.columns, config.good_if), config.max_length is not None
 
     def write(path: Path) -> cache.Facts:
-        facts = Builder(found, columns, shape, skip_bad=config.skip_bad_rows, cuts=cuts).write(path)
+        facts = Builder(
+            found, columns, shape, skip_bad=config.skip_bad_rows, cuts=cuts, longest_prompt=config.max_prompt_length
+        ).write(path)
         if not held_out and any(about["layouts"] for about in facts["sources"]):
             columns.require_named()
         return facts
@@ -170,6 +179,7 @@ def _read(
         shape.max_length,
         shape.train_on,
         cuts,
+        config.max_prompt_length,
         config.columns,
         config.good_if,
         config.skip_bad_rows,
@@ -186,6 +196,7 @@ def _read(
     if not len(table) or (2 * record["kept"] < record["read"] and not config.allow_most_dropped):
         reasons = "".join(f"\n  {line}" for line in summary.dropped_lines(record))
         fix = "Raise --max_length" if "--max_length" in reasons else "Mend the rows"
+        fix = "Raise --max_prompt_length" if "--max_prompt_length" in reasons else fix
         fix = "Take a model with more positions, or cut the rows with --max_length" if TOO_LONG in reasons else fix
         fix += ", or add --allow_most_dropped to go on with the rest." if len(table) else "."
         amount = f"Over half of the {rows(record['read'])}" if len(table) else "All rows"

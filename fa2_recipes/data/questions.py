@@ -70,10 +70,17 @@ class Questions:
     """Gives the questions behind prepared rows. A prompt's come from the table, and the others from the sources."""
 
     def __init__(
-        self, sources: Sequence[Source], columns: Columns, shape: Shape[Any], table: pa.Table, units: Sequence[str]
+        self,
+        sources: Sequence[Source],
+        columns: Columns,
+        shape: Shape[Any],
+        table: pa.Table,
+        units: Sequence[str],
+        system_prompt: str | None = None,
     ) -> None:
         """`table` has the rows of all `sources`, in order. `units` says of each whether it has lines or rows."""
         self._sources, self._columns, self._shape, self._table, self._units = sources, columns, shape, table, units
+        self._system = {"role": "system", "content": system_prompt} if system_prompt else None
 
     def behind(self, rows: Dataset) -> list[Question]:
         """One question for each record that `rows` come from, in file order. Raw text and bad answers give none."""
@@ -117,7 +124,11 @@ class Questions:
         question = replace(question, **about)
         # The template takes reasoning and calls out of an answer's text. Each of their markers has a bracket.
         is_plain = "tool_calls" not in reference and not _MARKER.search(reference["content"])
-        return question if is_plain and not tokenized else _tokenized(question, example, self._shape.template)
+        question = question if is_plain and not tokenized else _tokenized(question, example, self._shape.template)
+        if self._system and question.messages[0]["role"] != "system":
+            # The template writes it, and a reward function should see the prompt that the model saw.
+            return replace(question, messages=[self._system, *question.messages], is_chat=True)
+        return question
 
 
 def _places(rows: Dataset | pa.Table) -> np.ndarray:

@@ -123,7 +123,11 @@ class Columns:
         self.vacant: set[str] = set()
         """The roles that no column is to play, as ROLE=none says."""
         roles = [*{**ROLES, **wanted.own_roles}, "image"]
-        for key, column in (pair.split("=", 1) for pair in pairs):
+        self._optional: set[str] = set()
+        """The columns that the rows need not have, as ROLE?=COLUMN says."""
+        for written, column in (pair.split("=", 1) for pair in pairs):
+            if (key := written.removesuffix("?")) != written:
+                self._optional.add(column)
             role = key if key in roles else _ROLE_OF.get(fold(key))
             if role is None:
                 fix = f"{did_you_mean(key, roles)} The roles are: {', '.join(roles)}. Write ROLE=COLUMN."
@@ -155,7 +159,7 @@ class Columns:
     def require_named(self) -> None:
         """After the last row: a column that no row has used is a mistake in the flag."""
         for role, column in self.named.items():
-            if role not in self._met:
+            if role not in self._met and column not in self._optional:
                 raise InputError(f"No row uses --columns {role}={column}.", "Check the column's name and its role.")
 
     def _layout(self, names: tuple[str, ...], unanswered: bool = False) -> Layout:
