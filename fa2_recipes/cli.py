@@ -14,10 +14,11 @@ from typing import Any, TypeVar
 import tyro
 
 from fa2_recipes import console
-from fa2_recipes.config import fields, hints, porting, trl_fields, yaml_file
+from fa2_recipes.config import fields, hints, porting, published, trl_fields, yaml_file
+from fa2_recipes.config.data import NAME_DATA
 from fa2_recipes.config.fields import key_values
 from fa2_recipes.config.porting import Flags, Given
-from fa2_recipes.errors import GuardError, InputError, RecipeError, Stopped, all_at_once
+from fa2_recipes.errors import GuardError, InputError, RecipeError, Stopped
 
 __all__ = ["parse", "run"]
 
@@ -105,10 +106,11 @@ def parse(config_class: type[C], argv: Sequence[str] | None = None, description:
     annotations = typing.get_type_hints(config_class)
     types = {field.name: annotations[field.name] for field in dataclasses.fields(config_class)}  # type: ignore[arg-type]
     flags: Flags = {}
+    reader = _Reader(types)
     if {"-h", "--help"} & set(words):
         words = ["--help"]
     else:
-        flags = _Reader(types).read(words)
+        flags = reader.read(words)
         _check_links(flags)
         words = [word for name, values in flags.items() for word in _spell(name, values, types[name])]
     usage = "--config FILE.yaml holds the same keys as the flags, and flags win."
@@ -122,6 +124,8 @@ def parse(config_class: type[C], argv: Sequence[str] | None = None, description:
     )
     if hasattr(config, "typed_flags"):
         config.typed_flags = frozenset(flags)
+    if reader.borrows_max_length:
+        config.borrows_max_length = True  # type: ignore[attr-defined]
     return config
 
 
@@ -131,21 +135,33 @@ class _Reader:
     def __init__(self, types: dict[str, Any]) -> None:
         self._types = types
         self._trl = trl_fields.known(types) if "trainer_args" in types else set()
-        self._problems: list[tuple[str, str]] = []
+        self._report = porting.Report()
+        self._problems = self._report.problems
+        self.borrows_max_length = False
 
     def read(self, words: Sequence[str]) -> Flags:
         command = self._command(words)
-        file = self._file(command.flags.pop("config")) if "config" in command.flags else Given({}, {})
-        if problems := self._problems + porting.refusals(Given({}, file.trl | command.trl)):
-            raise all_at_once(problems)
-        porting.move_to_words(file)
-        porting.move_to_words(command)
+        file = self._file(command.flags.pop("config")) if "config" in command.flags else Given()
+        self.borrows_max_length = bool(file.trl) and command.flags.keys() & {"model", "max_length"} == {"model"}
+        published.adopt(file, command, self._report)
+        self._problems += porting.refusals(Given({}, file.trl | command.trl))
+        for given in (file, command):
+            with self._report.noting():
+                porting.move_to_words(given)
         flags = file.flags | command.flags
         for name in _BY_KEY & file.flags.keys() & command.flags.keys():
             merged = key_values(name, file.flags[name] + command.flags[name])
             flags[name] = [f"{key}={value}" for key, value in merged.items()]
-        if file.trl or command.trl:
-            porting.translate(flags, file, command)
+        if flags.get("data") == []:
+            self._problems.append(("--data is empty.", NAME_DATA))
+        if command.flags.get("eval_data") == []:
+            self._problems.append(("--eval_data is empty.", "Name the rows, or leave it out."))
+        if self._trl:
+            porting.translate(flags, file, command, self._report)
+        for name in filter(self._types.__contains__, flags):
+            with self._report.noting():
+                _spell(name, flags[name], self._types[name])
+        self._report.show()
         return flags
 
     def _command(self, words: Sequence[str]) -> Given:
@@ -173,18 +189,23 @@ class _Reader:
     def _file(self, paths: list[str]) -> Given:
         if len(paths) != 1:
             raise InputError("--config takes one file.", "Write --config FILE.yaml.")
-        given, keys = Given({}, {}), dict[str, str]()
+        given, keys = Given(), dict[str, str]()
         content = yaml_file.read(paths[0])
+        foreign = {*trl_fields.PUBLISHED, *trl_fields.OLDER_NAMES} - self._types.keys()
+        given.is_published = bool(self._trl) and not foreign.isdisjoint(content)
         for key, value in content.items():
             name = self._name(key, f"The key {key!r} in {paths[0]}", "")
             if value is None:
+                # TRL's own default for dataset_name is null, and says nothing.
+                given.flags |= {name: []} if key == "data" else {}
                 continue
             if content[keys.setdefault(name, key)] != value:
                 self._problems.append(
                     (f"The key {key!r} in {paths[0]} repeats {keys[name]!r}.", "Keep one of the two.")
                 )
             elif name in self._types:
-                given.flags[name] = yaml_file.flag_words(name, value, self._types[name])
+                with self._report.noting():
+                    given.flags[name] = yaml_file.flag_words(name, value, self._types[name])
             elif name in self._trl and (text := yaml_file.trl_word(name, value)) != "None":
                 given.trl[name] = text
         return given
@@ -194,7 +215,7 @@ class _Reader:
         name = written.replace("-", "_")
         if "use_vllm" in self._trl and name not in self._types and trl_fields.is_unused(name):
             self._trl.add(name)
-        if name not in self._types and trl_fields.RENAMED.get(name) in self._types:
+        if name not in self._types and trl_fields.RENAMED.get(name) in {*self._types, *self._trl}:
             return trl_fields.RENAMED[name]
         if name not in self._types and name not in self._trl:
             self._problems.append((f"{what} is unknown.", hints.for_unknown(name, [*self._types, *self._trl], prefix)))

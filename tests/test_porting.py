@@ -154,17 +154,20 @@ def test_what_cannot_be_done_is_refused(parse, text, message):
 
 
 def test_all_unknown_and_refused_names_come_in_one_message(parse):
-    text = "wieght_decay: 0; max_seq_length: 9; warmup_ratio: 0.1; beta: 0.1; colour: red; hub_token: hf_secret"
+    text = "wieght_decay: 0; cutoff_len: 9; warmup_ratio: 2; bf16: true; fp16: true; seed: few;"
+    text += " beta: 0.1; colour: red; hub_token: hf_secret"
     with pytest.raises(InputError) as refusal:
         parse(text, "--lr 1 --load_in_8bit")
     lines = str(refusal.value).splitlines()
 
-    assert lines[0] == "8 settings cannot be used:" and "hf_secret" not in str(refusal.value)
+    assert lines[0] == "10 settings cannot be used:" and "hf_secret" not in str(refusal.value)
     for name, hint in {
         "--lr": "Use --learning_rate.",
         "wieght_decay": "Did you mean weight_decay?",
-        "max_seq_length": "Use max_length.",
-        "warmup_ratio": "Use warmup_steps",
+        "cutoff_len": "Use max_length.",
+        "warmup_ratio": "from 0 to 1",
+        "fp16": "--precision",
+        "seed": "whole number",
         "'beta'": "dpo recipe",
         "colour": "--help lists",
         "hub_token": "HF_TOKEN",

@@ -78,7 +78,7 @@ def test_anchors_and_merged_keys_work(read):
     ("content", "message"),
     [
         ("model: m\nseed: 1\nseed: 2", r"line 3 .* 'seed' is repeated from line 2"),
-        ("model: m\ntrainer_args:\n  optim: sgd\n  optim: sgd", r"line 4 .* 'optim' is repeated"),
+        ("model: m\ntrainer_args:\n  optim: sgd\n  optim: adagrad", r"line 4 .* 'optim' is repeated"),
         ("model: m\nmodel_name_or_path: n", "'model_name_or_path' .* repeats 'model'"),
         ("model: m\nmax_steps: 1\nmax-steps: 2", "repeats 'max_steps'"),
         ("model: m\noptim: sgd\ntrainer_args: {optim: adafactor}", "optim is given twice"),

@@ -1,13 +1,15 @@
 """Turns the flags and keys of TRL's scripts into ours, so that a TRL config runs as it is."""
 
+import math
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Literal
 
 from fa2_recipes import console
 from fa2_recipes.config import fields, trl_fields
-from fa2_recipes.errors import InputError
+from fa2_recipes.errors import InputError, all_at_once
 
 Flags = dict[str, list[str]]
 
@@ -19,21 +21,53 @@ _PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "auto":
 class Given:
     """What the file, or the command line, sets."""
 
-    flags: Flags
+    flags: Flags = field(default_factory=dict)
     """Our own flags, with their words."""
-    trl: dict[str, str]
+    trl: dict[str, str] = field(default_factory=dict)
     """TRL's fields that are no flags of ours, each as text or JSON."""
+    is_published: bool = False
+    """It has keys that only an earlier TRL, open-r1 or the alignment handbook reads."""
+
+    def is_on(self, name: str) -> bool:
+        return not trl_fields.is_off(self.trl.get(name) or " ".join(self.flags.get(name, ())))
+
+    def take(self, *names: str) -> list[str]:
+        """Removes these settings, and returns the names of those that were given."""
+        return [name for name in names if (self.flags.pop(name, None), self.trl.pop(name, None)) != (None, None)]
+
+
+@dataclass
+class Report:
+    """What became of the settings. It is shown at the end, so that all refusals come at once."""
+
+    problems: list[tuple[str, str]] = field(default_factory=list)
+    lines: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self.problems.append((error.cause, error.fix))
+
+    def pass_over(self, reason: str, keys: Sequence[str]) -> None:
+        self.notes.append(f"passed over, as {reason}: {', '.join(keys)}")
+
+    def show(self) -> None:
+        if self.problems:
+            raise all_at_once(list(dict.fromkeys(self.problems)))
+        for line in filter(None, ["; ".join(self.lines), *self.notes]):
+            console.say("from TRL", line)
 
 
 def move_to_words(given: Given) -> None:
-    """Moves the fields that become a KEY=VALUE word of --trainer_args or --columns."""
+    """Moves the fields that become a KEY=VALUE word of --trainer_args."""
     for key in [key for key in given.trl if key in trl_fields.FORWARDED]:
         text = given.trl[key].lower() if key in trl_fields.CHOICES else given.trl[key]
         if key == "loss_weights" and not text.startswith("["):
             text = f"[{', '.join(text.split())}]"
-        _add_word(given.flags, "trainer_args", key, text)
-    if (column := given.trl.get("dataset_text_field", "text")) != "text":
-        _add_word(given.flags, "columns", "text", column)
+        add_word(given.flags, "trainer_args", key, text)
 
 
 def refusals(given: Given) -> list[tuple[str, str]]:
@@ -45,25 +79,23 @@ def refusals(given: Given) -> list[tuple[str, str]]:
     ]
 
 
-def translate(flags: Flags, file: Given, command: Given) -> None:
-    """Sets in `flags` what TRL's fields mean, and says what became of each."""
-    port = _Port(flags, file, command)
+def translate(flags: Flags, file: Given, command: Given, report: Report) -> None:
+    """Sets in `flags` what TRL's fields mean, and notes what became of each."""
+    port = _Port(flags, file, command, report.lines)
     for step in (_batch_size, _method, _precision, _attention, _strategy, _train_on, _held_out, _upload):
-        step(port)
-    if port.lines:
-        console.say("from TRL", "; ".join(port.lines))
+        with report.noting():
+            step(port)
     if passed := [key for key in port.trl if key not in port.used | trl_fields.FORWARDED]:
-        console.say("from TRL", f"passed over, as the run decides these itself: {', '.join(passed)}")
+        report.pass_over("the run decides these itself", passed)
     if file.trl.keys() & trl_fields.DECIDED.keys() and not flags.keys() & {"method", "adapter"}:
-        console.say("from TRL", "without use_peft TRL trains every weight; here that takes --method full")
+        report.notes.append("without use_peft TRL trains every weight; here that takes --method full")
 
 
 class _Port:
-    def __init__(self, flags: Flags, file: Given, command: Given) -> None:
-        self.flags, self._command = flags, command
+    def __init__(self, flags: Flags, file: Given, command: Given, lines: list[str]) -> None:
+        self.flags, self.file, self._command, self.lines = flags, file, command, lines
         self.trl = file.trl | command.trl
-        self.used = {"dataset_text_field"}
-        self.lines: list[str] = []
+        self.used = set[str]()
 
     def switch(self, key: str) -> bool | None:
         return fields.convert(key, self.trl.get(key), bool | None)
@@ -94,19 +126,27 @@ def _batch_size(port: _Port) -> None:
     counts = {
         "per_device_train_batch_size": port.trl.get("per_device_train_batch_size", _TRL_MICRO_BATCH),
         "gradient_accumulation_steps": port.trl.get("gradient_accumulation_steps", 1),
-        # `plan` is told the number of processes. A launcher sets WORLD_SIZE.
-        "processes": " ".join(port.flags.get("processes", ())) or os.environ.get("WORLD_SIZE", "1"),
     }
     if not counts.keys() & port.trl.keys():
         return
-    rows = 1
-    for key, text in counts.items():
-        if (count := fields.convert(key, text, int)) < 1:
-            raise InputError(f"--{key} is {count}.", "Give a number above 0.")
-        rows *= count
+    # `plan` is told the number of processes. A launcher sets WORLD_SIZE.
+    here = " ".join(port.flags.get("processes", ())) or os.environ.get("WORLD_SIZE", "1")
+    processes = _count("num_processes", port.trl.get("num_processes", here))
+    rows = math.prod(_count(key, text) for key, text in counts.items())
     note = "" if "per_device_train_batch_size" in port.trl else f", with TRL's {_TRL_MICRO_BATCH} rows a device"
-    note += "" if int(counts["processes"]) == 1 else f", on {counts['processes']} processes"
-    port.set("batch_size", [str(rows)], *counts, note=note)
+    size = _count("num_generations", " ".join(port.flags.get("num_generations", ["1"])))
+    if port.file.is_published and rows * processes % size:
+        processes = math.lcm(rows * processes, size) // rows
+        note += f", as on {processes} processes, the fewest that give whole groups"
+    elif processes > 1 and "num_processes" not in port.trl:
+        note += f", on {processes} processes"
+    port.set("batch_size", [str(rows * processes)], *counts, "num_processes", note=note)
+
+
+def _count(key: str, text: object) -> int:
+    if (count := fields.convert(key, text, int)) < 1:
+        raise InputError(f"--{key} is {count}.", "Give a number above 0.")
+    return count
 
 
 def _method(port: _Port) -> None:
@@ -116,6 +156,11 @@ def _method(port: _Port) -> None:
     if not fitting:
         raise InputError("load_in_4bit needs use_peft, as 4-bit weights cannot train.", "Take --method qlora or full.")
     port.set("method", fitting, "use_peft", "load_in_4bit")
+    # Its learning rate was chosen for all weights, and would teach an adapter next to nothing.
+    is_whole = port.file.is_published and "per_device_train_batch_size" in port.file.trl
+    if is_whole and not any(name.startswith(("method", "adapter", "lora_")) for name in port.flags):
+        port.flags["method"] = ["full"]
+        port.lines.append("--method full, as the file has no use_peft")
 
 
 def _precision(port: _Port) -> None:
@@ -168,12 +213,13 @@ def _held_out(port: _Port) -> None:
 def _upload(port: _Port) -> None:
     """A branch cannot be passed over: the upload would replace the model on the main one."""
     words = port.flags.get("push_to_hub", ["false"]) or ["true"]
-    if (branch := port.trl.get("hub_revision", "main")) != "main" and fields.convert("push_to_hub", words[0], bool):
+    key = "hub_revision" if "hub_revision" in port.trl else "hub_model_revision"
+    if (branch := port.trl.get(key, "main")) != "main" and fields.convert("push_to_hub", words[0], bool):
         fix = "Give another --hub_model_id, or upload the finished folder with `hf upload --revision`."
-        raise InputError(f"hub_revision is {branch}, but --push_to_hub uploads to the main branch.", fix)
+        raise InputError(f"{key} is {branch}, but --push_to_hub uploads to the main branch.", fix)
 
 
-def _add_word(flags: Flags, name: str, key: str, text: str) -> None:
+def add_word(flags: Flags, name: str, key: str, text: str) -> None:
     words = flags.setdefault(name, [])
     if (other := fields.key_values(name, words).get(key)) is None:
         words.append(f"{key}={text}")

@@ -30,6 +30,8 @@ RENAMED = {
     "test_split_size": "eval_fraction",
     "chat_template_path": "chat_template",
 }
+OLDER_NAMES = {"max_seq_length": "max_length", "torch_dtype": "dtype", "evaluation_strategy": "eval_strategy"}
+RENAMED |= OLDER_NAMES
 # The run sets these itself. As flags or keys they are translated or passed over, and --trainer_args refuses them.
 DECIDED = _by_field(
     {
@@ -143,6 +145,26 @@ UNSUPPORTED |= GRPO_UNSUPPORTED
 UNUSED |= _GRPO_UNUSED
 FORWARDED |= _GRPO_FORWARDED
 CHOICES |= _GRPO_CHOICES
+# Keys of earlier TRL releases, of open-r1 and of the alignment handbook. published.py and porting.py read the first
+# ones. The others name a machine, a service or a kernel, or belong to a reward that is refused, and are passed over.
+PUBLISHED = {
+    *("warmup_ratio", "dataset_prompt_column", "text_column", "dataset_mixer", "dataset_mixture", "dataset_splits"),
+    *("dataset_configs", "tokenizer_name_or_path", "num_processes", "hub_model_revision"),
+    *("overwrite_output_dir", "logging_dir", "save_safetensors", "group_by_length", "preprocessing_num_workers"),
+    *("dataset_batch_size", "use_liger", "use_flash_attention_2", "callbacks", "benchmarks", "push_to_hub_revision"),
+    *("overwrite_hub_revision", "wandb_entity", "wandb_project", "wandb_run_group", "wandb_log_unique_prompts"),
+}
+GRPO_PUBLISHED = {
+    *("reward_funcs", "cosine_min_value_wrong", "cosine_max_value_wrong", "cosine_min_value_correct"),
+    *("cosine_max_value_correct", "cosine_max_len", "repetition_n_grams", "repetition_max_penalty", "code_language"),
+    *("code_eval_test_batch_size", "code_eval_scoring_mode", "parallel_code_exec_per_proc", "code_provider"),
+    *("ioi_provider", "e2b_router_url", "morph_router_url", "max_completion_len", "soft_punish_cache"),
+}
+ABSENT_REWARDS = {"cosine", "length", "repetition_penalty", "soft_overlong_punishment", "get_soft_overlong_punishment"}
+ABSENT_REWARDS |= {"code", "binary_code", "ioi_code", "cf_code", "code_format"}
+TEXT |= {"dataset_prompt_column", "text_column", "dataset_text_field"}
+GRPO_ONLY |= GRPO_PUBLISHED
+PUBLISHED |= GRPO_PUBLISHED
 # Flags of ours that --trainer_args takes too, as it did before they were flags.
 ALSO_TRAINER_ARGS = {"load_best_model_at_end", "metric_for_best_model", "greater_is_better"}
 ALSO_TRAINER_ARGS |= {"push_to_hub", "hub_model_id", "hub_private_repo"}
@@ -175,7 +197,7 @@ _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = _by_field(
 
 def known(flags: Collection[str]) -> set[str]:
     """The fields of TRL that a recipe with these `flags` takes besides them."""
-    names = {*DECIDED, *UNSUPPORTED, *UNUSED, *FORWARDED} - {*flags, *RENAMED}
+    names = {*DECIDED, *UNSUPPORTED, *UNUSED, *FORWARDED, *PUBLISHED} - {*flags, *RENAMED}
     names -= set() if GRPO_FLAGS.issubset(flags) else GRPO_ONLY
     return names if DPO_FLAGS.issubset(flags) else names - DPO_ONLY
 

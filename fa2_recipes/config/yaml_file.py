@@ -39,8 +39,10 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         lines: dict[str, int] = {}
+        values: dict[str, Any] = {}
         for key, value in node.value:
-            if (name := str(key.value)) in lines:
+            # The same plain value twice leaves no doubt. Lists and mappings never compare equal here.
+            if values.setdefault(name := str(key.value), value.value) != value.value:
                 problem = f"the key {name!r} is repeated from line {lines[name]}"
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark, note="Keep one of the two.")
             lines[name] = key.start_mark.line + 1
