@@ -52,7 +52,9 @@ def _recipe(config: Config) -> TrainConfig:
     if foreign := [f"--{name}" for name in defaults if name not in own and getattr(config, name) != defaults[name]]:
         cause = f"The plan is for {config.task}, which has no {', '.join(foreign)}."
         raise InputError(cause, "Name the recipe with --task, or leave these flags out.")
-    return recipe(**flags)
+    planned = recipe(**flags)
+    planned.borrows_max_length = config.borrows_max_length
+    return planned
 
 
 def main(config: Config) -> None:

@@ -34,7 +34,8 @@ def attempts(tokenizer: Any, questions: Sequence[data.Question], answers: Sequen
         is_blank = not answer.ended and data.is_still_reasoning(tokenizer, question.prompt_ids, answer.text)
         ids = answer.ids if answer.stop is None else [*answer.ids, answer.stop]
         completion = functions.completion_of(tokenizer, question, ids)
-        found.append(Attempt(question, reference_of(tokenizer, question), "" if is_blank else reply, ids, completion))
+        reference = reference_of(tokenizer, question)
+        found.append(Attempt(question, reference, "" if is_blank else reply, ids, completion, text=answer.text))
     return found
 
 

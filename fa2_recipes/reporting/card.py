@@ -8,6 +8,7 @@ import jinja2
 import yaml
 
 from fa2_recipes import console, records
+from fa2_recipes.config.data import is_jinja
 from fa2_recipes.config.recipes import has_score_head
 from fa2_recipes.reporting import card_edits, facts, findings, history
 from fa2_recipes.reporting.history import History
@@ -18,7 +19,7 @@ UNEDITED = ".README.unedited.md"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 # All up to the last slash, after the KEY= of a word that has one.
 _FOLDERS = re.compile(r"^(\w+=)?.*/(?=[^/])", re.DOTALL)
-_NEVER_PATHS = ("special_tokens", "chat_template_kwargs")
+_NEVER_PATHS = ("system_prompt", "special_tokens", "chat_template_kwargs")
 # What opens markup, HTML, mathematics or a table cell, and what makes a bare address a link.
 _MARKUP = re.compile(r"[\\`*\[\]<>&|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.IGNORECASE)
 # transformers' settings that dequantize a base, by the form that it is stored in.
@@ -154,7 +155,8 @@ def _public(run: History) -> History:
 
     config = {name: one if name in _NEVER_PATHS else _last_part(one) for name, one in run.mapping("config").items()}
     dropped = sum(run.number("data", "dropped", reason, "count") or 0 for reason in run.mapping("data", "dropped"))
-    template = str(run.get("config", "chat_template"))
+    if is_jinja(template := str(run.get("config", "chat_template"))):
+        config["chat_template"] = template = "chat_template.jinja"
     data = run.mapping("data") | {
         "sources": named(),
         "eval_data": {"sources": named("eval_data")},

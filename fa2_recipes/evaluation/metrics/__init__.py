@@ -1,7 +1,6 @@
 """Turns the words of --metric and --reward into metrics. Needs no torch, so a mistyped one is refused at once."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +26,6 @@ BUILT_IN: dict[str, Callable[[], list[Metric]]] = {
         for name, compare in (("json", json_data.equal), ("json_valid", json_data.valid))
     ],
     "tool_call": lambda: [tool_calls.METRIC],
-    **{name: partial(formats.metrics, name) for name in formats.SCORERS},
 }
 _KINDS = f"{', '.join(BUILT_IN)}, the folder of a reward run, or FILE.py:FUNCTION"
 # The names of the figures that stand beside a metric's, in `eval --json` or in metrics.jsonl.
@@ -65,11 +63,13 @@ def _loaded(given: Given, flag: str, trust_remote_code: bool) -> list[Metric]:
         return [functions.of_function(given, getattr(given, "__name__", type(given).__name__), flag)]
     if given in BUILT_IN:
         return BUILT_IN[given]()
+    if given in formats.SCORERS:
+        return [formats.metric(given)]
     if Path(given).expanduser().is_dir():
         return [reward_run.of_folder(given, flag, trust_remote_code)]
     file, colon, name = given.rpartition(":")
     if not colon:
-        fix = f"{did_you_mean(given.lower(), BUILT_IN)} Give {_KINDS}."
+        fix = f"{did_you_mean(given.lower(), [*BUILT_IN, *formats.SCORERS])} Give {_KINDS}."
         fix += " Put spaces between several." * ("," in given)
         raise InputError(f"--{flag} {given} is unknown{', and no folder' * ('/' in given)}.", fix.strip())
     return [functions.from_file(file, name, flag)]

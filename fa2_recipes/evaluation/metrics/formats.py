@@ -39,5 +39,5 @@ SCORERS: dict[str, Callable[[str], float]] = {
 }
 
 
-def metrics(name: str) -> list[Metric]:
-    return [Metric(name, lambda attempts: [SCORERS[name](one.text) for one in attempts])]
+def metric(name: str) -> Metric:
+    return Metric(name, lambda attempts: [SCORERS[name](one.text) for one in attempts])
