@@ -332,7 +332,7 @@ def test_two_processes_sample_train_and_resume_as_one_does(train, flags_for, tmp
             "flags": flags_for(grpo, strategy, strategy=strategy, **shared, **cases[strategy]),
         }
         again = job["flags"] | {"output_dir": tmp_path / f"{strategy}-resumed"}
-        jobs += [job, job | {"flags": again, "resumes": tmp_path / strategy}]
+        jobs += [job, job | {"flags": again, "resumes": tmp_path / strategy, "stop": 4}, job | {"flags": again}]
     launch(tmp_path, jobs, 2)
 
     for strategy in strategies:
@@ -340,4 +340,5 @@ def test_two_processes_sample_train_and_resume_as_one_does(train, flags_for, tmp
         assert max(one.series("kl"), default=1) > 1e-5
         for name in ("reward", "loss", "kl", "grad_norm", "eval_reward"):
             assert two.series(name) == pytest.approx(one.series(name), rel=5e-3, abs=1e-6), (strategy, name)
+        assert (tmp_path / f"{strategy}-resumed/checkpoint-3").is_dir()  # One process got a signal as step 4 began.
         assert tiny.distance(tiny.Finished(tmp_path / f"{strategy}-resumed").weights, two.weights) == 0

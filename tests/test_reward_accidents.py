@@ -50,6 +50,18 @@ def job(folder, words, environment, are_objects):
     cli.run(grpo.main, grpo.Config, words)
 
 
+def ends(process):
+    """Whether the process with this id is gone within a few seconds."""
+    for _ in range(100):
+        try:
+            if Path(f"/proc/{process}/stat").read_text().rpartition(") ")[2].startswith("Z"):
+                return True
+        except (FileNotFoundError, ProcessLookupError):
+            return True
+        time.sleep(0.1)
+    return False
+
+
 @pytest.fixture(scope="module")
 def launch(model_of, tmp_path_factory):
     """Runs the command in a process that is forked after the imports. Gives its exit code and what it said."""
@@ -77,7 +89,7 @@ def launch(model_of, tmp_path_factory):
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-        assert not (number and Path(f"/proc/{mark.read_text().strip()}").exists())
+        assert not number or ends(mark.read_text().strip())
         return process.exitcode, (folder / "said").read_text()
 
     return launch
@@ -104,3 +116,7 @@ def test_each_accident_saves_and_stops_and_the_run_ends_as_an_unbroken_one(launc
     resumed = tiny.Finished(tmp_path / "run")
     assert tiny.distance(resumed.weights, unbroken.weights) == 0
     assert resumed.series("reward") == unbroken.series("reward") and len(set(unbroken.series("reward"))) == STEPS
+
+
+def test_a_killed_run_leaves_no_function_behind(launch, tmp_path):
+    assert launch(tmp_path, "stubborn", 0, signal.SIGKILL)[0] == -signal.SIGKILL

@@ -198,7 +198,10 @@ def test_a_signal_ends_the_sampling_and_an_edited_reward_is_marked(train_with, m
 
 @pytest.mark.parametrize(
     ("body", "changes", "cause"),
-    [(VARIED, dict(mask_truncated_completions=True), "was cut off"), ("return [None] * 6", {}, "gave None")],
+    [
+        (VARIED, dict(mask_truncated_completions=True), "was cut off"),
+        ("return [None] * len(completions)", dict(eval_fraction=0.3, load_best_model_at_end=True), "gave None"),
+    ],
     ids=["masked", "unscored"],
 )
 def test_a_run_in_which_no_answer_counted_fails(train_with, tmp_path, body, changes, cause):

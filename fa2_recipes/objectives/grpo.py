@@ -74,7 +74,10 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         self.held_out_rewards: list[float] = []
         """The mean reward of each prompt in this evaluation, the same on every process."""
-        return super().evaluation_loop(*args, **kwargs)
+        output = super().evaluation_loop(*args, **kwargs)
+        # If no answer was scored, whatever ranks the evaluations must still find the name.
+        output.metrics.setdefault(f"{kwargs.get('metric_key_prefix', 'eval')}_reward", torch.nan)
+        return output
 
     def answered(self, rows: list[Row]) -> tuple[list[Row], dict[str, float]]:
         with self.losing_no_step():

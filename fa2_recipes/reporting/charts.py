@@ -64,6 +64,7 @@ def of(runs: Sequence[History]) -> list[Chart]:
     scores = {f"Held-out {name}": {f"eval_{name}": ""} for run in runs for name in run.metrics}
     # A user's function may be called accuracy, as a reward model's own figure is.
     taken = {metric for metrics in scores.values() for metric in metrics}
+    taken |= {"accuracy", "margin"} if all(run.rewards for run in runs) else set()  # A reward may log these.
     usual = {title: metrics for title, metrics in _CHARTS.items() if not taken & metrics.keys()}
     if rewards := dict.fromkeys(name for run in runs for name in run.rewards):
         lines = {"Reward": "reward"} if len(rewards) > 1 else {}

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
 
-from fa2_recipes import console
+from fa2_recipes import console, meter
 from fa2_recipes.errors import Stopped
 from fa2_recipes.rollouts.calls import Abandoned
 
@@ -22,7 +22,6 @@ T = TypeVar("T")
 
 TICK = 0.2
 """The seconds between two looks at the watch."""
-_SECONDS_BETWEEN_LINES = 60
 # How often a function may catch `Abandoned` before its own handlers are broken off too.
 _PATIENCE = 10
 
@@ -81,7 +80,7 @@ class Wait:
         """Raises `Signalled` or `Overdue` if the wait is over."""
         if self.is_over():
             raise Signalled(number) if (number := self.watch.signalled()) else Overdue()
-        if self._seconds // _SECONDS_BETWEEN_LINES > self._lines:
+        if self.busy and self._seconds // meter.SECONDS_BETWEEN_LINES > self._lines:
             self._lines += 1
             console.say("scoring", f"has waited {self._seconds:,.0f} s for the {' and the '.join(self.busy)}")
 

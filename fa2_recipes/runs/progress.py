@@ -3,6 +3,7 @@
 A step that samples its answers is slow and has more to say, so each gets a line.
 """
 
+import math
 import re
 import time
 from collections import deque
@@ -99,9 +100,9 @@ class ScheduleNote(TrainerCallback):
 def _main_figure(entry: dict[str, Any], prefix: str = "") -> str:
     """GRPO's loss stays near 0 however well it learns, so its reward is shown."""
     name = "reward" if prefix + _LENGTH in entry else "loss"
-    if prefix + name not in entry:
-        return "no answer was scored"
-    return f"{name} not finite" if entry[prefix + name] is None else f"{name} {entry[prefix + name]:.4f}"
+    if (value := entry.get(prefix + name)) is None or (name == "reward" and math.isnan(value)):
+        return "no answer was scored" if name == "reward" else "loss not finite"
+    return f"{name} {value:.4f}"
 
 
 def _answers(entry: dict[str, Any]) -> str:

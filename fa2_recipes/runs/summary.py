@@ -43,11 +43,9 @@ def show(folder: Path, record: dict[str, Any]) -> None:
     speed = f"{steps} in {results['seconds']:,.0f} s, {results['tokens_per_second'] or 0:,.0f} tokens/s"
     peak = f", at most {memory.gib(results['peak_memory'])}" if results["peak_memory"] else ""
     if record["status"] == "untrained":
-        kept = f"{folder} holds the weights that the run began with" + ", and is not uploaded" * bool(
-            record["config"].get("push_to_hub")
-        )
-        again = "Then run the command again with --overwrite."
-        console.alert("the run trained nothing", f"{groups.NOTHING_TRAINED} {again}", f"{kept}.")
+        kept = f"{folder} holds the weights that the run began with."
+        upload = " It is not uploaded." if record["config"].get("push_to_hub") else ""
+        console.alert("the run trained nothing", f"{groups.NOTHING_TRAINED} Then add --overwrite.", kept + upload)
         return
     console.say("finished", f"{speed}{peak}; saved in {folder}", "bold green")
     if results["eval_before"] and results["eval_after"]:
@@ -55,9 +53,8 @@ def show(folder: Path, record: dict[str, Any]) -> None:
         console.say("held out", f"before: {before}; after: {after}")
     hardware.warn_of_unusable_gpu()
     if results["steps"] <= _HANDFUL:
-        console.warn(
-            f"Only {steps}: probably too few to learn much. Add rows, or raise --num_train_epochs or --max_steps"
-        )
+        fix = "Add rows, or raise --num_train_epochs or --max_steps"
+        console.say("note", f"only {steps}, which is probably too few to learn much. {fix}", "bold yellow")
     rewards = record["config"].get("reward")
     metric = f" --metric {shlex.join(rewards)}" if rewards else ""
     rows = "" if record["data"]["eval"] else " --data NEW_ROWS"
