@@ -29,6 +29,7 @@ from fa2_recipes.export import answers, drift, merging
 from fa2_recipes.inference.saved import SavedModel
 from fa2_recipes.inference.variants import Variants
 from fa2_recipes.models import adapters, classes, experts, stored_forms
+from fa2_recipes.models.stored_adapter import StoredAdapter
 
 _MERGE = "Make a standard model with `fa2-recipes merge`, and serve that."
 _NOT_SERVED = {
@@ -51,16 +52,15 @@ def write(run: SavedModel, folder: Path) -> list[str]:
     """Fills `folder` with the adapter, the tokenizer and a card. Returns the flags that vLLM needs for its weights."""
     require(run.method != "full", f"{run.name} trained all weights, so it has no adapter.", _MERGE)
     require(not run.is_reward_model, f"{run.name} is a reward model, whose score head is no part of LoRA.", _MERGE)
-    lora = LoraConfig.from_pretrained(str(run.folder))
-    for setting, what in _NOT_SERVED.items():
-        require(not getattr(lora, setting), f"{run.name} has trained {what}, which vLLM cannot serve.", _MERGE)
-    is_additive = lora.bias == "none" and not str(lora.init_lora_weights).startswith(adapters.INITS_IN_THE_BASE)
-    require(is_additive, f"{run.name} also changes its base's own weights, which vLLM cannot do.", _MERGE)
-
     config = run.data_config()
     base = classes.build(hub.model_config(config), reward=False, trust_remote_code=run.trust_remote_code)
-    stored = adapters.read(str(run.folder), base)
-    adapters.check_fit(run.name, run.base, lora, stored, base)
+    adapter = StoredAdapter(config, base, run.name)
+    lora, stored = adapter.lora, adapter.tensors
+    for setting, what in _NOT_SERVED.items():
+        require(not getattr(lora, setting), f"{run.name} has trained {what}, which vLLM cannot serve.", _MERGE)
+    require(not adapter.is_resized, f"{run.name} has resized its base's embeddings, which vLLM cannot do.", _MERGE)
+    require(not adapter.changes_base, f"{run.name} also changes its base's own weights, which vLLM cannot do.", _MERGE)
+
     with torch.device("meta"):
         model = adapters.attach(base, lora)
     lora = model.peft_config["default"]

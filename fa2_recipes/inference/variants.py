@@ -6,23 +6,22 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model_state_dict
 from transformers import PreTrainedModel, set_seed
 from transformers.utils import logging as transformers_logging
 
 from fa2_recipes import console, data, hardware, hub, precision, records
 from fa2_recipes.config.model import ModelConfig
 from fa2_recipes.data.tokens import special
-from fa2_recipes.errors import InputError, first_line
+from fa2_recipes.errors import InputError
 from fa2_recipes.inference.generation import predicting
 from fa2_recipes.inference.plain_layers import adding_before_rounding
 from fa2_recipes.inference.saved import SavedModel
-from fa2_recipes.models import adapter_names, adapters, vocabulary, weights
+from fa2_recipes.models import adapter_names, adapter_weights, adapters, classes, vocabulary, weights
+from fa2_recipes.models.stored_adapter import StoredAdapter
 from fa2_recipes.parallel.files import read_weights
 from fa2_recipes.precision.policy import DTYPES, dtype_name
 
 BASE, START, TUNED = "base", "start", "tuned"
-_INITS_IN_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 def compute_dtype(run: SavedModel, requested: str) -> torch.dtype:
@@ -58,13 +57,13 @@ class Variants:
         hardware.avoid_fragmentation()
         self._start: str | None = None
         self._whole_base: PreTrainedModel | None = None
-        self._shares_base = False
+        self._adapter: StoredAdapter | None = None
         if not run.needs_base:
             self.model = self._cast(self._load(str(run.folder), None))
         elif run.method == "full":
             self.model = self._cast(self._from_checkpoint())
         else:
-            self.model = self._cast(self._with_adapter(self._load(run.base, run.revision)))
+            self.model = self._cast(self._with_adapter())
         arithmetic = f" in {dtype_name(dtype)}" if dtype else ""
         console.say("model", f"{run.name}: {run.task}, {run.method} on {run.base}{arithmetic}")
         if not run.record and run.method == "lora":
@@ -105,13 +104,13 @@ class Variants:
     def _switch(self, name: str) -> Iterator[Any]:
         if name == TUNED:
             yield self.model
-        elif name == START:
-            adapters.restore(self.model, str(self._start))
+        elif name == START and self._adapter:
+            adapter_weights.restore(self.model, adapter_weights.read(str(self._start), self._adapter.skeleton))
             try:
                 yield self.model
             finally:
-                adapters.restore(self.model, str(self.run.folder))
-        elif not self._shares_base:
+                adapter_weights.restore(self.model, self._adapter.tensors)
+        elif not self._adapter or self._adapter.changes_base:
             if self._whole_base is None:
                 if not self.run.needs_base:
                     self.run.check_base()
@@ -119,7 +118,9 @@ class Variants:
                     self.run.check_code(
                         ModelConfig(model=self.run.base, revision=self.run.revision, trust_remote_code=trusted)
                     )
-                self._whole_base = self._cast(self._load(self.run.base, self.run.revision))
+                base = self._load(self.run.base, self.run.revision)
+                vocabulary.resize(base, self.model.config.get_text_config().vocab_size)
+                self._whole_base = self._cast(base)
             yield self._whole_base
         else:
             with self.model.disable_adapter():
@@ -156,24 +157,13 @@ class Variants:
             model.get_parameter(name).data.copy_(values)
         return model
 
-    def _with_adapter(self, base: PreTrainedModel) -> PeftModel:
-        folder = str(self.run.folder)
-        cause = f"The adapter in {self.run.name} does not fit {self.run.base}"
-        fix = "Restore its files, or name the base model that it was trained on with --model."
-        try:
-            lora = LoraConfig.from_pretrained(folder)
-            lora.inference_mode, lora.task_type = False, lora.task_type or "CAUSAL_LM"
-            model = adapters.attach(base, lora, folder)
-        except torch.OutOfMemoryError:
-            raise
-        except (ValueError, TypeError, KeyError, RuntimeError) as error:
-            raise InputError(f"{cause}: {first_line(error)}", fix) from error
-        wanted = get_peft_model_state_dict(model, save_embedding_layers=False).keys()
-        if odd := sorted(name for name in wanted ^ adapters.read(folder, model).keys() if "lora_" in name):
-            raise InputError(f"{cause}: only one of the two has {odd[0]}.", fix)
-        # Such adapters change the base's own weights, so switching them off does not give the base back.
-        self._shares_base = lora.bias == "none" and not str(lora.init_lora_weights).startswith(_INITS_IN_THE_BASE)
-        return model
+    def _with_adapter(self) -> Any:
+        run, config = self.run, self.run.data_config()
+        skeleton = classes.build(hub.model_config(config), run.is_reward_model, run.trust_remote_code)
+        self._adapter = StoredAdapter(config, skeleton, run.name)
+        if run.method == "qlora":
+            adapters.require_dense_base(self._adapter.lora, "Load its 16-bit base, without --load_in_4bit.")
+        return self._adapter.attach(self._load(run.base, run.revision))
 
     def _cast(self, model: Any) -> Any:
         precision.set_compute_dtype(model, self._dtype or torch.float32)

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fa2_recipes.architecture import base_of
-from fa2_recipes.errors import InputError
 from fa2_recipes.models.towers import WithoutTowers, decoder_name
 
 _PEFT_PREFIX = "base_model.model."
@@ -48,20 +47,27 @@ def fit_settings(lora: LoraConfig, model: PreTrainedModel) -> None:
 
 
 def fit_weights(stored: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
-    """An adapter's or a training checkpoint's tensors under the names that `model` has, less those of the towers."""
-    base = base_of(model)
-    if not isinstance(base, WithoutTowers):
+    """A training checkpoint's tensors under the names that `model` has, less those of the towers."""
+    return split_towers(renamed(stored, model), model)[0]
+
+
+def renamed(stored: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+    """An adapter's or a training checkpoint's tensors under the names that `model` has."""
+    if not isinstance(base := base_of(model), WithoutTowers):
         return stored
-    rename, towers, fitted = _renamer(base), tuple(f"{name}." for name in base.towers), {}
-    for key, value in stored.items():
-        prefix = _PEFT_PREFIX if key.startswith(_PEFT_PREFIX) else ""
-        name = rename(key.removeprefix(prefix))
-        if not name.startswith(towers):
-            fitted[prefix + name] = value
-        elif ".lora_B." in name and value.any():
-            cause = f"The adapter has also trained {name.partition('.lora_B.')[0]}, and only the text model is loaded."
-            raise InputError(cause, "Merge it into its base with PEFT, and give the result as --model.")
-    return fitted
+    rename = _renamer(base)
+    return {
+        _PEFT_PREFIX * key.startswith(_PEFT_PREFIX) + rename(key.removeprefix(_PEFT_PREFIX)): value
+        for key, value in stored.items()
+    }
+
+
+def split_towers(stored: dict[str, Tensor], model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The `renamed` tensors of the text model, and those of the towers."""
+    base = base_of(model)
+    towers = tuple(f"{name}." for name in base.towers) if isinstance(base, WithoutTowers) else ()
+    theirs = {key: value for key, value in stored.items() if key.removeprefix(_PEFT_PREFIX).startswith(towers)}
+    return {key: value for key, value in stored.items() if key not in theirs}, theirs
 
 
 def _renamer(model: Any) -> Callable[[str], str]:

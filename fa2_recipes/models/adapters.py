@@ -1,81 +1,80 @@
-"""Checks LoRA settings against a model's modules, and puts a new or a stored adapter on it."""
+"""Checks LoRA settings against a model's modules, and puts an adapter on it."""
 
 import copy
 import filecmp
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
-import torch
-from peft import (
-    LoraConfig,
-    PeftModel,
-    get_peft_model,
-    get_peft_model_state_dict,
-    load_peft_weights,
-    set_peft_model_state_dict,
-)
-from safetensors import SafetensorError
-from torch import nn
+from peft import LoraConfig, PeftModel, get_peft_model
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from fa2_recipes import console, hub
 from fa2_recipes.config import TrainConfig
-from fa2_recipes.errors import InputError, did_you_mean, first_line
-from fa2_recipes.models import adapter_names, expert_adapter, expert_products, experts, four_bit_experts, vocabulary
+from fa2_recipes.config.inheritance import needs_dense_base
+from fa2_recipes.config.model import require
+from fa2_recipes.errors import InputError, did_you_mean
+from fa2_recipes.models import (
+    adapter_names,
+    adapter_weights,
+    expert_adapter,
+    expert_products,
+    experts,
+    four_bit_experts,
+    vocabulary,
+)
 from fa2_recipes.precision.policy import four_bit_layers, four_bit_stacks
 
-INITS_IN_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
-"""Ways to start an adapter that also change the base's own weights."""
 _IN_EXPERTS = ("gate_proj", "up_proj", "gate_up_proj", "down_proj")
 
 
-def settings(config: TrainConfig, skeleton: PreTrainedModel, *, reward: bool = False) -> LoraConfig | None:
-    """The adapter to train, or None for full fine-tuning. Raises if it does not fit the model."""
-    expert_adapter.check(config)
-    if config.method == "full":
-        return None
-    lora = _stored(config, skeleton, reward) if config.adapter else _new(config, skeleton)
-    lora.task_type = "SEQ_CLS" if reward else "CAUSAL_LM"
-    lora.revision = hub.base_revision(config)
-    if config.adapter:
-        check_fit(config.adapter, hub.base_name(config), lora, read(config.adapter, skeleton), skeleton)
-    return lora
+def attach(
+    model: PreTrainedModel, lora: LoraConfig, stored: dict[str, Tensor] | None = None, ids: Sequence[int] = ()
+) -> PeftModel:
+    """`model` with a trainable adapter that has its first values.
 
-
-def attach(model: PreTrainedModel, lora: LoraConfig, adapter: str | None = None) -> PeftModel:
-    """`model` with a trainable adapter, holding the values stored in `adapter` if one is named."""
+    Its embeddings get as many rows as the `stored` tensors of an adapter have, and at least rows for the tokens `ids`.
+    """
     lora = copy.deepcopy(lora)
     lora.base_model_name_or_path = None
     lora.fan_in_fan_out = any(isinstance(module, Conv1D) for module in model.modules())
     adapter_names.fit_settings(lora, model)
-    if adapter:
-        vocabulary.grow(model, vocabulary.size_of(lora, read(adapter, model), model))
+    rows = adapter_weights.token_rows(stored or {}, model) or model.config.get_text_config().vocab_size
+    vocabulary.resize(model, max([rows, *(token + 1 for token in (*ids, *vocabulary.trained_ids(lora)))]))
     for name, *_ in (*four_bit_layers(model), *four_bit_stacks(model)):
         if expert_adapter.is_inside(name, lora.modules_to_save or ()):
             raise InputError(f"The adapter trains {name} whole, so that cannot be 4-bit.", "Take --method lora.")
-    with four_bit_experts.placeholders(model):
+    with four_bit_experts.placeholders(model), _without_start(lora, model):
         adapted = get_peft_model(model, lora)
     expert_products.install(model)
     if any(experts.modules(model)):
         # PEFT shortens the list to names such as `down_proj`. When it loads them, it takes them for the experts' too.
         lora.target_modules = set(adapted.base_model.targeted_module_names)
     vocabulary.expose_bias(model)
-    if adapter:
-        restore(adapted, adapter)
     return adapted
 
 
-def restore(model: PeftModel, adapter: str) -> None:
-    """Copies a stored adapter into `model`, bit for bit."""
-    # PEFT keeps `modules_to_save` in the base's dtype, which would round the stored values.
-    for weight in model.parameters():
-        if weight.requires_grad:
-            weight.data = weight.data.float()
-    set_peft_model_state_dict(model, _state(model) | vocabulary.completed(read(adapter, model), model))
+def require_dense_base(lora: LoraConfig, fix: str) -> None:
+    """For a base that is to be quantized: raises if PEFT must first take the adapter's start out of its weights."""
+    cause = f"The adapter was started with {lora.init_lora_weights}, which needs the base's 16-bit weights."
+    require(not needs_dense_base(lora.init_lora_weights), cause, fix)
 
 
-def _new(config: TrainConfig, skeleton: PreTrainedModel) -> LoraConfig:
+@contextmanager
+def _without_start(lora: LoraConfig, model: PreTrainedModel) -> Iterator[None]:
+    """A model without weights has none that PEFT could decompose."""
+    start = lora.init_lora_weights
+    if model.device.type == "meta" and needs_dense_base(start):
+        lora.init_lora_weights = True
+    yield
+    lora.init_lora_weights = start
+
+
+def new(config: TrainConfig, skeleton: PreTrainedModel) -> LoraConfig:
+    """The settings of a new adapter. Raises if the flags do not fit the model."""
     targets = [name for word in config.lora_target_modules for name in word.split(",") if name]
     whole = list(config.lora_modules_to_save)
     head = skeleton.get_output_embeddings()
@@ -154,21 +153,13 @@ def _check_names(flag: str, targets: list[str], names: list[str]) -> None:
             raise InputError(f"--{flag} names {target!r}, which matches no such module.", fix.strip())
 
 
-def _stored(config: TrainConfig, skeleton: PreTrainedModel, reward: bool) -> LoraConfig:
-    adapter = str(config.adapter)
-    stored = hub.adapter_settings(adapter)
-    if stored.get("peft_type") != "LORA":
-        raise InputError(f"{adapter} is a {stored.get('peft_type')} adapter.", "Name a LoRA adapter.")
-    if stored.get("task_type") == "SEQ_CLS" and not reward:
-        raise InputError(f"{adapter} is a reward model's adapter.", "Name one that was trained by sft or dpo.")
-    if not hub.is_recorded_base(config):
-        _check_base(adapter, stored.get("base_model_name_or_path"), hub.base_name(config))
-    lora = LoraConfig.from_pretrained(adapter)
-    lora.inference_mode = False
-    return lora
+def check_base(config: TrainConfig) -> None:
+    """Raises if --adapter names another base than the one that is given."""
+    if hub.is_recorded_base(config):
+        return
+    adapter, given = str(config.adapter), hub.base_name(config)
+    trained_on = hub.adapter_settings(adapter).get("base_model_name_or_path")
 
-
-def _check_base(adapter: str, trained_on: str | None, given: str) -> None:
     def family(name: str) -> str:
         path = Path(name)
         # A snapshot in the Hub's cache lies in models--OWNER--NAME/snapshots/COMMIT.
@@ -189,38 +180,3 @@ def _check_base(adapter: str, trained_on: str | None, given: str) -> None:
         f"{adapter} was made for {trained_on}, not for {given}.",
         "Leave --model out. If the two are one model, change base_model_name_or_path in its adapter_config.json.",
     )
-
-
-def check_fit(
-    adapter: str, base: str, lora: LoraConfig, stored: dict[str, torch.Tensor], skeleton: PreTrainedModel
-) -> None:
-    """Raises unless the `stored` tensors of `adapter` have the names and shapes that `lora` gives `skeleton`."""
-    cause = f"{adapter} was made for another base than {base}"
-    fix = "Give the model that it was trained on as --model."
-    skeleton = copy.deepcopy(skeleton)
-    try:
-        with torch.device("meta"):
-            vocabulary.grow(skeleton, vocabulary.size_of(lora, stored, skeleton))
-            wanted = _state(attach(skeleton, lora))
-    except ValueError as error:
-        raise InputError(f"{cause}: {first_line(error)}", fix) from error
-    for name in wanted.keys() | stored.keys():
-        if name in wanted and name in stored:
-            if (have := tuple(stored[name].shape)) != (need := tuple(wanted[name].shape)):
-                raise InputError(f"{cause}: {name} is {have}, not {need}.", fix)
-        elif "lora_" in name:
-            raise InputError(f"{cause}: only one of the two has {name}.", fix)
-
-
-def _state(model: PeftModel) -> dict[str, torch.Tensor]:
-    return get_peft_model_state_dict(model, save_embedding_layers=False)
-
-
-def read(adapter: str, model: nn.Module) -> dict[str, torch.Tensor]:
-    """A stored adapter's tensors, under the names that they have in `model`."""
-    if not any(hub.find_file(adapter, f"adapter_model.{kind}") for kind in ("safetensors", "bin")):
-        raise InputError(f"{adapter} holds no adapter_model.safetensors.", "Restore it from a copy.")
-    try:
-        return adapter_names.fit_weights(load_peft_weights(adapter, device="cpu"), model)
-    except SafetensorError as error:
-        raise InputError(f"The weights in {adapter} are damaged: {first_line(error)}", "Restore them.") from error

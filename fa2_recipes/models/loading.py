@@ -5,15 +5,17 @@ from typing import Any
 
 import torch
 from peft import LoraConfig
+from torch import Tensor
 from transformers import PreTrainedModel, set_seed
 
-from fa2_recipes import console, hardware, hub, parallel
+from fa2_recipes import console, hardware, hub, identity, parallel
 from fa2_recipes.attention import choice
 from fa2_recipes.attention.interface import packing_obstacle
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.data.tokens.special import embedding_rows
 from fa2_recipes.errors import InputError, first_line
 from fa2_recipes.models import (
+    adapter_weights,
     adapters,
     classes,
     eight_bit,
@@ -25,6 +27,7 @@ from fa2_recipes.models import (
     vocabulary,
     weights,
 )
+from fa2_recipes.models.stored_adapter import StoredAdapter
 from fa2_recipes.precision.policy import four_bit_layers
 
 
@@ -41,21 +44,24 @@ def load(config: TrainConfig, dtype: torch.dtype, *, reward: bool = False) -> Pr
     attention = choice.choose(config.attention, empty, dtype, packed)
     # Packed passes bring their own attention. Any other call, such as generate, gets the model's usual one.
     stock_attention = None if packed else attention.stock_name
-    lora = adapters.settings(config, empty, reward=reward)
+    lora, stored = _adapter(config, empty, reward)
     if lora and config.adapter:
         console.say("adapter", f"going on from {config.adapter}; its settings (rank {lora.r}) replace the --lora flags")
+        _explain_method(config)
     tokens = embedding_rows(config)
     if config.special_tokens or config.lora_target_modules != ("all-linear",):
         # So that a refusal comes before the weights are read.
         with torch.device("meta"):
-            _trainable(copy.deepcopy(empty), lora, tokens)
+            _trainable(copy.deepcopy(empty), lora, tokens, stored)
     set_seed(config.seed)
     with strategy.loading():
         model = _base(config, dtype, stock_attention, reward, strategy.load_device(config.method == "qlora"))
     # Again, because loading draws more or fewer random numbers with the method and the device.
     set_seed(config.seed)
     with strategy.loading():
-        model = _trainable(model, lora, tokens, config.adapter)
+        model = _trainable(model, lora, tokens, stored)
+        if stored:
+            adapter_weights.restore(model, stored)
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     size = f"{trainable:,} weights train; the base has {empty.num_parameters():,}"
     console.say("model", f"{hub.base_name(config)}, {config.method}: {size}")
@@ -77,13 +83,41 @@ def skeleton(config: TrainConfig, *, reward: bool = False) -> PreTrainedModel:
 def trainable_skeleton(config: TrainConfig, *, reward: bool = False) -> PreTrainedModel:
     """What `load` would give, without weights."""
     empty = skeleton(config, reward=reward)
-    lora, tokens = adapters.settings(config, empty, reward=reward), embedding_rows(config)
+    (lora, stored), tokens = _adapter(config, empty, reward), embedding_rows(config)
     with torch.device("meta"):
-        return _trainable(empty, lora, tokens)
+        return _trainable(empty, lora, tokens, stored)
+
+
+def _adapter(config: TrainConfig, empty: PreTrainedModel, reward: bool) -> tuple[LoraConfig | None, dict[str, Tensor]]:
+    """The settings of the adapter to train, if there is one, and the tensors of --adapter."""
+    expert_adapter.check(config)
+    if config.method == "full":
+        return None, {}
+    if config.adapter:
+        adapters.check_base(config)
+        adapter = StoredAdapter(config, empty)
+        lora, stored = adapter.lora, adapter.tensors
+        if config.method == "qlora" or config.frozen_products:
+            adapters.require_dense_base(lora, "Take --method lora, without --frozen_products.")
+    else:
+        lora, stored = adapters.new(config, empty), {}
+    lora.task_type, lora.revision = "SEQ_CLS" if reward else "CAUSAL_LM", hub.base_revision(config)
+    return lora, stored
+
+
+def _explain_method(config: TrainConfig) -> None:
+    if config.method != config.auto_method:
+        return
+    if identity.run_of(str(config.adapter)):
+        console.say("method", f"{config.method}, as in the adapter's run")
+    elif config.method == "lora":
+        console.say("method", "lora, since the way that the adapter was started needs the base's 16-bit weights")
+    else:
+        console.say("method", "qlora, the default. The adapter names none: if its base was 16-bit, add --method lora")
 
 
 def _trainable(
-    model: PreTrainedModel, lora: LoraConfig | None, tokens: tuple[list[int], int], adapter: str | None = None
+    model: PreTrainedModel, lora: LoraConfig | None, tokens: tuple[list[int], int], stored: dict[str, Tensor]
 ) -> PreTrainedModel:
     """`model` with rows for all tokens and with its adapter. `tokens` has the ids whose rows train, and the total."""
     ids, size = tokens
@@ -93,7 +127,7 @@ def _trainable(
     lora = copy.deepcopy(lora)
     vocabulary.train_rows(lora, model, ids)
     try:
-        return adapters.attach(model, lora, adapter)
+        return adapters.attach(model, lora, stored, ids)
     except ValueError as error:
         raise InputError(f"PEFT refuses this adapter: {first_line(error)}", "Change the --lora flags.") from error
 

@@ -46,6 +46,7 @@ def read(
     try:
         # The load report's findings are given below, in one line.
         with hub.explained(name), without_misleading_warnings("LOAD REPORT"), ExitStack() as loading:
+            hub.fetch(name, revision, "model.safetensors.index.json", "model.safetensors", "generation_config.json")
             architecture = AutoConfig.from_pretrained(name, **source)
             if reward:
                 classes.give_one_score(architecture)

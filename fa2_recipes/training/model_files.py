@@ -9,21 +9,28 @@ from typing import Any
 
 from peft import PeftModel
 from safetensors import safe_open
+from safetensors.torch import load, save_file
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils import logging as transformers_logging
 
 from fa2_recipes import processes
+from fa2_recipes.models import adapter_weights
 from fa2_recipes.parallel import files
 from fa2_recipes.parallel.strategy import Strategy
 
 
 def save_adapter(model: PeftModel, strategy: Strategy, folder: Path) -> None:
     """Every process must call it, and the first one writes."""
-    state = _with_tied_names(model, strategy.collect({n: w for n, w in model.named_parameters() if w.requires_grad}))
+    frozen = adapter_weights.frozen_names(model)
+    state = strategy.collect({n: w for n, w in model.named_parameters() if w.requires_grad or n in frozen})
     if processes.rank() == 0:
-        model.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
+        model.save_pretrained(folder, state_dict=_with_tied_names(model, state), save_embedding_layers=False)
+        if of_base := {name: state[name].contiguous() for name in frozen if ".lora_" not in name}:
+            # PEFT loads any weight of the base from this file, but would save only some tables.
+            file = folder / "adapter_model.safetensors"
+            save_file(load(file.read_bytes()) | of_base, file, metadata={"format": "pt"})
         (folder / "README.md").unlink(missing_ok=True)
 
 
