@@ -19,6 +19,11 @@ class ModelConfig:
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
 
+    # No fields. A stored run is opened with the tokenizer that it saved, so `SavedModel` turns the first off.
+    adds_end_token = True
+    # `Run` sets this to the tokens that end the rows' answers. With LoRA, those that the base never learnt train.
+    end_token_ids = tuple[int, ...]()
+
     def __post_init__(self) -> None:
         fields.check(self, _checked_names(type(self)))
         # A shell expands `~`, but a YAML file does not.

@@ -19,8 +19,8 @@ from fa2_recipes.data.readers.sources import Source
 from fa2_recipes.data.rows import BadRow, Dropped, Findings, Row
 from fa2_recipes.data.shapes.shape import Shape, Texts, Tokens
 from fa2_recipes.data.table import Origin, prompt_keys, question_key, record_batch, schema
+from fa2_recipes.data.tokens.added import named
 from fa2_recipes.data.tokens.encode import encode
-from fa2_recipes.data.tokens.tokenizer import named
 from fa2_recipes.errors import InputError
 
 BROKEN = "broken"

@@ -18,7 +18,7 @@ from fa2_recipes.data.cache_folder import home
 from fa2_recipes.data.readers import tables
 from fa2_recipes.data.readers.reader import Reader
 from fa2_recipes.data.readers.sources import Source
-from fa2_recipes.data.tokens.tokenizer import named
+from fa2_recipes.data.tokens.added import named
 from fa2_recipes.errors import InputError
 
 Facts = dict[str, Any]

@@ -23,7 +23,7 @@ from fa2_recipes.data.shapes import SHAPES
 from fa2_recipes.data.shapes.shape import Flags, Shape
 from fa2_recipes.data.summary import Summary, rows
 from fa2_recipes.data.table import all_prompts, last_prompts
-from fa2_recipes.data.tokens import special, tokenizer
+from fa2_recipes.data.tokens import special, tokenizer, variables
 from fa2_recipes.data.tokens.template import Template
 from fa2_recipes.errors import InputError
 
@@ -83,9 +83,16 @@ def prepare(config: DataConfig, task: Rows) -> Prepared:
     if config.system_prompt and not chats:
         raise InputError("--system_prompt is for chats, and the rows are raw text.", "Leave it out.")
     own, own_warnings = shape.describe(_flags(kept, shape), _flags(train, shape, taken), _flags(held, shape))
+    # The rows are rendered by now. The saved template gets the variables that most of them had.
+    usual = variables.usual(record["variables"], record["kept"], config.chat_template_kwargs)
+    variables.set_defaults(loaded, variables.parse(usual))
+    origin += f"; saved with {' '.join(usual)}, as most rows are trained so" * bool(usual)
+    stops = shape.template.stop_token_ids()
 
     record |= {
         "task": task,
+        "template_defaults": usual,
+        "end_token_ids": stops if chats else [loaded.eos_token_id],
         "sample": not config.data,
         "template": origin if chats else "not used, as the rows are raw text",
         "max_length": max_length,
@@ -112,7 +119,7 @@ def prepare(config: DataConfig, task: Rows) -> Prepared:
         kept=_dataset(kept, shape),
         summary=record,
         fingerprint=_fingerprint(train["digest"].to_numpy()[taken], held["digest"].to_numpy()),
-        stop_token_ids=shape.template.stop_token_ids(),
+        stop_token_ids=stops,
         trained_prompts=all_prompts(train),
         text=questions.Questions(train_sources + eval_sources, columns, shape, whole, units, config.system_prompt),
         sources=train_sources + eval_sources,

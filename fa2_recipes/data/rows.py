@@ -81,6 +81,8 @@ class Chat:
     """The row's own chat_template_kwargs."""
     label: bool | None = None
     """For KTO: whether the last answer is good. The earlier ones are only context."""
+    is_text: bool = False
+    """The prompt was given as text and not as messages, so it may be in the model's chat format already."""
 
 
 @dataclass
@@ -92,6 +94,7 @@ class Pair:
     variables: dict[str, Any] = field(default_factory=dict)
     margin: float | None = None
     """By how much a reward model is to prefer the chosen answer. NaN stands for a cell that is no number."""
+    is_text: bool = False
 
 
 @dataclass

@@ -29,7 +29,7 @@ class Config(UploadFlags, OpenFlags):
     output_dir: str
     """The folder to make. One that holds anything is refused."""
     quantize: Quantization | None = None
-    """The GGUF file's type. Default: 16 bits, as bf16 for a run in bf16 and else as f16."""
+    """The GGUF file's type. Default: the smallest of bf16, f16 and f32 that keeps what was learnt."""
     llama_cpp: str | None = None
     """A checkout of llama.cpp, for its converter. Its programs are looked for in build/bin there, then on the PATH."""
     allow_failed_check: bool = False
@@ -59,7 +59,8 @@ def main(config: Config) -> None:
         from fa2_recipes.export import gguf_file, vllm_adapter
 
         if config.format == "gguf":
-            commands = gguf_file.commands(target / gguf_file.write(run, folder, tools, config.quantize, target.name))
+            file = gguf_file.write(run, folder, tools, config.quantize, target.name, config.allow_failed_check)
+            commands = gguf_file.commands(target / file)
         else:
             commands = [vllm_adapter.command(run, target, vllm_adapter.write(run, folder))]
             vllm_adapter.check(run, config.allow_failed_check)

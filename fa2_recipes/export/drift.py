@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoTokenizer
 
 from fa2_recipes import console, data, hardware
 from fa2_recipes.attention.interface import without_misleading_warnings
@@ -48,8 +48,8 @@ class Probe:
         self._pad, self._attention = tokenizer.pad_token_id, usual_attention(variants.model.config)
         self._sequences, self._starts = [], []
         for question, answer in _PROBES:
-            prompt = data.prompt_ids(tokenizer, [{"role": "user", "content": question}])
-            ids = prompt + tokenizer.encode(answer, add_special_tokens=False) + data.stop_token_ids(tokenizer)[:1]
+            prompt, said = data.answer_ids(tokenizer, [{"role": "user", "content": question}], answer)
+            ids = prompt + said
             cut = max(len(ids) - positions(variants.model), 0)
             self._sequences.append(ids[cut:])
             self._starts.append(max(len(prompt) - 1 - cut, 0))
@@ -81,7 +81,14 @@ class Probe:
         unexpected = (name for name in report["unexpected_keys"] if towers.is_text(model, name))
         if odd := sorted({*report["missing_keys"], *unexpected}):
             raise GuardError(f"The merged model does not load whole: see {odd[0]}.", "Use the run without merging.")
-        return self.distance_to(model)
+        if not self._run.is_reward_model:
+            return self.distance_to(model)
+        # A server gets a chat as text, and scores the last token that the folder's template and tokenizer make of it.
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
+        chats = [[{"role": "user", "content": one}, {"role": "assistant", "content": other}] for one, other in _PROBES]
+        served = [ids[-positions(model) :] for ids in tokenizer.apply_chat_template(chats, return_dict=False)]
+        with torch.no_grad(), in_fp32(model):
+            return self._distance(forward(model, served, self._pad).cpu())
 
     def distance_to(self, model: nn.Module) -> float:
         """The distance of the tuned model from `model`."""

@@ -2,21 +2,31 @@
 
 import gc
 import json
+import mmap
 import re
 import shlex
 import shutil
+import struct
+import time
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from fa2_recipes import console
-from fa2_recipes.export import answers, merging, modelfile
+from fa2_recipes.data.tokens import added, variables
+from fa2_recipes.errors import GuardError
+from fa2_recipes.export import answers, merging, modelfile, standard_model
 from fa2_recipes.export.llama_cpp import INSTALL, LlamaCpp
-from fa2_recipes.inference.generation import Answer, stop_ids
+from fa2_recipes.inference.generation import Answer, positions, stop_ids
 from fa2_recipes.inference.saved import SavedModel
 from fa2_recipes.inference.variants import Variants
-from fa2_recipes.precision.policy import DTYPES
 
-_UNQUANTIZED = {"f32": "fp32", "f16": "fp16", "bf16": "bf16"}
+_DTYPES = {"f32": "fp32", "f16": "fp16", "bf16": "bf16"}
+# In a GGUF file, the key of the tokens' types, followed by the codes for an array and for its 32-bit numbers.
+_TOKEN_TYPES = b"tokenizer.ggml.token_type" + struct.pack("<II", 9, 5)
+_CONTROL, _USER_DEFINED = struct.pack("<i", 3), struct.pack("<i", 4)
+# Ollama takes the memory for its whole context at once, so a model's limit of 262,144 tokens is too much to ask for.
+_USUAL_CONTEXT = 32_768
 _USE = """This is a GGUF file of the type {kind}, with the training merged into its weights. In its folder, run one of:
 
 ```sh
@@ -26,38 +36,49 @@ ollama create my-model --file Modelfile
 """
 
 
-def write(run: SavedModel, folder: Path, tools: LlamaCpp, quantize: str | None, name: str) -> Path:
-    """Fills `folder` with a GGUF file, a Modelfile and a card. Returns the GGUF file's name."""
-    unquantized = quantize if quantize in _UNQUANTIZED else "bf16" if run.precision == "bf16" else "f16"
-    kind = quantize or unquantized
-    file, merged = folder / f"model-{kind}.gguf", folder / "merged"
-    reason = "as in the run's arithmetic" if kind == "bf16" else "it rounds less than bf16"
-    console.say("gguf", f"{kind}: {'as asked' if quantize else reason}")
+def write(run: SavedModel, folder: Path, tools: LlamaCpp, quantize: str | None, name: str, force: bool) -> Path:
+    """Fills `folder` with a GGUF file, a Modelfile and a card. Returns the GGUF file's name.
 
+    With `force`, a file is kept although llama.cpp turns chats into other tokens than training did.
+    """
     variants = Variants(run, None)
     tokenizer, stops = variants.tokenizer, stop_ids(variants.model, variants.tokenizer)
     chats = answers.chats(variants) if tools.program("llama-server") else []
     trained = answers.greedy(variants, chats)
-    merged.mkdir()
-    merging.write(variants, merged, DTYPES[_UNQUANTIZED[unquantized]])
-    _fit_tokenizer(merged, tokenizer, stops[0])
+    context = min(positions(variants.model), max(_USUAL_CONTEXT, _longest(run)))
     if hasattr(variants.model, "towers"):
         console.say("gguf", "it holds the text model only. llama.cpp keeps a vision tower in a file of its own")
     del variants
     gc.collect()
 
+    (merged := folder / "merged").mkdir()
+    in_16_bits = "bf16" if run.precision == "bf16" else "fp16"
+    dtype = standard_model.write(run, merged, _DTYPES.get(str(quantize), "auto"), first=in_16_bits)
+    unquantized = next(kind for kind in _DTYPES if _DTYPES[kind] == dtype)
+    kind = quantize or unquantized
+    file = folder / f"model-{kind}.gguf"
+    console.say("gguf", f"{kind}: {'as asked' if quantize else 'as merged'}")
+    (folder / modelfile.NAME).write_text(modelfile.render(file.name, tokenizer, stops, context), encoding="utf-8")
+    variables.fix_for_llama_cpp(tokenizer)
+    merging.write_tokenizer(run, tokenizer, merged)
+    _fit_tokenizer(merged, tokenizer, stops[0])
+
     first = kind if kind in tools.CONVERTER_TYPES else unquantized
     tools.convert(merged, source := folder / f"model-{first}.gguf", first, re.sub(r"[^\w.-]+", "-", name))
     shutil.rmtree(merged)
+    if shown := set(tokenizer.convert_tokens_to_ids(added.named(tokenizer))) - {*stops, *tokenizer.all_special_ids}:
+        _show_tokens(source, shown)
     if source != file:
         tools.quantize(source, file, kind)
         source.unlink()
-    (folder / modelfile.NAME).write_text(modelfile.render(file.name, tokenizer, stops), encoding="utf-8")
     merging.write_card(run, folder, merged_as=kind, use=_USE.format(kind=kind, file=file.name))
-    if chats:
-        _compare(tools, file, tokenizer, stops, chats, trained)
-    else:
+    if not chats:
         console.say("check", f"the file was not run, as there is no llama-server. {INSTALL}")
+    elif difference := _compare(tools, file, tokenizer, stops, chats, trained):
+        if not force:
+            fix = "Serve the result of `fa2-recipes merge`, or add --allow_failed_check to keep the file all the same."
+            raise GuardError(f"{difference} Nothing was saved.", fix)
+        console.warn(f"{difference} The file is kept, as --allow_failed_check asks")
     return Path(file.name)
 
 
@@ -67,6 +88,12 @@ def commands(file: Path) -> list[str]:
         shlex.join(["llama-server", "--jinja", "--model", str(file)]),
         shlex.join(["ollama", "create", "my-model", "--file", str(file.with_name(modelfile.NAME))]),
     ]
+
+
+def _longest(run: SavedModel) -> int:
+    """The most tokens in a row of the run, with room for an answer."""
+    longest = run.record.get("data", {}).get("lengths", {}).get("max", 0)
+    return longest + max(run.flags.get("max_completion_length") or 0, 4096)
 
 
 def _fit_tokenizer(folder: Path, tokenizer: Any, stop: int) -> None:
@@ -83,20 +110,41 @@ def _fit_tokenizer(folder: Path, tokenizer: Any, stop: int) -> None:
     path.write_text(json.dumps(config))
 
 
+def _show_tokens(file: Path, ids: set[int]) -> None:
+    """Gives the tokens `ids` the type that llama.cpp prints. The converter hides any that looks like <|this|>."""
+    with file.open("r+b") as opened, mmap.mmap(opened.fileno(), 0) as content:
+        first = content.find(_TOKEN_TYPES) + len(_TOKEN_TYPES) + 8  # After the length of the array.
+        for at in (first + 4 * token for token in ids):
+            if content[at : at + 4] == _CONTROL:
+                content[at : at + 4] = _USER_DEFINED
+
+
 def _compare(
     tools: LlamaCpp, file: Path, tokenizer: Any, stops: list[int], chats: list[answers.Chat], trained: list[str]
-) -> None:
+) -> str:
+    """Prints how far llama.cpp's answers agree. Returns a sentence on how its prompts differ from training's, or ""."""
     try:
         with tools.serving(file) as server:
-            prompts = [server.prompt_ids(chat.messages) if chat.messages else chat.prompt for chat in chats]
-            outputs = [server.greedy(prompt, answers.TOKENS) for prompt in prompts]
+            prompts = [(chat, server.prompt_ids(chat.messages)) for chat in chats if chat.messages]
+            outputs = [server.greedy(chat.prompt, answers.TOKENS) for chat in chats]
     except ConnectionError as error:
-        console.warn(f"The file is not checked, as llama-server cannot run it: {error}. It may be older than the model")
-        return
+        cause = f"{tools.program('llama-server')} cannot run the GGUF file, so nothing was saved: {error}"
+        raise GuardError(cause, f"The converter and the programs must be of one version. {INSTALL}") from error
     texts = [None if ids is None else Answer.of(tokenizer, ids, stops).text for ids in outputs]
-    share = answers.report("llama.cpp", chats, texts, trained)
-    if other := sum(prompt != chat.prompt for prompt, chat in zip(prompts, chats, strict=True)):
-        console.warn(f"llama.cpp's template or tokenizer gives other tokens than training's for {other} of these chats")
-    elif share < answers.ENOUGH:
+    if answers.report("llama.cpp", chats, texts, trained) < answers.ENOUGH:
         finer = "--quantize f32 rounds nothing" if file.stem.endswith("16") else "--quantize q8_0 or f16 rounds less"
         console.warn(f"One changed token changes the rest of an answer, so try the file on your task. {finer}")
+    for chat, ids in prompts:
+        if ids != chat.prompt and ids != (today := _with_todays_date(tokenizer, chat)):
+            at = next(at for at, (one, other) in enumerate(zip_longest(ids, today)) if one != other)
+            theirs, ours = (tokenizer.convert_ids_to_tokens(one[at : at + 4]) for one in (ids, today))
+            return f"llama.cpp turns a chat into other tokens than training did: {theirs} in place of {ours}."
+    return ""
+
+
+def _with_todays_date(tokenizer: Any, chat: answers.Chat) -> list[int]:
+    """The prompt with the date that llama-server gives a template. Training gave it a fixed one."""
+    options = {"add_generation_prompt": True, "return_dict": False, "date_string": time.strftime("%d %b %Y")}
+    ids = tokenizer.apply_chat_template(chat.messages, **options)
+    # As in training, a doubled BOS counts once.
+    return ids[1:] if ids[:2] == [tokenizer.bos_token_id] * 2 else ids

@@ -20,10 +20,10 @@ from fa2_recipes.errors import GuardError
 CONTEXT = 2048
 """The most tokens in a chat that the server is given, with its answer."""
 _CONVERTER = "convert_hf_to_gguf.py"
-_CLONE = "Run `git clone https://github.com/ggml-org/llama.cpp`, and add --llama_cpp llama.cpp."
-INSTALL = (
-    "Build llama.cpp in that checkout, or put its programs on the PATH (`conda install -c conda-forge llama.cpp`)."
+_CLONE = (
+    "Clone and build https://github.com/ggml-org/llama.cpp as docs/serving.md shows, and add --llama_cpp llama.cpp."
 )
+INSTALL = "Build llama.cpp in that checkout: `cmake -B build && cmake --build build --config Release`."
 
 
 class LlamaCpp:
@@ -48,8 +48,16 @@ class LlamaCpp:
     def convert(self, model: Path, file: Path, kind: str, name: str) -> None:
         """Writes the transformers model in the folder `model` as the GGUF `file`, with tensors of the type `kind`."""
         options = [f"--outfile={file}", f"--outtype={kind}", f"--model-name={name}"]
+        command = [sys.executable, str(self._folder / _CONVERTER), str(model), *options]
         fix = "Update the checkout, and check that llama.cpp supports this model. `merge` writes a standard model."
-        _run("llama.cpp's converter", [sys.executable, str(self._folder / _CONVERTER), str(model), *options], fix)
+        if _drop_draft_layers(model / "config.json"):
+            try:
+                return _run("llama.cpp's converter", [*command, "--no-mtp"], fix)
+            except GuardError as error:
+                # A converter that refuses the flag for this model is from before it expected those layers.
+                if "mtp" not in error.cause.replace(str(model.parent), ""):
+                    raise
+        return _run("llama.cpp's converter", command, fix)
 
     def quantize(self, source: Path, file: Path, kind: str) -> None:
         command = [str(self.program("llama-quantize")), str(source), str(file), kind.upper()]
@@ -97,9 +105,9 @@ class Server(http.client.HTTPConnection):
             return bool(self._ask("health"))
         return False
 
-    def prompt_ids(self, chat: list[dict[str, str]]) -> list[int]:
+    def prompt_ids(self, chat: list[dict[str, str]], **variables: Any) -> list[int]:
         """The tokens that the file's own template and tokenizer make of `chat`."""
-        text = self._ask("apply-template", messages=chat)["prompt"]
+        text = self._ask("apply-template", messages=chat, chat_template_kwargs=variables)["prompt"]
         return self._ask("tokenize", content=text, add_special=True)["tokens"]
 
     def greedy(self, prompt: list[int], most: int) -> list[int] | None:
@@ -124,6 +132,18 @@ class Server(http.client.HTTPConnection):
         return json.loads(text)
 
 
+def _drop_draft_layers(path: Path) -> bool:
+    """Takes the layers for multi-token prediction (MTP) out of a config, since transformers never loads them.
+
+    Returns whether the converter expects such layers all the same, as it does in Qwen3-Next and Qwen3.5.
+    """
+    config = json.loads(path.read_bytes())
+    for part in (config, config.get("text_config") or {}):
+        part |= dict.fromkeys(part.keys() & {"num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"}, 0)
+    path.write_text(json.dumps(config))
+    return config["model_type"].startswith(("qwen3_next", "qwen3_5"))
+
+
 def _run(what: str, command: list[str], fix: str) -> None:
     done = subprocess.run(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
@@ -138,6 +158,7 @@ def _run(what: str, command: list[str], fix: str) -> None:
 
 
 def _failure(output: str) -> str:
-    """The last line of a program's output that names an error, or else its last line."""
+    """The line of a program's output that says why a model did not load, or its last error, or its last line."""
     lines = [line.strip() for line in output.splitlines() if line.strip()] or ["it printed nothing"]
+    lines = [line for line in lines if "error loading model" in line][:1] or lines
     return next((line for line in reversed(lines) if "error" in line.lower() or "failed" in line), lines[-1])

@@ -19,6 +19,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.pytorch_utils import Conv1D
 
+from fa2_recipes.data.tokens import scored
 from fa2_recipes.errors import InputError
 from fa2_recipes.inference.generation import stop_ids
 from fa2_recipes.inference.saved import SavedModel
@@ -74,6 +75,8 @@ def write_tokenizer(run: SavedModel, tokenizer: Any, folder: Path) -> None:
     """Saves the tokenizer. It and any config in `folder` get the spelling that transformers 4.57 reads too."""
     if not run.trust_remote_code:
         tokenizer.init_kwargs.pop("auto_map", None)
+    if run.is_reward_model:
+        tokenizer = scored.tokenizer_for_servers(tokenizer)
     tokenizer.save_pretrained(folder)
     portable.respell(folder, tokenizer, [(str(run.folder), None), (run.base, run.revision)])
 

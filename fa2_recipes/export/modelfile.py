@@ -1,5 +1,9 @@
-"""Writes Ollama's Modelfile. Ollama takes a Go template, which is worked out from what the Jinja template writes."""
+"""Writes Ollama's Modelfile, with a Go template that is worked out from what the Jinja template writes.
 
+Newer releases of Ollama pass it over for the GGUF file's own template, if that one knows tools or thinking.
+"""
+
+import calendar
 import json
 import re
 from dataclasses import dataclass
@@ -8,8 +12,20 @@ from typing import Any
 import jinja2
 
 from fa2_recipes import console
+from fa2_recipes.data.tokens.marks import MARK
+from fa2_recipes.data.tokens.template import undated
 
 NAME = "Modelfile"
+_READS_JINJA = "0.30.0"
+_MONTH = '{{ if eq (slice currentDate 5 7) "%02d" }}%s{{ end }}'
+# The parts of a date, from Ollama's `currentDate`, which is YYYY-MM-DD.
+_DATE_PARTS = {
+    "%Y": "{{ slice currentDate 0 4 }}",
+    "%m": "{{ slice currentDate 5 7 }}",
+    "%d": "{{ slice currentDate 8 10 }}",
+    "%b": "".join(_MONTH % (number, calendar.month_abbr[number]) for number in range(1, 13)),
+    "%B": "".join(_MONTH % (number, calendar.month_name[number]) for number in range(1, 13)),
+}
 _SYSTEM, _QUESTION, _ANSWER, _NEXT = (f"Probe{word}Text" for word in ("System", "Question", "Answer", "Next"))
 _CHAT = [
     {"role": "user", "content": _QUESTION},
@@ -33,13 +49,15 @@ class _Frame:
     """Mistral's templates put the system message before the last question, not the first."""
 
 
-def render(gguf_name: str, tokenizer: Any, stop_ids: list[int]) -> str:
-    """The Modelfile for the file `gguf_name` beside it."""
-    lines = [f"FROM ./{gguf_name}"]
+def render(gguf_name: str, tokenizer: Any, stop_ids: list[int], context: int) -> str:
+    """The Modelfile for the file `gguf_name` beside it. Ollama cuts a chat at `context` tokens."""
+    lines = [f"FROM ./{gguf_name}", f"PARAMETER num_ctx {context}"]
     if frame := _frame(tokenizer):
         lines.append(f'TEMPLATE """{_go_template(frame)}"""')
     else:
-        console.warn(f"The {NAME} has no TEMPLATE, as this chat template has no simple Go form. Add one for Ollama")
+        # An older Ollama would run the model without any template.
+        lines.append(f"REQUIRES {_READS_JINJA}")
+        console.say("ollama", f"this chat template has no simple Go form, so the {NAME} needs Ollama {_READS_JINJA}")
     stops = tokenizer.batch_decode([[index] for index in stop_ids])
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop.isprintable() and '"' not in stop]
     return "\n".join(lines) + "\n"
@@ -64,13 +82,21 @@ def _frame(tokenizer: Any) -> _Frame | None:
 def _pieces(tokenizer: Any, chat: list[dict[str, str]]) -> list[str]:
     """The prompt for `chat`, split into the template's own text and the messages. Empty if the template refuses it."""
     try:
-        text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+        source = undated(tokenizer.get_chat_template(), _today)
+        text = tokenizer.apply_chat_template(chat, chat_template=source, tokenize=False, add_generation_prompt=True)
     except jinja2.TemplateError:
         return []
     if tokenizer.encode("a")[0] == tokenizer.bos_token_id:
         # Ollama adds it, as the tokenizer does.
         text = text.removeprefix(tokenizer.bos_token)
     return re.split(f"({_SYSTEM}|{_QUESTION}|{_ANSWER}|{_NEXT})", text)
+
+
+def _today(layout: str) -> str:
+    """Stands for `strftime_now`, and leaves a mark for each part of the date. A time of day has no Go form."""
+    if not set(re.findall("%.", layout)) <= _DATE_PARTS.keys():
+        raise jinja2.TemplateError(layout)
+    return re.sub("%.", lambda part: MARK + part[0] + MARK, layout)
 
 
 def _go_template(frame: _Frame) -> str:
@@ -93,7 +119,12 @@ def _go_template(frame: _Frame) -> str:
 
 
 def _literal(text: str) -> str:
-    """`text` in a Go template, quoted if it could open an action or close the Modelfile's quotes."""
+    """`text` in a Go template, with the date of the request in place of its marks."""
+    return "".join(_DATE_PARTS[part] if at % 2 else _quoted(part) for at, part in enumerate(text.split(MARK)))
+
+
+def _quoted(text: str) -> str:
+    """`text`, quoted if it could open an action or close the Modelfile's quotes."""
     if not re.search(r'[{"\r]', text):
         return text
     return '{{ "' + json.dumps(text, ensure_ascii=False)[1:-1].replace('\\"', "\\x22") + '" }}'

@@ -21,18 +21,20 @@ _FINER = ("bf16", "fp16", "fp32")
 _SUMS = {"qlora": "the dequantized 4-bit base plus the adapter", "lora": "the base plus the adapter"}
 
 
-def write(run: SavedModel, folder: Path, requested: str) -> str:
+def write(run: SavedModel, folder: Path, requested: str, first: str | None = None) -> str:
     """Fills the empty `folder` with the model, and returns the dtype of its weights.
 
-    `requested` is the value of --dtype. `auto` begins with the run's own, and takes finer ones until the check passes.
+    `requested` is the value of --dtype. `auto` begins with `first`, or else with the run's own, and takes finer ones
+    until the check passes.
     """
     loaded = [Variants(run, None)]
     probe = Probe(loaded[0])
     if requested == "auto":
         reason = "as in the run's arithmetic" if run.record else "as the base model is stored"
+        start = first or run.precision
+        reason = reason if start == run.precision else "it has 16 bits, and rounds less than bf16"
         # Servers compute in the stored dtype, and some models overflow in fp16.
-        finer = [one for one in _FINER[_FINER.index(run.precision) + 1 :] if one != "fp16" or probe.fits_fp16]
-        dtypes = [run.precision, *finer]
+        dtypes = [start, *(one for one in _FINER[_FINER.index(start) + 1 :] if one != "fp16" or probe.fits_fp16)]
     else:
         reason, dtypes = "as asked", [requested]
     for dtype in dtypes:
@@ -51,11 +53,11 @@ def write(run: SavedModel, folder: Path, requested: str) -> str:
     if not math.isfinite(drift) or (dtype == "fp32" and drift > _WRONG):
         fix = "Use the run without merging."
         raise GuardError("The merged model is not the run's model, so it was not saved.", fix)
-    if dtype != dtypes[0]:
+    if dtype != dtypes[0] and not first:
         flag = f"--dtype {str(DTYPES[dtype]).removeprefix('torch.')}"
         console.say("serve", f"load it in {dtype}, or it is rounded after all. transformers does; vLLM needs {flag}")
     if not is_small and dtype != "fp32":
-        console.warn(f"--dtype {dtype} has blurred much of what this run learnt. --dtype auto keeps it")
+        console.warn(f"{dtype} has blurred much of what this run learnt. The default, without that flag, keeps it")
     elif not is_small and drift > _NOISE:
         console.warn("The run's effect is hardly above the drift, although fp32 rounded nothing. Check it with eval")
     return dtype

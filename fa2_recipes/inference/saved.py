@@ -116,7 +116,13 @@ class SavedModel:
         elif flags.get("chat_template"):
             # A checkpoint of all weights has no tokenizer, so that is made again as training made it.
             flags["chat_template"] = self.locate(flags["chat_template"])
-        return DataConfig(**flags | changes)
+        config = DataConfig(**flags | changes)
+        is_made_again = self.method == "full" and self.needs_base
+        config.adds_end_token = is_made_again and bool(self.record.get("end_token_ids"))
+        if is_made_again:
+            usual = self.record["data"].get("template_defaults", ())
+            config.chat_template_kwargs = (*usual, *config.chat_template_kwargs)
+        return config
 
     def locate(self, name: str) -> str:
         """A path among the run's flags. It was relative to where the run was started, which may not be here."""
@@ -131,7 +137,7 @@ class SavedModel:
 
     def _open_run(self) -> None:
         record = records.read_run(self.folder)
-        if (status := record["status"]) != "finished":
+        if (status := record["status"]) not in ("finished", "untrained"):
             newest = next((f"Give --run {path}, or let" for _, path in records.checkpoints(self.folder)), "Let")
             raise InputError(
                 f"The run in {self.name} {_UNFINISHED.get(status, f'has the status {status!r}')}, "
@@ -139,6 +145,8 @@ class SavedModel:
                 f"{newest} it finish: its training command goes on from the last checkpoint. "
                 f"`fa2-recipes report --run {self.name}` shows how far it came.",
             )
+        if status == "untrained":
+            console.warn(f"The run in {self.name} trained nothing, so its weights are those that it began with")
         self._read_record(self.folder, record)
         # Without its own tokenizer or template, the run would quietly get the base model's.
         kinds = ("tokenizer", "chat_template", "model")

@@ -98,7 +98,7 @@ def test_a_column_of_variables_goes_before_the_flag(prepare, refusal):
 def test_reasoning_never_follows_a_closed_block(prepare, template):
     rows, model = [{"prompt": "Q", "answer": "<think>Why.</think>Yes."}], stock_model(template)
     turned_on = prepare(rows, model=model)
-    assert "Why." in answers(turned_on)[0][0] and "thinking is turned on" in turned_on.summary["warnings"][0]
+    assert "Why." in answers(turned_on)[0][0]
     kept_off = prepare(rows, model=model, chat_template_kwargs=("enable_thinking=false",))
     assert "Why." not in texts(kept_off)[0] and "drops reasoning" in kept_off.summary["warnings"][0]
 

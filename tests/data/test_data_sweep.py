@@ -63,7 +63,7 @@ CHATS = {
 NOTES = {
     "thought": "drops reasoning",
     "words": "drops the words",
-    "city": "drops tool calls",
+    "city": "no note will do",
     "text": "shows no whole turn",
 }
 

@@ -1,12 +1,9 @@
 import json
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-import torch
-from data_helpers import END, TEMPLATES, answers, assistant, jsonl, make_model, make_tokenizer, system, user
-from safetensors.torch import save_file
+from data_helpers import END, TEMPLATES, answers, assistant, make_model, system, user
 
 from fa2_recipes import data
 from fa2_recipes.config import DataConfig
@@ -68,42 +65,16 @@ def test_a_template_that_drops_turns_and_never_ends_one(prepare):
     )
     prepared = prepare(ROWS, chat_template="t.jinja")
     assert [span.strip() for span in answers(prepared)[0]] == ["One", "Two"]
-    drops, never_ends = prepared.summary["warnings"]
+    assert prepared.kept[0]["labels"][-1] in prepared.stop_token_ids
+    drops = " ".join(prepared.summary["warnings"])
     assert "drops or changes system turns: rows.jsonl line 1" in drops
-    assert "never ends a turn" in never_ends
+    assert "ends no turn with a token" in prepared.summary["template"]
 
 
 def test_an_end_of_turn_that_is_no_token(prepare):
     prepared = prepare(ROWS, chat_template=str(TEMPLATES / "gemma3.jinja"))
     assert answers(prepared) == [["One<end_of_turn>", "Two<end_of_turn>"]]
-    assert "<end_of_turn>, which is no token of this model" in prepared.summary["warnings"][0]
-
-
-@dataclass(kw_only=True)
-class Training(DataConfig):
-    method: str = "qlora"
-    lora_modules_to_save: tuple[str, ...] = ()
-
-
-@pytest.mark.parametrize("sharded", [False, True])
-@pytest.mark.parametrize("row", ["learnt", "zero", "twin"])
-def test_an_end_token_that_the_base_never_learnt(tmp_path, row, sharded):
-    model = make_model(tmp_path / "model", "qwen2_5_training")
-    tokenizer = make_tokenizer("qwen2_5_training")
-    end, start = tokenizer.convert_tokens_to_ids([END, "<|im_start|>"])
-    head = torch.randn(len(tokenizer), 32, generator=torch.Generator().manual_seed(0))
-    head[end] = {"learnt": head[end], "zero": 0, "twin": head[start] * 1.001}[row]
-    name = "model-2.safetensors" if sharded else "model.safetensors"
-    save_file({"model.embed_tokens.weight": head.flip(0), "lm_head.weight": head.bfloat16()}, f"{model}/{name}")
-    if sharded:
-        Path(model, "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"lm_head.weight": name}}))
-    Path("rows.jsonl").write_text(jsonl(ROWS))
-
-    def warnings(**flags):
-        return " ".join(data.prepare(Training(model=model, data=("rows.jsonl",), **flags), "sft").summary["warnings"])
-
-    assert ("--lora_modules_to_save embed_tokens lm_head" in warnings()) == (row != "learnt")
-    assert warnings(method="full") == warnings(lora_modules_to_save=("embed_tokens", "lm_head")) == ""
+    assert prepared.kept[0]["labels"][-1] == prepared.stop_token_ids[0] == len(prepared.tokenizer) - 1
 
 
 def test_a_tokenizer_that_does_not_fit_the_model(refusal, tmp_path, chatml_folder):

@@ -6,8 +6,10 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import multimodal
@@ -52,7 +54,7 @@ torch.save(found, sys.argv[1])
 GO = """
 package main
 
-import ("encoding/json"; "fmt"; "os"; "strings"; "text/template")
+import ("encoding/json"; "fmt"; "os"; "strings"; "text/template"; "time")
 
 type Case struct { Template, System string; Messages []struct{ Role, Content string } }
 
@@ -61,7 +63,9 @@ func main() {
     json.NewDecoder(os.Stdin).Decode(&cases)
     for _, one := range cases {
         var text strings.Builder
-        if err := template.Must(template.New("").Parse(one.Template)).Execute(&text, one); err != nil { panic(err) }
+        today := template.FuncMap{"currentDate": func() string { return time.Now().Format("2006-01-02") }}
+        parsed := template.Must(template.New("").Funcs(today).Parse(one.Template))
+        if err := parsed.Execute(&text, one); err != nil { panic(err) }
         line, _ := json.Marshal(text.String())
         fmt.Println(string(line))
     }
@@ -111,6 +115,7 @@ def test_llama_cpp_answers_as_the_trained_model_does(train, command, tmp_path):
     assert {path.name for path in out.iterdir()} == {"model-f16.gguf", "Modelfile", "README.md"}
     lines = (out / "Modelfile").read_text().splitlines()
     assert lines[0] == "FROM ./model-f16.gguf" and lines[-1] == 'PARAMETER stop "<|im_end|>"'
+    assert "PARAMETER num_ctx 8192" in lines
 
 
 def test_a_sentencepiece_model_is_converted_and_quantized(train, command, sentencepiece_base, tmp_path):
@@ -143,6 +148,78 @@ def test_llama_cpp_stops_at_an_end_of_turn_that_it_does_not_know(train, command,
     assert 'PARAMETER stop "<done>"' in (tmp_path / "out/Modelfile").read_text()
 
 
+def smol_base(folder, family="llama", template=None, **changes):
+    """A tiny model with SmolLM2's tokenizer, which the converter knows, and with one of TRL's templates."""
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    # The converter looks GLM's tokens up by name.
+    tokenizer.add_tokens(["[gMASK]", "<|user|>", "<|observation|>"], special_tokens=True)
+    if template:
+        tokenizer.add_tokens(["<think>", "</think>"])
+        tokenizer.chat_template = Path(trl.__file__).with_name("chat_templates").joinpath(template).read_text()
+    tiny.save_model(folder, family, vocab_size=len(tokenizer), **changes)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def exported(train, command, tmp_path):
+    """Trains for a step, and gives the run and the GGUF file."""
+
+    def run(base, **flags):
+        folder = train(sft, model=base, method="lora", max_steps=1, eval_fraction=0, **flags).folder
+        out = tmp_path / "out"
+        tools = TOOLS / "llama.cpp"
+        printed = command(export, run=folder, format="gguf", quantize="f32", llama_cpp=tools, output_dir=out).err
+        return AutoTokenizer.from_pretrained(folder), next(out.glob("*.gguf")), printed
+
+    return run
+
+
+def test_a_qwen3_5_run_without_thinking_is_served_without_it(exported, tmp_path):
+    base = smol_base(tmp_path / "base", "qwen3_5_text", "qwen3.jinja", full_attention_interval=2)
+    flags = dict(chat_template_kwargs=["enable_thinking=false"], special_tokens=["<|mood|>"])
+    tokenizer, file, printed = exported(base, **flags)
+    assert agreement(printed) >= 7
+    with LlamaCpp(str(TOOLS / "llama.cpp")).serving(file) as server:
+        # Ollama sends enable_thinking with every request.
+        usual, ollama, forced = (
+            tokenizer.decode(server.prompt_ids(CHAT[1:2], **variables))
+            for variables in ({}, {"enable_thinking": True}, {"force_thinking": True})
+        )
+        # The only answer that this grammar allows is the named token.
+        grammar = f"root ::= <[{tokenizer.convert_tokens_to_ids('<|mood|>')}]>"
+        said = server._ask("completion", prompt="a", grammar=grammar, n_predict=2)["content"]
+    assert usual == ollama == forced + "<think>\n\n</think>\n\n" and said == "<|mood|>"
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "glm4_moe"])
+def test_families_with_draft_layers_load_and_answer(exported, tmp_path, family):
+    changes = dict(n_group=1, topk_group=1) if family == "glm4_moe" else dict(full_attention_interval=2)
+    assert agreement(exported(smol_base(tmp_path / "base", family, **changes))[2]) >= 7
+
+
+def test_a_file_that_does_not_load_is_a_failure(exported, sentencepiece_base, tmp_path, monkeypatch):
+    convert = LlamaCpp.convert
+
+    def as_another_version(self, model, file, *more):
+        convert(self, model, file, *more)
+        file.write_bytes(file.read_bytes().replace(b"blk.0.attn_q.weight", b"blk.0.attn_x.weight"))
+
+    monkeypatch.setattr(LlamaCpp, "convert", as_another_version)
+    with pytest.raises(GuardError, match=r"missing tensor 'blk\.0\.attn_q\.weight'"):
+        exported(sentencepiece_base)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_file_with_other_tokens_is_not_saved(exported, sentencepiece_base, tmp_path):
+    base = shutil.copytree(sentencepiece_base, tmp_path / "base")
+    # llama.cpp puts BOS before every chat, and this template does not.
+    (base / "chat_template.jinja").write_text((base / "chat_template.jinja").read_text().replace("{{ bos_token }}", ""))
+    with pytest.raises(GuardError, match="other tokens than training"):
+        exported(base)
+    assert not (tmp_path / "out").exists()
+
+
 def test_a_model_that_the_converter_refuses_leaves_nothing(run_of, command, tmp_path):
     with pytest.raises(GuardError, match="pre-tokenizer was not recognized"):
         command(export, run=run_of("sft"), format="gguf", llama_cpp=TOOLS / "llama.cpp", output_dir=tmp_path / "out")
@@ -157,10 +234,11 @@ def test_the_go_template_writes_what_the_jinja_template_does(tmp_path):
         "{% else %} {{ m.content }}</s>{% endif %}{% endfor %}"
     )
     templates["quotes"] = "{% for m in messages %}{{ '\"\"\"{{' + m.role + '{' + m.content + '\"' }}{% endfor %}"
+    templates["date"] = "{{ strftime_now('%d %B %Y, %b, %m') }}" + tiny.CHATML
     tokenizer, cases, wanted = tiny.tokenizer(), [], []
     tokenizer.bos_token = "<|endoftext|>"
     for name, tokenizer.chat_template in templates.items():
-        found = re.search(r'TEMPLATE """(.*?)"""', modelfile.render("m.gguf", tokenizer, [2]), re.DOTALL)
+        found = re.search(r'TEMPLATE """(.*?)"""', modelfile.render("m.gguf", tokenizer, [2], 512), re.DOTALL)
         for chat in (CHAT, CHAT[1:], CHAT[:2], CHAT[1:] + CHAT[2:]) if found else ():
             if chat[0]["role"] == "system" and not modelfile._pieces(tokenizer, chat):
                 continue
@@ -174,7 +252,8 @@ def test_the_go_template_writes_what_the_jinja_template_does(tmp_path):
     command = [TOOLS / "programs/bin/go", "run", tmp_path / "main.go"]
     lines = subprocess.check_output(command, input=json.dumps(cases), text=True, env=environment).splitlines()
     assert [name for (name, text), line in zip(wanted, lines, strict=True) if json.loads(line) != text] == []
-    assert {"qwen3", "llama3", "gemma3", "phi3", "system last", "quotes"} < {name for name, _ in wanted}
+    assert {"qwen3", "llama3", "gemma3", "phi3", "system last", "quotes", "date"} < {name for name, _ in wanted}
+    assert not any(time.strftime(day) in case["Template"] for case in cases for day in ("%Y-%m-%d", "%d %b %Y"))
 
 
 def test_transformers_4_57_gives_the_same_tokens_and_logits(train, model_of, sentencepiece_base, tmp_path):

@@ -82,7 +82,7 @@ class Reading:
             if isinstance(request := cells.get(role), dict) and "messages" in request:  # OpenAI's preference format
                 cells |= {"tools": cells.get("tools", request.get("tools")), role: request["messages"]}
         turns = self._messages("messages") if "messages" in cells else self._question()
-        return Chat(turns, tools.schemas(cells.get("tools")), self._variables())
+        return Chat(turns, tools.schemas(cells.get("tools")), self._variables(), is_text=not self.is_chat)
 
     def answered(self) -> Chat:
         """`start`, with the answer's column if the row has one."""

@@ -53,7 +53,8 @@ def read(reading: Reading) -> Pair:
         raise Dropped("chosen equals rejected")
     if _gist(chosen[:-1]) != _gist(rejected[:-1]):
         raise Dropped("chosen and rejected differ before the last answer")
-    return Pair(chosen[:-1], chosen[-1], rejected[-1], start.tools, start.variables, _margin(reading.cells))
+    margin = _margin(reading.cells)
+    return Pair(chosen[:-1], chosen[-1], rejected[-1], start.tools, start.variables, margin, start.is_text)
 
 
 def _margin(cells: dict[str, Any]) -> float | None:

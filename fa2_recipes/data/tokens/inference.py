@@ -49,10 +49,12 @@ def split_reasoning(tokenizer: Any, texts: Sequence[str]) -> list[tuple[str, str
 
 def is_still_reasoning(tokenizer: Any, prompt_ids: list[int], text: str) -> bool:
     """Whether the generated `text` stops inside its reasoning, so that it has no reply yet."""
-    markers = _template(tokenizer).reasoning.markers
+    template = _template(tokenizer)
+    markers = template.reasoning.markers
     if markers is None or markers.end.strip() in text:
         return False
-    return text.lstrip().startswith(markers.start.strip()) or markers.opened_by(tokenizer.decode(prompt_ids[-32:]))
+    begun = template.open_answer(tokenizer.decode(prompt_ids))
+    return text.lstrip().startswith(markers.start.strip()) or markers.is_open_in(begun)
 
 
 def _template(tokenizer: Any) -> Template:

@@ -7,6 +7,8 @@ from typing import Any
 from fa2_recipes.data.rows import Message
 from fa2_recipes.data.tokens.marks import escaped
 
+LOST_CALL = "cannot write a tool call"
+
 
 def of_answer(answer: Message, text: str) -> Iterator[str]:
     """Each part of `answer` that its own `text` lacks, as what "the chat template" does."""
@@ -15,14 +17,14 @@ def of_answer(answer: Message, text: str) -> Iterator[str]:
     if _lacks(text, answer["content"]):
         yield "drops the words beside a tool call" if "tool_calls" in answer else "drops or changes assistant turns"
     if _lacks_calls(answer, text):
-        yield "drops tool calls"
+        yield LOST_CALL
 
 
 def of_prompt(history: list[Message], tools: list[Any] | None, text: str) -> Iterator[str]:
     """The same for a prompt. Reasoning and the words beside a call do not count: inference leaves them out too."""
     for turn in history:
         if "tool_calls" in turn:
-            yield from ["drops tool calls"] * _lacks_calls(turn, text)
+            yield from [LOST_CALL] * _lacks_calls(turn, text)
         elif _lacks(text, turn["content"].rpartition("</think>")[2]):
             yield f"drops or changes {turn['role']} turns"
     if tools and any(_lacks(text, name) for name in _names(tools)):

@@ -20,6 +20,9 @@ class Markers(NamedTuple):
     def opened_by(self, prompt: str) -> bool:
         return prompt.rstrip().endswith(self.start.strip())
 
+    def is_open_in(self, text: str) -> bool:
+        return text.rfind(self.start.strip()) > text.rfind(self.end.strip())
+
     def closed_by(self, prompt: str) -> bool:
         return prompt.rstrip().endswith(self.end.strip())
 

@@ -9,13 +9,13 @@ from collections.abc import Iterable
 from fa2_recipes.data import corrections
 from fa2_recipes.data.rows import Chat, Dropped, Findings, Message, Pair, Prompt
 from fa2_recipes.data.tokens import history as earlier
-from fa2_recipes.data.tokens import omissions
+from fa2_recipes.data.tokens import omissions, variables
 from fa2_recipes.data.tokens.marks import MARK, marked, shared_start
 from fa2_recipes.data.tokens.template import Setting, Template
 
 Pieces = list[str]
 _UNSHOWN = "the chat template cannot show the answer"
-_THOUGHT_MARK = "\ud803"
+_THOUGHT_MARK, _BEGUN_MARK = "\ud803", "\ud804"
 _REWRITTEN = (
     "the chat template writes an earlier answer otherwise than the model generates it "
     "(--train_on turns trains each as it is generated)"
@@ -27,6 +27,12 @@ class Rendering:
 
     def __init__(self, template: Template, example: Chat | Pair | Prompt, found: Findings) -> None:
         self.template, self.found = template, found
+        turns = example.prompt if isinstance(example, Pair) else example.messages
+        self._last = turns[-1] if turns else {}
+        self._finished = ""
+        """The row's only question, if that is a whole prompt in the model's chat format."""
+        if (isinstance(example, Prompt) or example.is_text) and (asked := _only_question(turns)):
+            self._finished = template.as_prompt(asked)
         self._setting = template.setting(example.tools, example.variables, found)
         if isinstance(example, Pair):
             self.read = template.read([*example.prompt, example.chosen], found)
@@ -34,7 +40,16 @@ class Rendering:
         else:
             self.read = template.read(example.messages, found)
         """The messages in the form that is rendered. A pair's end in the chosen and the rejected answer."""
-        self._messages = [template.protect_turn(turn, found) for turn in self.read]
+        if self._finished:
+            self.read = [self.read[0], *map(self._without_end, self.read[1:])]
+        markers = template.reasoning.markers
+        is_begun = isinstance(example, Prompt) and self._last.get("role") == "assistant"
+        # Control tokens are meant in these turns, so they do not count as typed.
+        meant = [0] * bool(self._finished)
+        meant += [len(turns) - 1] * bool(is_begun and markers and markers.is_open_in(self._last["content"]))
+        self._messages = [
+            template.protect_turn(turn, Findings() if at in meant else found) for at, turn in enumerate(self.read)
+        ]
         self.trained = [at for at, turn in enumerate(self.read) if turn["role"] == "assistant" and "weight" not in turn]
         """The indices of the answers that are trained."""
 
@@ -74,7 +89,9 @@ class Rendering:
         for at in filter(None, self.trained):
             try:
                 prompt, answer = self.exchange(at)
-            except Dropped:
+            except Dropped as reason:
+                if str(reason) != _UNSHOWN:
+                    raise
                 self._note_unshown(self._messages[at])
                 continue
             if sequences and prompt.startswith(text):
@@ -93,8 +110,29 @@ class Rendering:
         return [prompt, self._trained_answer(history, self._messages[at], setting, prompt)]
 
     def prompt(self) -> str:
-        """The text after which the model answers all the messages."""
-        return self._prompt(self._messages, self._setting)
+        """The text after which the model answers all the messages. If the last is an answer, it goes on with that."""
+        if self._last.get("role") != "assistant" or "tool_calls" in self._last or len(self._messages) == 1:
+            return self._prompt(self._messages, self._setting)
+        *history, begun = self._messages
+        markers = self.template.reasoning.markers
+        if markers and markers.is_open_in(self._last["content"]):
+            prompt = self._prompt(history, self.template.thinking(self._setting))
+            before, start, thought = self._last["content"].partition(markers.start.strip())
+            before, thought = self.template.protect([before, thought], Findings())
+            return prompt + before + (thought.lstrip("\n") if markers.opened_by(prompt) else start + thought)
+        setting = self._setting_for(len(history))
+        prompt = self._prompt(history, setting)
+        if not (begun["content"] or "reasoning_content" in begun):
+            return prompt
+        text = self._answer(history, begun | {"content": begun["content"] + _BEGUN_MARK}, setting, prompt)
+        if _BEGUN_MARK not in text:
+            raise Dropped(_UNSHOWN)
+        return prompt + text.partition(_BEGUN_MARK)[0]
+
+    def _without_end(self, answer: Message) -> Message:
+        """The answer to a prompt in the chat format may be in that format too, with its end of turn."""
+        said, ends = answer["content"].rstrip(), self.template.ends.tokens
+        return next((answer | {"content": said.removesuffix(end)} for end in ends if said.endswith(end)), answer)
 
     def _setting_for(self, at: int) -> Setting:
         """Thinking is turned on where the answers to the last question hold reasoning to train."""
@@ -102,13 +140,13 @@ class Rendering:
             if turn["role"] == "user":
                 break
             if "reasoning_content" in turn and "weight" not in turn:
-                if (setting := self.template.thinking(self._setting)) is not self._setting:
-                    flag = f"--chat_template_kwargs {self.template.reasoning.switch}=true"
-                    self.found.notes.add(f"thinking is turned on to train reasoning (for chat, give {flag})")
-                return setting
+                return self.template.thinking(self._setting)
         return self._setting
 
     def _prompt(self, history: list[Message], setting: Setting) -> str:
+        if self._finished and len(history) == 1:
+            return self._finished
+        self.found.variables |= variables.of_row(setting.variables)
         prompt = self.template.render(history, setting, prompt=True)
         self._note(omissions.of_prompt(history, setting.tools, prompt))
         return prompt
@@ -120,6 +158,7 @@ class Rendering:
             answer = {key: value for key, value in answer.items() if key != "reasoning_content"}
         text = self._answer(history, answer, setting, prompt)
         if not omissions.is_shown(answer, text):
+            self._note_unshown(answer)
             raise Dropped(_UNSHOWN)
         self._note(omissions.of_answer(answer, text), ", so that part is not trained")
         return text
@@ -177,4 +216,11 @@ class Rendering:
 
     def _note(self, omitted: Iterable[str], more: str = "") -> None:
         for what in omitted:
+            if what == omissions.LOST_CALL:
+                raise Dropped(f"the chat template {what}")
             self.found.notes.add(f"the chat template {what}{more}")
+
+
+def _only_question(turns: list[Message]) -> str:
+    """The text of the first turn, if it is the user's and at most one answer follows it."""
+    return turns[0]["content"] if [turn["role"] for turn in turns] in (["user"], ["user", "assistant"]) else ""

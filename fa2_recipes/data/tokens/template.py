@@ -2,7 +2,8 @@
 
 import datetime
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,12 +12,12 @@ import jinja2
 from fa2_recipes.data import corrections
 from fa2_recipes.data.rows import BadRow, Findings, Message
 from fa2_recipes.data.tokens import variables as template_variables
+from fa2_recipes.data.tokens.added import named
 from fa2_recipes.data.tokens.calls import Calls
 from fa2_recipes.data.tokens.encode import BREAK
 from fa2_recipes.data.tokens.ends import Ends
-from fa2_recipes.data.tokens.marks import MARK, TAG, any_of, marked
+from fa2_recipes.data.tokens.marks import MARK, TAG, any_of, marked, shared_start
 from fa2_recipes.data.tokens.reasoning import Reasoning
-from fa2_recipes.data.tokens.tokenizer import named
 from fa2_recipes.errors import InputError, first_line
 
 # The model has to write these itself, so in an answer they are the tokens. So are the tags of a leading thought.
@@ -39,13 +40,15 @@ class Template:
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
-        self._source = _undated(tokenizer.get_chat_template())
-        self._tool_source = _undated(tokenizer.get_chat_template(tools=[]))
+        self._source = undated(tokenizer.get_chat_template())
+        self._tool_source = undated(tokenizer.get_chat_template(tools=[]))
         self._bos = tokenizer.bos_token or ""
+        sources, allowed = self._source + self._tool_source, named(tokenizer)
         self.controls = {
             token.content
             for token in tokenizer.added_tokens_decoder.values()
-            if token.special or (TAG.fullmatch(token.content) and token.content in self._source + self._tool_source)
+            if token.special
+            or ((TAG.fullmatch(token.content) or token.content in allowed) and token.content in sources)
         }
         self.reasoning = Reasoning(self.probe, self._source)
         self.calls = Calls(self.probe)
@@ -55,7 +58,7 @@ class Template:
             fix = "Give another one with --chat_template."
             raise InputError(f"Even on a plain question and answer, {error.cause}.", fix) from error
         # Templates cut an answer at </think>, whether or not that is a token.
-        typed = {*self.controls, *self.ends.tokens, *["</think>"] * ("</think>" in self._source)} - {*named(tokenizer)}
+        typed = {*self.controls, *self.ends.tokens, *["</think>"] * ("</think>" in self._source)} - {*allowed}
         self._typed, self._typed_in_answer = any_of(typed), any_of(typed - _CALL_TAGS)
         self.rewrites: dict[tuple[Any, ...], bool] = {}
         """For each kind of earlier answer met so far, whether it is written otherwise than it is generated."""
@@ -63,6 +66,36 @@ class Template:
     @cached_property
     def _variables(self) -> set[str]:
         return template_variables.read_by(self.tokenizer)
+
+    @cached_property
+    def _frame(self) -> tuple[str, tuple[str, ...], str]:
+        """The BOS that a prompt starts with, the tags that may come first after it, and an answer's header."""
+        plain, system = self.probe([], prompt=True), ""
+        with suppress(BadRow):
+            system = self._apply(
+                [{"role": role, "content": "Question"} for role in ("system", "user")], Setting(), True
+            )
+        starts = (TAG.match(text.removeprefix(self._bos).lstrip()) for text in (plain, system))
+        answered = self.probe([{"role": "assistant", "content": "Answer"}])
+        header = shared_start(*(text.rpartition("Question")[2] for text in (plain, answered)))
+        header = header.partition(self.reasoning.markers.start.strip())[0] if self.reasoning.markers else header
+        return self._bos * plain.startswith(self._bos), tuple(tag[0] for tag in starts if tag), header.strip()
+
+    def as_prompt(self, text: str) -> str:
+        """`text` with the template's BOS if it is a whole prompt in the template's format already, and else "".
+
+        Such a prompt starts as the template does, and ends in an answer that is still open.
+        """
+        bos, starts, header = self._frame
+        text = text.removeprefix(bos)
+        if not (header and text.startswith(starts) and header in text):
+            return ""
+        return "" if self.ends.first(text, text.rindex(header) + len(header), len(text)) else bos + text
+
+    def open_answer(self, prompt: str) -> str:
+        """What `prompt` has after the header of the answer that it asks for."""
+        header = self._frame[2]
+        return prompt.rpartition(header)[2] if header else ""
 
     def probe(self, turns: list[Message], *, prompt: bool = False, variables: Any = None, strict: bool = False) -> str:
         """The text of a question and then `turns`, given to the template as they are. It is "" if that fails."""
@@ -165,8 +198,9 @@ class Template:
         return list(dict.fromkeys(self.tokenizer.convert_tokens_to_ids(tokens)))
 
 
-def _undated(source: str) -> str:
-    return _TODAY.sub(lambda found: repr(_DATE.strftime(found[2])), source)
+def undated(source: str, date: Callable[[str], str] = _DATE.strftime) -> str:
+    """A template's text with the date of training in place of today's, or with what `date` makes of its layout."""
+    return _TODAY.sub(lambda found: repr(date(found[2])), source)
 
 
 def _broken(tokens: re.Pattern[str], text: str, found: Findings) -> str:

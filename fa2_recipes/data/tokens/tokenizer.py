@@ -1,16 +1,15 @@
 """Loads the tokenizer, and gives it the special tokens and the chat template that training and inference share."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from fa2_recipes import hub
 from fa2_recipes.config.model import ModelConfig
-from fa2_recipes.data.tokens import variables
+from fa2_recipes.data.tokens import added, end_token, variables, wrapping
+from fa2_recipes.data.tokens.template import Template
 from fa2_recipes.errors import InputError
 
-_NAMED = "tokens_in_data"
 PLAIN = (
     "{% for message in messages %}"
     "{% if message['role'] == 'assistant' %}"
@@ -49,10 +48,16 @@ def load(config: ModelConfig, architecture: Any) -> tuple[Any, str]:
     if not tokenizer.chat_template and (file := hub.find_file(name, "chat_template.json", revision)):
         tokenizer.chat_template = _processor_template(file)
     origin = _choose_template(tokenizer, getattr(config, "chat_template", None), owner)
+    variables.edit_template(tokenizer, wrapping.unwrapped)
     pairs = getattr(config, "chat_template_kwargs", ())
     variables.set_defaults(tokenizer, variables.parse(pairs))
-    _add_tokens(tokenizer, getattr(config, "special_tokens", ()))
-    return tokenizer, origin + f", with {' '.join(pairs)}" * bool(pairs)
+    origin += f", with {' '.join(pairs)}" * bool(pairs)
+    added.add_named(tokenizer, getattr(config, "special_tokens", ()))
+    if config.adds_end_token and (change := end_token.complete(tokenizer)):
+        origin += f"; {change}"
+    if added.named(tokenizer):
+        added.reveal(tokenizer, tokenizer.convert_ids_to_tokens(Template(tokenizer).stop_token_ids()))
+    return tokenizer, origin
 
 
 def _choose_template(tokenizer: Any, choice: str | None, owner: str) -> str:
@@ -78,23 +83,6 @@ def _processor_template(file: Path) -> str:
         raise InputError(f"{file} is damaged: it holds no chat template.", "Restore it from a copy.") from error
 
 
-def _add_tokens(tokenizer: Any, tokens: Sequence[str]) -> None:
-    """Adds those of `tokens` that are new, and lists them all in the settings that are saved with the tokenizer."""
-    from tokenizers import AddedToken
-
-    if tokens:
-        added, vocabulary = tokenizer.get_added_vocab(), tokenizer.get_vocab()
-        # A word of the ordinary vocabulary keeps its id, and decoding must not skip it.
-        new = (AddedToken(one, special=one not in vocabulary, normalized=False) for one in tokens if one not in added)
-        tokenizer.add_tokens(list(new))
-        tokenizer.init_kwargs[_NAMED] = list(dict.fromkeys([*named(tokenizer), *tokens]))
-
-
-def named(tokenizer: Any) -> list[str]:
-    """The tokens that --special_tokens has named, in this run or in the one that saved the tokenizer."""
-    return list(tokenizer.init_kwargs.get(_NAMED, ()))
-
-
 def adds_bos(tokenizer: Any) -> bool:
     return tokenizer.bos_token is not None and tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
 
@@ -102,6 +90,7 @@ def adds_bos(tokenizer: Any) -> bool:
 def _from_pretrained(name: str, **options: Any) -> Any:
     from transformers import AutoTokenizer
 
+    hub.fetch(name, options.get("revision"), "tokenizer_config.json", "tokenizer.json", "chat_template.jinja")
     with hub.explained(name):
         tokenizer = AutoTokenizer.from_pretrained(name, **options)
     # Without its files, a tokenizer still loads, and turns any text into nothing.

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from itertools import takewhile
 from typing import Any
@@ -19,6 +19,9 @@ _RESERVED = re.compile(
     r"|truncation|max_length|return_\w+|tokenizer_kwargs|self|raise_exception|strftime_now|(bos|eos|pad|unk)_token"
 )
 _SIGNATURE = "{#- the default in training #}"
+_DATE_DEFAULT = re.compile(rf"set date_string = (.*) %\}}\{{%- endif %\}}{re.escape(_SIGNATURE)}")
+_QUESTION = [{"role": "user", "content": "Question"}]
+_WORD = re.compile(r"[a-z_]{1,20}")
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
@@ -82,12 +85,45 @@ def set_defaults(tokenizer: Any, variables: dict[str, Any]) -> None:
         for name, value in variables.items()
     )
     start = "".join(lines)
+    edit_template(tokenizer, lambda source: start + source.removeprefix(start))
 
-    def with_defaults(source: str) -> str:
-        return start + source.removeprefix(start)
 
+def fix_for_llama_cpp(tokenizer: Any) -> None:
+    """Makes the template keep the values of training for the variables that llama-server and Ollama always set.
+
+    They turn thinking on for any template that knows it. A request can still do so, with `force_thinking`.
+    """
+    source = tokenizer.get_chat_template()
+    lines = [f"{{%- set date_string = {value} %}}\n" for value in _DATE_DEFAULT.findall(source)[:1]]
+    usual_prompt, on, off = (
+        tokenizer.apply_chat_template(_QUESTION, tokenize=False, add_generation_prompt=True, **switch)
+        for switch in ({}, {"enable_thinking": True}, {"enable_thinking": False})
+    )
+    if usual_prompt == off != on:
+        lines.append("{%- set enable_thinking = force_thinking is defined and force_thinking %}\n")
+    edit_template(tokenizer, lambda source: "".join(lines) + source)
+
+
+def of_row(variables: dict[str, Any] | None) -> set[str]:
+    """A row's variables as KEY=VALUE words. Longer text is left out, since it must not end up in a saved template."""
+    return {
+        f"{name}={json.dumps(value)}"
+        for name, value in (variables or {}).items()
+        if isinstance(value, int) or (isinstance(value, str) and _WORD.fullmatch(value))
+    }
+
+
+def usual(counts: Mapping[str, int], rows: int, given: Sequence[str]) -> list[str]:
+    """The words from `of_row` that at least half of the `rows` have, but for the variables in `given`."""
+    ranked = sorted(counts, key=lambda word: (counts[word], word))
+    commonest = {word.partition("=")[0]: word for word in ranked if 2 * counts[word] >= rows}
+    return sorted(word for name, word in commonest.items() if name not in parse(given))
+
+
+def edit_template(tokenizer: Any, change: Callable[[str], str]) -> None:
+    """Changes the tokenizer's chat template, or each one if it has several."""
     template = tokenizer.chat_template
     if isinstance(template, dict):
-        tokenizer.chat_template = {name: with_defaults(source) for name, source in template.items()}
+        tokenizer.chat_template = {name: change(source) for name, source in template.items()}
     else:
-        tokenizer.chat_template = with_defaults(template)
+        tokenizer.chat_template = change(template)
