@@ -18,11 +18,12 @@ _TWINS = 0.985
 
 
 def to_train(model: PreTrainedModel, lora: LoraConfig | None, ids: Sequence[int]) -> list[int]:
-    """Those of `ids` whose rows in the output layer look untrained, unless that layer trains whole."""
+    """Those of `ids` whose rows in the output layer look untrained, unless the adapter trains that layer."""
     head = model.get_output_embeddings()
     if lora is None or type(head) is not nn.Linear:
         return []
-    if any(name.endswith(("lm_head", "embed_out")) for name in lora.modules_to_save or ()):
+    trained = (*(lora.modules_to_save or ()), *(lora.target_modules or ()))
+    if any(name.endswith(("lm_head", "embed_out")) for name in trained):
         return []
     with gathered(head), torch.no_grad():
         found = [token for token in ids if token < len(head.weight) and _is_unlearnt(head.weight, token)]

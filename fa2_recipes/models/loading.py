@@ -19,6 +19,7 @@ from fa2_recipes.models import (
     adapters,
     classes,
     eight_bit,
+    end_rows,
     expert_adapter,
     experts,
     four_bit_experts,
@@ -59,7 +60,8 @@ def load(config: TrainConfig, dtype: torch.dtype, *, reward: bool = False) -> Pr
     # Again, because loading draws more or fewer random numbers with the method and the device.
     set_seed(config.seed)
     with strategy.loading():
-        model = _trainable(model, lora, tokens, stored)
+        ends = end_rows.to_train(model, lora, config.end_token_ids)
+        model = _trainable(model, lora, (tokens[0] + ends, tokens[1]), stored)
         if stored:
             adapter_weights.restore(model, stored)
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
