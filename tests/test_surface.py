@@ -62,7 +62,7 @@ FLAGS = {
     "reward": TRAIN,
     "plan": DPO + " task=sft processes=1",
     "preview": DATA + " task=sft rows=3 json=False",
-    "eval": "run data=() dataset_split columns answers=16 max_new_tokens=256 precision=auto json=False",
+    "eval": "run data=() dataset_split columns answers=16 max_new_tokens precision=auto json=False",
     "chat": "run prompt system compare=False max_new_tokens=512 temperature=0.0 precision=auto",
     "merge": "run output_dir dtype=auto",
     "report": "run output",
@@ -73,7 +73,7 @@ MORE_DATA = "data_weights=() encoding chat_template_kwargs=() special_tokens=()"
 UPLOAD = "push_to_hub=False hub_model_id hub_private_repo=True"
 MORE_TRAIN = f"{MORE_DATA} {UPLOAD}" + (
     " allow_changed_base=False use_dora=False use_rslora=False lora_expert_r frozen_products"
-    " metric=() max_new_tokens=256 load_best_model_at_end "
+    " metric=() max_new_tokens load_best_model_at_end "
     "metric_for_best_model greater_is_better early_stopping_patience"
 )
 OPENING = "model allow_changed_base=False load_in_4bit trust_remote_code=False"
@@ -88,7 +88,7 @@ MORE_FLAGS = {
     "grpo": f"{TRAIN.replace('size=16', 'size=64')} {MORE_TRAIN} {GROUPS} beta=0.0 loss_type=dapo"
     " reward_timeout=1200.0",
     "preview": MORE_DATA,
-    "eval": OPENING + " metric=() encoding",
+    "eval": OPENING + " metric=() encoding good_if",
     "chat": OPENING + " chat_template_kwargs=()",
     "merge": f"{OPENING} {UPLOAD}",
     "export": f"run output_dir format quantize llama_cpp {OPENING} {UPLOAD}",
@@ -144,7 +144,7 @@ def test_an_opened_run_keeps_its_methods():
     assert methods == {
         "generate": "(self, prompts, *, max_new_tokens=256, temperature=0.0, tools=None, base=False)",
         "score": "(self, prompts, answers, *, base=False)",
-        "evaluate": "(self, data=None, *, metric=(), columns=None, max_new_tokens=256)",
+        "evaluate": "(self, data=None, *, metric=(), columns=None, max_new_tokens=None)",
     }
 
 

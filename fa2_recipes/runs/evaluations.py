@@ -88,6 +88,6 @@ class Evaluations:
 
 def _reward_interval(trainer: Any) -> dict[str, float]:
     """The 95% interval of the held-out reward. A prompt counts once, since its answers are not independent."""
-    rewards = getattr(trainer, "held_out_rewards", [])
+    rewards = trainer.held_out_rewards if trainer.objective.answers else []
     figure = intervals.score(rewards) if rewards else {}
     return {f"reward_{end}": figure[end] for end in ("low", "high") if end in figure}

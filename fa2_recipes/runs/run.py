@@ -94,6 +94,9 @@ class Run:
                     upload.push(repository, self.output_dir, finished["files"])
                 raise
             earlier = processes.on_first(lambda: self._folder.earlier) if self._resume else None
+            if earlier and self._config.metric and comparison.inherits_limit(earlier, self._config):
+                limit = earlier["config"]["max_new_tokens"]
+                self._config.max_new_tokens = self._record["config"]["max_new_tokens"] = limit
             self._config.resumes_old_experts = earlier is not None and records.has_old_experts(earlier)
             self._config.resumes_format_1 = earlier is not None and records.began_in_format_1(earlier)
             self._record["began_in_format_1"] = self._config.resumes_format_1

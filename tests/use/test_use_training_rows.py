@@ -13,6 +13,7 @@ from test_stored import FLAGS, FORMATS, unpack
 
 from fa2_recipes import eval as evaluate
 from fa2_recipes import meter, records, sft
+from fa2_recipes.errors import InputError
 from fa2_recipes.reporting.scores import SCORES
 
 BRIEF = dict(metric="exact_match", max_new_tokens=3)
@@ -96,6 +97,26 @@ def test_an_eval_that_cannot_write_leaves_the_old_scores(run, command, blocked):
     (run / f".{blocked}.partial").mkdir()
     assert "are not added" in command(evaluate, run=run, metric="contains", max_new_tokens=1).err
     assert {name: (run / name).read_text() for name in before} == before
+
+
+def test_a_metric_that_names_a_lost_column_is_refused(run, evaluated, tmp_path):
+    record = records.read_run(run)
+    records.write_run(run, record | {"config": record["config"] | {"data": [str(tmp_path / "gone.csv")]}})
+    (tmp_path / "own.py").write_text(
+        "def any_column(completions, **columns):\n    return [1] * len(completions)\n"
+        "def named(completions, number=None):\n    return [1] * len(completions)\n"
+    )
+    assert len(evaluated(run, metric=f"{tmp_path}/own.py:any_column", max_new_tokens=1)["answers"]) == 20
+    with pytest.raises(InputError, match="kept no copy of number"):
+        evaluated(run, metric=f"{tmp_path}/own.py:named", max_new_tokens=1)
+
+
+def test_a_run_that_began_with_the_former_default_limit_goes_on_with_it(train, model_of, tmp_path):
+    flags = dict(model=model_of("llama", max_position_embeddings=40), data=csv(tmp_path / "rows.csv", NEW))
+    flags |= dict(metric="contains", eval_fraction=0.34, method="full", save_steps=1)
+    train(sft, **flags, max_steps=1, max_new_tokens=256)
+    run = train(sft, **flags, max_steps=2)
+    assert len(run.series("loss")) == 2 and run.record["config"]["max_new_tokens"] == 256
 
 
 def test_progress_goes_into_a_pipe_also_while_nothing_calls_back(monkeypatch, capsys):

@@ -74,8 +74,8 @@ def of_function(function: Callable[..., Any], name: str, flag: str) -> Metric:
 
 
 def checksums(metric: Metric) -> dict[str, str]:
-    """Of the files that held a function's code when it was loaded, by their names. Empty for a built-in metric."""
-    return metric.score.checksums if isinstance(metric.score, _Function) else {}
+    """Of the files with a function's code or a reward run's weights, by their names. Empty for a built-in metric."""
+    return metric.score.checksums if isinstance(metric.score, _Function) else metric.checksums()
 
 
 def score_all(metrics: Sequence[Metric], attempts: Sequence[Attempt]) -> list[Scored]:

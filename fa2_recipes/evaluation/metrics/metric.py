@@ -44,6 +44,8 @@ class Metric:
     """Raises if `score` could not be called on these rows. It needs no replies."""
     reads: Callable[[str], bool] = lambda _: False
     """Whether it can ask for the column of this name."""
+    checksums: Callable[[], dict[str, str]] = dict
+    """Of the files that decide its scores, by their names, unless it is a user's function."""
 
 
 def of_texts(

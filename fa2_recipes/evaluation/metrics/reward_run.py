@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from fa2_recipes import records
 from fa2_recipes.config.model import require
 from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.config.scoring import score_name
@@ -22,7 +23,7 @@ def of_folder(folder: str, flag: str, trust_remote_code: bool) -> Metric:
     cause = f"--{flag} {folder} was trained by {run.task}, so it gives no scores."
     require(run.is_reward_model, cause, "Name the --output_dir of a `reward` run.")
     judge = _Judge(run)
-    return Metric(score_name(folder), judge.score, check=judge.check)
+    return Metric(score_name(folder), judge.score, check=judge.check, checksums=judge.checksums)
 
 
 class _Judge:
@@ -35,6 +36,10 @@ class _Judge:
 
         with _same_random_state():
             return Variants(self._run, compute_dtype(self._run, "auto"))
+
+    def checksums(self) -> dict[str, str]:
+        weights = sorted(self._run.folder.glob("*model*.safetensors"))
+        return {self._run.name: "".join(map(records.checksum, weights))}
 
     def check(self, attempts: Sequence[Attempt]) -> None:
         self._sequences(attempts[:1])
