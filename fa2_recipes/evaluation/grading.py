@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
-from fa2_recipes import console, data
+from fa2_recipes import data
 from fa2_recipes.config.model import require
 from fa2_recipes.evaluation import intervals
 from fa2_recipes.evaluation.intervals import Figure
@@ -58,24 +59,11 @@ class Grader:
                 example = f"That of {questions[0].where} is {self.references[0][:100]!r}."
                 require(False, f"{cause} {example}", "Take another metric.")
 
-    def warn_of_limits(self, max_new_tokens: int, positions: int, sampled: int) -> None:
-        """Says if some rows cannot be got right in the tokens that there are.
-
-        `sampled` is the limit of the answers that training samples, or 0 if it samples none.
-        """
-        if max_new_tokens < sampled:
-            console.warn(
-                f"--metric cuts answers off after {max_new_tokens:,} tokens, and the run trains on up to {sampled:,}. "
-                f"--max_new_tokens {sampled} scores them whole"
-            )
-        lengths = [len(question.answer_ids) for question in self.questions]
-        if count := sum(length > max_new_tokens for length in lengths):
-            console.warn(
-                f"{count:,} of {len(lengths):,} references are longer than --max_new_tokens {max_new_tokens}, so "
-                f"answers like them are cut off. The longest has {max(lengths):,} tokens"
-            )
-        if count := sum(len(question.prompt_ids) >= positions for question in self.questions):
-            console.warn(f"{count:,} prompts fill the model's {positions:,} positions, and get an empty answer")
+    def of_some(self, taken: Sequence[bool]) -> "Grader":
+        """A grader of the questions that are `taken`. The metrics are not checked again."""
+        some = Grader(self._tokenizer, list(compress(self.questions, taken)), [])
+        some.metrics = self.metrics
+        return some
 
     def grade(self, answers: Sequence[Answer]) -> Graded:
         """Takes one answer for each of `prompts`."""
@@ -84,6 +72,10 @@ class Grader:
         tried = attempts(self._tokenizer, self.questions, answers)
         scored = functions.score_all(self.metrics, tried)
         scores = {metric.name: one.scores for metric, one in zip(self.metrics, scored, strict=True)}
+        # A prompt that fills the model's positions gets no token, which says nothing about the model.
+        for at in (at for at, answer in enumerate(answers) if not (answer.ids or answer.ended or answer.text)):
+            for values in scores.values():
+                values[at] = None
         return [
             {"text": answer.text, "reply": attempt.reply, "ended": answer.ended}
             | {"scores": {name: values[at] for name, values in scores.items()}}
@@ -142,5 +134,7 @@ class Grader:
         counts = {label: [0] * (len(labels) + 1) for label in labels}
         for reference, answer in zip(map(str.strip, self.references), graded, strict=True):
             named = next((label for label in (reference, *labels) if matches(answer["reply"], label)), None)
+            if self.metrics[0].needs and answer["scores"][self.metrics[0].name] == 1:
+                named = reference
             counts[reference][-1 if named is None else labels.index(named)] += 1
         return {"labels": labels, "counts": list(counts.values())}

@@ -1,6 +1,5 @@
 """Measures a run's model beside its base, and beside the adapter that it went on from."""
 
-import copy
 from collections.abc import Sequence
 from itertools import compress
 from statistics import fmean
@@ -89,12 +88,7 @@ class _Part:
     """The figures of the training rows, or of the others. `own` says which of the grader's questions are theirs."""
 
     def __init__(self, scorer: Scorer, grader: Grader, own: list[bool]) -> None:
-        self._scorer, self._grader, self._own = scorer, copy.copy(grader), own
-        self._grader.questions = list(compress(grader.questions, own))
-        self._grader.references = list(compress(grader.references, own))
-        self._grader.prompts = [
-            list(ids) for ids in dict.fromkeys(tuple(one.prompt_ids) for one in self._grader.questions)
-        ]
+        self._scorer, self._grader, self._own = scorer, grader.of_some(own), own
         self._figures: dict[str, Figures] = {}
         self._graded: dict[str, Graded] = {}
 

@@ -13,6 +13,7 @@ Options = dict[str, str]
 
 _LABEL = re.compile(r"(?:^[ \t]*(?:[-*] )?|(?<=\s))\(?([A-Za-z]|\d{1,2})[.):][ \t]+", re.MULTILINE)
 _SEQUENCES = ("ABCDEFGHIJKLMNOPQRSTUVWXYZ", "abcdefghijklmnopqrstuvwxyz", [str(one) for one in range(1, 27)])
+_LETTERS = dict.fromkeys("ABCDEFGHIJ", "")
 _VERDICT = re.compile(
     r"(?i)\b(?:answer|(?:correct|right|best) (?:option|choice))\W{0,3}(?: is\b| would be\b|:)\W{0,3}?:?"
 )
@@ -71,13 +72,17 @@ def _named(part: str, options: Options) -> set[str]:
 def _options(attempt: Attempt) -> Options:
     """Without a list in the prompt, the options are letters alone."""
     asked = [turn["content"] for turn in attempt.question.messages if turn["role"] == "user"]
-    return options_in("".join(asked[-1:])) or dict.fromkeys("ABCDEFGHIJ", "")
+    return options_in("".join(asked[-1:])) or _LETTERS
+
+
+def _names_letter(reply: str, letter: str) -> bool:
+    return picked(reply, _LETTERS) == letter
 
 
 def metric() -> Metric:
     key = _Key()
     needs = "the letter or the text of an option"
-    return Metric("choice", key.score, needs=needs, fits=lambda one: bool(key.right(one)), check=key.check)
+    return Metric("choice", key.score, _names_letter, needs, fits=lambda one: bool(key.right(one)), check=key.check)
 
 
 class _Key:
