@@ -12,7 +12,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from fa2_recipes import console, hub, identity, records, remote_code
+from fa2_recipes import adapter_files, console, hub, identity, records, remote_code
 from fa2_recipes.config import DataConfig
 from fa2_recipes.config.model import ModelConfig, require
 from fa2_recipes.config.opening import OpenFlags
@@ -208,9 +208,12 @@ class SavedModel:
         cause = f"{self.name} is an adapter for {kind}."
         require(kind in ("CAUSAL_LM", "SEQ_CLS"), cause, "Name one for a causal language model or a reward model.")
         self._check_files(() if (self.folder / "adapter_model.bin").is_file() else _ADAPTER)
-        self.task = "reward" if kind == "SEQ_CLS" else "sft"
+        adapter_files.refuse_other_weights(str(self.folder))
         self._find_adapters_base(settings.get("base_model_name_or_path") or "", settings.get("revision"))
         config = self._base_config()
+        # An adapter that names no task may also sit on a classifier, whose own head it left as it was.
+        on_classifier = not settings.get("task_type") and "SequenceClassification" in str(config.get("architectures"))
+        self.task = "reward" if on_classifier or adapter_files.is_reward_model(str(self.folder)) else "sft"
         self.method = "qlora" if _is_4_bit(config) else "lora"
         self.precision = _PRECISIONS.get(config.get("dtype") or config.get("torch_dtype", ""), "bf16")
 
@@ -280,4 +283,4 @@ def _downloaded(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
     with hub.explained(name):
-        return Path(snapshot_download(name, allow_patterns=list(_ADAPTER_FILES)))
+        return Path(snapshot_download(name, allow_patterns=[*_ADAPTER_FILES, *adapter_files.BESIDE]))
