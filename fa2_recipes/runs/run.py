@@ -53,6 +53,7 @@ class Run:
         self._config, self._rows = config, rows
         base = hub.base_name(config)
         self.output_dir = Path(config.output_dir or f"runs/{task}-{Path(base).resolve().name}").expanduser()
+        config.keep_method_of(self.output_dir)
         self._folder = RunFolder(self.output_dir, config, rows)
         self._audit = Audit()
         self._signals, self._holding_signals = Signals(), ExitStack()
