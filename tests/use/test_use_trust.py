@@ -119,3 +119,14 @@ def test_the_shards_of_deepspeed_run_no_code(tmp_path):
     with pytest.raises(InputError, match="might run code"):
         zero._require_plain_data(tmp_path / "theirs.pt")
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_base_with_its_own_class_is_not_opened_as_the_stock_one(run_of, model_of, command, tmp_path):
+    base = shutil.copytree(model_of("llama"), tmp_path / "base")
+    (base / "own.py").write_text("import transformers\n\nclass Own(transformers.LlamaForCausalLM):\n    pass\n")
+    edit(base / "config.json", lambda config: config.update(auto_map={"AutoModelForCausalLM": "own.Own"}))
+    flags = dict(run=run_of("sft", model=base, method="lora", trust_remote_code=True), output_dir=tmp_path / "out")
+    with pytest.raises(InputError, match=r"base/own.py(.|\n)*--trust_remote_code"):
+        command(merge, **flags)
+    assert f"imports {base / 'own.py'}" in command(merge, trust_remote_code=True, **flags).err
+    assert (tmp_path / "out/own.py").read_text() == (base / "own.py").read_text()
