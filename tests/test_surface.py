@@ -91,7 +91,7 @@ MORE_FLAGS = {
     "eval": OPENING + " metric=() encoding good_if",
     "chat": OPENING + " chat_template_kwargs=()",
     "merge": f"{OPENING} {UPLOAD}",
-    "export": f"run output_dir format quantize llama_cpp {OPENING} {UPLOAD}",
+    "export": f"run output_dir format quantize llama_cpp allow_failed_check=False {OPENING} {UPLOAD}",
 }
 # A module imports from its own line and from the lines below it.
 LAYERS = [
