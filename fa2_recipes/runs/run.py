@@ -23,6 +23,7 @@ from fa2_recipes.batching import stand_ins
 from fa2_recipes.config import TrainConfig, groups
 from fa2_recipes.data import Prepared
 from fa2_recipes.data.shapes import SHAPES
+from fa2_recipes.data.tokens import scored
 from fa2_recipes.errors import InputError, Stopped
 from fa2_recipes.evaluation.metrics import Given
 from fa2_recipes.execution import preflight
@@ -102,6 +103,9 @@ class Run:
             self._config.resumes_format_1 = earlier is not None and records.began_in_format_1(earlier)
             self._record["began_in_format_1"] = self._config.resumes_format_1
             self._record["old_experts"] = hub.has_old_experts(self._config)
+            # A resumed run trains the rows that it began with.
+            ends = earlier.get("end_token_ids", []) if earlier else self._rows.summary.get("end_token_ids", [])
+            self._config.end_token_ids = self._record["end_token_ids"] = tuple(ends)
             if self._config.max_memory or hardware.device().type == "cuda":
                 self._check_memory()
             self._repository = processes.on_first(
@@ -256,7 +260,11 @@ class Run:
         self._on_first(self._folder.drop_replaced)
 
     def _publish(self, staging: Path, trainer: Any) -> None:
-        portable.respell(staging, self._rows.tokenizer, self._tokenizer_sources)
+        tokenizer = self._rows.tokenizer
+        if trainer.objective.head == "score":
+            tokenizer = scored.tokenizer_for_servers(tokenizer)
+            tokenizer.save_pretrained(staging)
+        portable.respell(staging, tokenizer, self._tokenizer_sources)
         written = sorted(staging.iterdir())
         # The names are recorded first, so that a crash in between leaves no file without an owner.
         self._record["files"] = sorted({*self._record["files"], *(path.name for path in written)})
