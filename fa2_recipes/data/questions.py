@@ -85,7 +85,7 @@ class Questions:
     def behind(self, rows: Dataset) -> list[Question]:
         """One question for each record that `rows` come from, in file order. Raw text and bad answers give none."""
         if self._shape.keeps_text:
-            return list(self.each(rows))
+            return [self.at(int(index)) for index in self.indices(rows)]
         places = np.unique(_places(rows))
         return [
             question
@@ -94,14 +94,13 @@ class Questions:
             for question in _of_source(source, numbers, self._columns, self._shape)
         ]
 
-    def each(self, rows: Dataset, *, tokenized: bool = True) -> Iterator[Question]:
-        """The questions of prompts, one at a time. Unless they are `tokenized`, only a tool call has its ids."""
-        for at in np.searchsorted(self._own_places, np.unique(_places(rows))):
-            yield self._at(int(at), tokenized)
+    def indices(self, rows: Dataset) -> np.ndarray:
+        """What `at` takes for each prompt among `rows`, once and in file order."""
+        return np.searchsorted(self._own_places, np.unique(_places(rows)))
 
     def of(self, row: Mapping[str, Any]) -> Question:
         """The question of one prompt."""
-        return self._at(int(np.searchsorted(self._own_places, (row["source"] << _BITS) + row["record"])), True)
+        return self.at(int(np.searchsorted(self._own_places, (row["source"] << _BITS) + row["record"])))
 
     def keys(self, rows: Dataset) -> np.ndarray:
         """For each row, the hash of its prompt. It depends only on the text."""
@@ -115,8 +114,9 @@ class Questions:
     def _texts(self) -> pa.Table:
         return self._table.select(["source", "line", "text"])
 
-    def _at(self, at: int, tokenized: bool) -> Question:
-        source, line, text = (column[at].as_py() for column in self._texts.columns)
+    def at(self, index: int, *, tokenized: bool = True) -> Question:
+        """The question of a prompt. Without `tokenized` it may lack its ids, which are most of its cost."""
+        source, line, text = (column[index].as_py() for column in self._texts.columns)
         fields, about = json.loads(text)
         example, where = Prompt(**fields), f"{self._sources[source].name} {self._units[source]} {line}"
         reference = example.reference or {"role": "assistant", "content": ""}

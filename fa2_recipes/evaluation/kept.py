@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,19 +22,20 @@ def portable(question: Question) -> Question:
     return dataclasses.replace(question, columns=json.loads(json.dumps(question.columns, default=str)))
 
 
+def trimmed(question: Question, is_wanted: Callable[[str], bool]) -> Question:
+    """`question` without the columns that the run does not use, but for those that are wanted."""
+    cells = {name: cell for name, cell in question.columns.items() if name not in question.unused or is_wanted(name)}
+    return dataclasses.replace(question, columns=cells)
+
+
 def write(folder: Path, rows: Dataset, questions: Sequence[Question]) -> None:
     """A question's ids are columns. Its other fields have no fixed shape, and are one column of JSON."""
     columns = {name: pa.array([getattr(one, name) for one in questions], pa.list_(pa.int32())) for name in _IDS}
     texts = (json.dumps({key: value for key, value in vars(one).items() if key not in _IDS}) for one in questions)
     tables = rows.with_format("arrow")[:], pa.table(columns | {"row": pa.array(texts, pa.large_string())})
     for name, table in zip(FILES, tables, strict=True):
-        partial = folder / f".{name}.partial"
-        try:
+        with records.replacing(folder / name) as partial:
             parquet.write_table(table, partial, compression="zstd", write_page_checksum=True)
-            records.flush(partial)
-            partial.replace(folder / name)
-        finally:
-            partial.unlink(missing_ok=True)
 
 
 def read(folder: Path) -> tuple[list[dict[str, Any]], list[Question]] | None:

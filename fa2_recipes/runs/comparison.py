@@ -3,12 +3,14 @@
 import dataclasses
 import json
 import math
+import re
 from pathlib import Path
 from typing import Any
 
 from fa2_recipes import identity
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.fields import key_values
+from fa2_recipes.config.recipes import RECIPES
 from fa2_recipes.config.scoring import LEAST_NEW_TOKENS
 from fa2_recipes.data import corrections
 from fa2_recipes.runs.settings import ONLY_LOGGING
@@ -19,7 +21,7 @@ Record = dict[str, Any]
 _MAY_CHANGE = {"output_dir", "overwrite", "max_memory", "report_to", "save_steps", "allow_changed_base"}
 _MAY_CHANGE |= {"push_to_hub", "hub_model_id", "hub_private_repo", "reward_timeout"}
 # What these name is compared itself: the rows' tokens, the adapter's weights and the base's files.
-_MAY_CHANGE |= {"data", "eval_data", "encoding", "chat_template", "adapter", "model", "revision", "good_if"}
+_MAY_CHANGE |= {"data", "eval_data", "encoding", "chat_template", "adapter", "model", "revision", "good_if", "columns"}
 _LENGTH = {"max_steps", "num_train_epochs"}
 # What a run did that was stored before a flag existed, where the flag's default does something else.
 OLD_BEHAVIOUR: dict[str, Any] = {}
@@ -47,11 +49,22 @@ def changes(earlier: Record, record: Record, config: TrainConfig) -> list[str]:
     found = [f"{key} was {before.get(key)} and is now {now[key]}" for key in now if before.get(key) != now[key]]
     if _has_other_tokens(earlier, record) and not correction(earlier, record):
         found.append("the data's rows or tokens differ")
-    if earlier["data"].get("margins") != record["data"].get("margins"):
-        found.append("the pairs' margins differ")
+    was, reads = earlier["data"], record["data"]
+    recipe = RECIPES.get(record["task"])
+    if was.get("margins") != reads.get("margins") and (recipe is None or recipe.has_score_head):
+        found.append("the pairs' margins differ (--columns margin=none leaves them out)")
+    # A prompt's reference is not among its tokens.
+    if reads.get("task") == "grpo" and _references(was) != _references(reads):
+        found.append(f"the references were read with {_references(was)}, and are now read with {_references(reads)}")
     if earlier.get("adapter_checksum") != record["adapter_checksum"]:
         found.append("the weights of --adapter differ")
     return found
+
+
+def _references(summary: Record) -> str:
+    """The --columns word that names the column of the references."""
+    named = re.findall(r"[( ]answer(?:=([^,)]+))?[,)]", summary.get("layout", ""))
+    return "--columns answer=" + " or ".join(sorted({name or "answer" for name in named}) or ["none"])
 
 
 def inherits_limit(earlier: Record, config: TrainConfig) -> bool:

@@ -29,11 +29,18 @@ class Evaluations:
             config.metric, task if task in RECIPES else rows.summary["task"], config.trust_remote_code
         )
         self.names = [metric.name for metric in chosen]
+        self.readers = [metric.reads for metric in chosen]
+        """For each of the run's metrics and rewards, whether it can ask for a column."""
         is_missing = config.best_metric in metrics.BUILT_IN and config.best_metric not in self.names
         cause = f"--metric_for_best_model is {config.best_metric}, which the run does not measure."
         require(not is_missing, cause, f"Add --metric {config.best_metric}.")
         if flag := config.flag_that_needs_evaluations:
-            require(rows.eval is not None, f"--{flag} needs held-out rows.", "Give --eval_data or --eval_fraction.")
+            fix = (
+                "Evaluate on rows that are not in --data."
+                if rows.summary["overlap"]
+                else "Give --eval_data or --eval_fraction."
+            )
+            require(rows.eval is not None, f"--{flag} needs held-out rows.", fix)
         self._questions: list[Question] = []
         # A copied recipe may have put rows of its own in place, which do not say where they come from.
         if (
@@ -63,9 +70,12 @@ class Evaluations:
         if (rows := self._rows.eval) is not None:
             if "record" in rows.column_names:
                 rows = rows.add_column(held_out.KEY, self._rows.keys(rows), new_fingerprint=held_out.KEY)
-            kept.write(self._folder, rows, self._questions)
+            kept.write(self._folder, rows, [kept.trimmed(one, self._is_read) for one in self._questions])
         if self._scoring:
             self._scoring.begin(step)
+
+    def _is_read(self, column: str) -> bool:
+        return any(reads(column) for reads in self.readers)
 
     @contextmanager
     def during(self, trainer: Any, results: dict[str, Any]) -> Iterator[None]:

@@ -4,12 +4,14 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from fa2_recipes import console
 from fa2_recipes.batching.rows import Row
 from fa2_recipes.config.model import require
 from fa2_recipes.data import Prepared, Question
 from fa2_recipes.errors import InputError
-from fa2_recipes.evaluation import grading, kept, metrics
+from fa2_recipes.evaluation import grading, metrics
 from fa2_recipes.evaluation.metrics import functions
 from fa2_recipes.evaluation.metrics.metric import Attempt
 from fa2_recipes.inference.generation import Answer
@@ -24,16 +26,16 @@ class RowRewards(Rewards):
     def __init__(self, given: Sequence[metrics.Given], rows: Prepared, trust_remote_code: bool = False) -> None:
         self._scorers, self._tokenizer = metrics.load_rewards(given, trust_remote_code), rows.tokenizer
         self.names = [metric.name for metric in self._scorers]
-        self._questions: dict[tuple[int, int], Question] = {}
-        for dataset in (rows.train, rows.eval) if rows.eval is not None else (rows.train,):
-            places = dataset.with_format("arrow").select_columns(["source", "record"])[:].to_pydict()
-            keys = sorted(set(zip(places["source"], places["record"], strict=True)))
-            questions = map(kept.portable, rows.questions(dataset))
-            self._questions |= dict(zip(keys, questions, strict=True))
-        self._check_references()
+        # A step asks for each prompt's question once for every answer to it.
+        self._question = functools.lru_cache(1024)(lambda **place: rows.text.of(place))
+        self._check_references(_References(rows))
 
     def question(self, row: Row) -> Question:
-        return self._questions[row.fields["source"], row.fields["record"]]
+        return self._question(source=row.fields["source"], record=row.fields["record"])
+
+    def reads(self, column: str) -> bool:
+        """Whether a reward can ask for the column of this name."""
+        return any(metric.reads(column) for metric in self._scorers)
 
     def where(self, prompt: Row) -> str:
         return self.question(prompt).where
@@ -77,20 +79,36 @@ class RowRewards(Rewards):
             console.warn(f"{names} was edited since step {step:,}. The new reward scores from step {step + 1:,} on")
         return {"rewards": self.names, "reward_checksums": now, "reward_edits": edits}
 
-    def _check_references(self) -> None:
-        questions = (question for _, question in sorted(self._questions.items()))
-        rows = [Attempt(one, grading.reference_of(self._tokenizer, one), "") for one in questions]
+    def _check_references(self, rows: Sequence[Attempt]) -> None:
         fix = "Name the column that holds them with --columns answer=COLUMN, or take another reward."
         for metric in self._scorers:
             metric.check(rows)
             cause = f"--reward {metric.name} needs references that hold {metric.needs}, and none does."
             require(any(map(metric.fits, rows)), f"{cause} {_example(rows[0])}", fix)
         # tool_call also scores a reference in words, where any call is wrong.
-        unfit = (row for row in rows if not any(metric.fits(row) for metric in self._scorers))
-        if unscored := [row for row in unfit if all(metric.score([row]) == [None] for metric in self._scorers)]:
+        unfit = ((at, row) for at, row in enumerate(rows) if not any(metric.fits(row) for metric in self._scorers))
+        if unscored := [at for at, row in unfit if all(metric.score([row]) == [None] for metric in self._scorers)]:
             needs = " or ".join(dict.fromkeys(metric.needs for metric in self._scorers))
             cause = f"--reward needs references that hold {needs}, and {len(unscored):,} of {len(rows):,} do not."
-            raise InputError(f"{cause} {_example(unscored[0])}", "Mend or remove those rows, or add a reward for them.")
+            fix = "Mend or remove those rows, or add a reward for them."
+            raise InputError(f"{cause} {_example(rows[unscored[0]])}", fix)
+
+
+class _References(Sequence[Attempt]):
+    """Each prompt with its reference and no answer. It is read when it is asked for, so no list of all is held."""
+
+    def __init__(self, rows: Prepared) -> None:
+        self._rows = rows
+        self._indices = np.concatenate([rows.text.indices(one) for one in (rows.train, rows.eval) if one is not None])
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, at: Any) -> Any:
+        if isinstance(at, slice):
+            return [self[one] for one in range(len(self))[at]]
+        question = self._rows.text.at(int(self._indices[at]), tokenized=False)
+        return Attempt(question, grading.reference_of(self._rows.tokenizer, question), "")
 
 
 def _example(row: Attempt) -> str:

@@ -69,6 +69,7 @@ class Run:
             "base_model": str(Path(base).resolve()) if Path(base).is_dir() else base,
             "base_identity": hub.base_identity(config),
             "base_checksum": None,
+            "file_mode": rows.file_mode(self.output_dir),
             "recipe_checksum": _recipe_checksum(config),
             "adapter_checksum": records.checksum(adapter) if adapter else None,
             "config": dataclasses.asdict(config),
@@ -140,6 +141,7 @@ class Run:
         rewards = RowRewards(given, self._rows, self._config.trust_remote_code)
         groups.check_weights(getattr(self._config, "reward_weights", ()), len(given))
         self._record["results"] |= rewards.record(self._record["results"], self._resume[0] if self._resume else 0)
+        self._evaluations.readers.append(rewards.reads)
         return rewards
 
     def train(self, trainer: Any) -> None:

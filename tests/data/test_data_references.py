@@ -59,7 +59,8 @@ def test_the_text_of_a_prompt_needs_its_file_no_more(prepare):
     prepared = prepare(rows, task="grpo", eval_data="held.jsonl")
     Path("rows.jsonl").unlink()
     assert prepared.text.of(prepared.eval[0]).where == "held.jsonl line 1"
-    whole, light = prepared.questions(prepared.train), prepared.text.each(prepared.train, tokenized=False)
+    whole = prepared.questions(prepared.train)
+    light = [prepared.text.at(index, tokenized=False) for index in range(3)]
     assert [one.prompt_ids for one in whole] == list(prepared.train["prompt_ids"])
     assert [(one.where, one.reference) for one in whole] == [(one.where, one.reference) for one in light]
 
