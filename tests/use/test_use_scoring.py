@@ -97,10 +97,11 @@ def test_the_best_weights_are_saved_and_scoring_changes_no_update(scripted, trai
 
 def test_a_resumed_run_picks_and_stops_as_an_unbroken_one(scripted):
     whole = scripted(VALUES, "whole", early_stopping_patience=3)
-    with pytest.raises(Stopped, match="after step 4"):
-        scripted([*VALUES[:3], [VALUES[3]]], early_stopping_patience=3)
+    # Scores that met a signal are thrown away, and that evaluation is made up for.
+    with pytest.raises(Stopped, match="after step 3"):
+        scripted([*VALUES[:3], [9.0]], early_stopping_patience=3)
     with pytest.raises(InputError, match="ZeroDivisionError"):
-        scripted([VALUES[4], "fail", "fail"], early_stopping_patience=3)
+        scripted([*VALUES[3:5], "fail", "fail"], early_stopping_patience=3)
     assert records.checkpoints(whole.folder.with_name("run"))[0][0] == 5
     run = scripted(VALUES[5:], early_stopping_patience=3)
     assert same_weights(run, whole) and run.record["results"]["best"] == whole.record["results"]["best"]
