@@ -125,7 +125,9 @@ def find_file(name: str, filename: str, revision: str | None = None) -> Path | N
                 return None
             # Without a network, a cached model is taken to be whole. A refusal does not show that a file is absent.
             is_cached = any(try_to_load_from_cache(name, known, revision=revision) for known in _MARKERS)
-            if is_cached and not hub_errors.answer(error):
+            answer = hub_errors.answer(error)
+            # A mirror's 404 may lack the Hub's code for a missing file.
+            if is_cached and (answer is None or answer.response.status_code == 404):
                 return None
             raise
 

@@ -50,3 +50,8 @@ def test_the_same_command_works_once_the_download_does(hub, train):
         train(sft, model="team/base", max_steps=1)
     hub.faults = {}
     assert train(sft, model="team/base", max_steps=1).record["base_identity"] == stand_in_hub.COMMIT
+
+
+def test_a_mirrors_bare_404_means_that_a_file_is_absent(hub, train):
+    hub.faults = {"/model.safetensors.index.json": (404, "Not found")}
+    assert train(sft, model="team/base", max_steps=1).record["status"] == "finished"
