@@ -32,8 +32,10 @@ MARKED = [
     ("#### Step 1\nAdd them to get 12", "12", 1), ("#### 2. Add them\nThat gives 12", "12", 1),
     (r"Put it in \boxed{}. It is 4", "4", 1), (r"\boxed{3} <answer>4</answer>", "4", 1),
     (r"\boxed{200}. The final answer is 455. It took 2 steps.", "455", 1), (r"$\boxed 5$ of 8", "5", 1),
+    ("<answer>72 eggs in 3 days</answer>", "72", 1), (r"\boxed{72 \text{ eggs in 3 days}}", "3", 0),
 ]  # fmt: skip
 SPELLED = [
+    ("3*10**5", "300000", 1), ("It is at 3:45", "3:45", 1), ("It is at 4:45", "3:45", 0), ("5 = <<2+3=5>>5", "5", 1),
     ("It takes 3 1/2 hours.", "3.5", 1), ("It takes 3 1/2 hours.", "0.5", 0), ("3½", "7/2", 1),
     (r"\boxed{-1\frac{1}{2}}", "-1.5", 1), (r"$\frac34$", "0.75", 1), (r"It has $25\,000$ people.", "25000", 1),
     ("25\u202f000 people", "25000", 1), ("It is 48 m^2.", "48", 1), ("It is 48 m^2.", "2", 0), ("48 cm³", "48", 1),
@@ -89,6 +91,7 @@ def test_contains_matches_a_whole_value():
         ("4, 5, 6", "5", 1), ("in C++.", "C", 0), ("in C#", "C", 0), ("in C.", "C", 1), ("Notepad++", "notepad", 0),
         ("It is C, a mammal.", "A", 0), ("A mammal: C", "A", 0), ("It is (A).", "A", 1), ("A is right", "A", 1),
         ("b", "B", 1), (r"\boxed{20}, not 18", "18", 0), ("It is 42", "6 * 7\n#### 42", 1), ("25 000", "25", 0),
+        ("in 1969 500 came", "1969", 1), ("non-toxic", "toxic", 0), ("I can't", "can", 0), ("Node.js", "Node", 0),
     ]  # fmt: skip
     assert wrong("contains", cases) == []
 

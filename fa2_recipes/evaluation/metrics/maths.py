@@ -15,7 +15,7 @@ _PAIR_OR_DECIMAL = re.compile(r"\W*\d+,(?!\d{3}\b)\d+\W*")
 
 def number(reply: str, reference: str) -> bool | None:
     """The marked answers, or else the last numbers, have the same value. Formulas are left to Math-Verify."""
-    given, wanted = (numerals.last(final_answer.marked(text) or text) for text in (reply, reference))
+    given, wanted = _final_number(reply), _final_number(reference)
     if wanted is None:
         return None
     return given is not None and _same(_delimited(given), _delimited(wanted))
@@ -29,13 +29,18 @@ def math(reply: str, reference: str) -> bool | None:
     return any(_same(one, other) for one in given for other in wanted)
 
 
+def _final_number(text: str) -> Number | str | None:
+    marked = final_answer.marked(text)
+    return numerals.last(numerals.without_remarks(marked) if marked else text)
+
+
 def _readings(text: str, may_be_words: bool) -> list[Reading]:
     """What the final answer of `text` is. "3,5" may be a decimal or a list."""
     text, is_marked = final_answer.narrowed(text.strip())
     text = final_answer.from_last_boxes(text)
     boxes = final_answer.boxes(text)
     alone = boxes[0][1] if len(boxes) == 1 else text
-    found = numerals.last(alone)
+    found = numerals.last(numerals.without_remarks(alone) if is_marked else alone)
     if isinstance(found, Number) and len(boxes) < 2 and "=" not in alone and numerals.is_formula(alone):
         return [found, _boxed(alone.replace(",", ", "))] if _PAIR_OR_DECIMAL.fullmatch(alone) else [found]
     if boxes or _DELIMITED.search(text):

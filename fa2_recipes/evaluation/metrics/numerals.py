@@ -16,6 +16,7 @@ _SPELLINGS = [
         (r"\{,\}|,\\!\s*", ","),
         (r"\\[,;: ]|\\q?quad|~", " "),
         (r"\\(?:left|right|displaystyle|!)|\^\s*\{?\\circ\}?|°|\*\*(?!\d)|(?<!\d)\*\*", ""),
+        (r"<<[^<>]*>>|\A- (?=[\d.,]+\Z)", ""),  # GSM8K's calculations, and a bullet.
         (r"\\([$%])", r"\1"),
         (rf"(?<![^\W\d])({_UNITS})\s*\^\s*(?:-?[23]|\{{-?[23]\}})(?!\d)", " units"),
         (r"\\[cdt]?frac\s*(?:\{\s*(-?\d+)\s*\}|(\d))\s*(?:\{\s*(\d+)\s*\}|(\d))", r" \1\2/\3\4"),
@@ -41,10 +42,11 @@ _MOST_DIGITS = 1000
 
 _WORD = r"(?<![\\\w{])(?!(?:sqrt|pi|sin|cos|tan|log|ln|exp)\b|[a-z]{2,3}[\^_])[^\W\d_]{2,}"
 _PROSE = re.compile(rf"{_WORD}|[\u3040-\u9fff\uac00-\ud7af]")
+_REMARK = re.compile(rf" +(?!(?:and|or|to|times|plus|minus|over|out)\b){_WORD}(?!.*\b(?:and|or) \d)")
 _BREAK = re.compile(rf"{_PROSE.pattern}|\n|[.:?](?:\s|$)|\$|\\[][()]|=|\\approx|≈")
 # What stands right before or after a number that is not a value of its own.
 _BEFORE = re.compile(
-    r"(?:[\^_√]|sqrt|\\(?:frac|log|ln|sin|cos|tan|pm)|\}\s*\{|(?:[\d)}]|(?:\b|\d)[a-z]|\\pi) ?"
+    r"(?:[\^_√]|\d:(?! )|sqrt|\\(?:frac|log|ln|sin|cos|tan|pm)|\}\s*\{|(?:[\d)}]|(?:\b|\d)[a-z]|\\pi) ?"
     r"(?:[+*\xd7·/÷]|\\times|\\cdot)"
     r"|(?:[\d)}] |(?:\b|\d)[a-z] |\\pi ?|[)}]|\d[a-z])-|[(\[{][-\d\s.,/]+,)[ {(]*\Z"
 )
@@ -97,6 +99,14 @@ def last(text: str) -> Number | str | None:
     return text[start : end.start() if end else None].strip(" ,;")
 
 
+def without_remarks(answer: str) -> str:
+    """A marked answer that begins with its number ends there: "72 eggs in 3 days" is 72."""
+    text = _respelled(answer).strip(" $€£¥")
+    first = _NUMBER.match(text)
+    is_remark = first and "=" not in text and _REMARK.match(text, first.end())
+    return first[0] if first and is_remark else answer
+
+
 def is_formula(text: str) -> bool:
     """Whether `text` is one line without words, but for those that join the items of a list."""
     text = re.sub(r"(?<=[\d)$}]),? (?:and|or) (?!\d+/)", ",", text.strip())
@@ -109,6 +119,7 @@ def in_latex(text: str) -> str:
     text = unicodedata.normalize("NFKC", re.sub("[¼-¾⅐-⅞]", r" \g<0>", text))
     text = re.sub(r"(?:√|(?<![\\a-z])sqrt)(?:\(([^()]*)\)|(\d+|[a-z]))", r"\\sqrt{\1\2}", text)
     text = re.sub(r"(?<=\d)\\[,; ](?=\d{3}(?!\d))", "", text)
+    text = re.sub(r"(?<=\d)\*\*(-?\d+)", r"^{\1}", text)
     text = re.sub(r"π|(?<![\\a-zA-Z])pi\b", r"\\pi ", text)
     return text.replace("\N{MINUS SIGN}", "-").replace("\N{FRACTION SLASH}", "/")
 

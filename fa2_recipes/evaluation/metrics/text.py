@@ -8,7 +8,7 @@ from fa2_recipes.evaluation.metrics import final_answer
 # Letters and digits of the Latin, Greek and Cyrillic scripts. Many others put no spaces around a word.
 _IN_WORD = r"[^\W_\u0530-\u1dff\u2000-\U0010ffff]"
 # What makes digits a part of another number: a sign, decimals, thousands, a fraction, a time or a power.
-_NOT_AFTER_DIGITS = r"(?![.,/:^]\d| \d{3}\b| \d+/\d)"
+_NOT_AFTER_DIGITS = r"(?![.,/:^]\d| \d+/\d)(?!(?<!\d{4}) \d{3}\b)"
 _NOT_BEFORE_DIGITS = r"(?<!\d[.,/:])(?<!\^)(?<!\^\{)(?<!sqrt\{)(?<!√)(?<!(?<![\w.])\.)"
 _NO_SIGN = r"(?<!(?<![\w)%-])-)(?<!(?<![\w)%-])-[$€£¥])"
 _NUMERIC = re.compile(r"[-+$€£¥]*[\d.,/ ]*\d%?")
@@ -39,7 +39,8 @@ def has_value(text: str, value: str) -> bool:
     start += _NOT_BEFORE_DIGITS if value[0].isdigit() else r"(?<!\d)" if value[0] in "-." else ""
     start += _NO_SIGN if re.match(r"[$€£¥]?\d", value) else ""
     start += r"(?<!\d )" if re.match(r"\d+/\d|0\d\d\b", value) else ""
-    end += _NOT_AFTER_DIGITS if value[-1].isdigit() else r"(?!\+\+|[+#](?!\w))"
+    end += _NOT_AFTER_DIGITS if value[-1].isdigit() else r"(?!\+\+|[+#](?!\w)|\.[a-z]|['\u2019]t\b)"
+    start += r"(?<![a-z]-)" if value[0].isalpha() else ""
     return bool(re.search(start + re.escape(value) + end, _spaced(text).casefold()))
 
 
