@@ -94,7 +94,7 @@ def last(text: str) -> Number | str | None:
     found = numbers[-1]
     if not (_BEFORE.search(text[max(found.start() - 60, 0) : found.start()]) or _AFTER.match(text, found.end())):
         return _read(found)
-    start = max((one.end() for one in _BREAK.finditer(text[: found.start()])), default=0)
+    start = max((one.end() for one in _BREAK.finditer(text) if one.end() <= found.start()), default=0)
     end = _BREAK.search(text, found.end())
     return text[start : end.start() if end else None].strip(" ,;")
 
