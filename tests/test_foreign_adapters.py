@@ -106,7 +106,7 @@ def test_stored_embedding_tables_are_trained_with_and_saved(model_of, theirs, go
     family, settings = TABLES[case]
     wanted = foreign(theirs, model_of(family), **GROWN, **settings)(WITH_NEW).logits
     (rows := tmp_path / "rows.jsonl").write_text('{"prompt": "the <new> cat", "completion": "red <new>"}\n')
-    ours = go_on().folder
+    ours = go_on(data=rows, eval_fraction=0).folder
     shutil.rmtree(theirs)
     assert same(logits(ours, WITH_NEW), wanted)
     assert same(merged(ours)(WITH_NEW).logits, wanted)
@@ -248,3 +248,16 @@ def test_lora_on_single_experts_as_transformers_4_had_them(model_of, theirs):
     (theirs / "adapter_config.json").write_text(json.dumps(settings))
     save_file(dense, shutil.copytree(base, theirs.parent / "sum") / "model.safetensors", metadata={"format": "pt"})
     assert same(logits(theirs), AutoModelForCausalLM.from_pretrained(theirs.parent / "sum")(IDS).logits)
+
+
+def test_training_takes_another_base_only_when_told_to(model_of, theirs, go_on, tmp_path):
+    base = shutil.copytree(model_of("llama"), tmp_path / "first/model")
+    foreign(theirs, base)
+    other = tiny.save_model(tmp_path / "second/model", initializer_range=0.04)
+    shutil.copy(base / "config.json", other)
+    with pytest.raises(InputError, match="--allow_changed_base"):
+        go_on(model=other)
+    shutil.rmtree(base)
+    with pytest.raises(InputError, match="--allow_changed_base"):
+        go_on(model=other)
+    assert go_on(model=other, allow_changed_base=True).record["base_model"] == other

@@ -1,7 +1,10 @@
 """Checkpoints that transformers or bitsandbytes cannot read as they are: each loads right, or is refused."""
 
 import json
+import os
 import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 import tiny
@@ -100,3 +103,18 @@ def test_weights_that_do_not_fit_are_named(model_of, tmp_path, tensors, cause):
     save_file(load_file(file) | tensors, file, metadata={"format": "pt"})
     with pytest.raises(InputError, match=cause):
         read(tmp_path / "m", reward=True, quantize=False)
+
+
+def test_weights_that_the_user_may_not_read(model_of):
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(model_of("llama"), folder, dirs_exist_ok=True)
+        Path(folder).chmod(0o755)
+        Path(folder, "model.safetensors").chmod(0)
+        user = os.geteuid()
+        # root may read any file.
+        os.seteuid(user or 65534)
+        try:
+            with pytest.raises(InputError, match=r"Cannot read .*model\.safetensors: Permission denied"):
+                read(folder)
+        finally:
+            os.seteuid(user)

@@ -85,7 +85,7 @@ def test_an_adapter_for_another_base(refusal, train, model_of, tmp_path):
     settings = json.loads((adapter / "adapter_config.json").read_text()) | {"base_model_name_or_path": "/gone/model"}
     (adapter / "adapter_config.json").write_text(json.dumps(settings))
     for changes, words in ((dict(intermediate_size=64), ", not ("), (dict(num_hidden_layers=1), "only one of the two")):
-        said = refusal(dpo, adapter=adapter, model=model_of("llama", **changes))
+        said = refusal(dpo, adapter=adapter, model=model_of("llama", **changes), allow_changed_base=True)
         assert "was made for another base" in said and words in said
 
 

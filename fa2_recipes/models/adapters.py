@@ -1,7 +1,6 @@
 """Checks LoRA settings against a model's modules, and puts an adapter on it."""
 
 import copy
-import filecmp
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from fa2_recipes import console, hub
+from fa2_recipes import hub, identity
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.inheritance import needs_dense_base
 from fa2_recipes.config.model import require
@@ -154,29 +153,25 @@ def _check_names(flag: str, targets: list[str], names: list[str]) -> None:
 
 
 def check_base(config: TrainConfig) -> None:
-    """Raises if --adapter names another base than the one that is given."""
+    """Raises if --adapter names another base than the one that is given, unless --allow_changed_base takes that."""
     if hub.is_recorded_base(config):
         return
-    adapter, given = str(config.adapter), hub.base_name(config)
-    trained_on = hub.adapter_settings(adapter).get("base_model_name_or_path")
+    given, named = hub.base_name(config), hub.adapter_settings(str(config.adapter)).get("base_model_name_or_path")
+    if not named or named == given:
+        return
+    theirs, ours = Path(named), Path(given)
+    if theirs.is_dir() and ours.is_dir():
+        is_same = theirs.samefile(ours) or identity.checksum(theirs) == identity.checksum(ours)
+    else:
+        # Of a folder that is gone, the name says nothing. A snapshot's path holds the name on the Hub.
+        is_gone = theirs.is_absolute() and not theirs.exists() and theirs.parent.name != "snapshots"
+        is_same = not is_gone and _model_name(theirs) == _model_name(ours)
+    if not is_same:
+        identity.refuse(f"{config.adapter} was made for {named}, not for {given}.", config.allow_changed_base)
 
-    def family(name: str) -> str:
-        path = Path(name)
-        # A snapshot in the Hub's cache lies in models--OWNER--NAME/snapshots/COMMIT.
-        last = path.parents[1].name.rpartition("--")[2] if path.parent.name == "snapshots" else path.resolve().name
-        return re.sub(r"(-unsloth)?-(bnb-)?4bit$", "", last.lower())
 
-    if not trained_on:
-        return
-    # Two folders may both be called `model`.
-    files = [Path(name, "config.json") for name in (trained_on, given)]
-    differ = all(file.is_file() for file in files) and not filecmp.cmp(files[0], files[1], shallow=False)
-    if family(trained_on) == family(given) and not (differ and Path(trained_on).name == Path(given).resolve().name):
-        return
-    if Path(trained_on).is_absolute() and not Path(trained_on).exists():
-        console.warn(f"{adapter} was trained on {trained_on}, which is gone. Taking {given} for the same model.")
-        return
-    raise InputError(
-        f"{adapter} was made for {trained_on}, not for {given}.",
-        "Leave --model out. If the two are one model, change base_model_name_or_path in its adapter_config.json.",
-    )
+def _model_name(path: Path) -> str:
+    """Without its owner, and the same for a model and for its edition in 4 bits."""
+    # A snapshot in the Hub's cache lies in models--OWNER--NAME/snapshots/COMMIT.
+    last = path.parents[1].name.rpartition("--")[2] if path.parent.name == "snapshots" else path.resolve().name
+    return re.sub(r"(-unsloth)?-(bnb-)?4bit$", "", last.lower())

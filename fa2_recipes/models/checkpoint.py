@@ -2,7 +2,9 @@
 
 import functools
 import json
-from collections.abc import Callable, Collection
+import os
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ import torch
 from bitsandbytes.functional import QuantState
 from safetensors import safe_open
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, modeling_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.modeling_utils import load_state_dict
@@ -20,6 +22,7 @@ from fa2_recipes.errors import InputError
 from fa2_recipes.models import four_bit_values, stored_forms
 
 _QUANT_STATE = ".quant_state."
+_IN_TURN = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
 class Checkpoint:
@@ -29,6 +32,7 @@ class Checkpoint:
     """
 
     def __init__(self, name: str, revision: str | None, quantization: dict[str, Any] | None = None) -> None:
+        require_readable(name, revision)
         self._name, self._quantization = name, quantization
         headers = {file: load_state_dict(file, "meta") for file in _weight_files(name, revision)}
         self._files = {key: file for file, keys in headers.items() for key in keys}
@@ -117,6 +121,36 @@ class Unread:
 
     def __getitem__(self, index: Any) -> Tensor:
         return self._read()[index]
+
+
+@contextmanager
+def one_at_a_time() -> Iterator[None]:
+    """Inside, `from_pretrained` reads no `Unread` weight ahead, and does not reserve the whole model's size on a GPU.
+
+    transformers has a switch for the first, and none for the second.
+    """
+    switch, warm_up = os.environ.get(_IN_TURN), modeling_utils.caching_allocator_warmup
+    os.environ[_IN_TURN] = "1"
+    vars(modeling_utils)["caching_allocator_warmup"] = lambda *_: None
+    try:
+        yield
+    finally:
+        vars(modeling_utils)["caching_allocator_warmup"] = warm_up
+        del os.environ[_IN_TURN]
+        os.environ |= {} if switch is None else {_IN_TURN: switch}
+
+
+def require_readable(name: str, revision: str | None) -> None:
+    """Raises if the user may not read a file of weights. safetensors would report that file as missing."""
+    config = hub.find_file(name, "config.json", revision)
+    for file in (
+        (*config.parent.glob("model*.safetensors"), *config.parent.glob("pytorch_model*.bin")) if config else ()
+    ):
+        try:
+            file.open("rb").close()
+        except OSError as error:
+            fix = "Make the file readable, or name a copy of the model with --model."
+            raise InputError(f"Cannot read {file}: {error.strerror}.", fix) from error
 
 
 def renamer(model: PreTrainedModel) -> Callable[[str], str]:

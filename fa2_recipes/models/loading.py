@@ -161,6 +161,7 @@ def _base(
         quantize=quantize,
         attention=attention,
         old_experts=hub.has_old_experts(config),
+        sharded=parallel.named(config.strategy).shards_weights,
     )
     if in_8_bits:
         eight_bit.move(model, device)

@@ -14,8 +14,7 @@ from fa2_recipes import console, hub
 from fa2_recipes.attention.interface import without_misleading_warnings
 from fa2_recipes.errors import InputError, first_line
 from fa2_recipes.models import classes, expert_products, experts, four_bit, four_bit_experts, stored_forms, towers
-from fa2_recipes.models.checkpoint import Checkpoint
-from fa2_recipes.parallel.loading import one_at_a_time
+from fa2_recipes.models.checkpoint import Checkpoint, one_at_a_time, require_readable
 
 
 def usual_attention(architecture: Any) -> str | None:
@@ -34,11 +33,12 @@ def read(
     quantize: bool,
     attention: str | None = None,
     old_experts: bool = False,
+    sharded: bool = False,
 ) -> tuple[PreTrainedModel, bool]:
     """The model, and whether its reward head is new.
 
     `quantize` is NF4 with double quantization. It takes the experts and no router, or with `old_experts` what format 1
-    took: the routers that are linear layers, and no experts.
+    took: the routers that are linear layers, and no experts. `sharded` says that each weight is cut down as it arrives.
     """
     source = {"revision": revision, "trust_remote_code": trust_remote_code}
     # An adapter records this name, and must find its base from any working directory.
@@ -46,6 +46,7 @@ def read(
     try:
         # The load report's findings are given below, in one line.
         with hub.explained(name), without_misleading_warnings("LOAD REPORT"), ExitStack() as loading:
+            require_readable(name, revision)
             hub.fetch(name, revision, "model.safetensors.index.json", "model.safetensors", "generation_config.json")
             architecture = AutoConfig.from_pretrained(name, **source)
             if reward:
@@ -65,7 +66,7 @@ def read(
             if form := stored_forms.named_by(stored):
                 console.say("weights", f"{name} is stored in {form.NAME}, and is dequantized a layer at a time")
                 stored_forms.forget(architecture)
-            if stored or quantize:
+            if stored or quantize or sharded:
                 skeleton = classes.build(copy.deepcopy(architecture), reward, trust_remote_code)
             checkpoint = Checkpoint(name, revision, stored) if stored else None
             unpacked, stored_as = set[str](), None
@@ -80,9 +81,9 @@ def read(
             packs_experts = quantize and not old_experts and any(experts.modules(skeleton))
             if packs_experts:
                 loading.enter_context(four_bit_experts.quantizing(stored_as))
-            if packs_experts or form or unpacked:
+            if packs_experts or form or unpacked or sharded:
                 loading.enter_context(one_at_a_time())
-            if checkpoint and (form or unpacked):
+                checkpoint = checkpoint or Checkpoint(name, revision)
                 state = checkpoint.unread(dtype, options["device_map"][""], unpacked)
                 model, report = _from_state(type(skeleton), place, revision, state, options)
             else:
@@ -122,7 +123,7 @@ def read(
 
 
 def _from_state(model_class: Any, name: str, revision: str | None, state: Any, options: dict[str, Any]) -> Any:
-    """`from_pretrained` for weights that we dequantize. transformers' own dequantizing cannot be followed by NF4."""
+    """`from_pretrained` with weights that are read in turn. transformers' own reader would keep the files in memory."""
     model, report = model_class.from_pretrained(None, state_dict=state, **options)
     model.name_or_path = model.config.name_or_path = name
     if model.can_generate() and hub.find_file(name, GENERATION_CONFIG_NAME, revision):

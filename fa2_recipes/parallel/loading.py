@@ -6,68 +6,20 @@ trainer's constructor, until the strategy takes the shards over.
 """
 
 import functools
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Self
-from unittest.mock import patch
+from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 from torch.nn.modules.module import (
     register_module_module_registration_hook,
     register_module_parameter_registration_hook,
 )
-from transformers import modeling_utils
 
 from fa2_recipes import hardware, processes
 from fa2_recipes.errors import InputError
 from fa2_recipes.parallel import sharding
-
-
-class _UnmappedFile:
-    """A safetensors file that is read tensor by tensor. The pages of a mapped one would stay in memory."""
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        self._file = safe_open(*args, **options | {"backend": "pread"})
-
-    def get_slice(self, key: str) -> "_StoredTensor":
-        return _StoredTensor(self._file, key)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        self._file.__exit__(*error)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._file, name)
-
-
-class _StoredTensor:
-    """A slice object that reads its tensor once. That of safetensors holds it twice while it reads."""
-
-    def __init__(self, file: Any, key: str) -> None:
-        self._file, self._key = file, key
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return self._file.get_tensor(self._key)[index]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._file.get_slice(self._key), name)
-
-
-@contextmanager
-def one_at_a_time() -> Iterator[None]:
-    """Inside, `from_pretrained` holds no more than the weights that it has placed, and the one that it is reading."""
-    with (
-        # Left alone, transformers reads ahead, keeps the files mapped, and reserves the whole size on a GPU.
-        patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
-        patch.object(modeling_utils, "safe_open", _UnmappedFile),
-        patch.object(modeling_utils, "caching_allocator_warmup", lambda *_: None),
-    ):
-        yield
 
 
 @contextmanager
@@ -90,7 +42,6 @@ def in_shards() -> Iterator[None]:
             wrapping.enter_context(gathered(child))
 
     with (
-        one_at_a_time(),
         register_module_parameter_registration_hook(on_weight),
         register_module_module_registration_hook(on_module),
         ExitStack() as wrapping,

@@ -6,6 +6,7 @@ import tiny
 import torch
 from jobs import launch, needs_deepspeed, seen_by
 from run_helpers import names
+from test_foreign_adapters import GROWN, foreign
 
 from fa2_recipes import dpo, merge, sft
 from fa2_recipes.parallel.files import read_weights
@@ -23,7 +24,9 @@ def assert_close(many, one, name):
 def test_whatever_starts_from_the_bases_values_gets_the_whole_ones(flags_for, train, model_of, tmp_path, strategy):
     needs_deepspeed(strategy)
     wrapper = multimodal.save_model(tmp_path / "wrapper", "gemma3")
+    foreign(tmp_path / "theirs", model_of("qwen2"), **GROWN)
     cases = {
+        "stored tables": (sft, dict(model=None, adapter=tmp_path / "theirs", special_tokens=["<tool>"])),
         "dora": (sft, dict(use_dora=True)),
         "embeddings": (sft, dict(model=model_of("qwen2"), lora_modules_to_save=["embed_tokens", "lm_head"])),
         "tokens": (sft, dict(special_tokens=["<tool>", "bird"])),
