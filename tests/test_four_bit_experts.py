@@ -141,7 +141,7 @@ def test_experts_that_train_whole_stay_dense(train, model_of):
     run = train(sft, model=model_of("gpt_oss"), lora_modules_to_save="experts", max_steps=1, method="lora")
     assert run.weights["base_model.model.model.layers.0.mlp.experts.down_proj"].shape == (4, 192, 128)
     with pytest.raises(InputError, match="whole, so that cannot be 4-bit"):
-        train(sft, "further", model=None, adapter=run.folder)
+        train(sft, "further", model=None, adapter=run.folder, method="qlora")
     run = train(sft, "qlora", model=model_of("gpt_oss"), lora_modules_to_save="experts", max_steps=1)
     assert run.weights["base_model.model.model.layers.0.mlp.experts.down_proj"].shape == (4, 192, 128)
 

@@ -146,7 +146,7 @@ def test_an_adapter_from_elsewhere_is_not_taken_for_qlora(twins_of, rows_of, tmp
     get_peft_model(AutoModelForCausalLM.from_pretrained(dense), LoraConfig()).save_pretrained(tmp_path)
     losses = []
     for base in (stored, dense):
-        call(evaluation, run=tmp_path, model=base, data=rows_of("sft"), answers=0, json=True)
+        call(evaluation, run=tmp_path, model=base, allow_changed_base=True, data=rows_of("sft"), answers=0, json=True)
         losses.append(json.loads(capsys.readouterr().out)["models"]["tuned"]["loss"]["value"])
     assert losses[0] == pytest.approx(losses[1], rel=1e-6)
 
