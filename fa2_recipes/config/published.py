@@ -30,6 +30,8 @@ def adopt(file: Given, command: Given, report: Report) -> None:
     if (replaced or file.is_published) and (keys := [key for key in _ACCOUNTS if file.is_on(key)]):
         file.take(*_ACCOUNTS)
         report.pass_over("they name the accounts of the file's author (give them as flags for yours)", keys)
+    if file.is_published and (keys := file.take("log_level")):
+        report.pass_over("transformers' messages would bury the run's own", keys)
     if "reward" in command.flags and "reward_funcs" in file.trl:
         report.pass_over("--reward replaces the file's", file.take("reward_funcs", "reward_weights"))
     if command.flags.get("eval_fraction") in (["0"], ["0.0"]) and file.is_on("eval_strategy"):
