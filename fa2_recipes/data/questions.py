@@ -27,7 +27,7 @@ from fa2_recipes.data.tokens.template import Template
 from fa2_recipes.errors import InputError
 
 _BITS = 40
-_MARKER = re.compile(r"[<\[\u25c1]\S")
+_MARKER = re.compile(r"</?[A-Za-z|\uff5c]|\[/?[A-Z_]{3,}\]|\u25c1")
 
 
 @dataclass
@@ -122,7 +122,7 @@ class Questions:
         reference = example.reference or {"role": "assistant", "content": ""}
         question = Question(where, example.messages, example.tools, reference, {}, [], [], example.accepted)
         question = replace(question, **about)
-        # The template takes reasoning and calls out of an answer's text. Each of their markers has a bracket.
+        # The template takes reasoning and calls out of an answer's text. Their markers are tags.
         is_plain = "tool_calls" not in reference and not _MARKER.search(reference["content"])
         question = question if is_plain and not tokenized else _tokenized(question, example, self._shape.template)
         if self._system and question.messages[0]["role"] != "system":

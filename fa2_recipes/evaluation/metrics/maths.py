@@ -2,6 +2,7 @@
 
 import re
 from decimal import Decimal
+from functools import lru_cache
 
 from fa2_recipes.evaluation.metrics import final_answer, numerals, verifier
 from fa2_recipes.evaluation.metrics.numerals import Number
@@ -29,6 +30,7 @@ def math(reply: str, reference: str) -> bool | None:
     return any(_same(one, other) for one in given for other in wanted)
 
 
+@lru_cache(maxsize=64)
 def _final_number(text: str) -> Number | str | None:
     marked = final_answer.marked(text)
     return numerals.last(numerals.without_remarks(marked) if marked else text)
