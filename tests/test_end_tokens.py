@@ -9,14 +9,15 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, pipeline
 
-from fa2_recipes import merge, sft
+from fa2_recipes import merge, records, sft
 from fa2_recipes.evaluation import open_run
+from fa2_recipes.models import end_rows
 
 END = 2
 
 
-def rows_in(folder, answer="red", **row):
-    rows = [row or {"prompt": " ".join(tiny.WORDS[at : at + 3]), "completion": answer} for at in range(8)]
+def rows_in(folder, answer="red"):
+    rows = [{"prompt": " ".join(tiny.WORDS[at : at + 3]), "completion": answer} for at in range(8)]
     (folder / "rows.json").write_text(json.dumps(rows))
     return dict(data=folder / "rows.json", method="lora", eval_fraction=0, batch_size=4)
 
@@ -26,7 +27,7 @@ def base_with(folder, row):
     base = tiny.save_model(folder / "base")
     weights = load_file(f"{base}/model.safetensors")
     head = weights["lm_head.weight"]
-    head[END] = {"twin": head[END - 1] * 1.001, "zero": 0, "mean": head[3:].mean(0), "learnt": head[END]}[row]
+    head[END] = {"twin": head[END - 1] * 1.001, "zero": 0, "learnt": head[END]}[row]
     save_file(weights, f"{base}/model.safetensors", metadata={"format": "pt"})
     return base
 
@@ -53,6 +54,25 @@ def test_lora_learns_to_write_an_end_token_that_has_a_twin(train, tmp_path):
 @pytest.mark.parametrize(("row", "wanted"), [("zero", [END]), ("learnt", [])])
 def test_only_an_unlearnt_row_trains(train, tmp_path, row, wanted):
     assert trained_rows(train(sft, model=base_with(tmp_path, row), max_steps=1, **rows_in(tmp_path))) == wanted
+
+
+def test_an_earlier_run_goes_on_without_the_row(train, tmp_path, monkeypatch):
+    flags = dict(model=base_with(tmp_path, "zero"), save_steps=1, **rows_in(tmp_path))
+    with monkeypatch.context() as earlier:
+        earlier.setattr(end_rows, "to_train", lambda *_: [])
+        run = train(sft, max_steps=1, **flags)
+    records.write_run(run.folder, {key: value for key, value in run.record.items() if key != "end_token_ids"})
+    run = train(sft, max_steps=2, **flags)
+    assert run.record["status"] == "finished" and trained_rows(run) == []
+
+
+@pytest.mark.slow
+def test_a_checkpoint_of_all_weights_opens_with_the_added_end(train, tmp_path):
+    (tmp_path / "t.jinja").write_text(tiny.CHATML.replace("<|im_end|>", "<done>"))
+    flags = rows_in(tmp_path) | dict(method="full", chat_template=tmp_path / "t.jinja")
+    run = train(sft, max_steps=2, save_steps=1, **flags)
+    finished, checkpoint = (open_run(str(folder)) for folder in (run.folder, run.folder / "checkpoint-2"))
+    assert checkpoint.score("the cat", "red") == pytest.approx(finished.score("the cat", "red"), abs=1e-5)
 
 
 @pytest.mark.parametrize("end", ["<done>", ""])
