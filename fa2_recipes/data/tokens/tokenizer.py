@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from fa2_recipes import hub
+from fa2_recipes.config.data import is_jinja
 from fa2_recipes.config.model import ModelConfig
-from fa2_recipes.data.tokens import added, end_token, variables, wrapping
+from fa2_recipes.data.tokens import added, end_token, system, variables, wrapping
 from fa2_recipes.data.tokens.template import Template
 from fa2_recipes.errors import InputError
 
@@ -49,6 +50,9 @@ def load(config: ModelConfig, architecture: Any) -> tuple[Any, str]:
         tokenizer.chat_template = _processor_template(file)
     origin = _choose_template(tokenizer, getattr(config, "chat_template", None), owner)
     variables.edit_template(tokenizer, wrapping.unwrapped)
+    if system_prompt := getattr(config, "system_prompt", None):
+        system.set_default(tokenizer, system_prompt)
+        origin += ", with --system_prompt"
     pairs = getattr(config, "chat_template_kwargs", ())
     variables.set_defaults(tokenizer, variables.parse(pairs))
     origin += f", with {' '.join(pairs)}" * bool(pairs)
@@ -71,6 +75,11 @@ def _choose_template(tokenizer: Any, choice: str | None, owner: str) -> str:
     if choice.lower() == "none":
         tokenizer.chat_template = bos + JOINED
         return f"none: the turns are joined as they are, and each answer ends in {tokenizer.eos_token}"
+    if is_jinja(choice):
+        if "messages" not in choice:
+            raise InputError("The text of --chat_template is no chat template.", "Give Jinja that renders `messages`.")
+        tokenizer.chat_template = choice
+        return "the one that --chat_template spells out"
     tokenizer.chat_template = _named_template(choice)
     return f"from {choice}"
 
