@@ -6,6 +6,7 @@ Newer releases of Ollama pass it over for the GGUF file's own template, if that 
 import calendar
 import json
 import re
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,11 +81,16 @@ def _frame(tokenizer: Any) -> _Frame | None:
 
 
 def _pieces(tokenizer: Any, chat: list[dict[str, str]]) -> list[str]:
-    """The prompt for `chat`, split into the template's own text and the messages. Empty if the template refuses it."""
+    """The prompt for `chat`, split into the template's own text and the messages. Empty if there is no such form."""
     try:
-        source = undated(tokenizer.get_chat_template(), _today)
-        text = tokenizer.apply_chat_template(chat, chat_template=source, tokenize=False, add_generation_prompt=True)
+        text, dated = (
+            tokenizer.apply_chat_template(chat, chat_template=source, tokenize=False, add_generation_prompt=True)
+            for source in (undated(tokenizer.get_chat_template(), _today), None)
+        )
     except jinja2.TemplateError:
+        return []
+    # A template may reckon with the date, as Mistral's does to name yesterday.
+    if re.sub(f"{MARK}(%.){MARK}", lambda part: time.strftime(part[1]), text) != dated:
         return []
     if tokenizer.encode("a")[0] == tokenizer.bos_token_id:
         # Ollama adds it, as the tokenizer does.

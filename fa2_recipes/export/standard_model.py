@@ -57,7 +57,8 @@ def write(run: SavedModel, folder: Path, requested: str, first: str | None = Non
         flag = f"--dtype {str(DTYPES[dtype]).removeprefix('torch.')}"
         console.say("serve", f"load it in {dtype}, or it is rounded after all. transformers does; vLLM needs {flag}")
     if not is_small and dtype != "fp32":
-        console.warn(f"{dtype} has blurred much of what this run learnt. The default, without that flag, keeps it")
+        default = "The default type" if first else "--dtype auto"
+        console.warn(f"{dtype} has blurred much of what this run learnt. {default} keeps it")
     elif not is_small and drift > _NOISE:
         console.warn("The run's effect is hardly above the drift, although fp32 rounded nothing. Check it with eval")
     return dtype

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from data_helpers import END, assistant, jsonl, user
+from data_helpers import END, assistant, jsonl, stock_model, user
 
 from fa2_recipes import cli, preview
 
@@ -68,4 +68,5 @@ def test_the_documented_examples_are_read(prepare, heading, task):
     section = DOCS.read_text(encoding="utf-8").split(heading)[1].split("\n## ")[0]
     examples = [json.loads(block) for block in re.findall(r"```json\n(.*?)```", section, re.DOTALL)]
     assert len(examples) >= 7
-    assert prepare(examples, task=task).summary["kept"] == len(examples)
+    # One of them calls a tool, so the template must write calls.
+    assert prepare(examples, task=task, model=stock_model("qwen3")).summary["kept"] == len(examples)
