@@ -53,7 +53,8 @@ def serve(descriptor: int) -> None:
             if isinstance(request, Target):
                 run.send((True, _described(request)))
             else:
-                run.send((True, _called(*request, busy=lambda places: run.send((False, places)))))
+                asked, seed = request
+                run.send((True, _called(asked, seed, lambda places: run.send((False, places)))))
 
 
 def _end_with(parent: int) -> None:

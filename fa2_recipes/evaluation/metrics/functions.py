@@ -49,7 +49,7 @@ def from_file(file: str, name: str, flag: str) -> Metric:
     cause = f"--{flag} names {file}, which is not a Python file."
     require(path.is_file() and path.suffix == ".py", cause, f"Write --{flag} FILE.py:FUNCTION.")
     target = Target(path, name, records.checksum(path))
-    console.say("code", f"--{flag} imports {path}")
+    console.say("code", f"--{flag} imports {path} for {name}")
     try:
         found = worker.ask(target, watch.Wait())
     except worker.Crashed as crash:
@@ -170,7 +170,8 @@ def _scored(functions: Sequence[_Function], attempts: Sequence[Attempt]) -> list
 def _outcomes(functions: Sequence[_Function], attempts: Sequence[Attempt]) -> list[calls.Outcome]:
     """Calls each function once: those of files in the worker process, and the others here."""
     wait = watch.Wait()
-    trainer, found = wait.watch.trainer, {}
+    trainer = wait.watch.trainer
+    found: dict[_Function, calls.Outcome] = {}
     state = trainer.state if trainer else SimpleNamespace(global_step=1, max_steps=1, epoch=1.0, log_history=[])
     seed = trainer and zlib.crc32(ascii((trainer.args.seed, state.global_step, attempts[0].ids)).encode())
     apart = [one for one in functions if isinstance(one.target, Target)]
