@@ -34,7 +34,7 @@ def main(config: Config) -> None:
 
     run, target = SavedModel(config), Path(config.output_dir).expanduser()
     with destination.new_folder(config.output_dir) as folder:
-        repository = upload.prepare(config, target)
+        repository = upload.prepare(config, target, run.run_folder)
         from fa2_recipes.export import merging, standard_model
 
         merging.write_card(run, folder, merged_as=standard_model.write(run, folder, config.dtype))

@@ -55,7 +55,7 @@ def main(config: Config) -> None:
         tools = llama_cpp.LlamaCpp(config.llama_cpp)
         tools.check_type(config.quantize)
     with destination.new_folder(config.output_dir) as folder:
-        repository = upload.prepare(config, target)
+        repository = upload.prepare(config, target, run.run_folder)
         from fa2_recipes.export import gguf_file, vllm_adapter
 
         if config.format == "gguf":

@@ -148,6 +148,13 @@ def test_a_run_replaces_its_own_upload_and_no_other(hub, train, tmp_path):
         train(sft, max_steps=3, **flags)
 
 
+def test_a_model_that_is_merged_again_replaces_its_own_upload(hub, run_of, command, tmp_path):
+    flags = dict(run=shutil.copytree(run_of("sft"), tmp_path / "run"), output_dir=tmp_path / "out", push_to_hub=True)
+    command(merge, **flags)
+    shutil.rmtree(tmp_path / "out")
+    assert "replaced README.md" in command(merge, **flags).err
+
+
 def test_equal_weights_need_no_record_of_their_upload(hub, train, tmp_path):
     train(sft, push_to_hub=True, max_steps=1)
     (tmp_path / "run/.uploads.json").unlink()
