@@ -23,7 +23,10 @@ def show(result: dict[str, Any]) -> None:
             for name, (label, form) in (scorer.labels | _OF_ANSWERS).items()
             if name in models["tuned"] and name not in result["metrics"]
         ]
-        console.table(title, ("", *models), rows, stderr=False)
+        if rows:
+            console.table(title, ("", *models), rows, stderr=False)
+        else:
+            terminal.print(title, soft_wrap=True)
         return rows
 
     if apart := result.get("training_rows"):
