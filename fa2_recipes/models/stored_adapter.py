@@ -161,7 +161,8 @@ class StoredAdapter:
         """The first of these weights that is not the base's own, cast to the dtype that the adapter keeps it in."""
         if not stored:
             return None
-        checkpoint = Checkpoint(*self._base.values(), stored_forms.settings_of(self.skeleton.config))
+        quantization = stored_forms.settings_of(self.skeleton.config)
+        checkpoint = Checkpoint(self._base["model"], self._base["revision"], quantization)
         rename, weights = renamer(self.skeleton), self.skeleton.state_dict(keep_vars=True)
         # A tied weight is stored under one of its names.
         keys = {weights.get(name := rename(key), name): key for key in checkpoint.weight_keys()}
