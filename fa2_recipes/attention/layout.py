@@ -14,7 +14,10 @@ class Layout:
     The causal mask aligns at the end: the last query sees every key.
     """
 
-    def __init__(self, query_lengths: list[int], keys: list[np.ndarray], device: torch.device) -> None:
+    def __init__(
+        self, query_lengths: list[int], keys: list[np.ndarray], device: torch.device, in_cache: bool = False
+    ) -> None:
+        """`keys` index the micro-batch's own tokens, or with `in_cache` the slots of a cache."""
         self.query_lengths, self.device = query_lengths, device
         self.continued = [int(k[-q - 1]) if len(k) > q else -1 for q, k in zip(query_lengths, keys, strict=True)]
         """For each segment, the last token that it borrows, or -1."""
@@ -22,10 +25,11 @@ class Layout:
         self.query_offsets = upload(np.cumsum([0, *self.query_lengths], dtype=np.int32), device)
         self.key_offsets = upload(np.cumsum([0, *self.key_lengths], dtype=np.int32), device)
         self.longest_query, self.longest_key = max(self.query_lengths), max(self.key_lengths)
-        self.shares_keys = self.key_lengths != self.query_lengths
+        self.shares_keys = in_cache or self.key_lengths != self.query_lengths
         if self.shares_keys:
             index = np.concatenate(keys)
             self.index = upload(index, device)
+        if self.shares_keys and not in_cache:
             self.uses = upload(np.argsort(index, kind="stable"), device)
             self.use_offsets = upload(np.pad(np.bincount(index).cumsum(), (1, 0)), device)
 

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from fa2_recipes import console, hardware
 from fa2_recipes.attention import delta
+from fa2_recipes.attention.cached import CachedLayout
 from fa2_recipes.attention.layout import Layout
 from fa2_recipes.errors import first_line
 from fa2_recipes.models import families
@@ -77,15 +78,21 @@ class DeltaNets:
                 setattr(file, name, function)
 
     def _forward(
-        self, module: Any, part: DeltaNet, hidden_states: Tensor, *, packed_layout: Layout, **_: Any
+        self, module: Any, part: DeltaNet, hidden_states: Tensor, *, packed_layout: Layout | CachedLayout, **_: Any
     ) -> Tensor:
         projected = [getattr(module, name)(hidden_states) for name in part.inputs]
         qkv, b, a, z = (one.squeeze(0) for one in (part.regroup(module, *projected) if part.regroup else projected))
         if torch.is_autocast_enabled(device := qkv.device.type):
             # A 4-bit layer answers in the dtype of its input, which is fp32 if the embeddings train.
             qkv, b = (one.to(torch.get_autocast_dtype(device)) for one in (qkv, b))
-        gates, heads = delta.gates(b, a, module.A_log, module.dt_bias), delta.Heads.of(self._config)
-        out = self.scan(qkv, module.conv1d.weight, *gates, heads, packed_layout)
+        filters, rates = module.conv1d.weight, (module.A_log, module.dt_bias)
+        if isinstance(packed_layout, CachedLayout):
+            with torch.autocast(device, enabled=False):
+                out = packed_layout.scan(
+                    module.layer_idx, [*(one.contiguous() for one in (qkv, b, a)), filters, *rates]
+                )
+        else:
+            out = self.scan(qkv, filters, *delta.gates(b, a, *rates), delta.Heads.of(self._config), packed_layout)
         return getattr(module, part.output)(module.norm(out, z.view_as(out)).flatten(1).unsqueeze(0))
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fa2_recipes.attention.backends import Options
+from fa2_recipes.attention.cached import CachedLayout
 from fa2_recipes.fused.block import Block, Call, Forwards
 from fa2_recipes.fused.context import Context
 from fa2_recipes.fused.norm import Norm
@@ -95,6 +96,8 @@ class AttentionBlock(Block):
         self.trainable += [weight for group in self._groups if group.norm for weight in group.norm.trainable]
         self.needs = self.head_size, self.options.softcap, part.sinks is not None
         """What decides its kernels."""
+        self.cache_name, self.cache_entry = self._reuses or self._stores or index, (2 * self._key_heads, self.head_size)
+        """Where a cache keeps its keys and values while the model generates, and their shape for one token."""
         if part.sinks and getattr(module, part.sinks).requires_grad:
             self.trainable.append((module, part.sinks))
 
@@ -118,10 +121,14 @@ class AttentionBlock(Block):
         if self._stores:
             call.second_output = key_value.clone()
         options = replace(self.options, sinks=self._sinks) if self._part.sinks else self.options
-        inputs = query, call.extra if self._reuses else key_value, context.packed.layout, options
-        kernels = context.kernels(*self.needs)
-        parts = self._parts(context.tiles)
-        attended, backward = kernels.with_backward(*inputs, parts) if keep else (kernels.forward(*inputs), None)
+        key_value, layout = call.extra if self._reuses else key_value, context.packed.layout
+        kernels, backward = context.kernels(*self.needs), None
+        if keep:
+            attended, backward = kernels.with_backward(query, key_value, layout, options, self._parts(context.tiles))
+        elif isinstance(layout, CachedLayout):
+            attended = layout.attend(self.cache_name, query, key_value, options, kernels.forward)
+        else:
+            attended = kernels.forward(query, key_value, layout, options)
         attended = (attended.detach() * raw[:, self._gates].sigmoid() if self._gates else attended.detach()).flatten(1)
         if self.narrows:
             attended = attended.index_select(0, context.packed.scored)

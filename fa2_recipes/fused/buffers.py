@@ -56,12 +56,15 @@ class Loader:
         for projection, buffer in zip(projections, slot.buffers, strict=True):
             projection.use(buffer[: math.prod(projection.buffer_shape)].view(projection.buffer_shape))
 
-    def load(self, *, refresh: bool) -> None:
-        """With `refresh`, the trained weights are written again even if the slot has them: they may have changed."""
+    def load(self, *, refresh: bool, frozen: bool = True) -> None:
+        """With `refresh`, the trained weights are written again even if the slot has them: they may have changed.
+
+        Without `frozen`, only the trained weights are written.
+        """
         slot = self.slot
         if self._bound_to is not self._first_base.weight:
             self._bind()
-        if slot.frozen is not self._mark:
+        if frozen and slot.frozen is not self._mark:
             slot.frozen = None
             for write in self._write_frozen:
                 write()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fa2_recipes.attention.delta import Scan
-from fa2_recipes.batching.packing import Packed
+from fa2_recipes.batching.packing import ModelInput
 from fa2_recipes.fused.attending import Kernels
 from fa2_recipes.fused.offload import Offloader
 from fa2_recipes.fused.projection import Wide
@@ -16,7 +16,7 @@ from fa2_recipes.fused.projection import Wide
 
 @dataclass
 class Context:
-    packed: Packed
+    packed: ModelInput
     dtype: torch.dtype
     spare: int
     """The number of columns that activations carry for LoRA."""

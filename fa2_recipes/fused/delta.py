@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fa2_recipes.attention import delta
+from fa2_recipes.attention.cached import CachedLayout
 from fa2_recipes.fused import sizes
 from fa2_recipes.fused.block import Block, Call, Forwards
 from fa2_recipes.fused.context import Context
@@ -45,8 +46,11 @@ class DeltaNetBlock(Block):
         weights = [getattr(*one) for one in self._weights]
         inputs += [weight.detach().requires_grad_(keep and weight.requires_grad) for weight in weights]
         qkv, b, a, filters, a_log, dt_bias = inputs
-        with torch.set_grad_enabled(keep):
-            out = context.scan(qkv, filters, *delta.gates(b, a, a_log, dt_bias), self._heads, context.packed.layout)
+        if isinstance(layout := context.packed.layout, CachedLayout):
+            out = layout.scan(self.index, inputs)
+        else:
+            with torch.set_grad_enabled(keep):
+                out = context.scan(qkv, filters, *delta.gates(b, a, a_log, dt_bias), self._heads, layout)
         gate_up = buffer[:, self._gated]
         rotary.forward(out.detach(), None, self._norm.now, self._up(gate_up))
         if self.narrows:

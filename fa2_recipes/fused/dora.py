@@ -35,7 +35,8 @@ class DoraProjection(Projection):
             member.magnitude.weight if member.rank else self._norm[columns]
             for member, columns in zip(self.members, self.columns, strict=True)
         ]
-        self._gain = torch.cat(magnitudes) / self._norm
+        # In place, because a recorded decoding step reads it.
+        self._gain = torch.div(torch.cat(magnitudes), self._norm, out=getattr(self, "_gain", None))
 
     def forward(self, x: Wide, memo: Memo, out: Tensor | None = None) -> Tensor:
         z = torch.mm(x.whole, self._forward_weight)
@@ -46,10 +47,10 @@ class DoraProjection(Projection):
         for columns, rest in rests:
             z[:, columns] -= rest
         out = torch.empty_like(z) if out is None else out
-        if self._bias is None:
+        if self.bias is None:
             torch.mul(z, self._gain, out=out)
         else:
-            torch.addcmul(self._bias, z, self._gain, out=out)
+            torch.addcmul(self.bias, z, self._gain, out=out)
         for columns, rest in rests:
             out[:, columns] += rest
         memo.unscaled = z if memo.keep else None

@@ -36,10 +36,12 @@ class ExpertsBlock:
         self.gate = routed_glu.Gate(not clamp and ACTIVATIONS[family.activation(self._config)], clamp)
 
     def forwards(self, context: Context) -> Forwards:
+        adapted = getattr(context.packed.layout, "adapted", context.adapted)
+
         def compute(x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
             trainable = (getattr(owner, name) for owner, name in self.first.trainable + self.last.trainable)
             with torch.autocast(x.device.type, enabled=False):
-                return _Function.apply(self, context.adapted, x, chosen, weights, *trainable)
+                return _Function.apply(self, adapted, x, chosen, weights, *trainable)
 
         forwards: Forwards = {module: partial(norm, context=context) for module, norm in self._norms.items()}
         forwards[self._experts] = compute
@@ -79,12 +81,12 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, block: ExpertsBlock, adapted: bool, x: Tensor, chosen: Tensor, weights: Tensor, *trainable: Tensor
+        ctx: Any, block: ExpertsBlock, adapted: Any, x: Tensor, chosen: Tensor, weights: Tensor, *trainable: Tensor
     ) -> Tensor:
         first, last = block.first, block.last
         order, places, ends = sort_by_expert(chosen, first.count)
         tokens, factors = order // chosen.size(1), weights.flatten().float()[order]
-        rows = first.gather(x, tokens)
+        rows, adapted = first.gather(x, tokens), adapted[tokens] if isinstance(adapted, Tensor) else adapted
         gate_up = first.forward(rows, ends, adapted, 1.0)
         first_low = None if rows.low is None else rows.low.clone()
         del rows

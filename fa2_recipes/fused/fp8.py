@@ -81,11 +81,11 @@ class Fp8Projection(Projection):
     def _forward(self, x: Wide, memo: Memo, residual: Tensor | None, out: Tensor | None) -> Tensor:
         rows, memo.rounded = memo.rounded or fp8.rounded(x.values), None
         low = x.low[:, : self._inner] if self.rank and x.low is not None else None
-        if low is None and self._bias is None and residual is None and (out is None or out.is_contiguous()):
+        if low is None and self.bias is None and residual is None and (out is None or out.is_contiguous()):
             return self._product(rows, *self._forward_operands, out)
         product = self._product(rows, *self._forward_operands)
         out = product if out is None else out
-        lora_output.add(product, low, self.b[:, : self._inner], self._bias, residual, out)
+        lora_output.add(product, low, self.b[:, : self._inner], self.bias, residual, out)
         return out
 
     def _product(self, rows: Rounded, weight: Tensor, weight_scales: Tensor, out: Tensor | None = None) -> Tensor:

@@ -104,8 +104,13 @@ def writer_of(layer: Any) -> Callable[..., Callable[[], object]]:
     return form_of(layer).writer
 
 
+def as_stored(layer: Any) -> tuple[Tensor, Any]:
+    """The layer's weight, and its quantization state if that is in 4 bits."""
+    return layer.weight.data, _quant_state(layer)
+
+
 def _jobs(layers: list[Any], cells: list[Tensor]) -> list[tuple[Tensor, Any, Tensor]]:
-    return [(layer.weight.data, _quant_state(layer), cell) for layer, cell in zip(layers, cells, strict=True)]
+    return [(*as_stored(layer), cell) for layer, cell in zip(layers, cells, strict=True)]
 
 
 def _quant_state(layer: Any) -> Any:

@@ -12,7 +12,9 @@ ADAPTER = "default"
 
 def in_use(module: Any) -> Any:
     """`module`, or the trainable copy that PEFT has put in its place."""
-    return module.modules_to_save[ADAPTER] if isinstance(module, ModulesToSaveWrapper) else module
+    if not isinstance(module, ModulesToSaveWrapper):
+        return module
+    return module.original_module if module.disable_adapters else module.modules_to_save[ADAPTER]
 
 
 class Linear:
@@ -20,7 +22,7 @@ class Linear:
 
     def __init__(self, module: Any) -> None:
         self.module = module = in_use(module)
-        is_adapted = isinstance(module, LoraLayer) and ADAPTER in module.lora_A
+        is_adapted = isinstance(module, LoraLayer) and ADAPTER in module.lora_A and not module.disable_adapters
         self.base: Any = module.get_base_layer() if isinstance(module, LoraLayer) else module
         self.rank: int = module.r[ADAPTER] if is_adapted else 0
         self.scale: float = module.scaling[ADAPTER] if is_adapted else 1.0

@@ -1,6 +1,7 @@
 """The fused blocks of a whole model. They stand in for the stock modules only while a packed forward pass runs."""
 
 import functools
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,8 +14,9 @@ from transformers import PreTrainedModel
 from fa2_recipes import hardware, processes
 from fa2_recipes.architecture import replaced_forwards
 from fa2_recipes.attention import delta
-from fa2_recipes.batching.packing import Packed
-from fa2_recipes.fused import buffers, coverage
+from fa2_recipes.attention.cached import CachedLayout
+from fa2_recipes.batching.packing import ModelInput, Packed
+from fa2_recipes.fused import buffers, coverage, decoding
 from fa2_recipes.fused.attending import Kernels
 from fa2_recipes.fused.attention import AttentionBlock
 from fa2_recipes.fused.block import Forwards
@@ -67,7 +69,8 @@ class FusedModel:
         self.seed: int | None = None
         """Fixes the dropout masks, and turns dropout on outside training too."""
         self._has_dropout = any(projection.rate for projection, _ in self.projections())
-        self._adapted, self._cached, self._has_buffers = True, 0, False
+        self._adapted, self.cached = True, 0
+        self._buffers: object = None
 
     def choose_kernels(self, choose: Callable[..., Kernels]) -> None:
         """Before the first pass. `choose` gives attention's kernels for an `AttentionBlock`'s `needs`."""
@@ -81,15 +84,19 @@ class FusedModel:
 
     def attention_kernels(self) -> dict[int, Kernels]:
         """For each head size."""
-        blocks = (block for layer in self.layers for block in layer.blocks if isinstance(block, AttentionBlock))
-        return {block.head_size: self._kernels(*block.needs) for block in blocks}
+        return {block.head_size: self._kernels(*block.needs) for block in self.attention_blocks()}
+
+    def attention_blocks(self) -> list[AttentionBlock]:
+        return [block for layer in self.layers for block in layer.blocks if isinstance(block, AttentionBlock)]
+
+    def holds_adapter(self) -> bool:
+        """Whether nothing trains but the blocks' LoRA, so that `without_adapter` gives the base model."""
+        trained = {weight for weight in self._base.parameters() if weight.requires_grad}
+        return bool(trained) and trained == {half.weight for half in self._halves}
 
     def adapter_is_blank(self) -> bool:
-        """Whether the model is its base: nothing trains but the blocks' LoRA, and every B is zero."""
-        weights = [half.weight for half in self._halves]
-        if set(weights) != {weight for weight in self._base.parameters() if weight.requires_grad}:
-            return False
-        return not torch.stack([b.any() for b in weights[1::2]]).any()
+        """Whether the model is its base: the blocks hold the adapter, and every B is zero."""
+        return self.holds_adapter() and not torch.stack([b.weight.any() for b in self._halves[1::2]]).any()
 
     @contextmanager
     def without_adapter(self) -> Iterator[None]:
@@ -103,34 +110,50 @@ class FusedModel:
     def cache(self, count: int) -> None:
         """Gives `count` layers buffers of their own, so that they dequantize once. The others take turns."""
         self.release()
-        self._cached = count
+        self.cached = count
 
     def release(self) -> None:
         """Frees the buffers. The next pass makes them again."""
-        if self._has_buffers:
+        if self._buffers:
             self._make_buffers(torch.device("meta"))
-        self._has_buffers = False
+        self._buffers = None
 
     def buffer_bytes(self, cached: int) -> int:
         return self._dtype.itemsize * sum(sum(buffers.sizes(groups)) for groups, _ in self._sharing(cached))
 
-    @contextmanager
-    def computing(self, packed: Packed) -> Iterator[None]:
-        """Inside, one forward pass of the decoder on `packed` runs the blocks."""
-        if not self._has_buffers:
+    def buffers_mark(self) -> object:
+        """Makes the buffers if they do not exist. The result stays the same for as long as they stay in place."""
+        if not self._buffers:
             self._make_buffers(hardware.device())
-            self._has_buffers = True
-        offloader = Offloader(hardware.device()) if self.offload else None
-        settings = self._adapted, self._next_seed(), self.recomputed, offloader, self.tiles, self._kernels, self.scan
-        context = Context(packed, self._dtype, self._spare, *settings)
+            self._buffers = object()
+            vars(self).pop("_read_stored", None)
+        return self._buffers
+
+    @contextmanager
+    def computing(self, packed: ModelInput) -> Iterator[None]:
+        """Inside, one forward pass of the decoder on `packed` runs the blocks."""
+        self.buffers_mark()
+        parts, layout = [part for layer in self.layers for part in layer.parts], packed.layout
+        offloader = Offloader(hardware.device()) if self.offload and not isinstance(layout, CachedLayout) else None
+        settings: tuple[Any, ...]
+        if isinstance(layout, CachedLayout):
+            settings = layout.adapted is not False, None, 0, None, 1
+            if layout.is_decoding:
+                parts = [decoding.form_of(part, layout.adapted, part in self._read_stored) for part in parts]
+        else:
+            settings = self._adapted, self._next_seed(), self.recomputed, offloader, self.tiles
+        context = Context(packed, self._dtype, self._spare, *settings, self._kernels, self.scan)
         rotary = self._decoder.rotary_emb.forward
+        if isinstance(layout, CachedLayout) and layout.is_decoding:
+            # Its wrappers would read the positions on the host, to rescale the frequencies of long rows.
+            rotary = functools.partial(inspect.unwrap(type(self._decoder.rotary_emb).forward), self._decoder.rotary_emb)
         # The rotary module answers in the dtype of what it is given.
         forwards: Forwards = {
             self._decoder.rotary_emb: lambda x, *args, **kwargs: rotary(x.new_empty(0).float(), *args, **kwargs)
         }
         if self._scored_only:
             forwards[self._decoder.norm] = functools.partial(self._final_norm, context)
-        for part in (part for layer in self.layers for part in layer.parts):
+        for part in parts:
             forwards |= part.forwards(context)
         try:
             with replaced_forwards(forwards):
@@ -156,8 +179,21 @@ class FusedModel:
         # From PyTorch's generator, whose state a checkpoint holds. Each process needs masks of its own.
         return int(torch.randint(2**31, (processes.count(),))[processes.rank()])
 
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Whole logits from the stock head, for drawing tokens."""
+        logits, (scale, cap) = self._base.get_output_embeddings()(hidden), self._transform
+        logits = logits if scale == 1 else logits.float() * scale
+        return (logits.float() / cap).tanh_().mul_(cap) if cap else logits
+
+    @functools.cached_property
+    def _read_stored(self) -> set[Any]:
+        """The blocks whose layers take turns in a buffer, and need not: a decoding step reads their stored weights."""
+        shared = (pair for pair in self._sharing(self.cached) if len(pair[0]) > 1)
+        able = (users for groups, users in shared if all(decoding.can_read_stored(p) for one in groups for p in one))
+        return {user for users in able for some in users for user in some}
+
     def _make_buffers(self, device: torch.device) -> None:
-        for groups, users in self._sharing(self._cached):
+        for groups, users in self._sharing(self.cached):
             for loader, some in zip(buffers.loaders(groups, self._dtype, device), users, strict=True):
                 for user in some:
                     user.loader = loader

@@ -106,8 +106,8 @@ class Projection:
     def _use_adapter(self, a: Tensor, b: Tensor) -> None:
         self._a, self._a_t, self.b = a[: self.rank], a.T, b
         self.adapter_cells = self._cells(self._a, b)
-        self._bias = None if all(member.base.bias is None for member in self.members) else b.new_zeros(self.outputs)
-        self.bias_cells = [] if self._bias is None else list(self._bias[None].split(self.widths, dim=1))
+        self.bias = None if all(member.base.bias is None for member in self.members) else b.new_zeros(self.outputs)
+        self.bias_cells = [] if self.bias is None else list(self.bias[None].split(self.widths, dim=1))
 
     def clear_adapter(self) -> None:
         self._a_t.zero_()
@@ -155,13 +155,13 @@ class Projection:
 
     def forward(self, x: Wide, memo: Memo, out: Tensor | None = None) -> Tensor:
         """Given an input without spare columns, this leaves the adapter out."""
-        if self._bias is None:
+        if self.bias is None:
             return torch.mm(*self._factors(x), out=out)
-        return torch.addmm(self._bias, *self._factors(x), out=out)
+        return torch.addmm(self.bias, *self._factors(x), out=out)
 
     def add_to(self, residual: Tensor, x: Wide, memo: Memo, out: Tensor) -> None:
         """Writes the sum of `residual` and the result of `forward` to `out`."""
-        (out if self._bias is None else out.add_(self._bias)).addmm_(*self._factors(x))
+        (out if self.bias is None else out.add_(self.bias)).addmm_(*self._factors(x))
 
     def backward(self, dy: Wide, memo: Memo, needed: bool = True) -> Any:
         """Fills `dy.low`, and returns the input's gradient if that is `needed`."""

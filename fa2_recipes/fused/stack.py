@@ -46,7 +46,7 @@ class StackProjection:
         self._is_transposed, self._has_bias = stack.is_transposed, stack.owner.has_bias
         self.count, *sides = stack.shape
         self.inputs, self.outputs = sides if stack.is_transposed else reversed(sides)
-        lora: Any = stack.adapter
+        lora: Any = None if getattr(stack.adapter, "disable_adapters", True) else stack.adapter
         self.rank: int = lora.r[ADAPTER] if lora else 0
         self._scale: float = lora.scaling[ADAPTER] if lora else 1.0
         self.halves = [lora.lora_A[ADAPTER], lora.lora_B[ADAPTER]] if lora else []
@@ -88,11 +88,11 @@ class StackProjection:
         narrow.values.copy_(values)
         return Wide.of(narrow.whole.index_select(0, tokens), self.spare)
 
-    def forward(self, x: Wide, ends: Tensor, adapted: bool, bias_factors: Tensor | float) -> Tensor:
-        """Fills `x.low`, and returns the product."""
+    def forward(self, x: Wide, ends: Tensor, adapted: bool | Tensor, bias_factors: Tensor | float) -> Tensor:
+        """Fills `x.low`, and returns the product. `adapted` may be a column with 1 or 0 for each row."""
         self.loader.load(refresh=True)
-        if self.rank and adapted:
-            torch.mul(grouped_mm(x.values, self._a.mT, offs=ends), self._scale, out=x.low)
+        if self.rank and adapted is not False:
+            torch.mul(grouped_mm(x.values, self._a.mT, offs=ends), self._scale * adapted, out=x.low)
         elif self.spare:
             x.low.zero_()
         if self._has_bias:

@@ -1,0 +1,1 @@
+"""The generation engine: requests in, and tokens with their log-probabilities out."""

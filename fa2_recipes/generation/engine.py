@@ -1,0 +1,143 @@
+"""Generates with a `Forward`'s model: the same weights, the same fp32 adapter and the same arithmetic."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from fa2_recipes import console, parallel
+from fa2_recipes.batching.sequences import Row, TokenSequence
+from fa2_recipes.errors import first_line
+from fa2_recipes.execution.forward import Forward
+from fa2_recipes.generation import fallback
+from fa2_recipes.generation.requests import Request, Sampling
+
+if TYPE_CHECKING:
+    from fa2_recipes.generation.runner import Runner
+    from fa2_recipes.generation.session import Session
+
+Progress = Callable[[list[Request]], None]
+"""Gets the requests that have just got tokens. It may raise, which ends the generation."""
+
+# By the bytes of a value: how far the self-check's log-probabilities may lie from the forward pass's, on average.
+_TOLERANCE = {4: 0.02, 2: 1.0}
+_PROBE_TOKENS = 24
+_SHARES = (1.0, 0.5, 0.25, 0.125)
+
+
+class Engine:
+    """Keep one for as long as the model lives: it holds the recorded decoding steps, and no cache between calls.
+
+    A model off the fused path, and sharded weights, take transformers' `generate` instead. One line says why.
+
+    Example:
+        requests = [Request(prompt_ids, left=64, seed=(0, at)) for at in range(8)]
+        Engine(forward).generate(requests, Sampling(stops=(2,), temperature=1.0))
+        print(requests[0].drawn, requests[0].log_probs)
+    """
+
+    def __init__(self, forward: Forward, replays: bool = True) -> None:
+        """`replays` records the decoding steps as CUDA graphs. The weights must then stay where they are."""
+        self.forward, self._replays = forward, replays
+        self.runner: Runner | None = None
+        self.obstacle: str | None = None
+        """Why the fallback is taken. It is known after the first call."""
+
+    @torch.no_grad()
+    def generate(self, requests: Sequence[Request], sampling: Sampling, progress: Progress = lambda _: None) -> None:
+        """Writes each request's answer. With sharded weights, all processes must call with the same requests."""
+        requests = [one for one in requests if not one.has_ended]
+        if not requests:
+            return
+        self._settle(requests[0].ids)
+        # Past its threshold a model rescales its rotary embedding for the whole batch, so such a request goes alone.
+        for one in (one for one in requests if len(one.ids) + one.left > (self.forward.threshold or np.inf)):
+            fallback.generate(self.forward, [one], sampling, progress)
+        requests, fused = [one for one in requests if not one.has_ended], self.forward.fused
+        if self.obstacle or fused is None:
+            fallback.generate(self.forward, requests, sampling, progress)
+        elif all(one.adapted for one in requests) or fused.holds_adapter():
+            self._run(requests, sampling, progress)
+        else:
+            # Only the blocks' LoRA can be left out for single requests.
+            self._run([one for one in requests if one.adapted], sampling, progress)
+            with self.forward.without_adapter():
+                self._run([one for one in requests if not one.adapted], sampling, progress)
+
+    @contextmanager
+    def session(self, sampling: Sampling, expected: Sequence[Request], share: float = 1.0) -> Iterator["Session"]:
+        """For requests that come, pause and go on while others run. The cache is sized for the `expected` ones."""
+        from fa2_recipes.generation.session import Session
+
+        with torch.no_grad():
+            self._settle(expected[0].ids)
+            assert self.runner is not None, self.obstacle
+            try:
+                self.runner.refresh()
+                with self.forward.running():
+                    yield Session(self.forward, self.runner, sampling, expected, share)
+            finally:
+                self.runner.store.free()
+
+    def _run(self, requests: list[Request], sampling: Sampling, progress: Progress) -> None:
+        """Each time that the memory runs out, it goes on with half as many rows and half of the room."""
+        for share in _SHARES if requests else ():
+            try:
+                with self.session(sampling, requests, share) as session:
+                    for one in requests:
+                        session.add(one)
+                    while advanced := session.advance():
+                        progress(advanced)
+                return
+            except torch.OutOfMemoryError:
+                if share == _SHARES[-1]:
+                    raise
+            console.say("memory", "ran out while generating; going on in smaller batches")
+
+    def _settle(self, ids: list[int]) -> None:
+        """Chooses between the runner and the fallback, once."""
+        if self.runner or self.obstacle:
+            return
+        prompt = np.resize(ids[-_PROBE_TOKENS:], min(_PROBE_TOKENS, (self.forward.threshold or 2**30) // 2)).tolist()
+        self.forward.check([Row([TokenSequence.of(prompt)])])
+        self.obstacle = self._obstacle() or self._fault(prompt)
+        if self.obstacle:
+            self.runner = None
+            console.say("generation", f"by transformers' generate, which is slower: {self.obstacle}")
+
+    def _obstacle(self) -> str | None:
+        forward = self.forward
+        if parallel.named(forward.settings.strategy).shards_weights:
+            return f"--strategy {forward.settings.strategy} shards the weights"
+        if forward.fused is None:
+            return forward.route.reason
+        mixers = len(forward.fused.attention_blocks()) + len({module.layer_idx for module in forward.delta.modules})
+        return None if mixers == len(forward.fused.layers) else forward.route.reason
+
+    def _fault(self, prompt: list[int]) -> str | None:
+        """Makes the runner, and compares a few of its tokens with the forward pass."""
+        from fa2_recipes.generation.runner import Runner
+        from fa2_recipes.ops.dispatch import KERNEL_ERRORS
+
+        self.runner = runner = Runner(self.forward, self._replays)
+        requests, replays = (
+            [Request(ids, 3, (at,)) for at, ids in enumerate((prompt, prompt, prompt[::-1]))],
+            runner.replays,
+        )
+        try:
+            runner.refresh()
+            runner.replays = False
+            self._run(requests, Sampling(temperature=self.forward.settings.temperature), lambda _: None)
+        except torch.OutOfMemoryError:
+            self.runner = None
+            raise
+        except KERNEL_ERRORS as error:
+            return f"the engine's kernels fail here ({first_line(error)})"
+        runner.replays = replays
+        rows = [Row([TokenSequence.of(one.ids[: len(prompt)], one.drawn)]) for one in requests]
+        wanted = torch.cat([values for (values,) in self.forward.log_probs(rows)]).cpu()
+        gap = float((wanted - torch.tensor([value for one in requests for value in one.log_probs])).abs().mean())
+        is_right = gap <= _TOLERANCE[self.forward.dtype.itemsize]
+        return None if is_right else f"the engine failed its self-check, as its log-probabilities are off by {gap:.2g}"
