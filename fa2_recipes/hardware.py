@@ -63,6 +63,16 @@ def available_memory() -> int:
     return min(free + torch.cuda.memory_reserved(device()), total // processes_per_device()) - outside
 
 
+def unused_memory(budget: int | None = None) -> int:
+    """The bytes that further tensors may take, if all of this process's stay within `budget`."""
+    allowed = min(available_memory(), budget or math.inf)
+    if device().type == "cpu":
+        # Other programs share the host's memory, and a CPU gains little from large batches.
+        return int(min(allowed - psutil.Process().memory_info().rss, psutil.virtual_memory().available) / 2)
+    allowed = min(allowed, torch.cuda.get_per_process_memory_fraction(device()) * torch.cuda.mem_get_info(device())[1])
+    return int(0.9 * (allowed - torch.cuda.memory_allocated(device())))
+
+
 def offload_memory() -> float:
     """The host's bytes that this process may offload to. On a CPU nothing moves, so there is no limit."""
     if device().type == "cpu":

@@ -64,7 +64,6 @@ def main(config: Config) -> None:
     import torch
 
     from fa2_recipes import data, hardware, objectives
-    from fa2_recipes.batching import stand_ins
     from fa2_recipes.execution import memory, route
     from fa2_recipes.models.loading import trainable_skeleton
     from fa2_recipes.objectives.rollouts import require_room
@@ -73,12 +72,11 @@ def main(config: Config) -> None:
     objective = objectives.named(config.task, recipe)
     rows = data.prepare(recipe, objective.rows)
     model = trainable_skeleton(recipe, reward=objective.head == "score")
-    way = route.choose(model, recipe, objective)
+    way = route.choose(model, route.ForwardSettings.of(recipe, objective))
     console.say("path", str(way))
     datasets = [dataset for dataset in (rows.train, rows.eval) if dataset is not None]
     if objective.answers:
         require_room(model, datasets, objective.answer_tokens)
-    datasets = stand_ins.of(datasets, objective, recipe.batch_size)
     dtype = DTYPES.get(config.precision, torch.bfloat16)
     footprint, workload = memory.needs(model, recipe, objective, way, dtype, datasets, config.processes)
     least = memory.least(footprint, workload)
@@ -88,6 +86,8 @@ def main(config: Config) -> None:
         "buffers and the longest row, at the least": least - footprint.weights - footprint.state,
         "the smallest --max_memory that works": least,
     }
+    if footprint.step_cache:
+        parts["the cache for all answers of a step, which is freed for training"] = footprint.step_cache
     console.table("Memory per GPU", ("what", "size"), [(n, memory.gib(b)) for n, b in parts.items()], stderr=False)
 
     budgets = [parse_size(size) for size in ([config.max_memory] if config.max_memory else _CARDS)]

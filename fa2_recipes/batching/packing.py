@@ -1,26 +1,26 @@
 """Lays rows end to end, with each shared beginning there only once."""
 
 from collections.abc import Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fa2_recipes.attention.layout import Layout, upload
-from fa2_recipes.batching.rows import IGNORED, Row, Tokens
+from fa2_recipes.batching.sequences import Row, TokenSequence
+from fa2_recipes.data.tokens import IGNORED
 
 # Borrowing keys costs a copy of all keys, which a BOS and a role header do not pay for.
 _LEAST_SHARED = 4
 
 
-def shared_length(earlier: Tokens, later: Tokens) -> int:
+def shared_length(earlier: TokenSequence, later: TokenSequence) -> int:
     """How many of its first tokens `later` can borrow from `earlier`: a pair's prompt, or a system turn.
 
     A position has one label, so the borrowing stops before the first position that predicts a token under the loss.
     """
-    limit = min(earlier.scored[-1] + 1, later.scored[0])
-    differences = np.flatnonzero(earlier.ids[:limit] != later.ids[:limit])
-    length = int(differences[0] if len(differences) else limit)
+    length = int(min(earlier.scored[-1] + 1, later.scored[0], earlier.common_length(later)))
     return length if length >= _LEAST_SHARED else 0
 
 
@@ -29,15 +29,26 @@ def packed_length(rows: Sequence[Row]) -> int:
     return sum(int(tokens.scored[-1]) + 1 - shared for _, tokens, shared in _arranged(rows))
 
 
-def _arranged(rows: Sequence[Row]) -> list[tuple[int, Tokens, int]]:
+def _arranged(rows: Sequence[Row]) -> list[tuple[int, TokenSequence, int]]:
     """Each sequence, after its place in TRL's order (all chosen, then all rejected) and before its shared length."""
-    arranged: list[tuple[int, Tokens, int]] = []
+    arranged: list[tuple[int, TokenSequence, int]] = []
     # Sorted, a row lies next to the one that begins most like it.
     for index in sorted(range(len(rows)), key=lambda i: rows[i].sequences[0].ids.tobytes()):
         for side, tokens in enumerate(rows[index].sequences):
             shared = shared_length(arranged[-1][1], tokens) if arranged else 0
             arranged.append((side * len(rows) + index, tokens, shared))
     return arranged
+
+
+class ModelInput(Protocol):
+    """The tokens of one packed forward pass, on the device: a `Packed`, or what the generation engine makes."""
+
+    input_ids: Tensor
+    position_ids: Tensor
+    scored: Tensor
+    """The places of the tokens whose hidden states are wanted."""
+    layout: Any
+    """A `Layout` or a `CachedLayout`."""
 
 
 class Packed:
@@ -68,6 +79,12 @@ class Packed:
         self.layout = Layout([len(part) for part in ids], keys, device)
         self._slots = upload(np.concatenate(slots), device)
         self._shape = (len(arranged), width)
+        self._counts = {place: len(tokens.scored) for place, tokens, _ in arranged}
+
+    def by_sequence(self, values: Tensor) -> list[Tensor]:
+        """`values` has an entry for each scored position. Returns those of each sequence, in TRL's order."""
+        parts = dict(zip(self._counts, values.split(list(self._counts.values())), strict=True))
+        return [parts[place] for place in sorted(parts)]
 
     def spread(self, values: Tensor) -> Tensor:
         """One value per scored position, as `[sequences, tokens]` in TRL's order, with zeros after a sequence's end."""

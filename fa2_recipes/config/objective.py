@@ -1,8 +1,8 @@
 """What the rest of the package needs to know about a training objective."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 Rows = Literal["sft", "dpo", "kto", "grpo"]
 """The shapes of rows, as `data.prepare` names them: single sequences, pairs, labelled answers, or prompts."""
@@ -18,8 +18,8 @@ class Objective:
     """What the model gives: the log-probability of each trained token, or one score for each sequence."""
     needs_reference: bool = False
     """Whether the loss compares the model with its state at the start."""
-    scores_prompt: bool = False
-    """Whether the loss also covers the prompt before a pair's chosen answer."""
+    prepare: Callable[[Any], Any] = lambda row: row
+    """Turns a `Row` as it was read into the one that the loss wants, as with other scored tokens or further values."""
     mean_over: Literal["tokens", "rows"] = "rows"
     """What a step's loss is a mean over. It weighs the micro-batches, and the steps of an evaluation."""
     per_token_metrics: Mapping[str, tuple[int, ...]] = field(default_factory=dict)

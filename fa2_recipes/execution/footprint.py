@@ -14,6 +14,8 @@ from fa2_recipes.architecture import base_of
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.objective import Objective
 from fa2_recipes.execution import route
+from fa2_recipes.execution.cache_shape import CacheShape
+from fa2_recipes.execution.workload import Workload
 from fa2_recipes.fused import frozen, sizes
 from fa2_recipes.fused.linear import in_use
 from fa2_recipes.fused.sizes import Sizes, Units
@@ -56,6 +58,9 @@ class Footprint:
     """The number of weights in one layer."""
     remedies: tuple[str, ...] = ()
     """The flags that would make it smaller, and that the run does not have yet."""
+    step_cache: int = 0
+    least_cache: int = 0
+    """The engine's cache for all answers of a step, and for the longest alone. It is freed for the training pass."""
     tiled: "Footprint | None" = None
     """The same in `TILES` tiles, if the path has blocks that take them."""
 
@@ -69,8 +74,11 @@ class Footprint:
             return self.tiled.need(tokens, saving, cached)
         stored, working = self._per_token[saving.recomputed, saving.offload]
         head = tokens * self.head + min(max(tokens, 1024), 16384) * self.logits
-        fixed = self.weights + self.state + self.scratch + (self.buffers[cached] if self.buffers else 0)
-        return int(fixed + tokens * stored + max(tokens * working, head))
+        return int(self.fixed(cached) + tokens * stored + max(tokens * working, head))
+
+    def fixed(self, cached: int) -> int:
+        """What does not follow the tokens, if `cached` layers keep their dense weights."""
+        return self.weights + self.state + self.scratch + (self.buffers[cached] if self.buffers else 0)
 
     def offloaded(self, tokens: int, saving: Saving) -> int:
         """The host's memory that one micro-batch takes. PyTorch rounds each pinned block up to a power of two."""
@@ -97,7 +105,7 @@ def measure(
     objective: Objective,
     way: route.Route,
     dtype: torch.dtype,
-    keys_per_token: float,
+    workload: Workload,
     processes: int,
 ) -> Footprint:
     """`model` holds its adapter, and may be on the meta device."""
@@ -125,10 +133,12 @@ def measure(
 
     embeddings = in_use(base.get_input_embeddings())
     embeddings_train = isinstance(embeddings, nn.Embedding) and embeddings.weight.requires_grad
-    units = Units(unit, 4 if embeddings_train else unit, keys_per_token)
+    units = Units(unit, 4 if embeddings_train else unit, workload.keys_per_token)
     # The gradients of a trained head and of trained embeddings are each made apart, and then added.
-    scratch = 8.0 * table if embeddings_train or any(w.requires_grad for m in of_head for w in m.parameters()) else 0.0
+    head_trains = any(weight.requires_grad for module in of_head for weight in module.parameters())
+    scratch = 8.0 * table if embeddings_train or head_trains else 0.0
     buffers: tuple[int, ...] = ()
+    step_cache = least_cache = 0
     block_grads = 4 * min(trainable // layers, layer_weights)
     if way.path == "fused":
         fused = route.fuse(model, way, dtype)
@@ -139,6 +149,12 @@ def measure(
         buffers = tuple(fused.buffer_bytes(cached) for cached in range(most + 1))
         # A block's gradients exist for a moment beside the sum of the earlier ones.
         scratch += block_grads
+        if objective.answers:
+            shape, answers = CacheShape.of(base, fused, dtype), -(-config.batch_size // processes)
+            step_cache = shape.nbytes(workload.most(2**30), answers)
+            least_cache = shape.nbytes(workload.most(1) + 1, 1)
+            # Recorded decoding steps keep their logits, and their copy of a head that trains.
+            scratch += 4 * answers * text.vocab_size + unit * table * head_trains
         # A weight is dense for a moment on its way to FP8.
         scratch += way.fp8 * unit * max(matrices, default=0)
     else:
@@ -163,6 +179,8 @@ def measure(
         head=(units.stream + 3 * unit if way.fuses_head else 16) * hidden,
         logits=unit * text.vocab_size // 4 if has_logits and way.fuses_head else 0,
         layer_weights=layer_weights,
+        step_cache=step_cache,
+        least_cache=least_cache,
         remedies=("--method qlora",) * (config.method != "qlora")
         + ("--strategy fsdp on several GPUs",) * (not strategy.shards_weights or processes == 1),
     )

@@ -6,11 +6,11 @@ import torch
 from torch.nn.functional import cosine_similarity
 
 from fa2_recipes import console, hardware, processes
-from fa2_recipes.batching.rows import Row
+from fa2_recipes.batching.sequences import Row, TokenSequence
 from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.errors import first_line
 from fa2_recipes.execution import exposing, route, selfcheck
-from fa2_recipes.execution.runner import Runner
+from fa2_recipes.execution.forward import Forward
 from fa2_recipes.precision.policy import dtype_name
 
 _TOKENS = 256
@@ -18,32 +18,31 @@ _TOKENS = 256
 _LEAST_COSINE = 0.5
 
 
-def settle(runner: Runner, rows: list[Row]) -> dict[str, float]:
-    """`runner` has passed the self-check without FP8, and is left with it. Returns the figures that it prints."""
+def settle(forward: Forward, rows: list[Row], has_reference: bool) -> dict[str, float]:
+    """`forward` has passed the self-check without FP8, and is left with it. Returns the figures that it prints."""
     from fa2_recipes.ops.dispatch import KERNEL_ERRORS
 
-    hardware.require_fp8(runner.dtype)
-    if runner.route.path != "fused":
-        raise route.no_fp8(runner.route.reason)
-    beginnings = ([int(token) for token in row.sequences[0].ids[:_TOKENS]] for row in rows)
-    batch = MicroBatch([Row({"input_ids": ids, "labels": ids}) for ids in beginnings])
+    hardware.require_fp8(forward.dtype)
+    if forward.route.path != "fused":
+        raise route.no_fp8(forward.route.reason)
+    beginnings = (row.sequences[0].ids[:_TOKENS] for row in rows)
+    batch = MicroBatch([Row([TokenSequence.of(ids[:1], ids[1:])]) for ids in beginnings])
     try:
         # LoRA's products show only once a new adapter has values.
-        with exposing.moved_adapter(runner.model):
-            _, moved = _compare(runner, batch)
-        gap, cosine = _compare(runner, batch)
+        with exposing.moved_adapter(forward.model):
+            _, moved = _compare(forward, batch)
+        gap, cosine = _compare(forward, batch)
     except KERNEL_ERRORS as error:
         raise route.no_fp8(f"they failed on this device: {first_line(error)}") from error
     for found in processes.gather(cosine) + processes.gather(moved):
         if not found >= _LEAST_COSINE:
             raise route.no_fp8(f"on your rows they leave the gradient a cosine of only {found:.2f} with the usual one")
-    what = "log-probability" if runner.objective.head == "tokens" else "score"
     console.say(
         "fp8",
-        f"on your rows, against {dtype_name(runner.dtype)} products: a token's {what} differs by {gap:.3f} on average, "
-        f"and the gradient has a cosine of {cosine:.3f}",
+        f"on your rows, against {dtype_name(forward.dtype)} products: a token's {forward.head.word} differs "
+        f"by {gap:.3f} on average, and the gradient has a cosine of {cosine:.3f}",
     )
-    if runner.objective.needs_reference:
+    if has_reference:
         console.warn(
             "once the adapter moves, FP8 rounds the model and its reference differently, so the margins and KL that "
             "this run logs are noisy. Judge it with `eval`, which takes no FP8 products"
@@ -51,15 +50,15 @@ def settle(runner: Runner, rows: list[Row]) -> dict[str, float]:
     return {"score_gap": gap, "gradient_cosine": cosine}
 
 
-def _compare(runner: Runner, batch: MicroBatch) -> tuple[float, float]:
+def _compare(forward: Forward, batch: MicroBatch) -> tuple[float, float]:
     """The mean difference of the scores, and the cosine of the gradients."""
     scores, gradients = [], []
     for fp8 in (False, True):
-        runner.route = replace(runner.route, fp8=fp8)
-        runner.fuse()
-        layers = len(runner.base.get_decoder().layers)
-        runner.recompute(layers, layers, offload=False)
-        outcome = selfcheck.on_path(runner, batch)
+        forward.route = replace(forward.route, fp8=fp8)
+        forward.fuse()
+        assert forward.fused is not None
+        forward.fused.recomputed = len(forward.fused.layers)
+        outcome = selfcheck.on_path(forward, batch)
         scores.append(outcome.pop(selfcheck.SCORES))
         gradients.append(torch.cat(list(outcome.values())))
     cosine = cosine_similarity(gradients[0], gradients[1], dim=0, eps=1e-30)

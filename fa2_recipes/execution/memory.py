@@ -1,6 +1,5 @@
 """Spends a memory budget on speed: how large a micro-batch is, and what is kept, recomputed, offloaded or tiled."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,13 +8,12 @@ import torch
 from datasets import Dataset
 from torch import nn
 
-from fa2_recipes.batching.rows import Row, Steps, longest
-from fa2_recipes.batching.splitting import size
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.objective import Objective
 from fa2_recipes.errors import InputError
 from fa2_recipes.execution.footprint import TILES, Footprint, Saving, measure
 from fa2_recipes.execution.route import Route
+from fa2_recipes.execution.workload import Workload
 
 # Past 16,384 tokens the products get no faster.
 _CAPACITIES = (16384, 12288, 8192, 6144, 4096, 3072, 2048, 1536, 1024, 512, 256, 64)
@@ -34,48 +32,6 @@ _LAUNCHING, _DEQUANTIZING = 400, 260
 
 def gib(count: float) -> str:
     return f"{count / 2**30:.2f} GiB" if count < 10 * 2**30 else f"{count / 2**30:.1f} GiB"
-
-
-class Workload:
-    """The micro-batches that one process will meet."""
-
-    def __init__(
-        self, datasets: list[Dataset], batch_size: int, processes: int, packed: bool, scores_prompt: bool = False
-    ) -> None:
-        def computed(rows: list[Row]) -> list[Row]:
-            # Pairs whose prompts are scored cannot share a system turn.
-            return [row.with_prompt_scored() for row in rows] if scores_prompt else rows
-
-        self.packed = packed
-        self._worst: dict[int, list[Row]] = {}
-        sample = [computed(step["rows"]) for step in itertools.islice(Steps(datasets[0], batch_size, seed=0), 8)]
-        tokens, sampled = sum(size(rows, packed) for rows in sample), sum(map(len, sample))
-        self._row_tokens, self._step_rows = tokens / sampled, -(-sampled // (len(sample) * processes))
-        self.keys_per_token = sum(row.length for rows in sample for row in rows) / tokens if packed else 1.0
-        count = -(-batch_size // processes)
-        rows = [row for dataset in datasets for row in computed(longest(dataset, count))]
-        self._longest = sorted(rows, key=lambda row: size([row], packed), reverse=True)[:count]
-
-    def typical(self, capacity: int) -> int:
-        """The tokens in a usual micro-batch. It holds whole rows, and one even if that passes `capacity`."""
-        batches = -(-self._step_rows // max(capacity // self._row_tokens, 1))
-        return int(self._row_tokens * self._step_rows / batches)
-
-    def worst(self, capacity: int) -> list[Row]:
-        """The largest micro-batch: the longest rows, as many as fit."""
-        if capacity not in self._worst:
-            rows = self._worst[capacity] = self._longest[:1]
-            for row in self._longest[1:]:
-                if size([*rows, row], self.packed) > capacity:
-                    break
-                rows.append(row)
-            # A shorter row may fill what the next long one would have overflowed.
-            rows += [row for row in self._longest[len(rows) :] if size([*rows, row], self.packed) <= capacity][:1]
-        return self._worst[capacity]
-
-    def most(self, capacity: int) -> int:
-        """The tokens in the largest micro-batch."""
-        return size(self.worst(capacity), self.packed)
 
 
 def _savings(footprint: Footprint, tokens: int) -> Iterator[Saving]:
@@ -97,6 +53,11 @@ class Plan:
     host: float = math.inf
     """The host's memory that offloading may take."""
 
+    @property
+    def room(self) -> int:
+        """The bytes beside the weights, the optimizer's state and the buffers."""
+        return int(_USABLE * self.budget) - self.footprint.fixed(self.cached)
+
     def saving(self, tokens: int) -> Saving:
         """For one micro-batch: the fastest saving that fits, or else the last that the host has room for."""
         for saving in _savings(self.footprint, tokens):
@@ -117,7 +78,8 @@ class Plan:
     def highest(self, workload: Workload) -> int:
         """The peak of the whole run. A smaller micro-batch may need more, because it keeps more."""
         typical, worst = workload.typical(self.capacity), workload.most(self.capacity)
-        return max(self.peak(tokens) for tokens in range(worst, min(typical, worst) - 1, -max(worst // 64, 1)))
+        peaks = [self.peak(tokens) for tokens in range(worst, min(typical, worst) - 1, -max(worst // 64, 1))]
+        return max(*peaks, self.footprint.fixed(self.cached) + min(self.footprint.step_cache, self.room))
 
     def describe(self, workload: Workload) -> str:
         layers, offload, _ = self.saving(workload.typical(self.capacity))
@@ -151,15 +113,16 @@ def needs(
     processes: int,
 ) -> tuple[Footprint, Workload]:
     """What a plan is made from. `model` holds its adapter, and may be on the meta device."""
-    workload = Workload(datasets, config.batch_size, processes, route.path != "padded", objective.scores_prompt)
-    return measure(model, config, objective, route, dtype, workload.keys_per_token, processes), workload
+    workload = Workload(datasets, objective, config.batch_size, processes, route.path != "padded")
+    return measure(model, config, objective, route, dtype, workload, processes), workload
 
 
 def least(footprint: Footprint, workload: Workload, host: float = math.inf) -> int:
     """The smallest budget that works, if offloading may take `host` bytes."""
     tokens = workload.most(_CAPACITIES[-1])
     allowed = (saving for saving in _savings(footprint, tokens) if footprint.offloaded(tokens, saving) <= host)
-    return int(min(footprint.need(tokens, saving) for saving in allowed) / _USABLE) + 1
+    training = min(footprint.need(tokens, saving) for saving in allowed)
+    return int(max(training, footprint.fixed(0) + footprint.least_cache) / _USABLE) + 1
 
 
 def choose(
@@ -171,7 +134,7 @@ def choose(
         worst = workload.most(capacity)
         for cached in range(len(footprint.buffers) or 1):
             plan = Plan(footprint, budget, capacity, cached, host)
-            if plan.peak(worst) <= _USABLE * budget:
+            if plan.peak(worst) <= _USABLE * budget and plan.room >= footprint.least_cache:
                 plans.append(plan)
     if not plans:
         raise too_little(footprint, workload, budget, host)
@@ -187,7 +150,7 @@ def too_little(
         return InputError(
             f"To fit in {gib(budget)}, the longest row ({tokens:,} tokens) offloads {gib(away)} to the host, "
             f"which has {gib(host)} free for this process.",
-            f"Free the host's memory, lower --max_length, or raise --max_memory to {gib(smallest)}.",
+            f"Free the host's memory, cut the rows with --max_length, or raise --max_memory to {gib(smallest)}.",
         )
     estimate = gib(smallest)
     cause = (
@@ -195,9 +158,10 @@ def too_little(
         if measured
         else f"It needs about {estimate}"
     )
+    fix = f"Raise --max_memory, or cut the rows with a --max_length below {tokens:,}"
     return InputError(
         f"Training does not fit in {gib(budget)}. {cause}: "
         f"{gib(footprint.weights)} of weights, {gib(footprint.state)} of gradients and optimizer state, "
         f"and the rest for the longest row ({tokens:,} tokens).",
-        f"Raise --max_memory or lower --max_length{''.join(f', or take {flag}' for flag in footprint.remedies)}.",
+        f"{fix}{''.join(f', or take {flag}' for flag in footprint.remedies)}.",
     )

@@ -14,9 +14,8 @@ from fa2_recipes.models.loading import trainable_skeleton
 def check_memory(config: TrainConfig, objective: Objective, datasets: list[Dataset]) -> None:
     model = trainable_skeleton(config, reward=objective.head == "score")
     dtype = torch.float32 if config.precision == "fp32" else torch.bfloat16
-    needs = memory.needs(
-        model, config, objective, route.choose(model, config, objective), dtype, datasets, processes.count()
-    )
+    way = route.choose(model, route.ForwardSettings.of(config, objective))
+    needs = memory.needs(model, config, objective, way, dtype, datasets, processes.count())
     budget = parse_size(config.max_memory) if config.max_memory else min(processes.gather(hardware.available_memory()))
     host = min(processes.gather(hardware.offload_memory()))
     if budget < memory.least(*needs, host):

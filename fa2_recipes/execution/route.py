@@ -23,6 +23,27 @@ _NAMES = {"fused": "packed rows, fused blocks", "packed": "packed rows", "padded
 
 
 @dataclass(frozen=True)
+class ForwardSettings:
+    """What a forward pass is asked for. Most fields are flags of a recipe, and the defaults suit a trained model."""
+
+    head: str = "tokens"
+    temperature: float = 1.0
+    fast: bool = True
+    attention: str = "auto"
+    strategy: str = "ddp"
+    frozen_products: str | None = None
+    has_trl_head: bool = False
+    """Whether a trainer has added TRL's fused head to the model. It spares whole logits where ours does not serve."""
+    router_logits: bool = False
+    """Whether the scores include the routers' balancing loss."""
+
+    @classmethod
+    def of(cls, config: TrainConfig, objective: Objective, router_logits: bool = False) -> "ForwardSettings":
+        flags = config.fast, config.attention, config.strategy, config.frozen_products
+        return cls(objective.head, objective.temperature, *flags, objective.head == "tokens", router_logits)
+
+
+@dataclass(frozen=True)
 class Route:
     path: Literal["fused", "packed", "padded"]
     reason: str
@@ -34,11 +55,11 @@ class Route:
         return f"{_NAMES[self.path]}{', frozen products in FP8' * self.fp8}: {self.reason}"
 
 
-def choose(model: nn.Module, config: TrainConfig, objective: Objective) -> Route:
+def choose(model: nn.Module, settings: ForwardSettings) -> Route:
     """The fastest path that covers the model. FP8 has no plainer path, so it is refused if that one does not."""
     base = base_of(model)
-    route, family = _fastest(base, config, objective), families.of(base.config)
-    if config.frozen_products is None:
+    route, family = _fastest(base, settings), families.of(base.config)
+    if settings.frozen_products is None:
         return route
     if route.path != "fused" or family is None:
         raise no_fp8(route.reason)
@@ -51,28 +72,28 @@ def no_fp8(reason: str) -> InputError:
     return InputError(f"This run cannot take FP8 products: {reason}.", "Leave --frozen_products out.")
 
 
-def _fastest(base: Any, config: TrainConfig, objective: Objective) -> Route:
-    if objective.head == "tokens" and base.base_model is base:
+def _fastest(base: Any, settings: ForwardSettings) -> Route:
+    if settings.has_trl_head and base.base_model is base:
         cause = f"TRL cannot train {type(base).__name__}: its `base_model_prefix` names no module below the head."
         raise InputError(cause, "Take a model of another family.")
-    if not config.fast:
+    if not settings.fast:
         return Route("padded", "--fast is false")
     if obstacle := packing_obstacle(base, families.has_delta_nets(base.config)):
         return Route("padded", f"the model cannot be packed safely, as {obstacle}")
-    if objective.head == "score" and not hasattr(base, "score"):
+    if settings.head == "score" and not hasattr(base, "score"):
         return Route("padded", "the model has a score head of its own kind")
     family, text = families.of(base.config), base.config.get_text_config()
     if family is None or base.is_remote_code():
         return Route("packed", f"the {text.model_type} family has no description for the fused blocks")
-    if parallel.named(config.strategy).owns_gradients:
-        return Route("packed", f"the fused blocks do not run under --strategy {config.strategy}")
-    if obstacle := _triton_obstacle():
+    if parallel.named(settings.strategy).owns_gradients:
+        return Route("packed", f"the fused blocks do not run under --strategy {settings.strategy}")
+    if obstacle := triton_obstacle():
         return Route("packed", f"the fused blocks need Triton, and {obstacle}")
     layers = coverage.survey(base, family)
     stock = coverage.stock_parts(layers)
     if all(one.obstacle for parts in layers for one in parts):
         return Route("packed", f"the fused blocks do not cover {'; '.join(stock)}")
-    obstacle = coverage.head_obstacle(base) if objective.head == "tokens" else None
+    obstacle = coverage.head_obstacle(base) if settings.head == "tokens" else None
     stock += [f"the head, for {obstacle}"] if obstacle else []
     return Route("fused", f"these stay stock: {'; '.join(stock)}" if stock else "they cover every part", not obstacle)
 
@@ -92,7 +113,7 @@ def keeps_start(config: TrainConfig) -> bool:
     return config.method != "full" and not parallel.named(config.strategy).shards_state
 
 
-def _triton_obstacle() -> str | None:
+def triton_obstacle() -> str | None:
     if importlib.util.find_spec("triton") is None:
         return "it is not installed"
     return hardware.triton_obstacle() if hardware.device().type == "cuda" else None

@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fa2_recipes import console, hardware, processes
-from fa2_recipes.architecture import replaced_forwards
-from fa2_recipes.batching.rows import IGNORED, Row
+from fa2_recipes import console, hardware
+from fa2_recipes.batching.sequences import Row, TokenSequence
 from fa2_recipes.batching.splitting import MicroBatch
+from fa2_recipes.data.tokens import IGNORED
 from fa2_recipes.errors import first_line
-from fa2_recipes.execution import exposing, route
-from fa2_recipes.execution.runner import Runner
+from fa2_recipes.execution import exposing
 
 _TOKENS, _WINDOW = 48, 16
 _TIMES_ROUNDING = 4
@@ -37,38 +37,39 @@ Outcome = dict[str, Tensor]
 """The scores, and the folded gradients of each kind of weight."""
 
 
-def settle(runner: Runner, rows: list[Row]) -> None:
-    """Leaves `runner` on the fastest path that agrees with the stock modules."""
-    runner.model.eval()
+def settle(forward: Any, rows: list[Row], compares_blank: bool) -> None:
+    """Leaves `forward` on the fastest path that agrees with the stock modules. Gradients count if they are on."""
+    forward.model.eval()
     probes = _probes(rows)
-    if runner.packed and runner.delta.modules:
-        runner.delta.obstacle = _anywhere(runner.delta.kernel_obstacle(runner.dtype))
-    while runner.packed and (fault := _fault(runner, probes)):
-        kernels = runner.fused.attention_kernels().values() if runner.fused else ()
-        if any(processes.gather(any(one.own_backward for one in kernels))):
-            runner.own_attention = False
-            if not _fault(runner, probes):
+    fault_of = partial(_fault, forward, probes, compares_blank)
+    if forward.packed and forward.delta.modules:
+        forward.delta.obstacle = _anywhere(forward, forward.delta.kernel_obstacle(forward.dtype))
+    while forward.packed and (fault := fault_of()):
+        kernels = forward.fused.attention_kernels().values() if forward.fused else ()
+        if any(forward.everywhere(any(one.own_backward for one in kernels))):
+            forward.own_attention = False
+            if not fault_of():
                 console.warn(f"attention in Triton failed its self-check, as {fault}; it is left out")
                 break
-        if runner.delta.obstacle is None:
-            runner.delta.obstacle = f"the kernels failed their self-check, as {fault}"
-            if not _fault(runner, probes):
+        if forward.delta.obstacle is None:
+            forward.delta.obstacle = f"the kernels failed their self-check, as {fault}"
+            if not fault_of():
                 break
-            runner.delta.obstacle = None
-        reason = f"the {runner.route.path} path failed its self-check, as {fault}"
-        if runner.route.path == "fused":
+            forward.delta.obstacle = None
+        reason = f"the {forward.route.path} path failed its self-check, as {fault}"
+        if forward.route.path == "fused":
             console.warn(reason)
-        runner.step_down(reason)
+        forward.step_down(reason)
     # The blocks that were checked have the short windows.
-    runner.fuse()
+    forward.fuse()
 
 
-def on_path(runner: Runner, batch: MicroBatch) -> Outcome:
-    return _outcome(runner, lambda: _fast(runner, batch), runner.running)
+def on_path(forward: Any, batch: MicroBatch) -> Outcome:
+    return _outcome(forward, lambda: _fast(forward, batch), forward.running)
 
 
-def _anywhere(fault: str | None) -> str | None:
-    return next(filter(None, processes.gather(fault)), None)
+def _anywhere(forward: Any, fault: str | None) -> str | None:
+    return next(filter(None, forward.everywhere(fault)), None)
 
 
 def _probes(rows: list[Row]) -> list[Row]:
@@ -79,12 +80,12 @@ def _probes(rows: list[Row]) -> list[Row]:
     )
     prompt = _TOKENS // 4
     texts = (first, first[:prompt] + second[prompt:-5], second[:1] + second[4:])
-    return [Row({"input_ids": ids, "labels": [IGNORED] * prompt + ids[prompt:]}) for ids in texts]
+    return [Row([TokenSequence.of(ids[:prompt], ids[prompt:])]) for ids in texts]
 
 
-def _fault(runner: Runner, rows: list[Row]) -> str | None:
-    """What is wrong with the runner's path on any process. Only the fused path has a backward pass of its own."""
-    batch, is_fused = MicroBatch(rows), runner.route.path == "fused"
+def _fault(forward: Any, rows: list[Row], compares_blank: bool) -> str | None:
+    """What is wrong with the forward's path on any process. Only the fused path has a backward pass of its own."""
+    batch, is_fused = MicroBatch(rows), forward.route.path == "fused"
     errors: tuple[type[Exception], ...] = (NotImplementedError,)
     fault = None
     with ExitStack() as stack:
@@ -93,37 +94,37 @@ def _fault(runner: Runner, rows: list[Row]) -> str | None:
 
             # A description that does not fit the stock layer shows as any of the last three.
             errors = (*KERNEL_ERRORS, AttributeError, KeyError, TypeError)
-            stack.enter_context(exposing.short_windows(runner.base, _WINDOW))
-        stack.enter_context(torch.set_grad_enabled(is_fused))
+            stack.enter_context(exposing.short_windows(forward.base, _WINDOW))
+        stack.enter_context(torch.set_grad_enabled(is_fused and torch.is_grad_enabled()))
         try:
-            runner.fuse()
-            blank = _without_adapter(runner, batch)
-            if runner.fused:
-                stack.enter_context(exposing.moved_adapter(runner.model))
-                stack.enter_context(exposing.same_dropout(runner.fused, batch.packed))
-            found = on_path(runner, batch)
+            forward.fuse()
+            blank = _without_adapter(forward, batch) if compares_blank else None
+            if forward.fused:
+                stack.enter_context(exposing.moved_adapter(forward.model))
+                stack.enter_context(exposing.same_dropout(forward.fused, batch.packed))
+            found = on_path(forward, batch)
         except errors as error:
-            runner.model.zero_grad()
+            forward.model.zero_grad()
             fault = first_line(error)
-        if fault := _anywhere(fault):
+        if fault := _anywhere(forward, fault):
             return fault
-        stack.enter_context(runner.delta.stock_in_pytorch())
+        stack.enter_context(forward.delta.stock_in_pytorch())
         # The stock modules need room for dense weights of their own.
-        runner.release()
-        wanted = _outcome(runner, lambda: _stock(runner, rows))
-        if not all(processes.gather(all(values.isfinite().all() for values in wanted.values()))):
+        forward.release()
+        wanted = _outcome(forward, lambda: _stock(forward, rows))
+        if not all(forward.everywhere(all(values.isfinite().all() for values in wanted.values()))):
             # The model or the rows are at fault, which the guards will say.
             return None
         gaps = [*_gaps(found, wanted).items(), *(_gaps(*blank).items() if blank else ())]
         rounding = dict.fromkeys(wanted, 0.0)
-        fault = _anywhere(_excess(gaps, rounding, runner.dtype))
-        for _ in range(0 if runner.dtype == torch.float32 else _ROUNDINGS):
+        fault = _anywhere(forward, _excess(gaps, rounding, forward.dtype))
+        for _ in range(0 if forward.dtype == torch.float32 else _ROUNDINGS):
             if not fault:
                 break
-            with exposing.rounded_again(runner.base.get_input_embeddings(), runner.dtype):
-                again = _gaps(_outcome(runner, lambda: _stock(runner, rows)), wanted)
+            with exposing.rounded_again(forward.base.get_input_embeddings(), forward.dtype):
+                again = _gaps(_outcome(forward, lambda: _stock(forward, rows)), wanted)
             rounding = {name: max(gap, again[name]) for name, gap in rounding.items()}
-            fault = _anywhere(_excess(gaps, rounding, runner.dtype))
+            fault = _anywhere(forward, _excess(gaps, rounding, forward.dtype))
     return fault
 
 
@@ -145,51 +146,40 @@ def _gaps(found: Outcome, wanted: Outcome) -> dict[str, float]:
     return {name: float((found[name] - wanted[name]).norm()) / max(sizes[name], least) for name in wanted}
 
 
-def _without_adapter(runner: Runner, batch: MicroBatch) -> tuple[Outcome, Outcome] | None:
+def _without_adapter(forward: Any, batch: MicroBatch) -> tuple[Outcome, Outcome] | None:
     """A new adapter's reference has a pass of its own. Gives its scores, and those of the usual pass."""
-    has_pass = runner.objective.needs_reference and route.keeps_start(runner.config)
-    if not (has_pass and runner.fused and runner.fused.adapter_is_blank()):
+    if not (forward.fused and forward.fused.adapter_is_blank()):
         return None
-    with torch.no_grad(), runner.running():
-        usual = _fast(runner, batch)
-        with runner.fused.without_adapter():
-            return {SCORES: _fast(runner, batch)}, {SCORES: usual}
+    with torch.no_grad(), forward.running():
+        usual = _fast(forward, batch)
+        with forward.fused.without_adapter():
+            return {SCORES: _fast(forward, batch)}, {SCORES: usual}
 
 
-def _fast(runner: Runner, batch: MicroBatch) -> Tensor:
-    with runner.autocast():
-        scores = runner.scores(runner.model, batch)
-    return scores["log_probs" if runner.objective.head == "tokens" else "logits"][scores["label_mask"]]
+def _fast(forward: Any, batch: MicroBatch) -> Tensor:
+    scores = forward.scores(forward.model, batch)
+    return scores[forward.head.field][scores["label_mask"]]
 
 
-def _stock(runner: Runner, rows: list[Row]) -> Tensor:
+def _stock(forward: Any, rows: list[Row]) -> Tensor:
     """Padded on the right, which a causal model needs no mask for."""
-    ids, labels = (
-        torch.tensor([(row.fields[name] + [fill] * _TOKENS)[:_TOKENS] for row in rows], device=hardware.device())
-        for name, fill in (("input_ids", 0), ("labels", IGNORED))
-    )
-    base = runner.base
-
-    def score_each_token(**_: object) -> Tensor:
-        with torch.autocast(ids.device.type, runner.dtype, enabled=runner.dtype != torch.float32):
-            return base.score(base.base_model(input_ids=ids, use_cache=False).last_hidden_state)
-
-    if runner.objective.head == "score":
-        with replaced_forwards({base: score_each_token}):
-            return runner.model(input_ids=ids)[:, :-1, 0][labels[:, 1:] != IGNORED]
-    with runner.autocast():
-        outputs = runner.model(input_ids=ids, labels=labels, fused_lm_head=True)
-    return outputs.log_probs[outputs.label_mask]
+    ids, labels = np.zeros((len(rows), _TOKENS), np.int64), np.full((len(rows), _TOKENS), IGNORED)
+    for at, (sequence,) in enumerate(row.sequences for row in rows):
+        ids[at, : len(sequence.ids)], labels[at, : len(sequence.ids)] = sequence.ids, sequence.labels
+    inputs = {"input_ids": torch.from_numpy(ids), "labels": torch.from_numpy(labels)}
+    with forward.autocast():
+        on_device = {name: values.to(hardware.device()) for name, values in inputs.items()}
+        return forward.head.stock_values(forward, **on_device, use_cache=False)
 
 
-def _outcome(runner: Runner, forward: Callable[[], Tensor], around: Callable[[], Any] = nullcontext) -> Outcome:
+def _outcome(forward: Any, compute: Callable[[], Tensor], around: Callable[[], Any] = nullcontext) -> Outcome:
     with around():
-        scores = forward().float()
+        scores = compute().float()
         if not scores.requires_grad:
             return {SCORES: scores}
         scores.mean().backward()
     folded = defaultdict(list)
-    for name, weight in runner.model.named_parameters():
+    for name, weight in forward.model.named_parameters():
         if weight.requires_grad:
             grad = exposing.local(torch.zeros_like(weight) if weight.grad is None else weight.grad).flatten()
             kind = re.sub(r"^.*\.\d+\.|^base_model\.model\.|\.default", "", name)

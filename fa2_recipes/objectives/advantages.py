@@ -43,7 +43,8 @@ def metrics(scores: Tensor, totals: Tensor, names: Sequence[str]) -> dict[str, f
 
 def _spread(values: Tensor, mean: str, deviation: str | None) -> dict[str, float]:
     """The mean and the deviation of the values that are known, under these names."""
-    found, known = {}, values[~values.isnan()]
+    found: dict[str, float] = {}
+    known = values[~values.isnan()]
     if len(known):
         found |= counted(mean, float(known.mean()), len(known) / len(values))
     if deviation and len(known) > 1:

@@ -7,16 +7,15 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from fa2_recipes import processes
-from fa2_recipes.batching.rows import Row
-from fa2_recipes.batching.splitting import MicroBatch
+from fa2_recipes.batching.sequences import Row
+from fa2_recipes.batching.splitting import MicroBatch, Step, scored_tokens
 from fa2_recipes.config.objective import Objective
 from fa2_recipes.config.reference_free import loss_of
-from fa2_recipes.execution.runner import Scores
+from fa2_recipes.execution.heads import Scores
 from fa2_recipes.objectives import reference_free
 from fa2_recipes.objectives.pairs import PairTrainer
 from fa2_recipes.objectives.reference_loop import ReferenceLoop
 from fa2_recipes.objectives.weighting import weighted
-from fa2_recipes.training.loop import Step, trained_tokens
 
 OBJECTIVE = Objective(
     "dpo",
@@ -48,7 +47,7 @@ class DPOTrainer(ReferenceLoop, PairTrainer):
         scores = self.scores(model, batch)
         share = step.row_share(batch)
         # The SFT term is a mean over the chosen tokens; the others are means over the pairs.
-        per_token = trained_tokens(batch.rows) * len(step.rows) / (trained_tokens(step.rows) * len(batch.rows))
+        per_token = scored_tokens(batch.rows) * len(step.rows) / (scored_tokens(step.rows) * len(batch.rows))
         weights = self.loss_weights
         self.loss_weights = [
             w * (per_token if kind == "sft" else 1) for kind, w in zip(self.loss_types, weights, strict=True)
@@ -84,7 +83,7 @@ class DPOTrainer(ReferenceLoop, PairTrainer):
         for batch in step.batches:
             with torch.no_grad():
                 scores = self.scores(model, batch)
-            sequences = [side * count + place[row] for side in (0, 1) for row in batch.rows if not batch.filler]
+            sequences = [side * count + place[row] for side in (0, 1) for row in batch.rows if batch.weight]
             for local, sequence in enumerate(sequences):
                 for table, name in zip(tables, names, strict=True):
                     table[sequence, mask[sequence]] = scores[name][local, scores["label_mask"][local]]

@@ -7,21 +7,19 @@ from typing import Any
 import torch
 import trl
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
-from fa2_recipes.batching.rows import CHAT, IGNORED, Row
-from fa2_recipes.batching.splitting import MicroBatch
+from fa2_recipes.batching.sequences import Row, TokenSequence
+from fa2_recipes.batching.splitting import MicroBatch, Step
 from fa2_recipes.config import TrainConfig, trl_fields
 from fa2_recipes.config.groups import SAMPLER_GAP
 from fa2_recipes.config.model import require
 from fa2_recipes.config.objective import Objective
 from fa2_recipes.errors import InputError
-from fa2_recipes.execution.runner import Scores
 from fa2_recipes.objectives import advantages
 from fa2_recipes.objectives.reference import Start
-from fa2_recipes.objectives.rollouts import Rewards, Rollout, RolloutLoop, require_room
+from fa2_recipes.objectives.rollouts import AnsweredRow, Rewards, Rollout, RolloutLoop, require_room
 from fa2_recipes.objectives.weighting import counted
-from fa2_recipes.training.loop import WEIGHT, Step, is_extreme
+from fa2_recipes.training.loop import WEIGHT, is_extreme
 
 OBJECTIVE = Objective("grpo", rows="grpo")
 # These losses are means over the step's tokens. The others are means over its answers.
@@ -69,7 +67,7 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
     def start(self) -> None:
         if not self._is_started:
             super().start()
-            self._start = Start(self.engine) if self.beta else None
+            self._start = Start(self.forward) if self.beta else None
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         self.held_out_rewards: list[float] = []
@@ -86,10 +84,18 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
             scores, weights = torch.tensor(values, dtype=torch.float64), self.reward_weights.double()
             totals, relative = advantages.of(scores, weights, self.args)
             self._check_size(rows, scores, relative)
-        answered = [
-            Row(row.fields | {"completion_ids": one.ids, CHAT: at, "rollout": one, "reward": r, "advantage": a})
+        # A group whose answers tie adds nothing to the gradient, so it is not computed. One always is.
+        skips = self.model.training and not (self.beta or self.aux_loss_enabled)
+        teaches = [not skips or bool(some.any()) for some in relative]
+        teaches[0] |= not any(teaches)
+        answered: list[Row] = [
+            AnsweredRow(
+                [TokenSequence.of(row.sequences[0].ids, one.answer.drawn, sampled=one.answer.log_probs)],
+                *(row.weight * teaches[at], row.origin, {"reward": reward, "advantage": advantage}, at),
+                rollout=one,
+            )
             for at, (row, group) in enumerate(zip(rows, groups, strict=True))
-            for one, r, a in zip(group, totals[at].tolist(), relative[at].tolist(), strict=True)
+            for one, reward, advantage in zip(group, totals[at].tolist(), relative[at].tolist(), strict=True)
         ]
         rollouts = [one for group in groups for one in group]
         if not self.model.training:
@@ -109,18 +115,8 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
         fix = "Clip or rescale that reward, or start anew with --scale_rewards group."
         raise InputError(f"{cause} The gradient would overflow, so the step was not trained.", fix)
 
-    def padded_scores(self, model: nn.Module, rows: list[Row]) -> Scores:
-        ids = [torch.from_numpy(row.sequences[0].ids) for row in rows]
-        labels = [torch.from_numpy(row.sequences[0].labels) for row in rows]
-        inputs = {
-            "input_ids": pad_sequence(ids, True, self.processing_class.pad_token_id),
-            "attention_mask": pad_sequence([torch.ones_like(one) for one in ids], True),
-            "labels": pad_sequence(labels, True, IGNORED),
-        }
-        return self.stock_scores(model, inputs)
-
     def prepare_step(self, model: nn.Module, step: Step) -> None:
-        self._tokens = max(sum(len(row.fields["completion_ids"]) for row in step.rows if self._counts(row)), 1)
+        self._tokens = max(sum(len(row.sequences[0].scored) for row in step.rows if self._counts(row)), 1)
         self._reference: dict[int, Tensor] = {}
         if self._start:
             with torch.no_grad(), self._start.weights():
@@ -131,33 +127,34 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
         scores = {name: values.cpu() for name, values in self.scores(model, batch).items()}
         written = scores["label_mask"]
         mask = written.long() * torch.tensor([self._counts(row) for row in batch.rows])[:, None]
-        drawn = torch.tensor([value for row in batch.rows for value in row.fields["rollout"].log_probs])
+        drawn = batch.values("sampled", written)[written]
         # TRL reads only the shapes of the ids, since the forward pass has run.
         inputs = dict.fromkeys(("prompt_ids", "prompt_mask"), mask[:, :0])
         inputs |= dict.fromkeys(("completion_ids", "completion_mask"), mask)
-        inputs["advantages"] = torch.tensor([row.fields["advantage"] for row in batch.rows])
+        inputs["advantages"] = torch.tensor([row.values["advantage"] for row in batch.rows])
         inputs["num_items_in_batch"] = mask.sum()
         if self._start:
             inputs["ref_per_token_logps"] = self._reference[id(batch)].cpu()
         loss, metrics = self.trl_loss(scores, inputs)
-        if batch.filler:
-            return loss * 0, {}
         of_tokens = int(mask.sum()) / self._tokens
         gaps = (scores["log_probs"].detach()[written] - drawn).abs().nan_to_num(0)
-        # TRL gives NaN for the extremes of a micro-batch whose answers are all masked.
-        shares = {name: v * (1 if is_extreme(name) else of_tokens) for name, v in metrics.items() if v == v}
+        shares: dict[str, float] = {}
+        for name, value in metrics.items():
+            # TRL gives NaN for the extremes of a micro-batch whose answers are all masked.
+            if value == value and of_tokens:
+                shares |= {name: value} if is_extreme(name) else counted(name, value, of_tokens)
         shares |= counted(f"{SAMPLER_GAP}/mean", float(gaps.mean()), len(gaps))
         shares[f"{SAMPLER_GAP}/max"] = float(gaps.max())
         share = of_tokens if self.loss_type in _OVER_TOKENS else step.row_share(batch)
         return loss * share, shares
 
-    def _counts(self, row: Row) -> bool:
+    def _counts(self, row: Any) -> bool:
         """Whether an answer is under the loss."""
-        return row.fields["rollout"].answer.ended or not self.mask_truncated_completions
+        return row.rollout.answer.ended or not self.mask_truncated_completions
 
 
 def _lengths(rollouts: list[Rollout]) -> dict[str, float]:
-    lengths = [len(one.ids) for one in rollouts]
+    lengths = [len(one.answer.drawn) for one in rollouts]
     return {
         "completions/mean_length": sum(lengths) / len(lengths),
         "completions/min_length": min(lengths),

@@ -1,20 +1,29 @@
 """What the trainers of a policy on pairs share."""
 
+import numpy as np
 import trl
-from torch import nn
+from torch import Tensor
 
-from fa2_recipes.batching.rows import IGNORED, Row
-from fa2_recipes.execution.runner import Scores
+from fa2_recipes.batching.sequences import Row
+from fa2_recipes.data.tokens import IGNORED
 from fa2_recipes.objectives.reference_loop import OneModel
 
 
 class PairTrainer(OneModel, trl.DPOTrainer):
     """TRL's DPOTrainer without a second model."""
 
-    def padded_scores(self, model: nn.Module, rows: list[Row]) -> Scores:
-        inputs = self.data_collator([row.fields for row in rows])
+    def collated(self, rows: list[Row]) -> dict[str, Tensor]:
+        starts = [len(row.sequences[1].prompt) for row in rows]
+        sides = (
+            [*np.split(row.sequences[0].ids, [start]), row.sequences[1].answer]
+            for row, start in zip(rows, starts, strict=True)
+        )
+        names = ("prompt_ids", "chosen_ids", "rejected_ids")
+        inputs = self.data_collator(
+            [{name: ids.tolist() for name, ids in zip(names, one, strict=True)} for one in sides]
+        )
         scored = inputs.pop("completion_mask")
-        if self.objective.scores_prompt:
+        if not len(rows[0].sequences[0].prompt):
+            # ORPO scores the chosen answer's prompt too.
             scored[: len(rows)] = inputs["attention_mask"][: len(rows)]
-        inputs["labels"] = inputs["input_ids"].masked_fill(scored == 0, IGNORED)
-        return self.stock_scores(model, inputs)
+        return inputs | {"labels": inputs["input_ids"].masked_fill(scored == 0, IGNORED)}

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fa2_recipes import parallel, processes
-from fa2_recipes.batching.rows import Row
+from fa2_recipes.batching.sequences import Row
 from fa2_recipes.batching.splitting import MicroBatch
-from fa2_recipes.execution.engine import Engine
-from fa2_recipes.execution.runner import Scores
+from fa2_recipes.execution.heads import Scores
+from fa2_recipes.execution.planned import PlannedForward
 
 _FILE = "reference.json"
 
@@ -21,11 +21,11 @@ _FILE = "reference.json"
 class Start:
     """Keeps the first values of what trains. It must be made before the first update, and before a resume."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._in_place = parallel.named(engine.config.strategy).shards_state
-        is_blank = engine.fused and not self._in_place and engine.fused.adapter_is_blank()
-        self._fused, self._has_moved = engine.fused if is_blank else None, False
-        trainable = (weight for weight in engine.model.parameters() if weight.requires_grad and not is_blank)
+    def __init__(self, forward: PlannedForward) -> None:
+        self._in_place = parallel.named(forward.config.strategy).shards_state
+        is_blank = forward.fused and not self._in_place and forward.fused.adapter_is_blank()
+        self._fused, self._has_moved = forward.fused if is_blank else None, False
+        trainable = (weight for weight in forward.model.parameters() if weight.requires_grad and not is_blank)
         self._values = {weight: _local(weight).clone() for weight in trainable}
 
     def weights(self) -> AbstractContextManager[None]:
@@ -58,22 +58,22 @@ class Start:
 class Reference:
     """With `keeps_start`, a row can be computed at any step. Without, all must be before the first update."""
 
-    def __init__(self, engine: Engine, keeps_start: bool, ld_alpha: float | None) -> None:
-        self._engine = engine
+    def __init__(self, forward: PlannedForward, keeps_start: bool, ld_alpha: float | None) -> None:
+        self._forward = forward
         self._ld_alpha = ld_alpha
         self._known: dict[str, list[float]] = {}
         self._queued: list[tuple[MicroBatch, Scores]] = []
-        self._at_start = Start(engine).weights if keeps_start else nullcontext
+        self._at_start = Start(forward).weights if keeps_start else nullcontext
 
     def knows(self, rows: list[Row]) -> bool:
         self._collect()
-        return all(row.key in self._known for row in rows)
+        return all(row.key in self._known for row in rows if row.weight)
 
     def compute(self, model: nn.Module, batches: list[MicroBatch]) -> None:
         """Runs the very micro-batches that the policy will, so that the two are equal to the bit at the start."""
         self._collect()
-        with torch.no_grad(), self._at_start(), self._engine.autocast():
-            self._queued = [(batch, self._engine.scores(model, batch)) for batch in batches]
+        with torch.no_grad(), self._at_start():
+            self._queued = [(batch, self._forward.scores(model, batch)) for batch in batches]
 
     def sums(self, rows: list[Row]) -> Tensor:
         """The log-probability of each answer, as `[answers of a row, rows]`."""
@@ -99,7 +99,7 @@ class Reference:
             row.key: sums
             for batch, scores in self._queued
             for row, sums in zip(batch.rows, self._sums(scores).view(-1, len(batch.rows)).T.tolist(), strict=True)
-            if not batch.filler
+            if batch.weight or not batch.rows[0].weight
         }
         self._queued = []
         for some in processes.gather(found):

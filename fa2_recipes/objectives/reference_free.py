@@ -4,21 +4,36 @@ TRL's trainers for them are experimental and read whole logits, so the losses ar
 are those of its ORPOTrainer, and of its CPOTrainer with `loss_type="simpo"`.
 """
 
+from dataclasses import replace
 from typing import Any
 
-import torch
+import numpy as np
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
-from fa2_recipes.batching.splitting import MicroBatch
+from fa2_recipes.batching.sequences import Row
+from fa2_recipes.batching.splitting import MicroBatch, Step, scored_tokens
 from fa2_recipes.config import TrainConfig, reference_free
 from fa2_recipes.config.model import require
 from fa2_recipes.config.objective import Objective
 from fa2_recipes.objectives import pair_losses
 from fa2_recipes.objectives.pairs import PairTrainer
-from fa2_recipes.training.loop import Step, trained_tokens
 
-OBJECTIVES = {"orpo": Objective("orpo", rows="dpo", scores_prompt=True), "simpo": Objective("simpo", rows="dpo")}
+
+def _with_answers_marked(row: Row) -> Row:
+    return replace(row, sequences=[replace(one, values={"is_answer": one.mask}) for one in row.sequences])
+
+
+def _with_prompt_scored(row: Row) -> Row:
+    """ORPO's SFT term covers all of the chosen sequence. The rejected one still borrows the prompt."""
+    chosen, rejected = _with_answers_marked(row).sequences
+    return replace(row, sequences=[replace(chosen, mask=np.ones_like(chosen.mask)), rejected])
+
+
+OBJECTIVES = {
+    "orpo": Objective("orpo", rows="dpo", prepare=_with_prompt_scored),
+    "simpo": Objective("simpo", rows="dpo", prepare=_with_answers_marked),
+}
 
 
 class ReferenceFreeTrainer(PairTrainer):
@@ -33,16 +48,11 @@ class ReferenceFreeTrainer(PairTrainer):
         self._sft_weight = 1.0 if self.objective.name == "orpo" else simpo["cpo_alpha"]
         super().__init__(model, args, recipe=recipe, **kwargs)
 
-    def prepare_step(self, model: nn.Module, step: Step) -> None:
-        self._sft_tokens = trained_tokens(self.engine.as_computed(step.rows))
-
     def share_of_loss(self, model: nn.Module, step: Step, batch: MicroBatch) -> tuple[Tensor, dict[str, float]]:
         scores = self.scores(model, batch)
         # On the host, as DPO's loss is: the GPU would stand idle for these tiny operations.
         log_probs, scored = scores["log_probs"].cpu(), scores["label_mask"].cpu()
-        lengths = torch.tensor([len(row.fields[side]) for side in ("chosen_ids", "rejected_ids") for row in batch.rows])
-        # An answer is the end of what was scored, which may begin with the prompt.
-        answer = scored & (scored.flip(1).cumsum(1).flip(1) <= lengths[:, None])
+        answer = batch.values("is_answer", scored).bool()
         chosen, rejected = ((log_probs * answer).sum(1) / answer.sum(1)).chunk(2)
         means = self._means_over_pairs(chosen, rejected)
         if self.aux_loss_enabled:
@@ -51,7 +61,7 @@ class ReferenceFreeTrainer(PairTrainer):
         shares = {name: value * step.row_share(batch) for name, value in means.items()}
         # The SFT term is a mean over the step's tokens, not over its pairs.
         nll = -(log_probs * scored)[: len(batch.rows)].sum()
-        shares["nll_loss"] = nll * (0.0 if batch.filler else 1 / self._sft_tokens)
+        shares["nll_loss"] = nll * (1 / scored_tokens(step.rows))
         loss = shares.pop("loss") + self._sft_weight * shares["nll_loss"]
         return loss, {name: value.item() for name, value in shares.items()}
 

@@ -7,12 +7,12 @@ from typing import Any
 from torch import nn
 
 from fa2_recipes import console
-from fa2_recipes.batching.rows import Row
+from fa2_recipes.batching.sequences import Row
+from fa2_recipes.batching.splitting import Step
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.errors import InputError
 from fa2_recipes.execution import route
 from fa2_recipes.objectives.reference import Reference
-from fa2_recipes.training.loop import Step
 from fa2_recipes.training.trl_loop import TrlLoop
 
 
@@ -38,7 +38,7 @@ class ReferenceLoop(OneModel):
     def start(self) -> None:
         if not self._is_started:
             super().start()
-            self._reference = Reference(self.engine, route.keeps_start(self.recipe), getattr(self, "ld_alpha", None))
+            self._reference = Reference(self.forward, route.keeps_start(self.recipe), getattr(self, "ld_alpha", None))
             self._is_precomputed = route.keeps_start(self.recipe)
             self.precompute_ref_logps = True
 
@@ -49,7 +49,7 @@ class ReferenceLoop(OneModel):
         """Runs while the model still has its first weights, so a run that was made longer gets its new rows too."""
         self._reference.load(folder)
         if not route.keeps_start(self.recipe):
-            with self.engine.running():
+            with self.forward.running():
                 self._precompute(self.model_wrapped)
 
     def compared(self, rows: list[Row]) -> list[list[Row]]:
@@ -77,6 +77,6 @@ class ReferenceLoop(OneModel):
         for count, rows in enumerate(rows for rows in groups if not self._reference.knows(rows)):
             if count == 0:
                 console.say("reference", "computing it for all rows first, so that no second model is needed")
-            self._reference.compute(model, self.engine.split(rows))
+            self._reference.compute(model, self.forward.step(rows).batches)
             self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
         self.set_mode(model, training)

@@ -6,13 +6,11 @@ import trl
 from datasets import Dataset
 from torch import Tensor, nn
 
-from fa2_recipes.batching.rows import Row
-from fa2_recipes.batching.splitting import MicroBatch
+from fa2_recipes.batching.sequences import Row
+from fa2_recipes.batching.splitting import MicroBatch, Step
 from fa2_recipes.config.objective import Objective
 from fa2_recipes.errors import InputError
-from fa2_recipes.execution.runner import Scores
 from fa2_recipes.objectives.weighting import weighted
-from fa2_recipes.training.loop import Step
 from fa2_recipes.training.trl_loop import TrlLoop
 
 OBJECTIVE = Objective("reward", rows="dpo", head="score")
@@ -31,14 +29,14 @@ class RewardTrainer(TrlLoop, trl.RewardTrainer):
                     raise InputError(cause, "Write it as 0.5, or do without margins with --columns margin=none.")
         super().start()
 
-    def padded_scores(self, model: nn.Module, rows: list[Row]) -> Scores:
+    def collated(self, rows: list[Row]) -> dict[str, Tensor]:
         pairs = [{"chosen_ids": row.sequences[0].ids, "rejected_ids": row.sequences[1].ids} for row in rows]
-        return {"logits": model(**self.to_device(self.data_collator(pairs)), use_cache=False).logits.float()}
+        return self.data_collator(pairs)
 
     def share_of_loss(self, model: nn.Module, step: Step, batch: MicroBatch) -> tuple[Tensor, dict[str, float]]:
         scores = self.scores(model, batch)
         inputs = {"attention_mask": torch.zeros(1)}
-        if "margin" in batch.rows[0].fields:
-            inputs["margin"] = scores["logits"].new_tensor([row.fields["margin"] for row in batch.rows])
+        if "margin" in batch.rows[0].values:
+            inputs["margin"] = scores["logits"].new_tensor([row.values["margin"] for row in batch.rows])
         loss, metrics = self.trl_loss({"logits": scores["logits"]}, inputs)
         return loss * step.row_share(batch), weighted(self.objective, metrics, step, batch)

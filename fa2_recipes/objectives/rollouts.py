@@ -10,12 +10,13 @@ import torch
 from datasets import Dataset
 
 from fa2_recipes import console, meter, processes
-from fa2_recipes.batching.rows import Row, Steps, longest
+from fa2_recipes.batching.sequences import Row
+from fa2_recipes.batching.steps import Steps, longest
 from fa2_recipes.config.model import require
 from fa2_recipes.errors import GuardError, InputError
-from fa2_recipes.inference import batches, generation, plain_layers
-from fa2_recipes.inference.generation import Answer
-from fa2_recipes.inference.sampling import Sampler
+from fa2_recipes.generation.engine import Engine
+from fa2_recipes.generation.requests import Sampling
+from fa2_recipes.generation.text import Answer, generate, positions
 from fa2_recipes.precision.audit import Audit
 from fa2_recipes.rollouts import watch
 from fa2_recipes.training.trl_loop import TrlLoop
@@ -52,17 +53,20 @@ class Rollout:
     """One sampled answer."""
 
     answer: Answer
-    ids: list[int]
-    """With the stop token, if the model wrote one."""
-    log_probs: list[float]
-    """Those of `ids`, as the sampler computed them."""
     verdict: Verdict = dataclasses.field(default_factory=Verdict)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class AnsweredRow(Row):
+    """A prompt with one of its sampled answers."""
+
+    rollout: Rollout
 
 
 def require_room(model: Any, prompts: Sequence[Dataset], limit: int | None) -> None:
     """Refuses answers of `limit` tokens if the model has no positions for them after the longest prompt."""
     prompt = max((longest(rows, 1)[0].length for rows in prompts), default=0)
-    room = generation.positions(model) - prompt
+    room = positions(model) - prompt
     cause = f"The longest prompt has {prompt:,} tokens, which leaves {room:,} of the model's positions for an answer."
     fix = f"Give --max_completion_length {room} or less, or drop the long prompts with a lower --max_length."
     require(limit is not None and limit <= room, cause, fix)
@@ -72,6 +76,11 @@ class RolloutLoop(TrlLoop):
     """The rows of its data sets are prompts. Each process samples and scores whole groups, and all get the results."""
 
     rewards: Rewards
+
+    def start(self) -> None:
+        if not self._is_started:
+            super().start()
+            self.engine = Engine(self.forward)
 
     def get_eval_dataloader(self, eval_dataset: Dataset | None = None) -> Steps:
         steps = super().get_eval_dataloader(eval_dataset)
@@ -102,11 +111,11 @@ class RolloutLoop(TrlLoop):
         # Every evaluation draws the same random numbers, so that two of them differ only by the model.
         step = self.state.global_step + 1 if is_training else 0
         seeds = [
-            (self.args.seed, step, prompts[at].fields["source"], prompts[at].fields["record"], at, answer)
+            (self.args.seed, step, prompts[at].origin.source, prompts[at].origin.record, at, answer)
             for at in places
             for answer in range(size)
         ]
-        ids = [prompts[at].fields["prompt_ids"] for at in places for _ in range(size)]
+        ids = [prompts[at].sequences[0].ids.tolist() for at in places for _ in range(size)]
         with self._generating():
             written = iter(self._sampled(ids, seeds))
         groups = {at: [next(written) for _ in range(size)] for at in places}
@@ -118,7 +127,6 @@ class RolloutLoop(TrlLoop):
 
     @contextmanager
     def _generating(self) -> Iterator[None]:
-        self.engine.release()
         with ExitStack() as stack:
             for audit in (one for one in self.callback_handler.callbacks if isinstance(one, Audit)):
                 stack.enter_context(audit.generation())
@@ -128,31 +136,17 @@ class RolloutLoop(TrlLoop):
             yield
 
     def _sampled(self, prompts: list[list[int]], seeds: Sequence[Sequence[int]]) -> list[Rollout]:
-        sampler, limit, sharded = Sampler(seeds, self.args), self.objective.answer_tokens, self.strategy.shards_weights
+        args, limit = self.args, self.objective.answer_tokens
+        sampling = Sampling((), args.temperature, args.top_k, args.top_p, args.min_p, args.repetition_penalty)
         try:
-            with ExitStack() as stack:
-                stack.enter_context(generation.predicting(self.model, self.engine.dtype))
-                stack.enter_context(self.strategy.generating(self.model))
-                if prompts and not sharded:
-                    # One large batch gains more than dense weights do, so they get what it leaves.
-                    batch = len(prompts) * batches.row_bytes(self.model, max(map(len, prompts)), limit)
-                    room = batches.free_memory() - batches.copy_bytes(self.model) - batch
-                    fused = self.engine.fused is not None
-                    stack.enter_context(plain_layers.in_place_of_lora(self.model, self.engine.dtype, room, fused=fused))
-                answers = generation.generate(
-                    self.model,
-                    self.processing_class,
-                    prompts,
-                    limit,
-                    progress=stack.enter_context(_followed(len(prompts), sharded)),
-                    sampler=sampler,
-                    sharded=sharded,
-                    replayed=not sharded,
+            with _followed(len(prompts), self.strategy.shards_weights) as progress:
+                answers = generate(
+                    self.engine, self.processing_class, prompts, limit, sampling, seeds=seeds, progress=progress
                 )
         except torch.OutOfMemoryError as error:
             cause = f"Sampling the answers of step {self.state.global_step + 1} ran out of memory."
             raise GuardError(cause, "Free the GPU, raise --max_memory, or lower --max_completion_length.") from error
-        return [Rollout(one, *sampler.drawn(at, len(one.ids) + one.ended)) for at, one in enumerate(answers)]
+        return list(map(Rollout, answers))
 
 
 @contextmanager

@@ -3,12 +3,10 @@
 import trl
 from torch import Tensor, nn
 
-from fa2_recipes.batching.rows import Row
-from fa2_recipes.batching.splitting import MicroBatch
+from fa2_recipes.batching.sequences import Row
+from fa2_recipes.batching.splitting import MicroBatch, Step
 from fa2_recipes.config.objective import Objective
-from fa2_recipes.execution.runner import Scores
 from fa2_recipes.objectives.weighting import weighted
-from fa2_recipes.training.loop import Step
 from fa2_recipes.training.trl_loop import TrlLoop
 
 OBJECTIVE = Objective(
@@ -21,9 +19,9 @@ class SFTTrainer(TrlLoop, trl.SFTTrainer):
 
     objective = OBJECTIVE
 
-    def padded_scores(self, model: nn.Module, rows: list[Row]) -> Scores:
-        fields = [{name: row.fields[name] for name in ("input_ids", "labels")} for row in rows]
-        return self.stock_scores(model, self.data_collator(fields))
+    def collated(self, rows: list[Row]) -> dict[str, Tensor]:
+        texts = (row.sequences[0] for row in rows)
+        return self.data_collator([{"input_ids": one.ids.tolist(), "labels": one.labels.tolist()} for one in texts])
 
     def share_of_loss(self, model: nn.Module, step: Step, batch: MicroBatch) -> tuple[Tensor, dict[str, float]]:
         scores = self.scores(model, batch)

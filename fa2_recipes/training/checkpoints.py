@@ -84,7 +84,7 @@ class Checkpoints(StepLoop):
         self._staging = parent
         if self.strategy.shards_weights:
             # The fused blocks' dense layer makes room for what is gathered.
-            self.engine.release()
+            self.forward.release()
         try:
             # Past TRL's override, which would put its own model card in the run folder.
             Trainer._save_checkpoint(self, model, trial)

@@ -15,36 +15,17 @@ from transformers.trainer_utils import EvalLoopOutput
 from typing_extensions import override
 
 from fa2_recipes import console, processes
-from fa2_recipes.batching import stand_ins
-from fa2_recipes.batching.rows import Row, Steps
-from fa2_recipes.batching.splitting import MicroBatch
+from fa2_recipes.batching.sequences import Row
+from fa2_recipes.batching.splitting import MicroBatch, Step, scored_tokens
+from fa2_recipes.batching.steps import Steps
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.objective import Objective
 from fa2_recipes.errors import GuardError
-from fa2_recipes.execution.engine import Engine
-from fa2_recipes.execution.runner import Scores
+from fa2_recipes.execution.planned import PlannedForward
 from fa2_recipes.parallel.strategy import Strategy
 
 WEIGHT = "weight of "
 """Begins the name of a share that the metric of the remaining name is divided by, once both are added up."""
-
-
-@dataclasses.dataclass
-class Step:
-    rows: list[Row]
-    batches: list[MicroBatch]
-    """This process's part of the rows."""
-
-    def row_share(self, batch: MicroBatch) -> float:
-        return 0.0 if batch.filler else len(batch.rows) / len(self.rows)
-
-    def token_share(self, batch: MicroBatch) -> float:
-        return 0.0 if batch.filler else trained_tokens(batch.rows) / trained_tokens(self.rows)
-
-
-def trained_tokens(rows: list[Row]) -> int:
-    """The tokens under the loss; for pairs, those of the chosen answers."""
-    return sum(len(row.sequences[0].scored) for row in rows)
 
 
 def is_extreme(metric: str) -> Callable[[Iterable[float]], float] | None:
@@ -65,12 +46,14 @@ class Outcome:
 
 
 class StepLoop(Trainer):
-    """A subclass gives `objective`, `padded_scores` and `share_of_loss`."""
+    """A subclass gives `objective` and `share_of_loss`."""
 
     objective: Objective
     recipe: TrainConfig
     strategy: Strategy
-    engine: Engine
+    forward: PlannedForward
+    collate: Callable[[MicroBatch], dict[str, Tensor]] | None = None
+    """Pads a micro-batch in place of the forward pass's own way."""
     outcome: Outcome
     accelerator: Any
     control: Any
@@ -80,11 +63,8 @@ class StepLoop(Trainer):
     _is_started = False
     _is_training: bool | None = None
 
-    def padded_scores(self, model: nn.Module, rows: list[Row]) -> Scores:
-        raise NotImplementedError
-
     def share_of_loss(self, model: nn.Module, step: Step, batch: MicroBatch) -> tuple[Tensor, dict[str, float]]:
-        """What `batch` adds to the step's loss, and to each metric."""
+        """What `batch` adds to the step's loss, and to each metric. The loop applies the batch's weight."""
         raise NotImplementedError
 
     def answered(self, rows: list[Row]) -> tuple[list[Row], dict[str, float]]:
@@ -106,11 +86,12 @@ class StepLoop(Trainer):
         self._is_started = True
         dtype = torch.bfloat16 if self.args.bf16 else torch.float16 if self.args.fp16 else torch.float32
         router_logits = getattr(self, "aux_loss_enabled", False)
-        self.engine = Engine(self.model, self.recipe, self.objective, dtype, self.padded_scores, router_logits)
+        self.forward = PlannedForward(self.model, dtype, self.recipe, self.objective, router_logits)
+        self.forward.collate = self.collate or self.forward.collate
         self.strategy.wrap(self.model, self.accelerator, dtype)
         self._trainable = [weight for weight in self.model.parameters() if weight.requires_grad]
         datasets = [rows for rows in (self.train_dataset, self.eval_dataset) if rows is not None]
-        self.engine.start(stand_ins.of(datasets, self.objective, self.recipe.batch_size))
+        self.forward.start(datasets)
         max_norm = self.args.max_grad_norm
         if own := self.strategy.wrap_optimizer(self.model, self.accelerator, self.create_optimizer, dtype, max_norm):
             self.model_wrapped, self.optimizer = own
@@ -127,7 +108,7 @@ class StepLoop(Trainer):
         finally:
             gc.unfreeze()
             del self.model.zero_grad
-            self.engine.release()
+            self.forward.release()
 
     @override
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
@@ -168,7 +149,7 @@ class StepLoop(Trainer):
         self.set_mode(model, training=True)
         rows, metrics = self.answered(inputs["rows"])
         metrics = self.finish_metrics(metrics | self._fitted(model, rows))
-        self.engine.get_ready(inputs["upcoming"]() if "upcoming" in inputs and not self.objective.answers else [])
+        self.forward.get_ready(inputs["upcoming"]() if "upcoming" in inputs and not self.objective.answers else [])
         self.outcome = Outcome(rows, metrics.pop("loss"))
         self.state.num_input_tokens_seen += sum(row.length for row in rows)
         self.report(metrics | {"num_tokens": self.state.num_input_tokens_seen})
@@ -184,7 +165,7 @@ class StepLoop(Trainer):
         total = 0
         for inputs in dataloader:
             rows, metrics = self.answered(inputs["rows"])
-            weight = trained_tokens(rows) if self.objective.mean_over == "tokens" else len(rows)
+            weight = scored_tokens(rows) if self.objective.mean_over == "tokens" else len(rows)
             with torch.no_grad():
                 for name, value in (metrics | self._fitted(model, rows)).items():
                     sums[name] += weight * value
@@ -212,27 +193,28 @@ class StepLoop(Trainer):
         """One step, begun again in smaller pieces whenever the memory runs out."""
         while True:
             try:
-                return self._run(model, Step(rows, self.engine.split(rows)))
+                return self._run(model, self.forward.step(rows))
             except torch.OutOfMemoryError as error:
                 if processes.count() > 1 or self.strategy.shards_state:
                     fix = "Run the same command with a lower --max_memory: it goes on from the last checkpoint."
                     raise GuardError(f"Step {self.state.global_step + 1} ran out of memory.", fix) from error
             model.zero_grad()
-            self.engine.shrink(rows)
+            self.forward.shrink(rows)
             console.say(
-                "memory", f"ran out; doing the step again with {self.engine.plan.describe(self.engine.workload)}"
+                "memory", f"ran out; doing the step again with {self.forward.plan.describe(self.forward.workload)}"
             )
 
     def _run(self, model: nn.Module, step: Step) -> dict[str, float]:
         shares = []
-        with self.engine.running():
+        with self.forward.running():
             self.prepare_step(model, step)
             for index, batch in enumerate(step.batches, start=1):
                 is_last = index == len(step.batches)
-                self.engine.arrange(batch)
+                self.forward.arrange(batch)
                 with self.strategy.micro_batch(model, self.accelerator, is_last):
                     loss, metrics = self.share_of_loss(model, step, batch)
-                    shares.append({"loss": loss.item()} | metrics)
+                    loss = loss * batch.weight
+                    shares.append({"loss": loss.item()} | (metrics if batch.weight else {}))
                     # The processes' gradients are averaged, and these shares must add up.
                     if torch.is_grad_enabled():
                         self.strategy.backward(loss * processes.count(), self.accelerator)

@@ -12,10 +12,11 @@ from transformers import Trainer
 from typing_extensions import override
 
 from fa2_recipes import architecture, console, parallel
+from fa2_recipes.batching.sequences import Row
 from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.errors import InputError
-from fa2_recipes.execution.runner import Scores
+from fa2_recipes.execution.heads import Scores
 from fa2_recipes.training.checkpoints import Checkpoints
 
 _NEED_LOGITS = ("compute_metrics", "preprocess_logits_for_metrics")
@@ -33,6 +34,8 @@ class TrlLoop(Checkpoints):
             console.say("collator", "the recipe's data_collator needs padded rows, so this runs as with --fast false")
             recipe = copy.copy(recipe)
             recipe.fast = False
+        if kwargs.get("data_collator") is not None:
+            self.collate = lambda batch: Trainer._prepare_inputs(self, self.collated(batch.rows))
         for name in _NEED_LOGITS:
             if kwargs.get(name) is not None:
                 console.warn(f"{name} has no effect, because the trainers never hold whole logits")
@@ -102,18 +105,12 @@ class TrlLoop(Checkpoints):
         finally:
             self.accelerator, self._metrics[mode] = accelerator, logged
 
-    def to_device(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        """A collated batch on this process's device."""
-        # Past the override of TRL's GRPOTrainer, which generates.
-        return Trainer._prepare_inputs(self, inputs)
-
-    def stock_scores(self, model: nn.Module, inputs: dict[str, Tensor]) -> Scores:
-        extra = {"output_router_logits": True} if self.aux_loss_enabled else {}
-        return dict(model(**self.to_device(inputs), fused_lm_head=True, use_cache=False, **extra))
+    def collated(self, rows: list[Row]) -> dict[str, Tensor]:
+        """The `input_ids`, `attention_mask` and `labels` that a recipe's own `data_collator` makes of `rows`."""
+        raise InputError(f"{type(self).__name__} takes no data_collator.", "Leave it out.")
 
     def scores(self, model: nn.Module, batch: MicroBatch) -> Scores:
-        with self.engine.autocast():
-            return self.engine.scores(model, batch)
+        return self.forward.scores(model, batch)
 
 
 class _OneProcess:

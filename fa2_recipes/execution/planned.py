@@ -1,38 +1,65 @@
-"""Takes the fastest path that is shown to be right, and runs it inside the memory budget."""
+"""The forward pass of a training run, with a plan that fits its backward pass and its optimizer into the budget."""
 
 import gc
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from datasets import Dataset
+from torch import nn
+from torch.autograd.graph import save_on_cpu
+from torch.utils.checkpoint import checkpoint
 
-from fa2_recipes import architecture, console, hardware, parallel, processes
-from fa2_recipes.batching.rows import Row, fetch
-from fa2_recipes.batching.splitting import MicroBatch, size, split
+from fa2_recipes import console, hardware, internals, parallel, processes
+from fa2_recipes.batching.sequences import Row
+from fa2_recipes.batching.splitting import MicroBatch, Step, size
+from fa2_recipes.batching.steps import fetch
+from fa2_recipes.config import TrainConfig
+from fa2_recipes.config.objective import Objective
 from fa2_recipes.config.train import parse_size
-from fa2_recipes.execution import fp8_check, memory, selfcheck
-from fa2_recipes.execution.runner import Runner
-
-# A CPU gains nothing from larger products, and its caches lose.
-_CPU_TOKENS = 2048
+from fa2_recipes.execution import fp8_check, memory, route
+from fa2_recipes.execution.forward import FEW_TOKENS, Forward
+from fa2_recipes.execution.workload import as_trained
 
 
-class Engine(Runner):
-    """A runner with a memory plan."""
+class PlannedForward(Forward):
+    """Call `start` once the weights are final."""
+
+    def __init__(
+        self, model: nn.Module, dtype: torch.dtype, config: TrainConfig, objective: Objective, router_logits: bool
+    ) -> None:
+        super().__init__(model, dtype, route.ForwardSettings.of(config, objective, router_logits))
+        self.config, self.objective = config, objective
+        self._stock_layers = _checkpointable(self.base)
+
+    @property
+    def capacity(self) -> int:
+        return self.plan.capacity
+
+    def everywhere(self, value: Any) -> list[Any]:
+        return processes.gather(value)
+
+    def room(self) -> int:
+        """What the plan leaves for activations. Unlike the free memory, that is the same after a resume."""
+        return self.plan.room
 
     def start(self, datasets: list[Dataset]) -> None:
         """Checks the path against the stock modules, plans the memory, and tries the worst micro-batch."""
-        self.budget = min(processes.gather(self._budget()))
+        self.budget = budget = min(processes.gather(self._budget()))
         host = min(processes.gather(hardware.offload_memory()))
         hardware.limit_memory(self.budget)
         device = hardware.device()
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            rows, wants_fp8 = fetch(datasets[0], range(min(2, len(datasets[0])))), self.route.fp8
+            rows = as_trained(fetch(datasets[0], range(min(2, len(datasets[0])))), self.objective)[:2]
+            wants_fp8 = self.route.fp8
             # FP8's rounding would hide a wrong description from the self-check.
             self.route = replace(self.route, fp8=False)
-            selfcheck.settle(self, rows)
-            self._fp8 = {"fp8": fp8_check.settle(self, rows)} if wants_fp8 else {}
+            with torch.enable_grad():
+                self.check(rows, compares_blank=self.objective.needs_reference and route.keeps_start(self.config))
+            self._fp8 = {"fp8": fp8_check.settle(self, rows, self.objective.needs_reference)} if wants_fp8 else {}
             console.say("attention", f"{self.attention.backend}: {self.attention.reason}")
             for head_size, kernels in self._own_kernels().items():
                 console.say("attention", f"for heads of size {head_size}, {kernels}, which is faster here")
@@ -42,24 +69,18 @@ class Engine(Runner):
             self.footprint, self.workload = memory.needs(
                 self.model, self.config, self.objective, self.route, self.dtype, datasets, processes.count()
             )
-            most = _CPU_TOKENS if device.type == "cpu" else 2**30
-            self.use(memory.choose(self.footprint, self.workload, self.budget, most, host))
+            most = FEW_TOKENS if device.type == "cpu" else 2**30
+            self.use(memory.choose(self.footprint, self.workload, budget, most, host))
             # Shards are gathered by collective calls, from which one process cannot back out alone.
             if device.type == "cuda" and not parallel.named(self.config.strategy).shards_state:
                 while not all(processes.gather(self._worst_fits())):
                     self.shrink(self.workload.worst(self.plan.capacity))
-        threshold = architecture.rotary_threshold(self.base.config.get_text_config())
-        if threshold and any(len(tokens.ids) > threshold for tokens in self.workload.worst(1)[0].sequences):
-            console.warn(
-                f"a row past {threshold:,} tokens rescales this model's rotary embedding for its whole micro-batch, "
-                f"so the updates depend on how steps are split. --max_length {threshold} avoids that"
-            )
         source = "--max_memory" if self.config.max_memory else "what is free"
-        console.say("memory", f"{self.plan.describe(self.workload)}: fastest in {memory.gib(self.budget)}, {source}")
+        console.say("memory", f"{self.plan.describe(self.workload)}: fastest in {memory.gib(budget)}, {source}")
 
     def use(self, plan: memory.Plan) -> None:
         self.plan = plan
-        self._ready: tuple[list[Row], list[MicroBatch]] = ([], [])
+        self._ready: tuple[list[Row], Step] | None = None
         if self.fused:
             self.fused.cache(plan.cached)
 
@@ -67,35 +88,26 @@ class Engine(Runner):
         """After running out of memory on `rows`: takes a plan that needs less, or raises if there is none."""
         gc.collect()
         torch.cuda.empty_cache()
-        batches = split(self.as_computed(rows), self.plan.capacity, self.packed)[0]
-        tokens = max(size(batch.rows, self.packed) for batch in batches)
+        tokens = max(size(batch.rows, self.packed) for batch in self.step(rows).batches)
         host = self.plan.host
         floor = memory.least(self.footprint, self.workload, host)
         if self.plan.budget <= floor:
-            raise memory.too_little(self.footprint, self.workload, self.budget, host, measured=True)
+            raise memory.too_little(self.footprint, self.workload, self.budget or floor, host, measured=True)
         # The count was too low, so it is asked to fit in less.
         budget = floor + int(0.8 * (self.plan.peak(tokens) - floor))
         budget = budget if budget > 1.01 * floor else floor
         self.use(memory.choose(self.footprint, self.workload, budget, self.plan.capacity, host))
 
-    def split(self, rows: list[Row]) -> list[MicroBatch]:
-        """This process's micro-batches of one step."""
-        if rows is not self._ready[0]:
-            shares = split(self.as_computed(rows), self.plan.capacity, self.packed, processes.count())
-            self._ready = rows, shares[processes.rank()]
+    def step(self, rows: list[Row]) -> Step:
+        """One optimizer step's rows as the objective and the head read them, with this process's micro-batches."""
+        if self._ready is None or rows is not self._ready[0]:
+            read, shares = self.split(list(map(self.objective.prepare, rows)), processes.count())
+            self._ready = rows, Step(read, shares[processes.rank()])
         return self._ready[1]
-
-    def as_computed(self, rows: list[Row]) -> list[Row]:
-        """`rows` with the positions scored that the objective reads."""
-        if self.objective.scores_prompt:
-            return [row.with_prompt_scored() for row in rows]
-        if self.objective.head == "tokens" or not self.packed:
-            return rows
-        return [row.pooled(self.base.config.get_text_config().pad_token_id) for row in rows]
 
     def get_ready(self, rows: list[Row]) -> None:
         """Splits and packs the next step while the GPU is still busy with this one."""
-        for batch in self.split(rows) if rows and self.packed else ():
+        for batch in self.step(rows).batches if rows and self.packed else ():
             batch.packed  # noqa: B018
 
     def arrange(self, batch: MicroBatch) -> None:
@@ -103,6 +115,15 @@ class Engine(Runner):
         tokens = batch.packed.input_ids.size(1) if self.packed else size(batch.rows, packed=False)
         recomputed, offload, tiles = self.plan.saving(tokens)
         self.recompute(recomputed, self.footprint.layers, offload, tiles)
+
+    def recompute(self, count: int, total: int, offload: bool, tiles: int = 1) -> None:
+        """The next passes recompute the first `count` of the `total` layers. Only the fused path has `tiles`."""
+        if self.fused:
+            self.fused.recomputed, self.fused.offload, self.fused.tiles = count, offload, tiles
+            return
+        for index, layer in enumerate(self._stock_layers):
+            is_on = index * total < count * len(self._stock_layers)
+            internals.set_checkpointing(layer, is_on, partial(_checkpoint, offload))
 
     def record(self) -> dict[str, Any]:
         """What was chosen, for run.json."""
@@ -140,7 +161,7 @@ class Engine(Runner):
         return min(asked, available)
 
     def _worst_fits(self) -> bool:
-        batch = MicroBatch(self.as_computed(self.workload.worst(self.plan.capacity)))
+        batch = MicroBatch(self.split(self.workload.worst(self.plan.capacity))[0])
         self.model.train()
         try:
             # As in any later micro-batch, there are gradients already, and Adam's two moments.
@@ -149,12 +170,26 @@ class Engine(Runner):
                 weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
             self.arrange(batch)
             with self.running():
-                with self.autocast():
-                    scores = self.scores(self.model, batch)
-                next(values for values in scores.values() if values.requires_grad).mean().backward()
+                self.scores(self.model, batch)[self.head.field].mean().backward()
             del state
         except torch.OutOfMemoryError:
             return False
         finally:
             self.model.zero_grad()
         return True
+
+
+def _checkpointable(base: Any) -> list[nn.Module]:
+    if not base.supports_gradient_checkpointing:
+        return []
+    modules = [module for module in base.modules() if hasattr(module, "gradient_checkpointing")]
+    # Older models keep one switch for all layers, on the module that holds them.
+    holders = [module for module in modules if isinstance(module, type(base.base_model) | type(base.get_decoder()))]
+    return [module for module in modules if module not in holders] or holders
+
+
+def _checkpoint(offload: bool, function: Callable[..., Any], *args: Any) -> Any:
+    with ExitStack() as stack:
+        if offload and hardware.device().type == "cuda":
+            stack.enter_context(save_on_cpu(pin_memory=True))
+        return checkpoint(function, *args, use_reentrant=False)
