@@ -32,8 +32,13 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from torch.nn.functional import softplus
 
 from fa2_recipes import cli, console, data, hardware, precision
+from fa2_recipes.batching.steps import row_of
 from fa2_recipes.config import DataConfig
-from fa2_recipes.inference import scoring
+from fa2_recipes.data.tokens import IGNORED
+from fa2_recipes.evaluation import intervals
+from fa2_recipes.evaluation.figures.scorer import totals
+from fa2_recipes.execution.forward import Forward
+from fa2_recipes.execution.route import ForwardSettings
 
 BETA, MAX_LENGTH, HELD_OUT = 0.1, 512, 0.2
 ARMS = ("fp32", "bf16")
@@ -105,7 +110,7 @@ def train_sft(config, pairs, folder):
         rows = data.prepare(flags, "sft").train.select_columns(["input_ids", "labels"]).to_list()
     else:
         sides = ((row["prompt_ids"], row["chosen_ids"]) for row in pairs.train)
-        rows = [{"input_ids": ask + say, "labels": [scoring.IGNORED] * len(ask) + say} for ask, say in sides]
+        rows = [{"input_ids": ask + say, "labels": [IGNORED] * len(ask) + say} for ask, say in sides]
     transformers.set_seed(0)
     model = load(config)
     args = trl.SFTConfig(**settings(config, folder, learning_rate=2e-4, max_steps=config.sft_steps))
@@ -130,7 +135,7 @@ def run_cell(config, adapter, tokenizer, texts, held_out, rate, seed, arm):
     judge = load(config, adapter).eval()
     precision.set_compute_dtype(judge, torch.float32)
     precision.cast_frozen(judge, torch.float32)
-    before, after = (preferences(judge, weights, held_out, tokenizer.pad_token_id) for weights in (start, end))
+    before, after = (preferences(judge, weights, held_out) for weights in (start, end))
     margins = BETA * (after - before)
     return {
         "learning_rate": rate,
@@ -146,13 +151,11 @@ def run_cell(config, adapter, tokenizer, texts, held_out, rate, seed, arm):
 
 
 @torch.no_grad()
-def preferences(model, weights, rows, pad):
+def preferences(model, weights, rows):
     """For each pair, the chosen answer's log-probability less the rejected one's."""
     for name, weight in weights.items():
         model.get_parameter(name).copy_(weight)
-    sides = [(row["prompt_ids"], row[side]) for row in rows for side in ("chosen_ids", "rejected_ids")]
-    labels = [[scoring.IGNORED] * len(prompt) + answer for prompt, answer in sides]
-    sums = scoring.log_probs(model, [prompt + answer for prompt, answer in sides], labels, pad)
+    sums = totals(Forward(model, torch.float32, ForwardSettings(fast=False)), list(map(row_of, rows)))
     chosen, rejected = torch.tensor(sums, dtype=torch.float64).view(-1, 2).T
     return chosen - rejected
 
@@ -162,7 +165,7 @@ def summarize(cells, rate):
     arms = {arm: [cell for cell in cells if (cell["learning_rate"], cell["arm"]) == (rate, arm)] for arm in ARMS}
     means = {arm: {name: fmean(cell[name] for cell in some) for name in FIGURES} for arm, some in arms.items()}
     paired = list(zip(*arms.values(), strict=True))
-    gaps = {name: scoring.mean([fp32[name] - bf16[name] for fp32, bf16 in paired]) for name in FIGURES}
+    gaps = {name: intervals.mean([fp32[name] - bf16[name] for fp32, bf16 in paired]) for name in FIGURES}
     return {"learning_rate": rate, **means, "fp32_minus_bf16": gaps}
 
 

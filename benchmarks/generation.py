@@ -21,7 +21,7 @@ from benchmarks.speed import shapes
 from fa2_recipes import data, hardware, records
 from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.evaluation.model import TrainedModel
-from fa2_recipes.inference.generation import generate
+from fa2_recipes.generation.text import generate
 from fa2_recipes.inference.saved import SavedModel
 from fa2_recipes.inference.variants import TUNED, Variants, compute_dtype
 

@@ -32,7 +32,7 @@ def describe(shape: str, tokens: int) -> str:
         for method in METHODS:
             config = sft.Config(model=folder, method=method)
             model = trainable_skeleton(config)
-            way = route.choose(model, config, objective)
+            way = route.choose(model, route.ForwardSettings.of(config, objective))
             least = memory.least(*memory.needs(model, config, objective, way, torch.bfloat16, [rows], processes=1))
             sizes.append(f"{method} {least / 2**30:6.1f} GiB")
     return f"{shape:<18} {model.num_parameters() / 1e9:5.2f}B  {way.path:<7} {', '.join(sizes)}"

@@ -13,8 +13,8 @@ from torch.nn.functional import embedding
 from torch.overrides import TorchFunctionMode
 
 from fa2_recipes import dpo, reward, sft
-from fa2_recipes.batching.rows import fetch
 from fa2_recipes.batching.splitting import MicroBatch
+from fa2_recipes.batching.steps import fetch
 from fa2_recipes.execution import exposing
 
 pytest.importorskip("triton")
@@ -50,18 +50,18 @@ def three_ways(flags_for, rows_of, tmp_path):
         flags = dict(model=model, data=rows_of("sft" if recipe is sft else "dpo", 64), trainer_args=more or None)
         ways = ("fp32", "bf16", "bf16")
         trainers = [tiny.trainer_of(recipe, **flags_for(recipe, **flags | changes, precision=way)) for way in ways]
-        assert [trainer.engine.route.reason for trainer in trainers if trainer.engine.route.path != "fused"] == []
+        assert [trainer.forward.route.reason for trainer in trainers if trainer.forward.route.path != "fused"] == []
         return trainers
 
     return build
 
 
 def scores_of(trainer, count=ROWS):
-    engine, rows = trainer.engine, fetch(trainer.train_dataset, range(count))
-    if engine.packed and trainer.objective.head == "score":
-        rows = [row.pooled(0) for row in rows]
-    with engine.running(), engine.autocast(), torch.no_grad():
-        return engine.scores(trainer.model, MicroBatch(rows))
+    forward, rows = trainer.forward, fetch(trainer.train_dataset, range(count))
+    if forward.packed and trainer.objective.head == "score":
+        rows = [forward.head.as_packed(forward, row) for row in rows]
+    with forward.running(), forward.autocast(), torch.no_grad():
+        return forward.scores(trainer.model, MicroBatch(rows))
 
 
 class RoutingByToken(TorchFunctionMode):
@@ -84,14 +84,14 @@ class RoutingByToken(TorchFunctionMode):
 
 def measure(trainer, is_stock):
     """The scores and the gradients of a model that has moved from its start, with the same dropout masks each time."""
-    fused, packed = trainer.engine.fused, MicroBatch(fetch(trainer.train_dataset, range(ROWS))).packed
+    fused, packed = trainer.forward.fused, MicroBatch(fetch(trainer.train_dataset, range(ROWS))).packed
     tiny.without_stock_dropout(trainer)
     if is_stock:
         tiny.leave_to_stock(trainer)
-    trainer.engine.use(tiny.roomy(trainer.engine.plan))
+    trainer.forward.use(tiny.roomy(trainer.forward.plan))
     trainer.set_mode(trainer.model, training=True)
     # Where fla is installed, the stock delta nets would take its kernels, which TRL's are made from.
-    with exposing.same_dropout(fused, packed, seed=5), RoutingByToken(), trainer.engine.delta.stock_in_pytorch():
+    with exposing.same_dropout(fused, packed, seed=5), RoutingByToken(), trainer.forward.delta.stock_in_pytorch():
         tiny.step_of(trainer, ROWS)
         tiny.wake(trainer.model)
         scores = scores_of(trainer)
@@ -141,7 +141,7 @@ def test_a_larger_llama(three_ways, method, rank):
 def test_the_pass_without_the_adapter(three_ways, shape):
     *stock, fused = three_ways(dpo, shape=shape)
     tiny.wake(fused.model)
-    with fused.engine.fused.without_adapter():
+    with fused.forward.fused.without_adapter():
         found = [scores_of(one) for one in (*map(tiny.leave_to_stock, stock), fused)]
     assert_within_bound("without the adapter", *(one["log_probs"][one["label_mask"]] for one in found))
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fa2_recipes import sft
-from fa2_recipes.batching.rows import Row
+from fa2_recipes.batching.steps import row_of
 
 pytest.importorskip("triton")
 from fa2_recipes.fused import attending
@@ -63,7 +63,7 @@ def take_kernels(monkeypatch):
 
 def step(trainer):
     ids = [5, 9, 200, 31, 77, 8, 120, 64, 33, 2]
-    rows = [Row({"input_ids": one, "labels": [-100] * 4 + one[4:]}) for one in (ids, ids[:5] + ids[:5:-1])]
+    rows = [row_of({"input_ids": one, "labels": [-100] * 4 + one[4:]}) for one in (ids, ids[:5] + ids[:5:-1])]
     trainer.model.zero_grad()
     return float(trainer.training_step(trainer.model, {"rows": rows})), tiny.gradients_of(trainer.model)
 
@@ -84,9 +84,9 @@ def test_the_kernels_take_the_strides_that_the_blocks_give_them(flags_for, model
     tiny.wake(trainer.model)
     wanted = step(trainer)
     take_kernels()
-    trainer.engine.fuse()
+    trainer.forward.fuse()
 
-    assert trainer.engine.route.path == "fused"
+    assert trainer.forward.route.path == "fused"
     tiny.assert_same_step(step(trainer), wanted)
 
 
@@ -100,6 +100,6 @@ def test_an_expert_without_tokens_gets_no_gradient(flags_for, model_of, family, 
         wanted = step(trainer)
         with GroupedAsOnCuda() as mode:
             found = step(trainer)
-        assert trainer.engine.route.path == path and mode.idle_experts
+        assert trainer.forward.route.path == path and mode.idle_experts
         tiny.assert_same_step(found, wanted)
-        trainer.engine.step_down("for the comparison")
+        trainer.forward.step_down("for the comparison")

@@ -6,8 +6,8 @@ import tiny
 import torch
 
 from fa2_recipes import dpo, reward, sft
-from fa2_recipes.batching.rows import fetch
 from fa2_recipes.batching.splitting import MicroBatch
+from fa2_recipes.batching.steps import fetch
 from fa2_recipes.execution import exposing
 from fa2_recipes.execution.footprint import Saving
 from fa2_recipes.models import families
@@ -40,8 +40,8 @@ def cases():
 
 def assert_as_stock(trainer, count=6):
     """Also with every layer recomputed, and under dropout with the same masks on both sides."""
-    engine, rows = trainer.engine, fetch(trainer.train_dataset, range(count))
-    assert engine.route.path == "fused", engine.route.reason
+    forward, rows = trainer.forward, fetch(trainer.train_dataset, range(count))
+    assert forward.route.path == "fused", forward.route.reason
     assert min(len(row.sequences[0].ids) for row in rows) > 7, "the rows must pass the windows"
     # A reference is taken at the first step, so the model moves only after one.
     if trainer.objective.needs_reference:
@@ -51,11 +51,11 @@ def assert_as_stock(trainer, count=6):
         trainer.model.get_input_embeddings().weight.data.mul_(1.05)
     trainer.set_mode(trainer.model, training=True)
     tiny.without_stock_dropout(trainer)
-    with exposing.same_dropout(engine.fused, MicroBatch(rows).packed, seed=5):
+    with exposing.same_dropout(forward.fused, MicroBatch(rows).packed, seed=5):
         kept = tiny.step_of(trainer, count)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(type(engine.plan), "saving", lambda plan, _: Saving(plan.footprint.layers, True))
-            engine.fused.cache(0)
+            patch.setattr(type(forward.plan), "saving", lambda plan, _: Saving(plan.footprint.layers, True))
+            forward.fused.cache(0)
             recomputed = tiny.step_of(trainer, count)
         wanted = tiny.stock_step_of(trainer, count)
     tiny.assert_same_step(kept, wanted)
@@ -71,7 +71,7 @@ def test_each_family_and_setting(flags_for, model_of, family, setting, recipe):
     )
 
     stock = "the delta net in 1 of 2 layers, for the order of its projections' outputs"
-    assert trainer.engine.route.reason.endswith(stock if family == "qwen3_next" else "they cover every part")
+    assert trainer.forward.route.reason.endswith(stock if family == "qwen3_next" else "they cover every part")
     assert_as_stock(trainer)
 
 
@@ -139,7 +139,7 @@ def test_dropout_drops_its_share_anew_in_each_pass_and_none_in_evaluation(flags_
 
     assert tiny.step_of(trainer)[0] == first != second
     assert trainer.evaluate()["eval_loss"] == trainer.evaluate()["eval_loss"]
-    masks = [projection.masks(7) for projection, _ in trainer.engine.fused.projections()]
+    masks = [projection.masks(7) for projection, _ in trainer.forward.fused.projections()]
     kept = torch.stack([one.factors(at, torch.empty(200, 128)) > 0 for one in masks for at in range(one.adapters)])
     assert kept.float().mean((1, 2)).tolist() == pytest.approx([0.7] * 14, abs=0.015)
     for series in (kept.flatten(1), kept.transpose(0, 1).flatten(1), kept.transpose(0, 2).flatten(1)):

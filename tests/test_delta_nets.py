@@ -22,8 +22,8 @@ from fa2_recipes.attention import delta
 from fa2_recipes.attention.layout import Layout
 from fa2_recipes.attention.tree import Tree
 from fa2_recipes.batching.packing import Packed, packed_length
-from fa2_recipes.batching.rows import Row
 from fa2_recipes.batching.splitting import MicroBatch
+from fa2_recipes.batching.steps import row_of
 from fa2_recipes.execution import delta_nets, route
 from fa2_recipes.execution.footprint import Saving
 
@@ -179,20 +179,20 @@ def test_the_plan_counts_what_the_kernels_allocate(unlaunched, values):
 
 
 def test_the_block_keeps_what_it_says(flags_for, model_of, monkeypatch, request):
-    engine = tiny.trainer_of(
+    forward = tiny.trainer_of(
         sft, **flags_for(sft, model=model_of(FAMILY, full_attention_interval=2, layer_types=None, num_hidden_layers=4))
-    ).engine
+    ).forward
     request.getfixturevalue("unlaunched")
     monkeypatch.setattr(attending, "attend_with_logsumexp", tiny.attend_with_logsumexp)
-    engine.fused.choose_kernels(lambda *_: attending.Kernels("eager", own_backward=True))
-    engine.fused.scan, batch, kept = delta_kernels.scan, MicroBatch(engine.workload.worst(2048)), []
+    forward.fused.choose_kernels(lambda *_: attending.Kernels("eager", own_backward=True))
+    forward.fused.scan, batch, kept = delta_kernels.scan, MicroBatch(forward.workload.worst(2048)), []
     for recomputed in (2, 2, 1, 0):
-        engine.recompute(recomputed, engine.footprint.layers, offload=False)
-        with engine.running(), Allocations() as allocations:
-            scores = engine.scores(engine.model, batch)
+        forward.recompute(recomputed, forward.footprint.layers, offload=False)
+        with forward.running(), Allocations() as allocations:
+            scores = forward.scores(forward.model, batch)
         kept.append(allocations.now / batch.packed.input_ids.size(1))
         del scores
-    delta_net, attention = (layer.kept - layer.boundary for layer in engine.footprint.parts[:2])
+    delta_net, attention = (layer.kept - layer.boundary for layer in forward.footprint.parts[:2])
 
     assert np.diff(kept[1:]).tolist() == pytest.approx([attention, delta_net], rel=0.03)
 
@@ -220,37 +220,37 @@ def test_each_setting_for_hopper_is_one_of_trls(monkeypatch):
 def test_a_step_through_the_kernels_is_the_stock_step(flags_for, model_of, interpreted, monkeypatch, path):
     model = model_of(FAMILY, linear_num_key_heads=1, linear_num_value_heads=2)
     trainer = tiny.trainer_of(sft, **flags_for(sft, model=model, method="full"))
-    engine = trainer.engine
-    engine.delta.obstacle = None
-    engine.fuse() if path == "fused" else engine.step_down("for the test")
+    forward = trainer.forward
+    forward.delta.obstacle = None
+    forward.fuse() if path == "fused" else forward.step_down("for the test")
     # So that the PyTorch scan cannot stand in.
     monkeypatch.delattr(delta, "_mix")
 
-    assert engine.route.path == path
+    assert forward.route.path == path
     tiny.assert_same_step(tiny.step_of(trainer, 2), tiny.stock_step_of(trainer, 2))
 
 
 def group(prompt, answers):
-    return [Row({"prompt_ids": prompt, "completion_ids": answer}) for answer in answers]
+    return [row_of({"prompt_ids": prompt, "completion_ids": answer}) for answer in answers]
 
 
 @pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("path", ["fused", "packed"])
 def test_changing_one_row_changes_no_other(flags_for, model_of, path, precision):
     trainer = tiny.trainer_of(sft, **flags_for(sft, model=model_of(FAMILY, **THREE_LAYERS), precision=precision))
-    engine, rng = trainer.engine, np.random.default_rng(0)
+    forward, rng = trainer.forward, np.random.default_rng(0)
     if path == "packed":
-        engine.step_down("for the test")
-    assert engine.route.path == path
-    assert precision == "fp32" or engine.delta.obstacle is None
+        forward.step_down("for the test")
+    assert forward.route.path == path
+    assert precision == "fp32" or forward.delta.obstacle is None
 
     def text(first, length):
         # The first token fixes a row's place in the micro-batch.
         return [first, *rng.integers(3, 300, length - 1).tolist()]
 
     def scores(rows):
-        with engine.running(), engine.autocast(), torch.no_grad():
-            return engine.scores(trainer.model, MicroBatch(rows))["log_probs"]
+        with forward.running(), forward.autocast(), torch.no_grad():
+            return forward.scores(trainer.model, MicroBatch(rows))["log_probs"]
 
     prompt = text(4, 80)
     rows = group(text(3, 9), [text(3, 9)]) + group(prompt, [text(at, 70) for at in range(3, 9)])
@@ -293,9 +293,9 @@ def test_without_triton_the_rows_are_still_packed(flags_for, model_of, monkeypat
     monkeypatch.setattr(route, "_triton_obstacle", lambda: "it is not installed")
     flags = flags_for(sft, model=model_of(family), method="full", trainer_args=["router_aux_loss_coef=0"])
     trainer = tiny.trainer_of(sft, **flags)
-    assert trainer.engine.route.path == "packed"
+    assert trainer.forward.route.path == "packed"
     kept = tiny.step_of(trainer)
-    monkeypatch.setattr(type(trainer.engine.plan), "saving", lambda plan, _: Saving(plan.footprint.layers, True))
+    monkeypatch.setattr(type(trainer.forward.plan), "saving", lambda plan, _: Saving(plan.footprint.layers, True))
     recomputed, wanted = tiny.step_of(trainer), tiny.stock_step_of(trainer)
 
     tiny.assert_same_step(kept, wanted)
@@ -349,10 +349,10 @@ def wrong_for_short_rows(qkv, *rest):
 def test_the_self_check_decides_on_the_kernels_alone(flags_for, model_of, monkeypatch, capsys, scan, said):
     is_sound = scan is delta.reference
     take_kernels(monkeypatch, kernels := lambda *inputs: scan(*inputs))
-    engine = tiny.trainer_of(sft, **flags_for(sft, model=model_of(FAMILY))).engine
+    forward = tiny.trainer_of(sft, **flags_for(sft, model=model_of(FAMILY))).forward
 
     assert said in " ".join(capsys.readouterr().err.split())
-    assert engine.route.path == "fused" and engine.fused.scan is (kernels if is_sound else delta.reference)
+    assert forward.route.path == "fused" and forward.fused.scan is (kernels if is_sound else delta.reference)
 
 
 @pytest.mark.slow

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from fa2_recipes import dpo, sft
-from fa2_recipes.batching.rows import Row, fetch
 from fa2_recipes.batching.splitting import MicroBatch
+from fa2_recipes.batching.steps import fetch, row_of
 from fa2_recipes.models import experts
 
 pytest.importorskip("triton")
@@ -21,19 +21,19 @@ FAMILIES = ["qwen3_moe", "gpt_oss", "gemma4_moe", "qwen3_5_moe_text", "glm4_moe"
 
 
 def log_probs(trainer, rows):
-    engine = trainer.engine
-    with engine.running(), engine.autocast():
-        scores = engine.scores(trainer.model, MicroBatch(rows))
+    forward = trainer.forward
+    with forward.running(), forward.autocast():
+        scores = forward.scores(trainer.model, MicroBatch(rows))
     return scores["log_probs"] * scores["label_mask"]
 
 
 def paths(trainer):
     """Takes each path in turn."""
     while True:
-        yield trainer.engine.route.path
-        if not trainer.engine.packed:
+        yield trainer.forward.route.path
+        if not trainer.forward.packed:
             return
-        trainer.engine.step_down("for the comparison")
+        trainer.forward.step_down("for the comparison")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -48,7 +48,7 @@ def test_each_path_has_the_gradients_of_plain_peft(flags_for, model_of, tmp_path
     )
     loss = 0
     for row in rows:
-        ids, labels = (torch.tensor([row.fields[name]]) for name in ("input_ids", "labels"))
+        ids, labels = (torch.from_numpy(one)[None] for one in (row.sequences[0].ids, row.sequences[0].labels))
         loss += plain(input_ids=ids, labels=labels).loss * len(row.sequences[0].scored)
     loss.backward()
     wanted = loss.item(), {name: grad.to(trainer.args.device) for name, grad in tiny.gradients_of(plain).items()}
@@ -57,7 +57,7 @@ def test_each_path_has_the_gradients_of_plain_peft(flags_for, model_of, tmp_path
     taken = []
     for path in paths(trainer):
         trainer.model.zero_grad()
-        with trainer.engine.running():
+        with trainer.forward.running():
             found = -log_probs(trainer, rows).sum()
             found.backward()
         tiny.assert_same_step((found.item(), tiny.gradients_of(trainer.model)), wanted)
@@ -107,12 +107,12 @@ def test_changing_one_packed_row_changes_no_other(flags_for, model_of, family, p
     trainer = tiny.trainer_of(sft, **flags_for(sft, model=model_of(family), precision=precision))
     tiny.wake(trainer.model)
     rows = fetch(trainer.train_dataset, range(4))
-    fields = rows[1].fields
-    other = Row(fields | {"input_ids": [*fields["input_ids"][:-6], 9, 9, *fields["input_ids"][-4:]]})
+    fields = trainer.train_dataset[1]
+    other = row_of(fields | {"input_ids": [*fields["input_ids"][:-6], 9, 9, *fields["input_ids"][-4:]]})
     with torch.no_grad():
         before, after = (log_probs(trainer, [rows[0], second, *rows[2:]]) for second in (rows[1], other))
 
-    assert trainer.engine.route.path == "fused"
+    assert trainer.forward.route.path == "fused"
     assert ((before - after).abs().amax(1) > 1e-5).tolist() == [False, True, False, False]
 
 
@@ -120,7 +120,7 @@ def test_changing_one_packed_row_changes_no_other(flags_for, model_of, family, p
 @pytest.mark.parametrize("recomputed", [0, 2])
 def test_the_balancing_loss_counts_a_shared_prompt_for_both_answers(flags_for, model_of, family, recomputed):
     trainer = tiny.trainer_of(dpo, **flags_for(dpo, model=model_of(family)))
-    engine, batch = trainer.engine, MicroBatch(fetch(trainer.train_dataset, range(4)))
+    forward, batch = trainer.forward, MicroBatch(fetch(trainer.train_dataset, range(4)))
     tiny.wake(trainer.model)
     trainer.set_mode(trainer.model, training=True)
     # No token from a sequence's last trained one on is computed.
@@ -138,14 +138,14 @@ def test_the_balancing_loss_counts_a_shared_prompt_for_both_answers(flags_for, m
             name: w.grad.clone() for name, w in trainer.model.named_parameters() if w.grad is not None and w.grad.any()
         }
 
-    logits = engine.base.model(input_ids=ids, output_router_logits=True).router_logits
+    logits = forward.base.model(input_ids=ids, output_router_logits=True).router_logits
     wanted = step(load_balancing_loss_func(logits, 4, 2, mask))
     for path in ("fused", "packed"):
-        assert engine.route.path == path and engine.route.fuses_head == (path == "fused")
-        engine.recompute(recomputed, 2, offload=False)
-        with engine.running():
-            tiny.assert_same_step(step(engine.scores(trainer.model, batch)["aux_loss"]), wanted)
-        engine.step_down("for the comparison")
+        assert forward.route.path == path and forward.route.fuses_head == (path == "fused")
+        forward.recompute(recomputed, 2, offload=False)
+        with forward.running():
+            tiny.assert_same_step(step(forward.scores(trainer.model, batch)["aux_loss"]), wanted)
+        forward.step_down("for the comparison")
 
 
 @pytest.mark.parametrize(

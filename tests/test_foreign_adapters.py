@@ -52,7 +52,7 @@ def rewrite(folder, tensors):
 def logits(folder, ids=IDS, variant=TUNED):
     variants = Variants(SavedModel(OpenFlags(run=str(folder))), torch.float32)
     variants.find_start()
-    with variants.use(variant) as model:
+    with variants.loaded(variant) as model:
         return model(ids).logits
 
 

@@ -165,7 +165,7 @@ def test_the_plan_counts_the_bytes_that_are_held(config_of, model_of, family):
     held = sum(weight.nbytes for weight in model.parameters()) + sum(state.absmax.nbytes for state in states)
 
     for one in (model, loading.trainable_skeleton(config)):
-        way = route.choose(one, config, objective)
+        way = route.choose(one, route.ForwardSettings.of(config, objective))
         assert footprint.measure(one, config, objective, way, torch.bfloat16, 1, 1).weights == pytest.approx(held, 1e-3)
 
 

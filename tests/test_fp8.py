@@ -61,7 +61,7 @@ def test_only_rounding_sets_it_apart_from_the_stock_modules(
     # The activations get their scales, but stay in fp32.
     monkeypatch.setattr(fp8.Rounded, "empty_like", lambda x: fp8.Rounded(x.new_empty(x.shape), x.new_empty(len(x))))
     monkeypatch.setattr(Fp8Projection, "_product", product)
-    assert all(type(projection) is Fp8Projection for projection, _ in trainer.engine.fused.projections())
+    assert all(type(projection) is Fp8Projection for projection, _ in trainer.forward.fused.projections())
     tiny.assert_same_step(tiny.step_of(trainer), tiny.stock_step_of(trainer))
 
 
@@ -71,8 +71,8 @@ def test_the_rounding_is_that_of_fp8(emulated, flags_for, changes, precision):
     steps = []
     for products in ({}, FP8):
         trainer = woken(sft, flags_for(sft, precision=precision, **changes | products))
-        trainer.engine.fused.seed = 1
-        trainer.engine.fused.cache(1)
+        trainer.forward.fused.seed = 1
+        trainer.forward.fused.cache(1)
         steps.append(tiny.step_of(trainer))
     (usual_loss, usual), (loss, gradients) = steps
 
@@ -98,7 +98,7 @@ def test_layers_that_take_turns_in_one_buffer_give_the_same_step(emulated, flags
         pytest.skip("FP8 products take bf16 on a GPU")
     trainer, steps = woken(sft, flags_for(sft, method=method, **FP8)), []
     for cached in (2, 0):
-        trainer.engine.fused.cache(cached)
+        trainer.forward.fused.cache(cached)
         steps += [tiny.step_of(trainer) for _ in range(2)]
     for step in steps[1:]:
         tiny.assert_same_step(step, steps[0])
@@ -109,7 +109,7 @@ def test_the_pass_without_the_adapter_is_that_of_a_new_adapter(emulated, flags_f
     trainer = tiny.trainer_of(dpo, **flags_for(dpo, precision=precision, **FP8))
     wanted = scores_of(trainer, 6)["log_probs"]
     tiny.wake(trainer.model)
-    with trainer.engine.fused.without_adapter():
+    with trainer.forward.fused.without_adapter():
         assert tiny.distance(scores_of(trainer, 6)["log_probs"], wanted) < (1e-5 if precision == "fp32" else 1e-2)
 
 
@@ -196,7 +196,7 @@ def test_lora_of_the_8b_shape_is_planned_in_16_gib(tmp_path):
     for products in ({}, FP8):
         config = sft.Config(model=str(tmp_path), method="lora", **products)
         model = trainable_skeleton(config)
-        way = route.choose(model, config, objective)
+        way = route.choose(model, route.ForwardSettings.of(config, objective))
         needs = memory.needs(model, config, objective, way, torch.bfloat16, [rows_of_length(2048, 2)], 1)
         weights.append(needs[0].weights)
 

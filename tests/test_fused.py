@@ -12,8 +12,8 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from fa2_recipes import dpo, sft
-from fa2_recipes.batching.rows import fetch
 from fa2_recipes.batching.splitting import MicroBatch
+from fa2_recipes.batching.steps import fetch
 from fa2_recipes.precision.passes import PassWatcher
 
 pytest.importorskip("triton")
@@ -42,10 +42,10 @@ def test_layers_with_different_adapters_share_one_set_of_buffers(flags_for, mode
     config.exclude_modules = ["layers.3.mlp.down_proj"]
     get_peft_model(AutoModelForCausalLM.from_pretrained(model), config).save_pretrained(adapter)
     fused, plain = (woken(flags_for(sft, model=model, adapter=adapter, fast=fast)) for fast in (True, False))
-    fused.engine.use(dataclasses.replace(fused.engine.plan, cached=0))
+    fused.forward.use(dataclasses.replace(fused.forward.plan, cached=0))
     gradients, plain_gradients = tiny.step_of(fused)[1], tiny.step_of(plain)[1]
 
-    layers = fused.engine.fused.layers
+    layers = fused.forward.fused.layers
     assert len({str([one.ranks for one in layer.projections]) for layer in layers}) == 4
     assert len({one.base_cells[0].data_ptr() for layer in layers for one in layer.projections}) == 4
     assert max(tiny.distance(gradients[name], plain_gradients[name]) for name in gradients) < 1e-4
@@ -57,9 +57,9 @@ def test_our_attention_kernels_give_the_stock_step(flags_for, model_of, family, 
         pytest.skip("they take half precision on a GPU, which test_accuracy.py has")
     trainer = woken(flags_for(sft, model=model_of(family)))
     monkeypatch.setattr(attending, "choose", lambda *_: attending.Kernels(attending.TRITON, own_backward=True))
-    trainer.engine.fuse()
+    trainer.forward.fuse()
 
-    assert [str(kernels) for kernels in trainer.engine.fused.attention_kernels().values()] == ["triton"]
+    assert [str(kernels) for kernels in trainer.forward.fused.attention_kernels().values()] == ["triton"]
     with contextlib.closing(PassWatcher(trainer.model, None)) as audit:
         step = tiny.step_of(trainer, 2)
     assert audit.passes["policy"].kernels == {torch.float32}
@@ -70,14 +70,14 @@ def test_our_attention_kernels_give_the_stock_step(flags_for, model_of, family, 
 @pytest.mark.parametrize("family", ["qwen3", "gemma3_text", "qwen3_moe", "starcoder2"])
 def test_every_memory_plan_gives_the_same_gradients(flags_for, model_of, family, where):
     trainer = woken(flags_for(sft, model=model_of(family)))
-    roomy = trainer.engine.plan
+    roomy = trainer.forward.plan
     wanted = tiny.step_of(trainer)
     tokens = MicroBatch(fetch(trainer.train_dataset, range(6))).packed.input_ids.size(1)
     seen = set()
     for recomputed, cached in ((0, 0), (1, bool(roomy.cached)), (None, 0)):
         budget = 1 if recomputed is None else roomy.footprint.need(tokens, Saving(recomputed), cached) / 0.96 + 1
         plan = dataclasses.replace(roomy, budget=budget, cached=cached)
-        trainer.engine.use(plan)
+        trainer.forward.use(plan)
         seen.add(plan.saving(tokens))
         loss, gradients = tiny.step_of(trainer)
         assert loss == pytest.approx(wanted[0], rel=1e-6)
@@ -100,7 +100,7 @@ def test_a_new_adapters_reference_is_the_plain_model_after_the_adapter_has_moved
 
 def test_a_finished_trainer_frees_its_dequantized_weights_and_can_still_evaluate(flags_for):
     def buffers():
-        shapes = {(math.prod(one.buffer_shape),) for one, _ in trainer.engine.fused.projections()}
+        shapes = {(math.prod(one.buffer_shape),) for one, _ in trainer.forward.fused.projections()}
         tensors = (value for value in gc.get_objects() if type(value) is torch.Tensor)
         return sum(tensor.shape in shapes and not tensor.is_meta and not tensor._is_view() for tensor in tensors)
 
@@ -110,14 +110,14 @@ def test_a_finished_trainer_frees_its_dequantized_weights_and_can_still_evaluate
     held = buffers()
     trainer.train()
 
-    assert held - buffers() == 4 * trainer.engine.plan.cached == 8
+    assert held - buffers() == 4 * trainer.forward.plan.cached == 8
     assert trainer.evaluate()["eval_loss"] < before
 
 
 def test_running_out_of_memory_does_the_step_again_in_less(flags_for, monkeypatch, capsys):
     trainer = woken(flags_for(sft))
-    wanted, before = tiny.step_of(trainer, 18), trainer.engine.plan
-    trainer.engine.use(dataclasses.replace(before, capacity=256))
+    wanted, before = tiny.step_of(trainer, 18), trainer.forward.plan
+    trainer.forward.use(dataclasses.replace(before, capacity=256))
     sound, calls = glu_lora.backward, []
 
     def fails_once(*tensors):
@@ -130,5 +130,5 @@ def test_running_out_of_memory_does_the_step_again_in_less(flags_for, monkeypatc
     monkeypatch.setattr(glu_lora, "backward", fails_once)
     loss, gradients = tiny.step_of(trainer, 18)
 
-    assert "ran out; doing the step again" in capsys.readouterr().err and trainer.engine.plan.budget < before.budget
+    assert "ran out; doing the step again" in capsys.readouterr().err and trainer.forward.plan.budget < before.budget
     assert loss == pytest.approx(wanted[0], rel=1e-6) and tiny.distance(gradients, wanted[1]) < 1e-5

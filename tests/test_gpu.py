@@ -60,8 +60,8 @@ def test_our_attention_matches_the_back_ends(flags_for, model_of, backend, preci
         trainer = tiny.trainer_of(dpo, **flags)
         tiny.wake(trainer.model)
         results.append(tiny.step_of(trainer)[1])
-        assert trainer.engine.fused.attention_kernels()[64].own_backward == (attention == "auto")
-        assert trainer.engine.attention.backend == backend
+        assert trainer.forward.fused.attention_kernels()[64].own_backward == (attention == "auto")
+        assert trainer.forward.attention.backend == backend
 
     assert tiny.distance(*results) < (2e-2 if precision == "bf16" else 3e-3)
 
@@ -103,7 +103,7 @@ def test_new_batch_shapes_compile_nothing(flags_for, model_of, monkeypatch, fami
     for count in (1, 3, 8, 16, 17):
         tiny.step_of(trainer, count)
 
-    assert trainer.engine.route.path == "fused" and compiled == []
+    assert trainer.forward.route.path == "fused" and compiled == []
 
 
 def test_a_real_out_of_memory_error_splits_the_step(flags_for, model_of, rows_of, capsys):

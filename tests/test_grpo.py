@@ -16,10 +16,11 @@ from jobs import launch, needs_deepspeed, rewound
 
 from fa2_recipes import chat, cli, export, grpo, merge, models, plan, precision, preview
 from fa2_recipes import eval as evaluate
-from fa2_recipes.batching.rows import fetch
+from fa2_recipes.batching.steps import fetch
 from fa2_recipes.config.groups import SAMPLER_GAP
 from fa2_recipes.errors import GuardError, InputError
-from fa2_recipes.inference.generation import Answer
+from fa2_recipes.generation.text import Answer
+from fa2_recipes.objectives import rollouts
 from fa2_recipes.objectives.rollouts import Rollout
 
 PROMPTS, GROUP, LIMIT = 3, 4, 9
@@ -49,7 +50,7 @@ def answer_alike(ours):
     answers = fixed_answers()
     log_probs = [[-5.7] * len(ids) for ids in answers]
     ours._sampled = lambda *_: [
-        Rollout(Answer.of(ours.processing_class, ids, [2]), ids, values)
+        Rollout(Answer.of(ours.processing_class, ids, [2], values))
         for ids, values in zip(answers, log_probs, strict=True)
     ]
 
@@ -63,7 +64,7 @@ def stock_step(ours):
     precision.set_compute_dtype(model, torch.float32)
     decode, rows = ours.processing_class.decode, fetch(ours.train_dataset, range(PROMPTS))
     inputs = [
-        {"prompt": decode(row.fields["prompt_ids"]), "level": ours.rewards.question(row).columns["level"]}
+        {"prompt": decode(row.sequences[0].ids), "level": ours.rewards.question(row).columns["level"]}
         for row in rows
         for _ in range(GROUP)
     ]
@@ -92,11 +93,15 @@ def assert_equals_trl(ours):
     # Ours counts the groups that tie, however the rewards are scaled.
     skipped = ("num_tokens", "terminated", "frac_reward_zero_std", "importance_sampling_ratio/mean")
     metrics = {name: value for name, value in metrics.items() if not any(word in name for word in skipped)}
-    whole = ours.engine.plan
+    tiny.step_of(ours, PROMPTS)
+    if not all(row.weight for row in ours.outcome.rows):
+        # A group that ties is not computed, so it is not in this mean.
+        del metrics["entropy"]
+    whole = ours.forward.plan
     for capacity, least in ((whole.capacity, 1), (60, 3), (1, PROMPTS * GROUP)):
-        ours.engine.use(dataclasses.replace(whole, capacity=capacity))
+        ours.forward.use(dataclasses.replace(whole, capacity=capacity))
         found = tiny.step_of(ours, PROMPTS)
-        assert len(ours.engine.split(ours.outcome.rows)) >= least
+        assert len(ours.forward.step(ours.outcome.rows).batches) >= least
         assert found[0] == pytest.approx(loss, rel=1e-4, abs=1e-6)
         assert tiny.distance(found[1], gradients) < 2e-4
         logged = {name: ours._metrics["train"][name][-1] for name in metrics}
@@ -126,7 +131,9 @@ def test_a_step_equals_that_of_trl_however_it_is_split(flags_for, model_of, chan
     family = changes.pop("family", "llama")
     flags = flags_for(model=model_of(family), reward=[LETTERS, EVEN], reward_weights=[2, 0.5], **changes)
     ours = tiny.trainer_of(grpo, **flags)
-    assert ours.engine.route.path == ("packed" if family == "starcoder2" else "fused" if ours.recipe.fast else "padded")
+    assert ours.forward.route.path == (
+        "packed" if family == "starcoder2" else "fused" if ours.recipe.fast else "padded"
+    )
     assert_equals_trl(ours)
 
 
@@ -134,26 +141,28 @@ def test_a_step_equals_that_of_trl_however_it_is_split(flags_for, model_of, chan
 def test_answers_that_no_reward_scores_count_as_in_trl(flags_for, changes):
     ours = tiny.trainer_of(grpo, **flags_for(reward=f"{grpo_rewards.__file__}:choosy", fast=False, **changes))
     assert_equals_trl(ours)
-    unscored = [row.fields["advantage"] for row in ours.outcome.rows if math.isnan(row.fields["reward"])]
+    unscored = [row.values["advantage"] for row in ours.outcome.rows if math.isnan(row.values["reward"])]
+    assert not all(row.weight for row in ours.outcome.rows)
     assert len(unscored) > GROUP and set(unscored) == {0}
 
 
 def test_each_prompt_is_computed_once_in_sampling_and_in_training(flags_for):
     ours = tiny.trainer_of(grpo, **flags_for(temperature=0.6, method="qlora"))
     tiny.wake(ours.model)
+    tiny.step_of(ours, 1)  # The engine checks itself.
     sizes = []
     ours.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: sizes.append(ids[0].shape))
     tiny.step_of(ours, PROMPTS)
 
     rows = ours.outcome.rows
-    prompts = [len(row.fields["prompt_ids"]) - 1 for row in rows[::GROUP]]
-    assert sizes[:-1] == [(PROMPTS, max(prompts))] + [(PROMPTS * GROUP, 1)] * LIMIT
-    assert sizes[-1][1] <= sum(prompts) + sum(len(row.fields["completion_ids"]) for row in rows)
+    prompts = [len(row.sequences[0].prompt) - 1 for row in rows[::GROUP]]
+    assert sizes[0][1] <= sum(prompts) and sizes[1] == (1, PROMPTS * GROUP) and len(sizes) == LIMIT + 2
+    assert sizes[-1][1] <= sum(prompts) + sum(len(row.sequences[0].answer) for row in rows)
     assert len({row.key for row in rows}) == len(rows)
     assert ours._metrics["train"][GAP][-1] < 1e-4
     # A group that does not fit one micro-batch is cut into runs that do.
-    ours.engine.use(dataclasses.replace(ours.engine.plan, capacity=max(prompts) + 2 * LIMIT))
-    assert [len(batch.rows) for batch in ours.engine.split(rows[-GROUP:])] == [2, 2]
+    ours.forward.use(dataclasses.replace(ours.forward.plan, capacity=max(prompts) + 2 * LIMIT))
+    assert [len(batch.rows) for batch in ours.forward.step(rows[-GROUP:]).batches] == [2, 2]
 
 
 def test_a_run_learns_resumes_and_opens_in_the_other_commands(model_of, train, flags_for, tmp_path, capsys):
@@ -187,7 +196,7 @@ def test_a_run_learns_resumes_and_opens_in_the_other_commands(model_of, train, f
     brief = dict(run=run.folder, max_new_tokens=3)
     tuned = json.loads(command(evaluate, **brief, metric=LETTERS, json=True))["models"]["tuned"]
     assert (tuned["letters"]["rows"], tuned["answer_tokens"]["value"]) == (3, 3)
-    assert "Rows scored: 14" in command(evaluate, **brief, data=flags_for()["data"], answers=0)
+    assert "Other rows scored: 3" in command(evaluate, **brief, data=flags_for()["data"], answers=0)
     command(chat, **brief, prompt="the bird")
     command(merge, run=run.folder, output_dir=tmp_path / "merged")
     assert (tmp_path / "merged/model.safetensors").exists()
@@ -244,7 +253,7 @@ def test_a_reward_that_fails_names_the_row_and_loses_no_step(train, tmp_path, bo
 @pytest.mark.parametrize(
     ("rows", "changes", "cause"),
     [
-        ([{}, {}], dict(reward="exact_match"), r"needs references .* line 1 has no reference.\nFix: .*answer=COLUMN"),
+        ([{}, {}], dict(reward="exact_match"), r"needs references .* line . has no reference.\nFix: .*answer=COLUMN"),
         ([{"answer": 1}, {"answer": "one"}], dict(reward="number"), r"1 of 2 do not. That of .* line 2 is 'one'"),
         ([{}, {}], dict(reward=None), "No reward is named"),
         ([{}, {}], dict(reward="numbr"), "--reward numbr is unknown"),
@@ -294,15 +303,13 @@ def test_a_setting_that_cannot_take_effect_is_refused_at_once(flags):
     ("cast", "cause"), [(torch.Tensor.bfloat16, "is bf16"), (lambda w: w.half().float(), "changed")]
 )
 def test_the_audit_stops_a_generation_that_rounds_the_adapter(train, monkeypatch, cast, cause):
-    from fa2_recipes.inference import generation
-
-    def rounding(model, *args, real=generation.generate, **kwargs):
-        answers = real(model, *args, **kwargs)
-        for weight in (weight for weight in model.parameters() if weight.requires_grad):
+    def rounding(engine, *args, real=rollouts.generate, **kwargs):
+        answers = real(engine, *args, **kwargs)
+        for weight in (weight for weight in engine.forward.model.parameters() if weight.requires_grad):
             weight.data = cast(weight.data)
         return answers
 
-    monkeypatch.setattr(generation, "generate", rounding)
+    monkeypatch.setattr(rollouts, "generate", rounding)
     with pytest.raises(GuardError, match=f"precision audit failed.*{cause}"):
         train(grpo, max_completion_length=1, fast=False)
 

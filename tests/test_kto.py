@@ -12,7 +12,7 @@ from jobs import launch, rewound
 
 from fa2_recipes import chat, cli, export, kto, merge, models, plan, precision, preview
 from fa2_recipes import eval as evaluate
-from fa2_recipes.batching.rows import Row, fetch
+from fa2_recipes.batching.steps import fetch, row_of
 from fa2_recipes.errors import InputError
 
 COUNT = 7
@@ -69,10 +69,10 @@ def test_a_step_equals_that_of_trl_however_it_is_split(flags_for, model_of, chan
     del metrics["num_tokens"]
     assert "rewards/margins" in metrics and (metrics["kl"] > 0.05) == ours.calculate_KL, metrics
 
-    whole = ours.engine.plan
+    whole = ours.forward.plan
     for capacity, least in ((whole.capacity, 1), (100, 2), (1, COUNT)):
-        ours.engine.use(dataclasses.replace(whole, capacity=capacity))
-        assert len(ours.engine.split(fetch(ours.train_dataset, range(COUNT)))) >= least
+        ours.forward.use(dataclasses.replace(whole, capacity=capacity))
+        assert len(ours.forward.step(fetch(ours.train_dataset, range(COUNT))).batches) >= least
         found = tiny.step_of(ours, COUNT)
         assert found[0] == pytest.approx(loss, rel=1e-5)
         assert tiny.distance(found[1], gradients) < 2e-4
@@ -84,7 +84,7 @@ def test_a_mismatched_row_is_cut_as_trl_cuts_it(flags_for):
     ours = tiny.trainer_of(kto, **flags_for(kto, max_length=100))
     sizes = ((90, 5), (10, 80))
     rows = [
-        Row({"prompt_ids": [5] * prompt, "completion_ids": [6] * answer, "label": True}) for prompt, answer in sizes
+        row_of({"prompt_ids": [5] * prompt, "completion_ids": [6] * answer, "label": True}) for prompt, answer in sizes
     ]
     assert [row.length for row in ours.compared(rows)[1]] == [100, 15]
 

@@ -10,7 +10,7 @@ import trl
 from transformers import Trainer
 
 from fa2_recipes import dpo, models, precision, reward, sft
-from fa2_recipes.batching.rows import fetch
+from fa2_recipes.batching.steps import fetch
 from fa2_recipes.config import reference_free
 
 LOSSES = [loss for loss in typing.get_args(dpo.Loss) if loss not in reference_free.LOSSES]
@@ -19,8 +19,8 @@ COUNT = 7
 
 def stock_step(trainer_class, ours, args, rows):
     """Loss, gradients and metrics from a trainer that has nothing of ours."""
-    model = models.load(ours.recipe, ours.engine.dtype)
-    precision.set_compute_dtype(model, ours.engine.dtype)
+    model = models.load(ours.recipe, ours.forward.dtype)
+    precision.set_compute_dtype(model, ours.forward.dtype)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(trainer_class, "_prepare_dataset", lambda self, dataset, *_: dataset)
         stock = trainer_class(
@@ -39,10 +39,10 @@ def stock_step(trainer_class, ours, args, rows):
 
 def assert_same_step(ours, wanted, metric_names):
     loss, gradients, metrics = wanted
-    whole = ours.engine.plan
+    whole = ours.forward.plan
     for capacity, least in ((whole.capacity, 1), (100, 2), (1, COUNT)):
-        ours.engine.use(dataclasses.replace(whole, capacity=capacity))
-        assert len(ours.engine.split(fetch(ours.train_dataset, range(COUNT)))) >= least
+        ours.forward.use(dataclasses.replace(whole, capacity=capacity))
+        assert len(ours.forward.step(fetch(ours.train_dataset, range(COUNT))).batches) >= least
         found = tiny.step_of(ours, COUNT)
         assert found[0] == pytest.approx(loss, rel=1e-4, abs=1e-6)
         assert tiny.distance(found[1], gradients) < 2e-4
@@ -51,7 +51,7 @@ def assert_same_step(ours, wanted, metric_names):
 
 
 def fields(trainer):
-    return [row.fields for row in fetch(trainer.train_dataset, range(COUNT))]
+    return trainer.train_dataset.select(range(COUNT)).to_list()
 
 
 def test_every_loss_of_trl_is_offered(flags_for):
@@ -156,4 +156,4 @@ def test_evaluation_before_training_has_autocast(flags_for, model_of):
     )
 
     assert Trainer.evaluate(trainer)["eval_loss"] == pytest.approx(0.693147, abs=1e-6)
-    assert set(dtypes) == {trainer.engine.dtype}
+    assert set(dtypes) == {trainer.forward.dtype}

@@ -8,11 +8,13 @@ import torch
 from datasets import Dataset
 
 from fa2_recipes import dpo, plan, reward, sft
-from fa2_recipes.batching.rows import Steps
 from fa2_recipes.batching.splitting import MicroBatch, size, split
+from fa2_recipes.batching.steps import Steps
+from fa2_recipes.config.objective import Objective
 from fa2_recipes.errors import InputError
 from fa2_recipes.execution import memory
 from fa2_recipes.execution.footprint import Footprint
+from fa2_recipes.execution.workload import Workload
 from fa2_recipes.fused import attending
 from fa2_recipes.fused.sizes import Sizes
 
@@ -36,7 +38,7 @@ def met(dataset, batch_size, capacity, packed, processes=1):
 )
 def test_the_typical_micro_batch_is_made_of_whole_rows(length, batch_size, processes, packed):
     dataset = rows_of_length(length, 2 * batch_size)
-    workload = memory.Workload([dataset], batch_size, processes, packed)
+    workload = Workload([dataset], Objective("sft", "sft"), batch_size, processes, packed)
     for capacity in (64, 256, 896, 16384):
         assert met(dataset, batch_size, capacity, packed, processes) == {workload.typical(capacity)}
 
@@ -44,7 +46,7 @@ def test_the_typical_micro_batch_is_made_of_whole_rows(length, batch_size, proce
 def test_a_plan_for_long_rows_tells_what_they_recompute():
     sizes = dict(weights=0, state=0, scratch=0, buffers=(), head=0, logits=0)
     footprint = Footprint(10 * (Sizes(kept=1000, boundary=0, working=0),), layer_weights=10**9, **sizes)
-    workload = memory.Workload([rows_of_length(20_001, 2)], batch_size=1, processes=1, packed=True)
+    workload = Workload([rows_of_length(20_001, 2)], Objective("sft", "sft"), batch_size=1, processes=1, packed=True)
     # A layer keeps 20 MB of such a row, so three fit.
     chosen = memory.choose(footprint, workload, budget=70 * 10**6)
     assert chosen.describe(workload).endswith("or one longer row, 7 of 10 layers recomputed")
@@ -77,14 +79,14 @@ def test_plan_shows_the_path_and_the_sizes_of_the_run(
     flags_for, model_of, monkeypatch, capsys, recipe, family, changes
 ):
     flags = flags_for(recipe, model=model_of(family), max_memory="1GiB", **changes)
-    engine = tiny.trainer_of(recipe, **flags).engine
+    forward = tiny.trainer_of(recipe, **flags).forward
     planned, choose = [], memory.choose
     monkeypatch.setattr(memory, "choose", lambda *needs: planned.append(needs[0]) or choose(*needs))
     capsys.readouterr()
     tiny.run(plan, task=recipe.__name__.rpartition(".")[2], **flags)
 
-    assert planned == [engine.footprint]
-    assert str(engine.route) in " ".join(capsys.readouterr().err.split())
+    assert planned == [forward.footprint]
+    assert str(forward.route) in " ".join(capsys.readouterr().err.split())
 
 
 def live_bytes():
@@ -94,19 +96,19 @@ def live_bytes():
 
 @pytest.mark.parametrize(("recipe", "family", "changes"), SETTINGS)
 def test_the_blocks_keep_what_they_say(flags_for, model_of, monkeypatch, recipe, family, changes):
-    engine = tiny.trainer_of(recipe, **flags_for(recipe, model=model_of(family), precision="bf16", **changes)).engine
+    forward = tiny.trainer_of(recipe, **flags_for(recipe, model=model_of(family), precision="bf16", **changes)).forward
     # The sizes are those of a FlashAttention kernel, which keeps less than the attention of a CPU.
     monkeypatch.setattr(attending, "attend_with_logsumexp", tiny.attend_with_logsumexp)
-    engine.fused.choose_kernels(lambda *_: attending.Kernels("eager", own_backward=True))
-    batch = MicroBatch(engine.workload.worst(2048))
+    forward.fused.choose_kernels(lambda *_: attending.Kernels("eager", own_backward=True))
+    batch = MicroBatch(forward.workload.worst(2048))
     tokens, kept = batch.packed.input_ids.size(1), []
     for recomputed in (1, 0):
-        engine.recompute(recomputed, engine.footprint.layers, offload=False)
-        with engine.running(), engine.autocast():
-            scores = engine.scores(engine.model, batch)
+        forward.recompute(recomputed, forward.footprint.layers, offload=False)
+        with forward.running(), forward.autocast():
+            scores = forward.scores(forward.model, batch)
             gc.collect()
             kept.append(live_bytes())
         del scores
-    first = engine.footprint.parts[0]
+    first = forward.footprint.parts[0]
 
     assert kept[1] - kept[0] == pytest.approx(tokens * (first.kept - first.boundary), rel=0.03)

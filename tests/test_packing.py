@@ -6,14 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fa2_recipes.batching.packing import Packed, packed_length
-from fa2_recipes.batching.rows import IGNORED, Row
 from fa2_recipes.batching.splitting import size, split
+from fa2_recipes.batching.steps import row_of
+from fa2_recipes.data.tokens import IGNORED
 
 # Few kinds of token, so that rows often begin alike.
 tokens = st.lists(st.sampled_from([1, 1, 1, 2]), min_size=1, max_size=14)
-pairs = st.builds(lambda p, c, r: Row({"prompt_ids": p, "chosen_ids": c, "rejected_ids": r}), tokens, tokens, tokens)
+pairs = st.builds(lambda p, c, r: row_of({"prompt_ids": p, "chosen_ids": c, "rejected_ids": r}), tokens, tokens, tokens)
 chats = st.builds(
-    lambda turns: Row(
+    lambda turns: row_of(
         {
             "input_ids": [token for turn in turns for token in turn],
             "labels": [token if index % 2 else IGNORED for index, turn in enumerate(turns) for token in turn],
@@ -46,7 +47,7 @@ def test_each_scored_token_sees_exactly_its_own_past(rows):
 
 
 def test_a_prompt_is_computed_once():
-    pair = Row({"prompt_ids": list(range(100)), "chosen_ids": [1] * 10, "rejected_ids": [2] * 20})
+    pair = row_of({"prompt_ids": list(range(100)), "chosen_ids": [1] * 10, "rejected_ids": [2] * 20})
     # The prompt's last token is there twice, to predict each answer. The answers' last tokens predict nothing.
     assert packed_length([pair]) == 100 + 1 + 9 + 19
 
@@ -54,7 +55,7 @@ def test_a_prompt_is_computed_once():
 @given(steps, st.integers(1, 120), st.booleans(), st.integers(1, 4))
 def test_a_split_holds_each_row_once_in_equally_many_batches_that_fit(rows, capacity, packed, processes):
     shares = split(rows, capacity, packed, processes)
-    batches = [batch for share in shares for batch in share if not batch.filler]
+    batches = [batch for share in shares for batch in share if batch.weight]
 
     assert len(shares) == processes and len({len(share) for share in shares}) == 1
     assert sorted(id(row) for batch in batches for row in batch.rows) == sorted(map(id, rows))
@@ -64,7 +65,7 @@ def test_a_split_holds_each_row_once_in_equally_many_batches_that_fit(rows, capa
 def test_processes_get_like_numbers_of_tokens():
     rng = np.random.default_rng(0)
     texts = (rng.integers(3, 99, rng.integers(20, 900)).tolist() for _ in range(64))
-    rows = [Row({"input_ids": ids, "labels": [IGNORED, *ids[1:]]}) for ids in texts]
+    rows = [row_of({"input_ids": ids, "labels": [IGNORED, *ids[1:]]}) for ids in texts]
     loads = [sum(size(batch.rows, True) for batch in share) for share in split(rows, 2048, True, 4)]
 
     assert max(loads) < 1.03 * min(loads)

@@ -15,7 +15,8 @@ from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 from fa2_recipes import cli, dpo, models, objectives, precision, sft
 from fa2_recipes import eval as evaluate
 from fa2_recipes.batching.packing import packed_length
-from fa2_recipes.batching.rows import IGNORED, fetch
+from fa2_recipes.batching.steps import fetch
+from fa2_recipes.data.tokens import IGNORED
 from fa2_recipes.errors import InputError
 from fa2_recipes.execution import memory, route
 from fa2_recipes.models.loading import trainable_skeleton
@@ -45,10 +46,10 @@ def stock_step(ours, folder):
     stock = stock_trainer(loss, model, folder, **{name: getattr(flags, name) for name in names})
     tiny.wake(model)
     rows = []
-    for row in fetch(ours.train_dataset, range(COUNT)):
+    for row in ours.train_dataset.select(range(COUNT)):
         rows.append({})
         for side in ("chosen", "rejected"):
-            prompt, answer = row.fields["prompt_ids"], row.fields[f"{side}_ids"]
+            prompt, answer = row["prompt_ids"], row[f"{side}_ids"]
             rows[-1][f"{side}_input_ids"] = prompt + answer
             rows[-1][f"{side}_attention_mask"] = [1] * len(prompt + answer)
             rows[-1][f"{side}_labels"] = [IGNORED] * len(prompt) + answer
@@ -77,11 +78,11 @@ def test_a_step_is_that_of_trls_trainer_however_it_is_split(flags_for, model_of,
     # TRL logs an SFT term that has no weight as 0.
     names = [name for name, value in metrics.items() if "logits" not in name and (value or name != "nll_loss")]
 
-    assert ours.engine.route.path == path and len(names) >= 6
-    whole = tiny.roomy(ours.engine.plan)
+    assert ours.forward.route.path == path and len(names) >= 6
+    whole = tiny.roomy(ours.forward.plan)
     for capacity, counts in ((whole.capacity, [1]), (160, range(2, COUNT)), (1, [COUNT])):
-        ours.engine.use(dataclasses.replace(whole, capacity=capacity))
-        assert len(ours.engine.split(fetch(ours.train_dataset, range(COUNT)))) in counts
+        ours.forward.use(dataclasses.replace(whole, capacity=capacity))
+        assert len(ours.forward.step(fetch(ours.train_dataset, range(COUNT))).batches) in counts
         tiny.assert_same_step(tiny.step_of(ours, COUNT), wanted)
         for name in names:
             assert ours._metrics["train"][name][-1] == pytest.approx(metrics[name], rel=1e-3, abs=1e-5), name
@@ -91,7 +92,7 @@ def test_orpo_scores_the_prompt_and_still_computes_it_once(flags_for):
     ours = tiny.trainer_of(dpo, **flags_for(dpo, loss_type="orpo", method="lora"))
     rows = fetch(ours.train_dataset, [0])
 
-    assert packed_length(ours.engine.as_computed(rows)) == packed_length(rows) < rows[0].length - 10
+    assert packed_length(ours.forward.step(rows).rows) == packed_length(rows) < rows[0].length - 10
 
 
 def test_orpo_stays_finite_for_an_answer_that_is_certain():
@@ -140,7 +141,7 @@ def test_the_plan_keeps_no_copy_of_the_adapter(flags_for):
     def weights(loss):
         config = cli.parse(dpo.Config, tiny.argv(**flags_for(dpo, loss_type=loss)))
         model, objective = trainable_skeleton(config, reward=False), objectives.named("dpo", config)
-        way = route.choose(model, config, objective)
+        way = route.choose(model, route.ForwardSettings.of(config, objective))
         adapter = 4 * sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
         return memory.needs(model, config, objective, way, torch.float32, [rows], 1)[0].weights, adapter
 

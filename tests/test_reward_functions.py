@@ -16,8 +16,8 @@ from fa2_recipes import eval as evaluate
 from fa2_recipes.errors import GuardError, InputError, Stopped
 from fa2_recipes.evaluation import grading, metrics
 from fa2_recipes.evaluation.metrics import functions
-from fa2_recipes.inference import generation
-from fa2_recipes.inference.generation import Answer
+from fa2_recipes.generation.text import Answer
+from fa2_recipes.objectives import rollouts
 
 ASKED = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "the cat"}]
 THOUGHT, CUT = "<think>\nred?\n</think>\n\nblue", "<think>\nred, or"
@@ -177,7 +177,7 @@ def test_a_run_shows_its_plan_its_steps_and_its_samples(train_with, capsys, monk
 
 
 def test_a_signal_ends_the_sampling_and_an_edited_reward_is_marked(train_with, monkeypatch, capfd, tmp_path):
-    real, answered = generation.generate, []
+    real, answered = rollouts.generate, []
 
     def generate(*args, **kwargs):
         if answered:
@@ -187,7 +187,7 @@ def test_a_signal_ends_the_sampling_and_an_edited_reward_is_marked(train_with, m
         return answered[-1]
 
     with monkeypatch.context() as patch, pytest.raises(Stopped, match="stopped after step 1"):
-        patch.setattr(generation, "generate", generate)
+        patch.setattr(rollouts, "generate", generate)
         train_with(VARIED)
     assert len(answered) == 1
 

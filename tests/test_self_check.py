@@ -57,7 +57,7 @@ def test_a_wrong_description_is_caught(flags_for, model_of, monkeypatch, capsys,
     monkeypatch.setattr(families, "of", lambda config: spoil(right(config)))
     trainer = tiny.trainer_of(sft, **flags_for(sft, model=model_of(family, **changes), precision=precision))
 
-    assert trainer.engine.route.path == "packed"
+    assert trainer.forward.route.path == "packed"
     assert FAILED in capsys.readouterr().err
 
 
@@ -71,16 +71,16 @@ def test_one_lucky_measurement_of_rounding_does_not_fail_a_sound_path(flags_for,
     monkeypatch.setattr(exposing, "rounded_again", rounded_again)
     monkeypatch.setitem(selfcheck._FLOOR, 2, 0.0)
 
-    assert tiny.trainer_of(sft, **flags_for(sft, precision="bf16")).engine.route.path == "fused"
+    assert tiny.trainer_of(sft, **flags_for(sft, precision="bf16")).forward.route.path == "fused"
     assert len(calls) == 2
 
 
 def test_the_windows_and_the_adapter_are_as_before_afterwards(flags_for, model_of):
     trainer = tiny.trainer_of(sft, **flags_for(sft, model=model_of("mistral", sliding_window=400)))
 
-    assert trainer.engine.base.config.sliding_window == 400
-    assert {layer.blocks[0].options.window for layer in trainer.engine.fused.layers} == {400}
-    assert trainer.engine.fused.adapter_is_blank()
+    assert trainer.forward.base.config.sliding_window == 400
+    assert {layer.blocks[0].options.window for layer in trainer.forward.fused.layers} == {400}
+    assert trainer.forward.fused.adapter_is_blank()
     assert all(weight.grad is None for weight in trainer.model.parameters())
 
 
@@ -105,7 +105,7 @@ def test_a_kernel_that_is_a_tenth_off_is_caught(flags_for, monkeypatch, capsys, 
 
     monkeypatch.setattr(module, name, wrong)
 
-    assert tiny.trainer_of(sft, **flags_for(sft, **flags)).engine.route.path == "packed"
+    assert tiny.trainer_of(sft, **flags_for(sft, **flags)).forward.route.path == "packed"
     assert FAILED in capsys.readouterr().err
 
 
@@ -119,7 +119,7 @@ def test_a_wrong_gradient_in_a_few_rows_of_a_large_table_is_caught(flags_for, mo
     monkeypatch.setattr(Block, "backward", wrong)
     flags = flags_for(sft, model=model_of("llama", vocab_size=50_000), lora_modules_to_save=["embed_tokens"])
 
-    assert tiny.trainer_of(sft, **flags).engine.route.path == "packed"
+    assert tiny.trainer_of(sft, **flags).forward.route.path == "packed"
     assert "embed_tokens.modules_to_save.weight are off by 10.0%" in " ".join(capsys.readouterr().err.split())
 
 
@@ -139,10 +139,10 @@ def test_wrong_attention_kernels_are_left_out_alone(flags_for, monkeypatch, caps
     monkeypatch.setattr(attending, "choose", lambda is_free, *_: attending.Kernels("eager", own_backward=is_free))
     monkeypatch.setattr(attending, "attend_with_logsumexp", tiny.attend_with_logsumexp)
     monkeypatch.setattr(attention_backward, "kernel", lambda *arguments: (sound(*arguments), arguments[-1].neg_()))
-    engine = tiny.trainer_of(sft, **flags_for(sft)).engine
+    forward = tiny.trainer_of(sft, **flags_for(sft)).forward
 
     assert "attention in Triton failed its self-check, as its gradients" in capsys.readouterr().err
-    assert engine.route.path == "fused" and engine.fused.attention_kernels() == {64: attending.Kernels("eager")}
+    assert forward.route.path == "fused" and forward.fused.attention_kernels() == {64: attending.Kernels("eager")}
 
 
 def test_the_pass_without_the_adapter_is_checked(flags_for, monkeypatch, capsys):
@@ -151,5 +151,5 @@ def test_the_pass_without_the_adapter_is_checked(flags_for, monkeypatch, capsys)
         FusedModel, "score_tokens", lambda self, hidden, *rest: sound(self, hidden * (1 + self._adapted) / 2, *rest)
     )
 
-    assert tiny.trainer_of(dpo, **flags_for(dpo)).engine.route.path == "packed"
+    assert tiny.trainer_of(dpo, **flags_for(dpo)).forward.route.path == "packed"
     assert FAILED in capsys.readouterr().err

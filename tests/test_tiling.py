@@ -9,8 +9,8 @@ from test_memory import rows_of_length
 from transformers import AutoConfig
 
 from fa2_recipes import dpo, hardware, objectives, sft
-from fa2_recipes.batching.rows import Row
 from fa2_recipes.batching.splitting import MicroBatch
+from fa2_recipes.batching.steps import row_of
 from fa2_recipes.errors import InputError
 from fa2_recipes.execution import memory, route
 from fa2_recipes.execution.footprint import TILES, Saving
@@ -47,10 +47,10 @@ def test_tiled_and_whole_agree(flags_for, model_of, monkeypatch, recipe, family,
     tiny.wake(trainer.model)
     whole = tiny.step_of(trainer)
     take_tiles(monkeypatch)
-    trainer.engine.fused.cache(0)
+    trainer.forward.fused.cache(0)
     tiled = tiny.step_of(trainer)
 
-    assert trainer.engine.fused.tiles == TILES
+    assert trainer.forward.fused.tiles == TILES
     if precision == "fp32":
         tiny.assert_same_step(tiled, whole)
     assert tiny.distance(tiled[1], whole[1]) < 0.03
@@ -77,7 +77,7 @@ def test_each_tile_has_dropout_masks_of_its_own_in_both_passes(flags_for, monkey
     trainer = tiny.trainer_of(sft, **flags_for(sft, lora_dropout=0.3))
     tiny.wake(trainer.model)
     take_tiles(monkeypatch)
-    trainer.engine.fused.seed, made, masks = 5, [], Projection.masks
+    trainer.forward.fused.seed, made, masks = 5, [], Projection.masks
     monkeypatch.setattr(Projection, "masks", lambda *args: made.append(masks(*args)) or made[-1])
     grads = {name: grad for name, grad in tiny.step_of(trainer)[1].items() if ".mlp." in name}
     assert len(set(made)) == 2 * (2 + 2 * TILES)
@@ -91,15 +91,15 @@ def test_each_tile_has_dropout_masks_of_its_own_in_both_passes(flags_for, monkey
 
 
 def test_tiles_save_what_the_plan_counts(flags_for, model_of):
-    engine = tiny.trainer_of(sft, **flags_for(sft, model=model_of("llama", intermediate_size=2048))).engine
-    batch = MicroBatch([Row({"input_ids": [first] * 65, "labels": [first] * 65}) for first in range(3, 19)])
-    engine.recompute(2, 2, offload=False)
+    forward = tiny.trainer_of(sft, **flags_for(sft, model=model_of("llama", intermediate_size=2048))).forward
+    batch = MicroBatch([row_of({"input_ids": [first] * 65, "labels": [first] * 65}) for first in range(3, 19)])
+    forward.recompute(2, 2, offload=False)
     peaks = []
-    for engine.fused.tiles in (1, TILES):
-        with engine.running(), Allocations() as allocations:
-            engine.scores(engine.model, batch)["log_probs"].sum().backward()
+    for forward.fused.tiles in (1, TILES):
+        with forward.running(), Allocations() as allocations:
+            forward.scores(forward.model, batch)["log_probs"].sum().backward()
         peaks.append(allocations.peak)
-    counted = engine.footprint.need(1024, Saving(2)) - engine.footprint.need(1024, Saving(2, tiles=TILES))
+    counted = forward.footprint.need(1024, Saving(2)) - forward.footprint.need(1024, Saving(2, tiles=TILES))
 
     assert peaks[0] - peaks[1] >= counted > 0 and peaks[1] < peaks[0] / 4
 
@@ -108,9 +108,9 @@ def test_a_run_in_little_memory_takes_tiles_and_says_so(flags_for, train, model_
     monkeypatch.setattr(memory, "_LEAST_TILED", 0)
     monkeypatch.setattr(memory, "_CAPACITIES", (16,))
     flags = dict(model=model_of("llama", intermediate_size=2048), max_steps=1)
-    engine = tiny.trainer_of(sft, **flags_for(sft, **flags)).engine
+    forward = tiny.trainer_of(sft, **flags_for(sft, **flags)).forward
     tiled = train(
-        sft, "tiled", max_memory=f"{memory.least(engine.footprint, engine.workload) / 2**20 + 0.01}MiB", **flags
+        sft, "tiled", max_memory=f"{memory.least(forward.footprint, forward.workload) / 2**20 + 0.01}MiB", **flags
     )
     whole = train(sft, "whole", **flags)
 
@@ -129,7 +129,7 @@ def llama_8b(tmp_path_factory):
     )
     config = sft.Config(model=str(folder))
     model = trainable_skeleton(config)
-    way = route.choose(model, config, objective)
+    way = route.choose(model, route.ForwardSettings.of(config, objective))
     return lambda length: memory.needs(model, config, objective, way, torch.bfloat16, [rows_of_length(length, 2)], 1)
 
 
@@ -158,9 +158,11 @@ def test_too_little_memory_on_the_host_is_refused_before_the_weights_load(
     flags_for, train, model_of, monkeypatch, capsys
 ):
     flags = dict(model=model_of("llama", num_hidden_layers=4))
-    engine = tiny.trainer_of(sft, **flags_for(sft, **flags)).engine
+    forward = tiny.trainer_of(sft, **flags_for(sft, **flags)).forward
     monkeypatch.setattr(hardware, "offload_memory", lambda: 1000)
     capsys.readouterr()
     with pytest.raises(InputError, match="to the host"):
-        train(sft, "small", max_memory=f"{memory.least(engine.footprint, engine.workload) / 2**20 + 0.01}MiB", **flags)
+        train(
+            sft, "small", max_memory=f"{memory.least(forward.footprint, forward.workload) / 2**20 + 0.01}MiB", **flags
+        )
     assert "weights train" not in capsys.readouterr().err

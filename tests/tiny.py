@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from fa2_recipes import cli, records
 from fa2_recipes.attention.backends import attend_gathered
-from fa2_recipes.batching.rows import fetch
+from fa2_recipes.batching.steps import fetch
 from fa2_recipes.runs import Run
 
 CHATML = (
@@ -239,9 +239,9 @@ def attend_with_logsumexp(backend, query, key, value, layout, options):
 
 def leave_to_stock(trainer):
     """From here on the trainer runs the stock modules on padded rows."""
-    while trainer.engine.packed:
-        trainer.engine.step_down("for the comparison")
-    trainer.engine.use(trainer.engine.plan)
+    while trainer.forward.packed:
+        trainer.forward.step_down("for the comparison")
+    trainer.forward.use(trainer.forward.plan)
     return trainer
 
 
@@ -251,7 +251,7 @@ def stock_step_of(trainer, count=6):
 
 def without_stock_dropout(trainer):
     """Turns off the dropout of adapters outside the fused blocks, whose masks a second pass could not repeat."""
-    fused = {member.dropout for projection, _ in trainer.engine.fused.projections() for member in projection.members}
+    fused = {member.dropout for projection, _ in trainer.forward.fused.projections() for member in projection.members}
     for name, module in trainer.model.named_modules():
         if name.endswith("lora_dropout.default") and module not in fused:
             module.p = 0.0

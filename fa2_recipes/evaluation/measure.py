@@ -13,7 +13,8 @@ from fa2_recipes.evaluation.figures.scorer import Figures, Scorer
 from fa2_recipes.evaluation.grading import Graded, Grader
 from fa2_recipes.evaluation.held_out import Rows
 from fa2_recipes.evaluation.metrics.metric import Metric
-from fa2_recipes.inference.generation import Answer, generate, positions
+from fa2_recipes.execution.forward import Forward
+from fa2_recipes.generation.text import Answer, positions
 from fa2_recipes.inference.variants import BASE, START, TUNED, Variants
 
 
@@ -36,19 +37,23 @@ def evaluate(
     parts = []
     for side in sides:
         rows = list(compress(held.rows, (trained == side for trained in held.trained_rows)))
-        scorer = scorer_of(run.task, free_loss)(rows, tokenizer.pad_token_id, run.flags, free_loss)
+        scorer = scorer_of(run.task, free_loss)(rows, run.flags, free_loss)
         parts.append(_Part(scorer, grader, [held.trained_questions[at] == side for at in asked]))
 
     graded: dict[str, Graded] = {}
-    for name in [BASE, START, TUNED] if variants.find_start() else [BASE, TUNED]:
-        with variants.use(name) as model:
+    names = [BASE, START, TUNED] if variants.find_start() else [BASE, TUNED]
+    for name in names:
+        with variants.use(name) as forward:
             for part in parts:
-                part.measure(name, model)
-            with meter.showing(name, len(grader.prompts)) as show:
-                written = generate(model, tokenizer, grader.prompts, limit, progress=show) if asked else []
-        graded[name] = grader.grade(written) if asked else []
+                part.measure(name, forward)
+    with meter.showing("answering", len(names) * len(grader.prompts)) as show:
+        written = variants.generate(names, grader.prompts, limit, progress=show) if asked else {}
+    for name in names:
+        graded[name] = grader.grade(written[name]) if asked else []
         for part in parts:
-            part.add_answers(name, graded[name], dict(zip(map(tuple, grader.prompts), written, strict=True)))
+            part.add_answers(
+                name, graded[name], dict(zip(map(tuple, grader.prompts), written.get(name, ()), strict=True))
+            )
     for metric in metrics:
         if left_out := sum(one["scores"][metric.name] is None for one in graded[TUNED]):
             reason = f"their references do not hold {metric.needs}" if metric.needs else "it gave None"
@@ -92,8 +97,8 @@ class _Part:
         self._figures: dict[str, Figures] = {}
         self._graded: dict[str, Graded] = {}
 
-    def measure(self, name: str, model: Any) -> None:
-        self._figures[name] = self._scorer.measure(name, model)
+    def measure(self, name: str, forward: Forward) -> None:
+        self._figures[name] = self._scorer.measure(name, forward)
 
     def add_answers(self, name: str, graded: Graded, by_prompt: dict[tuple[int, ...], Answer]) -> None:
         self._graded[name] = list(compress(graded, self._own))

@@ -5,11 +5,13 @@ from typing import Any
 
 from fa2_recipes import data as rendering
 from fa2_recipes import meter
+from fa2_recipes.batching.sequences import Row, TokenSequence
 from fa2_recipes.config.model import require
 from fa2_recipes.config.opening import check_generation
-from fa2_recipes.data.tokens import IGNORED
 from fa2_recipes.evaluation import held_out, measure, metrics
-from fa2_recipes.inference import generation, scoring
+from fa2_recipes.evaluation.figures.scorer import totals
+from fa2_recipes.generation.requests import Sampling
+from fa2_recipes.generation.text import positions
 from fa2_recipes.inference.variants import BASE, TUNED, Variants
 
 Prompt = str | Sequence[Mapping[str, Any]]
@@ -46,8 +48,9 @@ class TrainedModel:
         ids = [rendering.prompt_ids(self.tokenizer, chat, tools) for chat in chats]
         self._check_lengths(ids, room=1)
         name = BASE if base else TUNED
-        with self._variants.use(name) as model, meter.showing(name, len(ids)) as progress:
-            answers = generation.generate(model, self.tokenizer, ids, max_new_tokens, temperature, progress=progress)
+        with meter.showing(name, len(ids)) as show:
+            sampling = Sampling(temperature=temperature)
+            answers = self._variants.generate([name], ids, max_new_tokens, sampling, progress=show)[name]
         return answers[0].text if is_one else [answer.text for answer in answers]
 
     def score(self, prompts: Prompt | Iterable[Prompt], answers: str | Iterable[str], *, base: bool = False) -> Any:
@@ -58,14 +61,9 @@ class TrainedModel:
         fix = "Give one answer for each prompt, or one prompt for all answers."
         require(len(chats) == len(texts), f"There are {len(chats):,} prompts and {len(texts):,} answers.", fix)
         parts = [rendering.answer_ids(self.tokenizer, chat, text) for chat, text in zip(chats, texts, strict=True)]
-        sequences, pad = [prompt + answer for prompt, answer in parts], self.tokenizer.pad_token_id
-        self._check_lengths(sequences, room=0)
-        with self._variants.use(BASE if base else TUNED) as model:
-            if self._variants.run.is_reward_model:
-                scores = scoring.rewards(model, sequences, pad)
-            else:
-                labels = [[IGNORED] * len(prompt) + answer for prompt, answer in parts]
-                scores = scoring.log_probs(model, sequences, labels, pad)
+        self._check_lengths([prompt + answer for prompt, answer in parts], room=0)
+        with self._variants.use(BASE if base else TUNED) as forward:
+            scores = totals(forward, [Row([TokenSequence.of(prompt, answer)]) for prompt, answer in parts])
         return scores[0] if is_one and isinstance(answers, str) else scores
 
     def evaluate(
@@ -94,7 +92,7 @@ class TrainedModel:
         return measure.evaluate(self._variants, rows, chosen, 0, max_new_tokens)
 
     def _check_lengths(self, sequences: list[list[int]], room: int) -> None:
-        limit = generation.positions(self.model)
+        limit = positions(self.model)
         for at, ids in enumerate(sequences):
             cause = f"Chat {at} has {len(ids):,} tokens, and the model {limit:,} positions."
             require(len(ids) + room <= limit, cause, "Shorten it.")

@@ -8,7 +8,7 @@ from fa2_recipes import console, data
 from fa2_recipes.evaluation import kept
 from fa2_recipes.export.drift import in_fp32
 from fa2_recipes.export.llama_cpp import CONTEXT
-from fa2_recipes.inference.generation import generate, positions
+from fa2_recipes.generation.text import positions
 from fa2_recipes.inference.variants import TUNED, Variants
 
 ENOUGH = 0.9
@@ -53,8 +53,8 @@ def greedy(variants: Variants, asked: list[Chat]) -> list[str]:
     """The tuned model's answers, computed in fp32."""
     if not asked:
         return []
-    with variants.use(TUNED) as model, in_fp32(model):
-        return [answer.text for answer in generate(model, variants.tokenizer, [chat.prompt for chat in asked], TOKENS)]
+    with in_fp32(variants.model):
+        return [answer.text for answer in variants.generate([TUNED], [chat.prompt for chat in asked], TOKENS)[TUNED]]
 
 
 def report(who: str, asked: list[Chat], theirs: Sequence[str | None], trained: list[str]) -> float:

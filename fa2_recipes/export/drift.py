@@ -14,9 +14,11 @@ from transformers import AutoConfig, AutoTokenizer
 
 from fa2_recipes import console, data, hardware
 from fa2_recipes.attention.interface import without_misleading_warnings
+from fa2_recipes.batching.sequences import Row, TokenSequence
 from fa2_recipes.errors import GuardError
-from fa2_recipes.inference.generation import positions
-from fa2_recipes.inference.scoring import forward
+from fa2_recipes.execution.forward import Forward
+from fa2_recipes.execution.route import ForwardSettings
+from fa2_recipes.generation.text import positions
 from fa2_recipes.inference.variants import BASE, START, TUNED, Variants
 from fa2_recipes.models import classes, towers
 from fa2_recipes.models.weights import usual_attention
@@ -45,20 +47,19 @@ class Probe:
 
     def __init__(self, variants: Variants) -> None:
         self._run, tokenizer = variants.run, variants.tokenizer
-        self._pad, self._attention = tokenizer.pad_token_id, usual_attention(variants.model.config)
-        self._sequences, self._starts = [], []
+        self._attention = usual_attention(variants.model.config)
+        self._rows = []
         for question, answer in _PROBES:
             prompt, said = data.answer_ids(tokenizer, [{"role": "user", "content": question}], answer)
-            ids = prompt + said
-            cut = max(len(ids) - positions(variants.model), 0)
-            self._sequences.append(ids[cut:])
-            self._starts.append(max(len(prompt) - 1 - cut, 0))
-        with variants.use(TUNED) as model, _largest_outputs(model) as peaks:
+            ids = (prompt + said)[-positions(variants.model) :]
+            start = max(len(ids) - len(said), 1)
+            self._rows.append(Row([TokenSequence.of(ids[:start], ids[start:])]))
+        with variants.loaded(TUNED) as model, _largest_outputs(model) as peaks:
             self._outputs = {TUNED: self._output(model)}
         self.fits_fp16 = max(peaks) < _MOST_IN_FP16
         """Whether the tuned model's activations stay well within the range of fp16."""
         for name in [BASE, START] if variants.find_start() else [BASE]:
-            with variants.use(name) as model:
+            with variants.loaded(name) as model:
                 self._outputs[name] = self._output(model)
 
     def effects(self) -> dict[str, float]:
@@ -87,13 +88,11 @@ class Probe:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
         chats = [[{"role": "user", "content": one}, {"role": "assistant", "content": other}] for one, other in _PROBES]
         served = [ids[-positions(model) :] for ids in tokenizer.apply_chat_template(chats, return_dict=False)]
-        with torch.no_grad(), in_fp32(model):
-            return self._distance(forward(model, served, self._pad).cpu())
+        return self._distance(self._output(model, [Row([TokenSequence.of(ids[:1], ids[1:])]) for ids in served]))
 
     def distance_to(self, model: nn.Module) -> float:
         """The distance of the tuned model from `model`."""
-        with torch.no_grad():
-            return self._distance(self._output(model))
+        return self._distance(self._output(model))
 
     def report(self, change: str, drift: float) -> bool:
         """Prints the effects, and the `drift` that `change` caused. Returns whether that is small beside them."""
@@ -111,14 +110,15 @@ class Probe:
         console.say("drift", f"{change} moved {'it' if reward else 'them'} by {shown(drift)}{share}")
         return drift <= _MUCH * effect
 
-    def _output(self, model: nn.Module) -> Tensor:
+    def _output(self, model: nn.Module, rows: list[Row] | None = None) -> Tensor:
         """The rewards, or else the next token's probabilities at each position of the answers."""
-        with in_fp32(model):
-            logits = forward(model, self._sequences, self._pad).cpu()
-        if self._run.is_reward_model:
-            return logits
-        spans = zip(logits, self._starts, self._sequences, strict=True)
-        return torch.cat([row[start : len(ids) - 1] for row, start, ids in spans]).softmax(-1)
+        is_score = self._run.is_reward_model
+        # The stock modules compute, since a server has no others.
+        forward = Forward(model, torch.float32, ForwardSettings(head="score" if is_score else "tokens", fast=False))
+        with torch.no_grad(), in_fp32(model):
+            found = (forward.log_probs if is_score else forward.stock_logits)(rows or self._rows)
+        values = torch.cat([one.cpu() for (one,) in found])
+        return values[:, None] if is_score else values.softmax(-1)
 
     def _distance(self, output: Tensor) -> float:
         """The mean change of a reward, or the mean share of the probability that went to other tokens."""

@@ -17,7 +17,7 @@ from fa2_recipes.data.tokens import added, variables
 from fa2_recipes.errors import GuardError
 from fa2_recipes.export import answers, merging, modelfile, standard_model
 from fa2_recipes.export.llama_cpp import INSTALL, LlamaCpp
-from fa2_recipes.inference.generation import Answer, positions, stop_ids
+from fa2_recipes.generation.text import Answer, positions, stop_ids
 from fa2_recipes.inference.saved import SavedModel
 from fa2_recipes.inference.variants import Variants
 

@@ -21,7 +21,7 @@ from transformers.pytorch_utils import Conv1D
 
 from fa2_recipes.data.tokens import scored
 from fa2_recipes.errors import InputError
-from fa2_recipes.inference.generation import stop_ids
+from fa2_recipes.generation.text import stop_ids
 from fa2_recipes.inference.saved import SavedModel
 from fa2_recipes.inference.variants import Variants
 from fa2_recipes.models import classes, experts, four_bit_experts, portable, stored_forms, towers

@@ -2,7 +2,8 @@
 
 from fa2_recipes import console, data
 from fa2_recipes.errors import InputError
-from fa2_recipes.inference.generation import generate, positions
+from fa2_recipes.generation.requests import Sampling
+from fa2_recipes.generation.text import positions
 from fa2_recipes.inference.variants import Variants
 
 
@@ -17,11 +18,13 @@ class Conversation:
         """Prints the answer to `text` on standard output as it is generated."""
         question = {"role": "user", "content": text}
         prompt = self._prompt(question, max_new_tokens)
-        with self._variants.use(self.name) as model:
-            try:
-                (answer,) = generate(model, self._variants.tokenizer, [prompt], max_new_tokens, temperature, _show)
-            finally:
-                print(flush=True)
+        try:
+            sampling = Sampling(temperature=temperature)
+            (answer,) = self._variants.generate([self.name], [prompt], max_new_tokens, sampling, stream=_show)[
+                self.name
+            ]
+        finally:
+            print(flush=True)
         if not answer.ended:
             console.say("cut off", f"after {len(answer.ids)} tokens; --max_new_tokens sets the limit", "dim")
         # Templates, like the training data, have no place for an empty answer.

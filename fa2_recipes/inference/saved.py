@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from fa2_recipes import adapter_files, console, hub, identity, records, remote_code
 from fa2_recipes.config import DataConfig
+from fa2_recipes.config.data import is_jinja
 from fa2_recipes.config.model import ModelConfig, require
 from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.config.recipes import RECIPES
@@ -113,7 +114,7 @@ class SavedModel:
             flags |= {"adapter": str(self.folder), "chat_template": None}
         elif not self.needs_base:
             flags |= {"model": str(self.folder), "revision": None, "chat_template": None}
-        elif flags.get("chat_template"):
+        elif flags.get("chat_template") and not is_jinja(flags["chat_template"]):
             # A checkpoint of all weights has no tokenizer, so that is made again as training made it.
             flags["chat_template"] = self.locate(flags["chat_template"])
         config = DataConfig(**flags | changes)

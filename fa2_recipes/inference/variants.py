@@ -1,8 +1,8 @@
 """A run's model as it was trained, and the models to compare it with."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,8 +13,10 @@ from fa2_recipes import console, data, hardware, hub, precision, records
 from fa2_recipes.config.model import ModelConfig
 from fa2_recipes.data.tokens import special
 from fa2_recipes.errors import InputError
-from fa2_recipes.inference.generation import predicting
-from fa2_recipes.inference.plain_layers import adding_before_rounding
+from fa2_recipes.execution.forward import Forward
+from fa2_recipes.execution.route import ForwardSettings
+from fa2_recipes.generation import text
+from fa2_recipes.generation.engine import Engine
 from fa2_recipes.inference.saved import SavedModel
 from fa2_recipes.models import adapter_names, adapter_weights, adapters, classes, vocabulary, weights
 from fa2_recipes.models.stored_adapter import StoredAdapter
@@ -56,6 +58,7 @@ class Variants:
         hardware.warn_of_unusable_gpu()
         hardware.avoid_fragmentation()
         self._start: str | None = None
+        self._engines: dict[Any, Engine] = {}
         self._whole_base: PreTrainedModel | None = None
         self._adapter: StoredAdapter | None = None
         if not run.needs_base:
@@ -87,14 +90,56 @@ class Variants:
         return True
 
     @contextmanager
-    def use(self, name: str) -> Iterator[Any]:
-        """Yields one of the three, without gradients and under the autocast of training."""
+    def use(self, name: str) -> Iterator[Forward]:
+        """Yields the forward pass of one of the three, without gradients."""
+        is_switched = name == BASE and self._shares_base
+        with (
+            self._engine(TUNED if is_switched else name) as engine,
+            engine.forward.without_adapter() if is_switched else nullcontext(),
+        ):
+            yield engine.forward
+
+    def generate(
+        self, names: Sequence[str], prompts: Sequence[list[int]], limit: int, *args: Any, **options: Any
+    ) -> dict[str, list[text.Answer]]:
+        """The answers of each of the models that `names` has. The other arguments are those of `text.generate`.
+
+        Where only the adapter tells `base` from `tuned`, both answer in one batch.
+        """
+        batches: dict[str, list[str]] = {}
+        for name in names:
+            batches.setdefault(TUNED if name == BASE and self._shares_base else name, []).append(name)
+        found: dict[str, list[text.Answer]] = {}
+        show, later = options.pop("progress", lambda _: None), len(names) * len(prompts)
+        for own, some in batches.items():
+            adapted, later = [name == own for name in some for _ in prompts], later - len(some) * len(prompts)
+            with self._engine(own) as engine:
+                if self._dtype:
+                    engine.forward.keep_dense()
+                options |= {"adapted": adapted, "progress": lambda left, later=later: show(left + later)}
+                answers = text.generate(engine, self.tokenizer, [*prompts] * len(some), limit, *args, **options)
+            found |= {name: answers[at * len(prompts) : (at + 1) * len(prompts)] for at, name in enumerate(some)}
+        return found
+
+    @property
+    def _shares_base(self) -> bool:
+        return self._adapter is not None and not self._adapter.changes_base
+
+    @contextmanager
+    def _engine(self, name: str) -> Iterator[Engine]:
+        with self.loaded(name) as model:
+            if model not in self._engines:
+                settings = ForwardSettings(head="score" if self.run.is_reward_model else "tokens")
+                forward = Forward(model, self._dtype or torch.float32, settings)
+                self._engines[model] = Engine(forward, replays=self._dtype is not None)
+            with self._engines[model].forward.adding_before_rounding():
+                yield self._engines[model]
+
+    @contextmanager
+    def loaded(self, name: str) -> Iterator[Any]:
+        """Yields the stock model of one of the three, without gradients."""
         try:
-            with (
-                self._switch(name) as model,
-                predicting(model, self._dtype),
-                adding_before_rounding(model, self._dtype),
-            ):
+            with self._switch(name) as model, torch.no_grad():
                 yield model
         except torch.OutOfMemoryError as error:
             fix = "Free the GPU, give shorter texts, or run on the CPU with CUDA_VISIBLE_DEVICES= before the command."
@@ -110,7 +155,7 @@ class Variants:
                 yield self.model
             finally:
                 adapter_weights.restore(self.model, self._adapter.tensors)
-        elif not self._adapter or self._adapter.changes_base:
+        elif not self._shares_base:
             if self._whole_base is None:
                 if not self.run.needs_base:
                     self.run.check_base()

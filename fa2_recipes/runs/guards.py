@@ -61,7 +61,7 @@ class FiniteGuard(TrainerCallback):
             fault = f"the gradients have overflowed in {self._skips} steps in a row"
         else:
             return
-        rows = sorted((row.fields for row in outcome.rows), key=lambda row: (row["source"], row["line"]))
+        rows = [origin._asdict() for origin in sorted(row.origin for row in outcome.rows)]
         other = "--precision bf16 or fp32" if args.fp16 else "a lower --learning_rate"
         raise GuardError(
             f"At step {state.global_step + 1} {fault}. The weights were not touched, and the checkpoints are kept. "

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from fa2_recipes import console
-from fa2_recipes.batching.rows import Row
+from fa2_recipes.batching.sequences import Row
 from fa2_recipes.config.model import require
 from fa2_recipes.data import Prepared, Question
 from fa2_recipes.errors import InputError
 from fa2_recipes.evaluation import grading, metrics
 from fa2_recipes.evaluation.metrics import functions
 from fa2_recipes.evaluation.metrics.metric import Attempt
-from fa2_recipes.inference.generation import Answer
+from fa2_recipes.generation.text import Answer
 from fa2_recipes.objectives.rollouts import Rewards, Verdict
 
 _warn_once = functools.cache(console.warn)
@@ -31,7 +31,7 @@ class RowRewards(Rewards):
         self._check_references(_References(rows))
 
     def question(self, row: Row) -> Question:
-        return self._question(source=row.fields["source"], record=row.fields["record"])
+        return self._question(source=row.origin.source, record=row.origin.record)
 
     def reads(self, column: str) -> bool:
         """Whether a reward can ask for the column of this name."""

@@ -19,7 +19,6 @@ from transformers import PrinterCallback
 from transformers.utils import logging as transformers_logging
 
 from fa2_recipes import console, hardware, hub, objectives, processes, records, reporting
-from fa2_recipes.batching import stand_ins
 from fa2_recipes.config import TrainConfig, groups
 from fa2_recipes.data import Prepared
 from fa2_recipes.data.shapes import SHAPES
@@ -156,7 +155,7 @@ class Run:
         self._record["results"] |= {
             "precision": "bf16" if trainer.args.bf16 else "fp16" if trainer.args.fp16 else "fp32",
             "objective": trainer.objective.name,
-            "execution": trainer.engine.record(),
+            "execution": trainer.forward.record(),
             "startup_seconds": time.perf_counter() - began,
         }
         self._record["results"].pop("error", None)
@@ -183,13 +182,13 @@ class Run:
         checkpointing = Checkpointing(trainer, self._signals, evaluated)
         for callback in (*callbacks, checkpointing):
             trainer.add_callback(callback)
-        _align_special_tokens(trainer.engine.base, self._rows)
+        _align_special_tokens(trainer.forward.base, self._rows)
         try:
             with self._evaluations.during(trainer, self._record["results"]), checkpointing.watching():
                 trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
         finally:
             reporter.close()
-            self._record["results"]["execution"] = trainer.engine.record()
+            self._record["results"]["execution"] = trainer.forward.record()
 
     def save(self, trainer: Any) -> None:
         """Puts the trained weights and the tokenizer in the folder, and marks the run as finished."""
@@ -244,7 +243,7 @@ class Run:
         like = next((name for name, shape in SHAPES.items() if set(shape.ids) <= set(columns)), "dpo")
         datasets = [rows for rows in (self._rows.train, self._rows.eval) if rows is not None]
         objective = objectives.named(task if task in objectives.NAMES else like, self._config)
-        preflight.check_memory(self._config, objective, stand_ins.of(datasets, objective, self._config.batch_size))
+        preflight.check_memory(self._config, objective, datasets)
 
     def _on_first(self, action: Any) -> None:
         def write() -> None:

@@ -10,8 +10,8 @@ from typing import Any
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 from fa2_recipes import console, processes, records
-from fa2_recipes.batching.rows import CHAT, Row
 from fa2_recipes.errors import GuardError
+from fa2_recipes.objectives.rollouts import AnsweredRow
 from fa2_recipes.reporting import groups, scores
 from fa2_recipes.runs import storage
 
@@ -68,8 +68,8 @@ class Sampled(TrainerCallback):
             return
         raise GuardError(f"The run trained nothing: {cause}.", f"{fix} Then start anew, with --overwrite.")
 
-    def _most_varied(self, rows: list[Row]) -> dict[str, Any]:
-        found = [list(group) for _, group in itertools.groupby(rows, key=lambda row: row.fields[CHAT])]
+    def _most_varied(self, rows: list[AnsweredRow]) -> dict[str, Any]:
+        found = [list(group) for _, group in itertools.groupby(rows, key=lambda row: row.group)]
         group = max(found, key=lambda group: pstdev([r for row in group if (r := _reward(row)) is not None] or [0]))
         question = self._trainer.rewards.question(group[0])
         return {
@@ -79,21 +79,21 @@ class Sampled(TrainerCallback):
             "answers": [self._answer(row) for row in group],
         }
 
-    def _answer(self, row: Row) -> dict[str, Any]:
-        rollout = row.fields["rollout"]
+    def _answer(self, row: AnsweredRow) -> dict[str, Any]:
+        rollout = row.rollout
         return {
             "text": rollout.answer.text,
             "ended": rollout.answer.ended,
-            "tokens": len(rollout.ids),
+            "tokens": len(rollout.answer.drawn),
             "reward": _reward(row),
             "rewards": dict(zip(self._trainer.rewards.names, rollout.verdict.scores, strict=True)),
-            "advantage": row.fields["advantage"],
+            "advantage": row.values["advantage"],
             "extra": rollout.verdict.extras,
         }
 
 
-def _reward(row: Row) -> float | None:
-    return None if math.isnan(row.fields["reward"]) else row.fields["reward"]
+def _reward(row: AnsweredRow) -> float | None:
+    return None if math.isnan(row.values["reward"]) else row.values["reward"]
 
 
 def _show(group: dict[str, Any], count: int | None) -> None:

@@ -12,8 +12,8 @@ from fa2_recipes import console, meter, processes, records
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.errors import GuardError, InputError
 from fa2_recipes.evaluation.grading import Grader
-from fa2_recipes.inference import generation, plain_layers
-from fa2_recipes.inference.generation import Answer
+from fa2_recipes.generation.engine import Engine
+from fa2_recipes.generation.text import Answer, generate
 from fa2_recipes.inference.variants import BASE, START, TUNED
 from fa2_recipes.reporting import scores
 from fa2_recipes.runs import storage
@@ -75,7 +75,6 @@ class Scoring:
         """The answers to every Nth prompt. With sharded weights, all N processes work on all prompts together."""
         own, sharded = slice(processes.rank(), None, processes.count()), trainer.strategy.shards_weights
         prompts = self._grader.prompts if sharded else self._grader.prompts[own]
-        trainer.engine.release()
         try:
             with meter.showing("held out", len(prompts)) as show:
                 answers = self._written(trainer, prompts, show, sharded)
@@ -94,13 +93,9 @@ class Scoring:
             if self._signals.anywhere() if sharded else self._signals.number:
                 raise _Signalled
 
-        model, tokenizer, limit = trainer.model, trainer.processing_class, self._limit
-        with (
-            generation.predicting(model, trainer.engine.dtype),
-            trainer.strategy.generating(model),
-            plain_layers.adding_before_rounding(model, None if sharded else trainer.engine.dtype),
-        ):
-            return generation.generate(model, tokenizer, prompts, limit, progress=progress, sharded=sharded)
+        # A new engine, so that the graphs of its large batches are freed for the next training step.
+        with torch.no_grad(), trainer.forward.adding_before_rounding():
+            return generate(Engine(trainer.forward), trainer.processing_class, prompts, self._limit, progress=progress)
 
     def _graded(self, answers: list[Answer], step: int) -> dict[str, float]:
         graded = self._grader.grade(answers)

@@ -20,7 +20,7 @@ from fa2_recipes.training.loop import Outcome
 
 
 def nan_loss(trainer):
-    trainer.engine.base.model.norm.weight.data[0] = torch.nan
+    trainer.forward.base.model.norm.weight.data[0] = torch.nan
 
 
 def nan_gradient(trainer):

@@ -10,7 +10,6 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from fa2_recipes import chat, console, merge, sft
 from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.errors import InputError
-from fa2_recipes.inference import conversation
 from fa2_recipes.inference.conversation import Conversation
 from fa2_recipes.inference.saved import SavedModel
 from fa2_recipes.inference.variants import TUNED, Variants
@@ -103,11 +102,11 @@ def test_chat_and_eval_use_the_runs_template_variables(
     flags = dict(chat_template=tmp_path / "own.jinja", chat_template_kwargs="animal=dog", save_steps=1, max_steps=1)
     run, asked = train(sft, method=method, **flags).folder, []
 
-    def noting(model, tokenizer, prompts, *args, generate=conversation.generate):
-        asked.append(tokenizer.decode(prompts[0]))
-        return generate(model, tokenizer, prompts, *args)
+    def noting(variants, names, prompts, *args, generate=Variants.generate, **options):
+        asked.extend([variants.tokenizer.decode(prompts[0])] * ("stream" in options))
+        return generate(variants, names, prompts, *args, **options)
 
-    monkeypatch.setattr(conversation, "generate", noting)
+    monkeypatch.setattr(Variants, "generate", noting)
     for folder in (run, run / "checkpoint-1"):
         command(chat, run=folder, prompt="the bird", max_new_tokens=1)
         for rows in (None, rows_of("sft", 2)):

@@ -3,14 +3,15 @@
 from typing import Any
 
 from fa2_recipes.evaluation.figures import pairs
-from fa2_recipes.evaluation.figures.scorer import Figures, Scorer
+from fa2_recipes.evaluation.figures.scorer import Figures, Scorer, totals
+from fa2_recipes.execution.forward import Forward
 
 
 class ImplicitRewards(Scorer):
     labels = pairs.LABELS
 
-    def measure(self, name: str, model: Any) -> Figures:
-        self.scores[name] = pairs.paired(self.answer_log_probs(model, pairs.SIDES))
+    def measure(self, name: str, forward: Forward) -> Figures:
+        self.scores[name] = pairs.paired(totals(forward, self.rows))
         return pairs.likelihood(self.scores[name])
 
     def against(self, tuned: str, reference: str) -> Figures:

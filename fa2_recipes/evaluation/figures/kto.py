@@ -4,7 +4,8 @@ from statistics import fmean
 from typing import Any, ClassVar
 
 from fa2_recipes.evaluation import intervals
-from fa2_recipes.evaluation.figures.scorer import Figures, Labels, Scorer
+from fa2_recipes.evaluation.figures.scorer import Figures, Labels, Scorer, totals
+from fa2_recipes.execution.forward import Forward
 
 
 class Separation(Scorer):
@@ -16,8 +17,8 @@ class Separation(Scorer):
         "log_prob_bad": ("log-probability of bad answers", ".2f"),
     }
 
-    def measure(self, name: str, model: Any) -> Figures:
-        self.scores[name] = self.answer_log_probs(model, ["completion_ids"])
+    def measure(self, name: str, forward: Forward) -> Figures:
+        self.scores[name] = totals(forward, self.rows)
         return self._means("log_prob", self.scores[name])
 
     def against(self, tuned: str, reference: str) -> Figures:
@@ -37,4 +38,6 @@ class Separation(Scorer):
 
     def _classes(self, values: list[float]) -> dict[str, list[float]]:
         both = list(zip(values, self.rows, strict=True))
-        return {side: [value for value, row in both if row["label"] == (side == "good")] for side in ("good", "bad")}
+        return {
+            side: [value for value, row in both if row.values["label"] == (side == "good")] for side in ("good", "bad")
+        }

@@ -12,7 +12,6 @@ from fa2_recipes.evaluation.figures.scorer import Figures
 Pairs = list[tuple[float, float]]
 """A number for the chosen and for the rejected answer of each row."""
 
-SIDES = ("chosen_ids", "rejected_ids")
 LABELS = {
     "accuracy": ("preference accuracy", ".0%"),
     "margin": ("margin", ".3f"),

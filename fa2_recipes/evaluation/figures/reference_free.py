@@ -4,27 +4,30 @@ from typing import Any
 
 import torch
 
+from fa2_recipes.batching.sequences import Row, TokenSequence
 from fa2_recipes.config.reference_free import SIMPO_FLAGS
 from fa2_recipes.evaluation.figures import pairs
-from fa2_recipes.evaluation.figures.scorer import Figures, Scorer, finite
-from fa2_recipes.inference import scoring
+from fa2_recipes.evaluation.figures.scorer import Figures, Scorer, totals
+from fa2_recipes.execution.forward import Forward
 from fa2_recipes.objectives import pair_losses
 
 
 class OwnLoss(Scorer):
     labels = pairs.LABELS
 
-    def measure(self, name: str, model: Any) -> Figures:
+    def measure(self, name: str, forward: Forward) -> Figures:
         flags, rows = {"beta": 0.1, "label_smoothing": 0.0} | SIMPO_FLAGS | self.flags, self.rows
-        log_probs = pairs.paired(self.answer_log_probs(model, pairs.SIDES))
+        log_probs = pairs.paired(totals(forward, self.rows))
         beta, sums = flags["beta"], torch.tensor(log_probs, dtype=torch.float64)
-        lengths = torch.tensor([[len(row[side]) for side in pairs.SIDES] for row in rows])
+        lengths = torch.tensor([[len(one.scored) for one in row.sequences] for row in rows])
         means, nll, tokens = sums / lengths, -sums[:, 0], lengths[:, 0]
         chosen, rejected = means.T
         if self.loss_type == "orpo":
-            prompts = [row["prompt_ids"] for row in rows]
-            nll = nll - torch.tensor(finite(scoring.log_probs(model, prompts, prompts, self.pad)))
-            tokens = tokens + torch.tensor([len(prompt) - 1 for prompt in prompts])
+            whole = [Row([TokenSequence.of(ids[:1], ids[1:])]) for ids in (row.sequences[0].ids for row in rows)]
+            nll, tokens = (
+                -torch.tensor(totals(forward, whole)).double(),
+                torch.tensor([row.length - 1 for row in whole]),
+            )
             terms, sft_weight = pair_losses.orpo(chosen, rejected, beta), 1.0
         else:
             terms = pair_losses.simpo(chosen, rejected, beta, flags["simpo_gamma"], flags["label_smoothing"])

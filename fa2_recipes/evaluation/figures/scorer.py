@@ -1,13 +1,17 @@
 """The base class of the scorers, which compute an objective's figures."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from fa2_recipes.data.tokens import IGNORED
+import torch
+
+from fa2_recipes import meter
+from fa2_recipes.batching.sequences import Row
+from fa2_recipes.batching.steps import row_of
 from fa2_recipes.errors import GuardError
 from fa2_recipes.evaluation import intervals
-from fa2_recipes.inference import scoring
+from fa2_recipes.execution.forward import Forward
 
 Figures = dict[str, intervals.Figure]
 Labels = dict[str, tuple[str, str]]
@@ -19,13 +23,13 @@ class Scorer:
 
     labels: ClassVar[Labels] = {}
 
-    def __init__(self, rows: list[dict[str, Any]], pad: int, flags: dict[str, Any], loss_type: str | None) -> None:
+    def __init__(self, rows: list[dict[str, Any]], flags: dict[str, Any], loss_type: str | None) -> None:
         """`flags` are the run's, and `loss_type` is its loss if that needs no reference."""
-        self.rows, self.pad, self.flags, self.loss_type = rows, pad, flags, loss_type
+        self.rows, self.flags, self.loss_type = list(map(row_of, rows)), flags, loss_type
         self.scores: dict[str, Any] = {}
         """What `measure` keeps of each model for `against`."""
 
-    def measure(self, name: str, model: Any) -> Figures:
+    def measure(self, name: str, forward: Forward) -> Figures:
         """The figures of one model."""
         return {}
 
@@ -38,14 +42,12 @@ class Scorer:
         """What the table says below the figures of this result."""
         return ""
 
-    def answer_log_probs(self, model: Any, columns: Sequence[str]) -> list[float]:
-        """The log-probability of each answer after its prompt, row by row. `columns` hold a row's answers."""
-        sides = [(row["prompt_ids"], row[column]) for row in self.rows for column in columns]
-        labels = [[IGNORED] * len(prompt) + answer for prompt, answer in sides]
-        return finite(scoring.log_probs(model, [prompt + answer for prompt, answer in sides], labels, self.pad))
 
-
-def finite(scores: Iterable[float]) -> list[float]:
-    if not all(map(math.isfinite, scores := list(scores))):
+def totals(forward: Forward, rows: Sequence[Row]) -> list[float]:
+    """For each sequence of each row: the log-probability of its scored tokens, or a score head's score."""
+    with meter.showing("scoring", len(rows), "rows") as show:
+        found = [values for some in forward.log_probs(rows, show) for values in some]
+    scores = torch.stack([values.double().sum() for values in found]).tolist() if found else []
+    if not all(map(math.isfinite, scores)):
         raise GuardError("The model's scores are not finite.", "Take --precision fp32. If they stay so, it is damaged.")
     return scores

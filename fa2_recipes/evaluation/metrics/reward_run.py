@@ -45,18 +45,18 @@ class _Judge:
         self._sequences(attempts[:1])
 
     def score(self, attempts: Sequence[Attempt]) -> Scores:
-        from fa2_recipes.evaluation.figures.scorer import finite
-        from fa2_recipes.inference import scoring
+        from fa2_recipes.batching.sequences import Row, TokenSequence
+        from fa2_recipes.evaluation.figures.scorer import totals
         from fa2_recipes.inference.variants import TUNED
 
-        sequences = self._sequences(attempts)
-        with self._variants.use(TUNED) as model:
-            return [*finite(scoring.rewards(model, sequences, self._variants.tokenizer.pad_token_id))]
+        rows = [Row([TokenSequence.of(ids)]) for ids in self._sequences(attempts)]
+        with self._variants.use(TUNED) as forward:
+            return [*totals(forward, rows)]
 
     def _sequences(self, attempts: Sequence[Attempt]) -> list[list[int]]:
         """Each chat in the reward model's own template and tokens, which need not be those of the model it judges."""
         from fa2_recipes import data
-        from fa2_recipes.inference.generation import positions
+        from fa2_recipes.generation.text import positions
 
         limit, sequences = positions(self._variants.model), []
         for one in attempts:
