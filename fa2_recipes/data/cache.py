@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import mmap
 import os
 import shutil
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import datasets
 import pyarrow as pa
@@ -22,6 +24,7 @@ from fa2_recipes.data.tokens.added import named
 from fa2_recipes.errors import InputError
 
 Facts = dict[str, Any]
+_MAPS: WeakSet[mmap.mmap] = WeakSet()
 
 
 def digest(source: Source, used: Callable[[str], bool], every: bool) -> str:
@@ -92,7 +95,15 @@ def _load(entry: Path) -> tuple[pa.Table, Facts] | None:
 
 
 def _mapped(entry: Path) -> pa.Table:
-    return pa.ipc.open_stream(pa.memory_map(str(entry / "rows.arrow"))).read_all()
+    with (entry / "rows.arrow").open("rb") as file:
+        _MAPS.add(mapped := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    return pa.ipc.open_stream(pa.py_buffer(mapped)).read_all()
+
+
+def release_pages() -> None:
+    """Takes the rows that have been read out of this process's memory. They stay mapped."""
+    for mapped in list(_MAPS):
+        mapped.madvise(mmap.MADV_DONTNEED)
 
 
 def _store(entry: Path, write: Callable[[Path], Facts]) -> tuple[pa.Table, Facts]:

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from datasets import Dataset
 
+from fa2_recipes.data import cache
 from fa2_recipes.data.layouts.columns import Columns
 from fa2_recipes.data.layouts.examples import Reading, record
 from fa2_recipes.data.readers import classes
@@ -27,6 +28,7 @@ from fa2_recipes.data.tokens.template import Template
 from fa2_recipes.errors import InputError
 
 _BITS = 40
+_READS_HELD = 2000
 _MARKER = re.compile(r"</?[A-Za-z|\uff5c]|\[/?[A-Z_]{3,}\]|\u25c1")
 
 
@@ -80,6 +82,7 @@ class Questions:
     ) -> None:
         """`table` has the rows of all `sources`, in order. `units` says of each whether it has lines or rows."""
         self._sources, self._columns, self._shape, self._table, self._units = sources, columns, shape, table, units
+        self._reads = count(1)
         self._system = {"role": "system", "content": system_prompt} if system_prompt else None
 
     def behind(self, rows: Dataset) -> list[Question]:
@@ -116,6 +119,8 @@ class Questions:
 
     def at(self, index: int, *, tokenized: bool = True) -> Question:
         """The question of a prompt. Without `tokenized` it may lack its ids, which are most of its cost."""
+        if next(self._reads) % _READS_HELD == 0:
+            cache.release_pages()
         source, line, text = (column[index].as_py() for column in self._texts.columns)
         fields, about = json.loads(text)
         example, where = Prompt(**fields), f"{self._sources[source].name} {self._units[source]} {line}"
