@@ -51,7 +51,7 @@ DATA = (
     "seed=42"
 )
 TRAIN = DATA + (
-    " output_dir overwrite=False method=qlora precision=auto attention=auto fast=True max_memory strategy=ddp "
+    " output_dir overwrite=False method=auto precision=auto attention=auto fast=True max_memory strategy=ddp "
     "batch_size=16 learning_rate num_train_epochs=1.0 max_steps=-1 save_steps report_to=() lora_r=16 lora_alpha=32 "
     "lora_dropout=0.0 lora_target_modules=('all-linear',) lora_modules_to_save=() trainer_args=()"
 )
@@ -69,7 +69,7 @@ FLAGS = {
     "doctor": "explain",
 }
 # The flags added since the first release.
-MORE_DATA = "data_weights=() encoding chat_template_kwargs=() special_tokens=()"
+MORE_DATA = "data_weights=() encoding chat_template_kwargs=() special_tokens=() good_if=() system_prompt max_prompt_length"
 UPLOAD = "push_to_hub=False hub_model_id hub_private_repo=True"
 MORE_TRAIN = f"{MORE_DATA} {UPLOAD}" + (
     " allow_changed_base=False use_dora=False use_rslora=False lora_expert_r frozen_products"
@@ -79,14 +79,13 @@ MORE_TRAIN = f"{MORE_DATA} {UPLOAD}" + (
 OPENING = "model allow_changed_base=False load_in_4bit trust_remote_code=False"
 SIMPO = "simpo_gamma=0.5 cpo_alpha=0.0"
 WEIGHTS = "desirable_weight undesirable_weight"
-GROUPS = "reward=() reward_weights=() num_generations=8 max_completion_length=256 temperature=1.0"
+GROUPS = "reward=() reward_weights=() num_generations=8 max_completion_length=256 temperature=1.0 reward_timeout=1200.0"
 MORE_FLAGS = {
     **dict.fromkeys(("sft", "reward"), MORE_TRAIN),
     "dpo": f"{MORE_TRAIN} {SIMPO}",
     "plan": f"{MORE_TRAIN} {SIMPO} {WEIGHTS} {GROUPS}",
     "kto": f"{TRAIN} {MORE_TRAIN} {WEIGHTS} beta=0.1 loss_type=kto",
-    "grpo": f"{TRAIN.replace('size=16', 'size=64')} {MORE_TRAIN} {GROUPS} beta=0.0 loss_type=dapo"
-    " reward_timeout=1200.0",
+    "grpo": f"{TRAIN.replace('size=16', 'size=64')} {MORE_TRAIN} {GROUPS} beta=0.0 loss_type=dapo",
     "preview": MORE_DATA,
     "eval": OPENING + " metric=() encoding good_if",
     "chat": OPENING + " chat_template_kwargs=()",
@@ -101,13 +100,14 @@ LAYERS = [
     "objectives",
     "rollouts",
     "inference",
-    "training",
+    "training generation",
     "execution",
     "fused batching",
     "models",
     "parallel",
     "precision attention data",
-    "ops adapter_files architecture hub remote_code identity records hardware processes internals",
+    "ops adapter_files architecture hub hub_errors remote_code identity resuming records migration hardware "
+    "processes internals",
     "cli config errors console meter __init__",
 ]
 

@@ -171,10 +171,12 @@ def test_a_recipe_with_a_task_name_of_its_own_opens(train, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(("method", "umask"), [("lora", 0o022), ("full", 0o027)])
-def test_every_file_gets_the_mode_that_the_umask_allows(train, method, umask):
+def test_every_file_gets_the_mode_that_the_umask_allows(train, rows_of, tmp_path, method, umask):
+    rows = Path(shutil.copy(rows_of("sft"), tmp_path))
+    rows.chmod(0o644)
     before = os.umask(umask)
     try:
-        folder = train(sft, method=method, save_steps=3).folder
+        folder = train(sft, data=rows, method=method, save_steps=3).folder
     finally:
         os.umask(before)
     assert {stat.S_IMODE(path.stat().st_mode) for path in contents(folder)} == {0o666 & ~umask}
