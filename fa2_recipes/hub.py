@@ -1,13 +1,12 @@
 """Finds a model or an adapter by name, and says why when it cannot. Loads no weights."""
 
-import glob
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fa2_recipes import identity, records
+from fa2_recipes import identity, resuming
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.model import ModelConfig
 from fa2_recipes.errors import InputError, first_line
@@ -31,7 +30,8 @@ def base_revision(config: ModelConfig) -> str | None:
     name = base_name(config)
     if Path(name).is_dir():
         return config.revision
-    earlier = [record for record in _earlier_runs(config, name) if record["config"].get("revision") == config.revision]
+    runs = resuming.earlier_runs(config, name)
+    earlier = [record for _, record in runs if record["config"].get("revision") == config.revision]
     if config.revision is None and (run := _adapters_run(config)):
         earlier.append(run[1])
     for record in earlier:
@@ -43,9 +43,9 @@ def base_revision(config: ModelConfig) -> str | None:
 
 
 def has_old_experts(config: TrainConfig) -> bool:
-    """`records.has_old_experts` for the run of `config`. It follows a resumed run, and a QLoRA run's `--adapter`."""
+    """Whether QLoRA leaves experts dense and quantizes linear routers, as a resumed run or `--adapter`'s run did."""
     run = _adapters_run(config)
-    follows = run is not None and run[1]["config"].get("method") == "qlora" and records.has_old_experts(run[1])
+    follows = run is not None and run[1]["config"].get("method") == "qlora" and bool(run[1].get("old_experts"))
     return config.resumes_old_experts or config.trains_experts_whole or follows
 
 
@@ -56,21 +56,6 @@ def _adapters_run(config: ModelConfig) -> tuple[Path, dict[str, Any]] | None:
     is_checkpoint = run[0] != Path(config.adapter).resolve()
     named = adapter_settings(config.adapter).get("base_model_name_or_path")
     return run if is_checkpoint or named == run[1]["base_model"] else None
-
-
-def _earlier_runs(config: ModelConfig, base: str) -> Iterator[dict[str, Any]]:
-    """The records that a training command may go on with. The tokenizer is loaded before its folder is opened."""
-    if not isinstance(config, TrainConfig):
-        return
-    # The default folder is named after the recipe, which the flags do not say.
-    default = sorted(Path("runs").glob(f"*-{glob.escape(Path(base).name)}"))
-    for folder in [Path(config.output_dir).expanduser()] if config.output_dir else default:
-        with suppress(InputError):
-            record = records.read_run(folder)
-            is_ours = config.output_dir or record["config"].get("data") == list(config.data)
-            begun_so = record["config"].get("overwrite") and record["status"] != "finished"
-            if is_ours and (begun_so or not config.overwrite):
-                yield record
 
 
 def is_recorded_base(config: ModelConfig) -> bool:

@@ -13,12 +13,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from fa2_recipes import __version__
+from fa2_recipes import __version__, migration
 from fa2_recipes.errors import InputError, first_line
 
-# Format 2 adds to format 1: `base_checksum`, `base_stored_as`, `old_experts` and `began_in_format_1` in run.json, and
-# checkpoints whose weights are in several files.
-FORMAT_VERSION = 2
+FORMAT_VERSION = migration.FORMAT_VERSION
 RUN, METRICS, MANIFEST = "run.json", "metrics.jsonl", "manifest.json"
 # What was uploaded from the run, and the files for trying a failed upload again.
 UPLOADS, RETRY = ".uploads.json", ".upload"
@@ -36,6 +34,7 @@ def versions() -> dict[str, str]:
 
 
 def read_run(folder: Path) -> dict[str, Any]:
+    """The record of the run in `folder`, with all that today's format holds."""
     path = folder / RUN
     try:
         record = json.loads(path.read_bytes())
@@ -49,17 +48,7 @@ def read_run(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder} has format {version}, from a later release.", "Upgrade fa2_recipes.")
     if not isinstance(version, int) or not all(isinstance(record.get(key), kind) for key, kind in _SECTIONS.items()):
         raise InputError(f"{path} is not the record of a run.", "Name the --output_dir of a training run.")
-    return record
-
-
-def has_old_experts(record: dict[str, Any]) -> bool:
-    """Whether a run treats experts as format 1 did: QLoRA leaves them dense, and quantizes linear routers."""
-    return bool(record.get("old_experts", record.get("format_version") == 1))
-
-
-def began_in_format_1(record: dict[str, Any]) -> bool:
-    """Such a run goes on with that format's targets of `all-linear`, and with its weight of the balancing loss."""
-    return bool(record.get("began_in_format_1", record.get("format_version") == 1))
+    return migration.upgraded(record)
 
 
 def write_run(folder: Path, record: dict[str, Any]) -> None:

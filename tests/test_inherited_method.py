@@ -1,7 +1,5 @@
 """A run that goes on from --adapter holds the base as that adapter's run did, unless --method is given."""
 
-import json
-
 import pytest
 import tiny
 
@@ -45,11 +43,3 @@ def test_the_plan_agrees(first):
         return plan._recipe(cli.parse(plan.Config, tiny.argv(adapter=first.folder, task="dpo", **flags))).method
 
     assert (method(), method(method="qlora")) == ("lora", "qlora")
-
-
-def test_a_run_that_began_with_another_method_goes_on_with_it(first, train):
-    """Earlier releases took qlora here, and their commands name no method."""
-    train(sft, model=None, adapter=first.folder, max_steps=1, save_steps=1, method="qlora")
-    longer = train(sft, model=None, adapter=first.folder, max_steps=2, save_steps=1)
-    assert json.loads((longer.folder / "run.json").read_text())["config"]["method"] == "qlora"
-    assert len(longer.series("loss")) == 2

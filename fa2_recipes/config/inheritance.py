@@ -19,16 +19,6 @@ def method_for(adapter: str | None) -> Literal["qlora", "lora"]:
     return "lora" if needs_dense_base(_content(folder / "adapter_config.json").get("init_lora_weights")) else "qlora"
 
 
-def method_to_resume(folder: Path, overwrite: bool) -> Literal["qlora", "lora"] | None:
-    """The method of the run from an adapter that a command would go on with in `folder`, if there is one."""
-    record = _content(folder / "run.json")
-    flags = record.get("config")
-    if not isinstance(flags, dict) or not flags.get("adapter") or flags.get("method") not in ("qlora", "lora"):
-        return None
-    was_begun_so = flags.get("overwrite") and record.get("status") != "finished"
-    return flags["method"] if was_begun_so or not overwrite else None
-
-
 def needs_dense_base(init_lora_weights: Any) -> bool:
     """Whether PEFT takes an adapter's first values out of the base's weights, and cannot when those are quantized."""
     return str(init_lora_weights).startswith(("pissa", "loftq"))

@@ -25,8 +25,8 @@ class LoraFlags(ModelConfig):
     use_rslora: bool = False
     """Rank-stabilized LoRA: the adapter's output is scaled by lora_alpha / sqrt(lora_r)."""
 
-    # No fields: `Run` sets them when it resumes a run, by `records.has_old_experts` and `records.began_in_format_1`.
-    resumes_old_experts = resumes_format_1 = False
+    # No fields: `Run` sets them from the record of the run that it resumes.
+    resumes_old_experts = takes_library_defaults = False
 
     @property
     def trains_experts_whole(self) -> bool:

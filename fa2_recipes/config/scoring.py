@@ -9,7 +9,7 @@ from fa2_recipes.config.model import ModelConfig, require
 BUILT_IN = {"exact_match", "contains", "number", "math", "choice", "json", "tool_call"}
 BUILT_IN |= {"format", "tag_count", "reasoning_steps", "think_format_reward"}
 LEAST_NEW_TOKENS = 256
-"""The least default of --max_new_tokens, and the fixed one of earlier releases."""
+"""The least default of --max_new_tokens."""
 
 
 def score_name(given: str) -> str:

@@ -3,7 +3,6 @@
 import math
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 from fa2_recipes.config import fields, groups, inheritance, reference_free, trl_fields
@@ -61,6 +60,8 @@ class TrainConfig(UploadFlags, ScoringFlags, LoraFlags, DataConfig):
     typed_flags = frozenset[str]()
     # No field: what `auto` became, or "" if the method was given.
     auto_method = ""
+    # No field: the folder of the run whose earlier defaults this config has taken, if it has.
+    kept_from = ""
 
     def __post_init__(self) -> None:
         self._adopt_trainer_args()
@@ -92,12 +93,6 @@ class TrainConfig(UploadFlags, ScoringFlags, LoraFlags, DataConfig):
         for key, text in fields.key_values("trainer_args", self.trainer_args).items():
             trl_fields.check_numbers(key, text, key)
         self._check_objective()
-
-    def keep_method_of(self, folder: Path) -> None:
-        """Unless --method was given, takes that of the run which goes on in `folder`. Earlier releases chose qlora."""
-        method = inheritance.method_to_resume(folder, self.overwrite)
-        if method and self.adapter and self.method == self.auto_method:
-            self.method, self.auto_method = method, ""
 
     def _check_objective(self) -> None:
         """Here and not in each recipe's file, so that copies of a recipe are checked too."""

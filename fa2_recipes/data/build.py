@@ -63,7 +63,6 @@ class Builder:
             "top_id": 0,
             "typed": Counter(),
             "variables": Counter(),
-            "corrections": Counter(),
             "unmet_ids": shape.template.tokenizer.convert_tokens_to_ids(named(shape.template.tokenizer)),
         }
         self.facts |= {"dropped": {}, "notes": {}, "events": {}, "ruled": []}
@@ -135,7 +134,6 @@ class Builder:
             return _Rendered(origin, self.shape.texts(example, found), found)
         except Dropped as reason:
             self._count("dropped", str(reason), index, row.number)
-            self.facts["corrections"].update(found.corrections)
         except BadRow as error:
             if not self.skip_bad:
                 skip = " --skip_bad_rows goes on without such rows." if about["rows"] > 1 else ""
@@ -187,8 +185,6 @@ class Builder:
         if found.typed:
             self._count("events", "typed", origin.source, origin.line)
             self.facts["typed"].update(found.typed)
-        if found.corrections:
-            self.facts["corrections"].update(found.corrections)
         for note in sorted(found.notes):
             self._count("notes", note, origin.source, origin.line)
 

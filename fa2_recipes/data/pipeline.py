@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset
 
-from fa2_recipes import adapter_files, console, hub, remote_code
+from fa2_recipes import adapter_files, console, hub, remote_code, resuming
 from fa2_recipes.config.data import DataConfig
 from fa2_recipes.config.model import check_again
 from fa2_recipes.config.objective import Rows
@@ -49,6 +49,7 @@ def prepare(config: DataConfig, task: Rows) -> Prepared:
     # A mistyped role is refused before anything is fetched.
     columns = Columns(SHAPES[task].wanted, config.columns, config.good_if)
     train_sources, eval_sources = _sources(config, task)
+    resuming.keep_flags(config, hub.base_name(config), task)
     remote_code.announce(config)
     architecture = hub.model_config(config)
     loaded, origin = tokenizer.load(config, architecture)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-from fa2_recipes.data import corrections, summary
+from fa2_recipes.data import summary
 from fa2_recipes.data.questions import Question, Questions
 from fa2_recipes.data.readers import permissions
 from fa2_recipes.data.readers.sources import Source
@@ -55,7 +55,3 @@ class Prepared:
         """Where a row comes from, as in "chats.jsonl line 17"."""
         every = self.summary["sources"] + (self.summary["eval_data"] or {}).get("sources", [])
         return summary.place(every[int(row["source"])], int(row["line"]))
-
-    def corrections(self, earlier: dict[str, Any]) -> str:
-        """Why the run with the summary `earlier` got other tokens from the same rows, as a clause, or ""."""
-        return corrections.explain(earlier, self.summary)

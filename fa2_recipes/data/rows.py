@@ -67,8 +67,6 @@ class Findings:
     """Each control token in its text that stays text."""
     variables: set[str] = field(default_factory=set)
     """The template's variables that the row sets, as KEY=VALUE."""
-    corrections: set[str] = field(default_factory=set)
-    """What it holds that format 1 rendered otherwise. See corrections.py."""
 
 
 @dataclass

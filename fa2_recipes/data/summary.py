@@ -39,7 +39,6 @@ def counts(sources: Sequence[Source], facts: dict[str, Any]) -> Summary:
         "divided": {name: events[name] for name in _DIVIDED if name in events},
         "control_tokens": events["typed"] | {"met": dict(facts["typed"])} if "typed" in events else None,
         "variables": dict(facts["variables"]),
-        "corrections": dict(sorted(facts["corrections"].items())),
         "dropped": {reason: placed(entry) for reason, entry in facts["dropped"].items()},
         "notes": {note: placed(entry) for note, entry in facts["notes"].items()},
     }

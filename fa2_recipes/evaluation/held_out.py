@@ -58,8 +58,7 @@ def of_run(run: SavedModel, metrics: Sequence[Metric]) -> Rows:
         raise InputError("The run's data has changed, and none of its rows is held out now.", _OTHER)
     same = prepared.fingerprint == run.record["data"].get("fingerprint")
     if not same:
-        corrected = prepared.corrections(run.record["data"])
-        cause = f"The rows are not tokenized as in the run: {corrected}" if corrected else "The data has changed"
+        cause = "The data has changed, or this release reads it otherwise"
         console.warn(f"{cause}. So these may not be the rows that the run held out")
     # Without the run's own hashes, no row of changed data can be told from a training row.
     is_known = same or (run.run_folder / training_rows.FILE).exists()

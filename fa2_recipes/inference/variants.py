@@ -184,7 +184,7 @@ class Variants:
             device=hardware.device() if self._dtype or run.method == "qlora" else "cpu",
             reward=run.is_reward_model,
             quantize=run.method == "qlora",
-            old_experts=run.flags.get("method") == "qlora" and records.has_old_experts(run.record),
+            old_experts=run.flags.get("method") == "qlora" and bool(run.record.get("old_experts")),
         )
         if new_head and name != run.base:
             raise InputError(f"{name} lacks its score head.", "Restore it from a copy.")

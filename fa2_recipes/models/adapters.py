@@ -80,8 +80,7 @@ def new(config: TrainConfig, skeleton: PreTrainedModel) -> LoraConfig:
     modules = dict(skeleton.named_modules())
     unfit = _unfit_layers(skeleton) if "all-linear" in targets else []
     # PEFT's own `all-linear` takes the experts and the routers in some families, and neither in others.
-    # Format 1 left it at that.
-    is_old = config.resumes_format_1
+    is_old = config.takes_library_defaults
     has_experts = any(experts.modules(skeleton)) and not is_old
     on_experts = {} if is_old else expert_adapter.fields(config, skeleton, targets)
     unfit += [] if is_old else experts.router_layers(skeleton)

@@ -7,12 +7,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from fa2_recipes import identity
+from fa2_recipes import identity, migration
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.fields import key_values
 from fa2_recipes.config.recipes import RECIPES
-from fa2_recipes.config.scoring import LEAST_NEW_TOKENS
-from fa2_recipes.data import corrections
 from fa2_recipes.runs.settings import ONLY_LOGGING
 
 Record = dict[str, Any]
@@ -23,8 +21,6 @@ _MAY_CHANGE |= {"push_to_hub", "hub_model_id", "hub_private_repo", "reward_timeo
 # What these name is compared itself: the rows' tokens, the adapter's weights and the base's files.
 _MAY_CHANGE |= {"data", "eval_data", "encoding", "chat_template", "adapter", "model", "revision", "good_if", "columns"}
 _LENGTH = {"max_steps", "num_train_epochs"}
-# What a run did that was stored before a flag existed, where the flag's default does something else.
-OLD_BEHAVIOUR: dict[str, Any] = {}
 
 
 def planned_steps(record: Record) -> int:
@@ -36,26 +32,17 @@ def planned_steps(record: Record) -> int:
 
 
 def changes(earlier: Record, record: Record, config: TrainConfig) -> list[str]:
-    """A clause for each difference that would change the weights, apart from `base_change` and `correction`.
+    """A clause for each difference that would change the weights, apart from `base_change` and `obstacle`.
 
     More steps are no difference.
     """
     free = _MAY_CHANGE | (_LENGTH if planned_steps(record) >= planned_steps(earlier) else set())
     # A word of --trainer_args that has since become a flag sets that flag, and is compared as a word.
     free |= key_values("trainer_args", earlier["config"]["trainer_args"]).keys() - earlier["config"].keys()
-    free |= {"max_new_tokens"} if inherits_limit(earlier, config) else set()
-    before = _decisive(earlier["task"], _defaults(config) | OLD_BEHAVIOUR | earlier["config"], free)
+    before = _decisive(earlier["task"], _defaults(config) | earlier["config"], free)
     now = _decisive(record["task"], record["config"], free)
     found = [f"{key} was {before.get(key)} and is now {now[key]}" for key in now if before.get(key) != now[key]]
-    if _has_other_tokens(earlier, record) and not correction(earlier, record):
-        found.append("the data's rows or tokens differ")
-    was, reads = earlier["data"], record["data"]
-    recipe = RECIPES.get(record["task"])
-    if was.get("margins") != reads.get("margins") and (recipe is None or recipe.has_score_head):
-        found.append("the pairs' margins differ (--columns margin=none leaves them out)")
-    # A prompt's reference is not among its tokens.
-    if reads.get("task") == "grpo" and _references(was) != _references(reads):
-        found.append(f"the references were read with {_references(was)}, and are now read with {_references(reads)}")
+    found += [] if obstacle(earlier, record) else _changes_of_rows(earlier, record)
     if earlier.get("adapter_checksum") != record["adapter_checksum"]:
         found.append("the weights of --adapter differ")
     return found
@@ -67,18 +54,13 @@ def _references(summary: Record) -> str:
     return "--columns answer=" + " or ".join(sorted({name or "answer" for name in named}) or ["none"])
 
 
-def inherits_limit(earlier: Record, config: TrainConfig) -> bool:
-    """Whether the run began when --max_new_tokens had a fixed default, with which it then goes on."""
-    return config.max_new_tokens is None and earlier["config"].get("max_new_tokens") == LEAST_NEW_TOKENS
-
-
 def has_same_length(earlier: Record, record: Record) -> bool:
     return all(earlier["config"][flag] == record["config"][flag] for flag in _LENGTH)
 
 
-def correction(earlier: Record, record: Record) -> str:
-    """A clause on why this release makes other tokens of the same rows, or "" if it does not."""
-    return corrections.explain(earlier["data"], record["data"]) if _has_other_tokens(earlier, record) else ""
+def obstacle(earlier: Record, record: Record) -> str:
+    """A clause on why this release cannot go on with a run that an earlier one began, or "" if it can."""
+    return migration.obstacle(earlier, record, _changes_of_rows(earlier, record))
 
 
 def base_change(earlier: Record, record: Record) -> str:
@@ -93,8 +75,15 @@ def base_change(earlier: Record, record: Record) -> str:
     return f"the base's files were those of commit {earlier['base_identity']} and are now {record['base_identity']}"
 
 
-def _has_other_tokens(earlier: Record, record: Record) -> bool:
-    return earlier["data"].get("fingerprint") != record["data"]["fingerprint"]
+def _changes_of_rows(earlier: Record, record: Record) -> list[str]:
+    was, reads, recipe = earlier["data"], record["data"], RECIPES.get(record["task"])
+    found = ["the data's rows or tokens differ"] * (was.get("fingerprint") != reads["fingerprint"])
+    if was.get("margins") != reads.get("margins") and (recipe is None or recipe.has_score_head):
+        found.append("the pairs' margins differ (--columns margin=none leaves them out)")
+    # A prompt's reference is not among its tokens.
+    if reads.get("task") == "grpo" and _references(was) != _references(reads):
+        found.append(f"the references were read with {_references(was)}, and are now read with {_references(reads)}")
+    return found
 
 
 def _defaults(config: TrainConfig) -> dict[str, Any]:

@@ -52,13 +52,16 @@ class RunFolder:
         if (self.path / records.RUN).exists():
             self.earlier = records.read_run(self.path)
         self._check_strangers()
-        if self.earlier is None:
-            return None
-        if self._is_meant_to_go_on(self.earlier, record) and (checkpoint := self._resumable(self.earlier, record)):
-            record |= {name: self.earlier[name].copy() for name in ("audit", "results")}
-            record["files"] = sorted({*record["files"], *self.earlier["files"]})
+        earlier = self.earlier
+        if earlier and self._is_meant_to_go_on(earlier, record) and (checkpoint := self._resumable(earlier, record)):
+            record |= {name: earlier[name].copy() for name in ("audit", "results")}
+            record["files"] = sorted({*record["files"], *earlier["files"]})
             return checkpoint
-        self._check_inputs(record)
+        if kept := self.config.kept_from:
+            cause = f"This command took the earlier defaults of the run in {kept}, but does not go on with that run."
+            raise InputError(cause, f"{_ELSEWHERE}, or delete that folder, to start anew with today's defaults.")
+        if earlier:
+            self._check_inputs(record)
         return None
 
     def begin(self, record: dict[str, Any], step: int | None) -> None:
@@ -120,25 +123,29 @@ class RunFolder:
     def _resumable(self, earlier: dict[str, Any], record: dict[str, Any]) -> tuple[int, Path] | None:
         self._check_same(earlier, record)
         finished, steps = earlier["status"] == "finished", comparison.planned_steps(earlier)
-        if finished and (comparison.has_same_length(earlier, record) or comparison.planned_steps(record) == steps):
+        is_done = comparison.has_same_length(earlier, record) or comparison.planned_steps(record) == steps
+        if finished and is_done and earlier["data"].get("fingerprint") == record["data"]["fingerprint"]:
             raise Stopped(f"{self.path} is already finished. --overwrite trains it again.", 0)
         for step, path in records.checkpoints(self.path):
             if (damage := records.checkpoint_damage(path)) is None:
-                if correction := comparison.correction(earlier, record):
-                    cause = f"{self.path} cannot go on: {correction}. The folder is untouched."
-                    further = self._further(self.path if finished else path)
-                    raise InputError(cause, f"Finish it with the release that began it. Or {further}")
+                self._check_release(earlier, record, self.path if finished else path)
                 if self.config.overwrite:
                     console.say("run", "--overwrite began this very run, so it goes on; delete the folder to restart")
                 return step, path
             console.warn(f"{path} is ignored: {damage}")
             self._damaged.append(path)
         if finished:
+            self._check_release(earlier, record, self.path)
             raise InputError(
                 f"{self.path} finished after {steps:,} steps, and holds no whole checkpoint to go on from.",
                 f"Next time give --save_steps, which keeps the last checkpoint. For now, {self._further(self.path)}",
             )
         return None
+
+    def _check_release(self, earlier: dict[str, Any], record: dict[str, Any], weights: Path) -> None:
+        if obstacle := comparison.obstacle(earlier, record):
+            cause = f"{self.path} is from an earlier release, and cannot go on: {obstacle}. The folder is untouched."
+            raise InputError(cause, f"Go on with the release that began it. Or {self._further(weights)}")
 
     def _further(self, weights: Path) -> str:
         """How a new run starts from the `weights` of this run or of one of its checkpoints."""

@@ -53,7 +53,6 @@ class Run:
         self._config, self._rows = config, rows
         base = hub.base_name(config)
         self.output_dir = Path(config.output_dir or f"runs/{task}-{Path(base).resolve().name}").expanduser()
-        config.keep_method_of(self.output_dir)
         self._folder = RunFolder(self.output_dir, config, rows)
         self._audit = Audit()
         self._signals, self._holding_signals = Signals(), ExitStack()
@@ -96,16 +95,7 @@ class Run:
                     upload.push(repository, self.output_dir, finished["files"])
                 raise
             earlier = processes.on_first(lambda: self._folder.earlier) if self._resume else None
-            if earlier and self._config.metric and comparison.inherits_limit(earlier, self._config):
-                limit = earlier["config"]["max_new_tokens"]
-                self._config.max_new_tokens = self._record["config"]["max_new_tokens"] = limit
-            self._config.resumes_old_experts = earlier is not None and records.has_old_experts(earlier)
-            self._config.resumes_format_1 = earlier is not None and records.began_in_format_1(earlier)
-            self._record["began_in_format_1"] = self._config.resumes_format_1
-            self._record["old_experts"] = hub.has_old_experts(self._config)
-            # A resumed run trains the rows that it began with.
-            ends = earlier.get("end_token_ids", []) if earlier else self._rows.summary.get("end_token_ids", [])
-            self._config.end_token_ids = self._record["end_token_ids"] = tuple(ends)
+            self._keep_choices(earlier)
             if self._config.max_memory or hardware.device().type == "cuda":
                 self._check_memory()
             self._repository = processes.on_first(
@@ -216,6 +206,19 @@ class Run:
             # Last, so that no other process waits for it. Only the first one's record says that the run is finished.
             if error is None and self._record["status"] == "finished":
                 upload.push(self._repository, self.output_dir, self._record["files"])
+
+    def _keep_choices(self, earlier: dict[str, Any] | None) -> None:
+        """Records what was chosen for the run without a flag. A resumed run keeps what it began with."""
+        config, stored = self._config, earlier or {"end_token_ids": self._rows.summary.get("end_token_ids", ())}
+        config.end_token_ids = tuple(stored["end_token_ids"])
+        config.resumes_old_experts = bool(stored.get("old_experts"))
+        config.takes_library_defaults = bool(stored.get("takes_library_defaults"))
+        self._record |= {
+            "end_token_ids": config.end_token_ids,
+            "old_experts": hub.has_old_experts(config),
+            "takes_library_defaults": config.takes_library_defaults,
+            "kept_flags": stored.get("kept_flags", {}),
+        }
 
     def _record_early_end(self, error: BaseException | None) -> None:
         start = self._resume[0] if self._resume else 0

@@ -64,7 +64,7 @@ class TrlLoop(Checkpoints):
         weight: float = self.router_aux_loss_coef
         is_asked = self.args.router_aux_loss_coef is not None
         reason = "asked" if is_asked else "the model's config says"
-        if weight > _MOST_BALANCING and not (is_asked or self.recipe.resumes_format_1):
+        if weight > _MOST_BALANCING and not (is_asked or self.recipe.takes_library_defaults):
             weight, reason = _USUAL_BALANCING, f"the {weight:g} in the model's config would outweigh the objective"
         self.router_aux_loss_coef: float = weight
         term = f"{weight:g} times their balancing loss"

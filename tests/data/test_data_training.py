@@ -8,8 +8,7 @@ import torch
 from data_helpers import TEMPLATES, assistant, jsonl, user
 from transformers import AutoModelForCausalLM
 
-from fa2_recipes import records, sft
-from fa2_recipes.errors import InputError
+from fa2_recipes import sft
 
 
 @pytest.mark.parametrize("fast", [True, False])
@@ -29,19 +28,3 @@ def test_turns_windows_and_weights_give_the_loss_of_their_rows(prepare, model_of
 
     more = dict(method="lora", precision="fp32", batch_size=8, max_steps=1, fast=fast, output_dir="run")
     assert tiny.run(sft, **flags, **more).series("loss") == pytest.approx([expected], rel=1e-4)
-
-
-def test_a_run_of_format_1_with_corrected_rows_is_explained_and_kept(train):
-    chats = [[user(f"bird {n}"), assistant("blue", loss=False), user("again"), assistant("red")] for n in range(10)]
-    # Format 1 took no notice of the key, so it made the tokens of the same rows without it.
-    Path("rows.jsonl").write_text(jsonl([{"messages": chat} for chat in chats]).replace(', "loss": false', ""))
-    run = train(sft, data="rows.jsonl", method="lora", max_steps=1, save_steps=1)
-    record = run.record | {"status": "running"}
-    del record["data"]["corrections"]
-    records.write_run(run.folder, record)
-    files = {path: path.read_bytes() for path in run.folder.rglob("*") if path.is_file()}
-
-    Path("rows.jsonl").write_text(jsonl([{"messages": chat} for chat in chats]))
-    with pytest.raises(InputError, match=r"corrects the rendering of answers that must not be trained \(10 rows\)"):
-        train(sft, data="rows.jsonl", method="lora", max_steps=1, save_steps=1)
-    assert all(path.read_bytes() == content for path, content in files.items())

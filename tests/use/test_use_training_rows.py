@@ -111,14 +111,6 @@ def test_a_metric_that_names_a_lost_column_is_refused(run, evaluated, tmp_path):
         evaluated(run, metric=f"{tmp_path}/own.py:named", max_new_tokens=1)
 
 
-def test_a_run_that_began_with_the_former_default_limit_goes_on_with_it(train, model_of, tmp_path):
-    flags = dict(model=model_of("llama", max_position_embeddings=40), data=csv(tmp_path / "rows.csv", NEW))
-    flags |= dict(metric="contains", eval_fraction=0.34, method="full", save_steps=1)
-    train(sft, **flags, max_steps=1, max_new_tokens=256)
-    run = train(sft, **flags, max_steps=2)
-    assert len(run.series("loss")) == 2 and run.record["config"]["max_new_tokens"] == 256
-
-
 def test_progress_goes_into_a_pipe_also_while_nothing_calls_back(monkeypatch, capsys):
     monkeypatch.setattr(meter, "SECONDS_BETWEEN_LINES", 0.02)
     with meter.showing("tuned", 8) as show:

@@ -3,9 +3,8 @@
 import re
 from typing import Any
 
-from fa2_recipes.data import corrections
 from fa2_recipes.data.layouts import masks, material, media, messages, parts, tools
-from fa2_recipes.data.layouts.cells import checked, fold, folded, text, unspell
+from fa2_recipes.data.layouts.cells import checked, folded, text, unspell
 from fa2_recipes.data.layouts.columns import Columns, Layout, example, is_answer
 from fa2_recipes.data.readers.classes import ClassName
 from fa2_recipes.data.readers.shapes import is_chat, is_message
@@ -128,7 +127,6 @@ class Reading:
         cell = unspell(cell.strip() or "{}", what) if isinstance(cell, str) else cell
         if not isinstance(cell, dict):
             raise BadRow(f"{what} is not an object", 'Write it as {"enable_thinking": false}.')
-        self.found.corrections.add(corrections.SETTINGS)
         return {key: value for key, value in checked(cell, what).items() if value is not None}
 
     def continued(self, prompt: list[Message], role: str) -> list[Message]:
@@ -192,8 +190,6 @@ class Reading:
         parts.read(message, cell if isinstance(cell, list) else [cell], what, self.found)
         if not message["content"].strip():
             return chat
-        if fold(self.layout.columns["system"]) == "systeminstruction":
-            self.found.corrections.add(corrections.SETTINGS)
         if not chat or chat[0]["role"] != "system":
             return [message, *chat]
         if chat[0]["content"].strip() != message["content"].strip():

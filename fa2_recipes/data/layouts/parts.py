@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from fa2_recipes.data import corrections
 from fa2_recipes.data.layouts import masks, tools
 from fa2_recipes.data.layouts.cells import first, fold, folded, text
 from fa2_recipes.data.rows import MAX_DEPTH, BadRow, Findings, Message
@@ -45,7 +44,6 @@ def read(message: Message, parts: list[Any], what: str, found: Findings) -> list
             raise BadRow(f"{what} has a part of type {name[:40]!r} and no text in it", "Keep only text parts.")
         if message["role"] == "assistant" and isinstance(part, dict) and masks.is_masked(part, what, found):
             message["weight"] = 0
-            found.corrections.add(corrections.MASKS)
             found.notes.add("a part of an answer is marked as not to be trained, so that whole answer is not")
     return results
 

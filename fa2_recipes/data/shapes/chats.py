@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from fa2_recipes.data import corrections
 from fa2_recipes.data.layouts.columns import MATERIAL, QUESTION, SETTINGS, Header, Wanted, is_bookkeeping, listed
 from fa2_recipes.data.layouts.examples import Reading, require_substance
 from fa2_recipes.data.rows import BadRow, Chat, Dropped, Findings
@@ -68,13 +67,12 @@ class Chats(Shape[Chat | str]):
             return Texts([[piece for stretch in stretches for piece in ("", stretch)]], is_raw=True)
         rendering = Rendering(self.template, example, found)
         if any(self.template.reasoning.is_unfinished(rendering.read[at]) for at in rendering.trained):
-            found.corrections.add(corrections.REASONING)
             raise Dropped("an answer has reasoning and no reply after it")
         sequences = rendering.turns() if self.train_on == "turns" else [rendering.answers(self.train_on == "all")]
         return Texts(self.clipped(sequences))
 
     def tokens(self, texts: Texts, sequences: list[Ids], found: Findings) -> list[Tokens]:
-        made = self._windows(sequences[0], found) if texts.is_raw else [self._row(pieces) for pieces in sequences]
+        made = self._windows(sequences[0]) if texts.is_raw else [self._row(pieces) for pieces in sequences]
         if not (kept := [row for row in made if row.trained]):
             raise Dropped(NOTHING)
         kept[-1].cut |= len(kept) < len(made)
@@ -105,9 +103,8 @@ class Chats(Shape[Chat | str]):
         trained = int(np.count_nonzero(labels != IGNORED))
         return Tokens((ids, labels), len(ids), len(ids), trained, cut=len(whole) > len(ids))
 
-    def _windows(self, pieces: Ids, found: Findings) -> list[Tokens]:
+    def _windows(self, pieces: Ids) -> list[Tokens]:
         """Each token is trained once. A window's first is not, so that is BOS, or else the last one before it."""
         ids, step = list(chain.from_iterable(pieces)), self.max_length - 1
-        found.corrections.update([corrections.WINDOWS] * (len(ids) > self.max_length))
         has_bos = ids[:1] == [self.template.tokenizer.bos_token_id]
         return [self._row([[ids[0 if has_bos else at - 1]], ids[at : at + step]]) for at in range(1, len(ids), step)]

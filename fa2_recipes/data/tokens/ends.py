@@ -24,8 +24,6 @@ class Ends:
         """What ends the last answer, then anything else that ends an earlier answer or a tool call."""
         self.is_next_role = False
         """The template writes nothing after an answer. The model stops by opening the next turn, as GLM does."""
-        self.is_corrected = False
-        """Format 1 ended an answer elsewhere."""
         if eos in shared_start(last, earlier):
             self.tokens = [eos]
         elif found := control.search(last):
@@ -33,13 +31,12 @@ class Ends:
             header = control.findall(whole.rpartition("Question")[2].partition("Answer")[0])[1:]
             closing = list(takewhile(lambda token: token not in header, control.findall(shared_start(last, earlier))))
             self.tokens = closing[-1:] or [found[0]]
-            self.is_corrected = self.tokens != [found[0]]
             if found[0] not in earlier and (other := control.match(earlier)):
                 self.tokens.append(other[0])
         elif found := TAG.search(last):
             self.tokens = [found[0]]
         elif not last.strip() and (found := control.match(earlier.lstrip())):
-            self.is_next_role = self.is_corrected = True
+            self.is_next_role = True
             after_call = control.match(answered_call.removeprefix(call.rstrip()).lstrip())
             self.tokens = [found[0], (after_call or found)[0]]
         closing = control.findall(call)

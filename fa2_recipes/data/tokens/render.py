@@ -6,7 +6,6 @@ earlier answers otherwise than the model generates them, and then --train_on tur
 
 from collections.abc import Iterable
 
-from fa2_recipes.data import corrections
 from fa2_recipes.data.rows import Chat, Dropped, Findings, Message, Pair, Prompt
 from fa2_recipes.data.tokens import history as earlier
 from fa2_recipes.data.tokens import omissions, variables
@@ -35,10 +34,10 @@ class Rendering:
             self._finished = template.as_prompt(asked)
         self._setting = template.setting(example.tools, example.variables, found)
         if isinstance(example, Pair):
-            self.read = template.read([*example.prompt, example.chosen], found)
-            self.read += template.read([*example.prompt, example.rejected], found)[-1:]
+            self.read = template.read([*example.prompt, example.chosen])
+            self.read += template.read([*example.prompt, example.rejected])[-1:]
         else:
-            self.read = template.read(example.messages, found)
+            self.read = template.read(example.messages)
         """The messages in the form that is rendered. A pair's end in the chosen and the rejected answer."""
         if self._finished:
             self.read = [self.read[0], *map(self._without_end, self.read[1:])]
@@ -77,7 +76,6 @@ class Rendering:
         pieces += [prompt[done:], self._trained_answer(history, self._messages[last], setting, prompt)]
         if not train_all:
             return pieces
-        self.found.corrections.update([corrections.MASKS] * has_masks)
         placed = zip(pieces, [*is_masked, False, False], strict=True)
         return [part for piece, masked in placed for part in ((piece, "") if masked else ("", piece))]
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from fa2_recipes.data import corrections
 from fa2_recipes.data.rows import BadRow, Findings, Message
 from fa2_recipes.data.tokens import variables as template_variables
 from fa2_recipes.data.tokens.added import named
@@ -106,20 +105,11 @@ class Template:
                 raise
             return ""
 
-    def read(self, chat: list[Message], found: Findings) -> list[Message]:
+    def read(self, chat: list[Message]) -> list[Message]:
         """`chat` with the reasoning and the calls that its answers hold as text moved to their keys."""
         if self.reasoning.markers:
-            before = chat
-            chat = [self.reasoning.read(turn, before) if turn["role"] == "assistant" else turn for turn in chat]
-            if chat != before or any("reasoning_content" in turn for turn in chat):
-                found.corrections.add(corrections.REASONING)
-        if self.calls.rendered:
-            chat = self.calls.read(chat)
-        if any("tool_calls" in turn or turn["role"] == "tool" for turn in chat):
-            found.corrections.add(corrections.CALLS)
-        if self.ends.is_corrected:
-            found.corrections.add(corrections.END_OF_TURN)
-        return chat
+            chat = [self.reasoning.read(turn, chat) if turn["role"] == "assistant" else turn for turn in chat]
+        return self.calls.read(chat) if self.calls.rendered else chat
 
     def protect(self, value: Any, found: Findings) -> Any:
         """Messages or other JSON in which each typed control token is broken, so that it stays text."""
