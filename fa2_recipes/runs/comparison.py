@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fa2_recipes import identity, migration
-from fa2_recipes.config import TrainConfig
+from fa2_recipes.config import TrainConfig, trl_fields
 from fa2_recipes.config.fields import key_values
 from fa2_recipes.config.recipes import RECIPES
 from fa2_recipes.runs.settings import ONLY_LOGGING
@@ -97,5 +97,6 @@ def _defaults(config: TrainConfig) -> dict[str, Any]:
 def _decisive(task: str, flags: dict[str, Any], free: set[str]) -> dict[str, Any]:
     flags = json.loads(json.dumps(flags, default=str))
     extra = key_values("trainer_args", flags["trainer_args"])
+    extra = {key: value for key, value in extra.items() if not trl_fields.is_unused(key)}
     flags["trainer_args"] = {key: value for key, value in extra.items() if key not in ONLY_LOGGING}
     return {"the recipe": task} | {f"--{key}": value for key, value in flags.items() if key not in free}
