@@ -1,5 +1,7 @@
 """The saved template prompts as the rows were trained, and no row is trained without its tool call."""
 
+from pathlib import Path
+
 import pytest
 from data_helpers import answers, assistant, stock_model, user
 
@@ -48,12 +50,24 @@ def test_a_flag_and_private_text_are_not_overruled_or_saved(prepare):
 @pytest.mark.parametrize("train_on", ["answers", "turns", "all"])
 def test_a_row_whose_call_the_template_cannot_write_is_dropped(prepare, refusal, train_on):
     call, result = assistant("Let me check.", tool_calls=CALL), {"role": "tool", "content": "Cold"}
-    chats = [[call], [call, result, assistant("Cold.")], [call | {"weight": 0}, result, assistant("Cold.")]]
+    chats = [[call], [call, result, assistant("Cold.")], [call | {"content": ""}]]
     rows = [{"messages": [user("Q"), *chat]} for chat in chats]
     prepared = prepare(rows + [PLAIN] * 3, train_on=train_on)
     assert len(prepared.kept) == 3 and "check" not in str(answers(prepared))
     assert prepared.summary["dropped"]["the chat template cannot write a tool call"]["count"] == 3
     assert "cannot write a tool call" in refusal([*rows, PLAIN], train_on=train_on)
+
+
+def test_so_is_an_answer_from_a_result_that_the_template_hides(prepare, refusal):
+    chat = [user("Q"), assistant("", tool_calls=CALL), {"role": "tool", "content": "Cold"}, assistant("Take a coat.")]
+    rows = [{"messages": chat}]
+    assert answers(prepare(rows)) == answers(prepare(rows, train_on="turns")) == [["Take a coat."]]
+    assert "cannot write a tool call" in refusal(rows, train_on="all")
+    Path("t.jinja").write_text(
+        "{% for m in messages if m.role != 'tool' %}<|im_start|>{{ m.role }} {{ m.content }}<|im_end|>{% endfor %}"
+        "{{ '<|im_start|>assistant ' if add_generation_prompt }}"
+    )
+    assert "cannot write a tool call" in refusal(rows, chat_template="t.jinja")
 
 
 def test_so_is_a_pair(refusal):

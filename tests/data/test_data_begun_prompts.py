@@ -57,6 +57,13 @@ def test_such_a_prompt_gets_one_bos(prepare, tmp_path):
     assert prompts(prepare(rows, task="grpo", model=make_model(tmp_path / "m", "gemma3"))) == [f"<bos>{text}"] * 2
 
 
+def test_a_bos_that_opens_each_turn_is_a_part_of_the_prompt(prepare):
+    tokenizer, model = stock_tokenizer("smollm2"), stock_model("smollm2")
+    tokenizer.bos_token = "<|im_start|>"
+    tokenizer.save_pretrained(model)
+    assert prompts(prepare([{"prompt": FINISHED}], task="grpo", model=model)) == [FINISHED]
+
+
 def test_the_other_recipes_take_such_a_prompt_too(prepare):
     chats = prepare([{"prompt": FINISHED, "completion": f"Three.{END}\n"}])
     assert list(chats.kept[0]["input_ids"]) == chats.tokenizer.encode(FINISHED) + chats.tokenizer.encode(f"Three.{END}")

@@ -165,9 +165,10 @@ def test_an_earlier_answer_after_a_tool_result_is_found(style):
 
 def test_a_tool_call_that_the_template_leaves_out_does_not_teach_silence():
     messages = [user("Q"), assistant("", tool_calls=CALL), {"role": "tool", "content": "R"}, assistant("A")]
-    for chat in (messages, messages[:2]):
-        with pytest.raises(Dropped, match="cannot write a tool call"):
-            spans("smollm2", chat)
+    assert spans("smollm2", messages) == [f"A{END}"]
+    assert "the chat template drops tool calls" in tokenize("smollm2", Chat(messages))[2]
+    with pytest.raises(Dropped, match="cannot write a tool call"):
+        spans("smollm2", messages[:2])
 
 
 def test_unusual_orders_of_turns():

@@ -63,7 +63,7 @@ CHATS = {
 NOTES = {
     "thought": "drops reasoning",
     "words": "drops the words",
-    "city": "no note will do",
+    "city": "drops tool calls",
     "text": "shows no whole turn",
 }
 

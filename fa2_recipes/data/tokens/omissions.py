@@ -7,7 +7,7 @@ from typing import Any
 from fa2_recipes.data.rows import Message
 from fa2_recipes.data.tokens.marks import escaped
 
-LOST_CALL = "cannot write a tool call"
+LOST_CALL, LOST_RESULT = "drops tool calls", "drops or changes tool turns"
 
 
 def of_answer(answer: Message, text: str) -> Iterator[str]:

@@ -14,6 +14,7 @@ from fa2_recipes.data.tokens.template import Setting, Template
 
 Pieces = list[str]
 _UNSHOWN = "the chat template cannot show the answer"
+_NO_CALL = "the chat template cannot write a tool call"
 _THOUGHT_MARK, _BEGUN_MARK = "\ud803", "\ud804"
 _REWRITTEN = (
     "the chat template writes an earlier answer otherwise than the model generates it "
@@ -65,6 +66,8 @@ class Rendering:
         last = self.trained[-1]
         history, setting = self._messages[:last], self._setting_for(last)
         prompt = self._prompt(history, setting)
+        if train_all and omissions.LOST_CALL in omissions.of_prompt(history, None, prompt):
+            raise Dropped(_NO_CALL)
         has_masks = train_all and any("weight" in turn for turn in history)
         pieces, is_masked, done = [], [], 0
         for span in earlier.answers(self.template, history, setting, prompt) if has_masks or self.trained[1:] else ():
@@ -88,7 +91,7 @@ class Rendering:
             try:
                 prompt, answer = self.exchange(at)
             except Dropped as reason:
-                if str(reason) != _UNSHOWN:
+                if str(reason) == _NO_CALL and (self._messages[at]["content"].strip() or at == self.trained[-1]):
                     raise
                 self._note_unshown(self._messages[at])
                 continue
@@ -146,7 +149,10 @@ class Rendering:
             return self._finished
         self.found.variables |= variables.of_row(setting.variables)
         prompt = self.template.render(history, setting, prompt=True)
-        self._note(omissions.of_prompt(history, setting.tools, prompt))
+        omitted = set(omissions.of_prompt(history, setting.tools, prompt))
+        if {omissions.LOST_CALL, omissions.LOST_RESULT} <= omitted:  # The answer would come from nowhere.
+            raise Dropped(_NO_CALL)
+        self._note(omitted)
         return prompt
 
     def _trained_answer(self, history: list[Message], answer: Message, setting: Setting, prompt: str) -> str:
@@ -155,8 +161,8 @@ class Rendering:
             self._note(["drops reasoning"], " where thinking is turned off")
             answer = {key: value for key, value in answer.items() if key != "reasoning_content"}
         text = self._answer(history, answer, setting, prompt)
+        _require_calls(answer, text)
         if not omissions.is_shown(answer, text):
-            self._note_unshown(answer)
             raise Dropped(_UNSHOWN)
         self._note(omissions.of_answer(answer, text), ", so that part is not trained")
         return text
@@ -184,6 +190,7 @@ class Rendering:
         if not omissions.is_shown(answer, text):
             self._note_unshown(answer)
             return False
+        _require_calls(answer, text)
         hint = " (--train_on turns may train it)" * bool(self.template.reasoning.markers)
         self._note(omissions.of_answer(answer, text), f" in an earlier answer, so that part is not trained{hint}")
         if self._is_rewritten(history, span, setting, prompt):
@@ -214,9 +221,13 @@ class Rendering:
 
     def _note(self, omitted: Iterable[str], more: str = "") -> None:
         for what in omitted:
-            if what == omissions.LOST_CALL:
-                raise Dropped(f"the chat template {what}")
             self.found.notes.add(f"the chat template {what}{more}")
+
+
+def _require_calls(answer: Message, text: str) -> None:
+    """Without its call, "Let me check." would be trained as a whole answer."""
+    if omissions.LOST_CALL in omissions.of_answer(answer, text):
+        raise Dropped(_NO_CALL)
 
 
 def _only_question(turns: list[Message]) -> str:

@@ -74,11 +74,13 @@ class Template:
             system = self._apply(
                 [{"role": role, "content": "Question"} for role in ("system", "user")], Setting(), True
             )
-        starts = (TAG.match(text.removeprefix(self._bos).lstrip()) for text in (plain, system))
+        # SmolLM2's BOS is the tag that opens each turn.
+        bos = self._bos * (plain.startswith(self._bos) and plain.count(self._bos) == 1)
+        starts = (TAG.match(text.removeprefix(bos).lstrip()) for text in (plain, system))
         answered = self.probe([{"role": "assistant", "content": "Answer"}])
         header = shared_start(*(text.rpartition("Question")[2] for text in (plain, answered)))
         header = header.partition(self.reasoning.markers.start.strip())[0] if self.reasoning.markers else header
-        return self._bos * plain.startswith(self._bos), tuple(tag[0] for tag in starts if tag), header.strip()
+        return bos, tuple(tag[0] for tag in starts if tag), header.strip()
 
     def as_prompt(self, text: str) -> str:
         """`text` with the template's BOS if it is a whole prompt in the template's format already, and else "".
