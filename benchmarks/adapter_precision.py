@@ -1,6 +1,6 @@
 """Measures whether fp32 adapters change the result of QLoRA DPO.
 
-    python benchmarks/adapter_precision.py --model DIR --data pairs.jsonl --sft_data chats.jsonl --output result.json
+    python -m benchmarks.adapter_precision --model DIR --data pairs.jsonl --sft_data chats.jsonl --output result.json
 
 One SFT adapter is trained. Stock TRL's DPOTrainer then goes on from it in two ways, which differ in one line: built
 inside `precision.fp32_trainable`, or left to round the adapter to bf16. A seed sets the order of the pairs and is the
@@ -17,7 +17,6 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
-from importlib import metadata
 from pathlib import Path
 from statistics import fmean
 
@@ -31,6 +30,7 @@ import trl
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch.nn.functional import softplus
 
+from benchmarks import stored
 from fa2_recipes import cli, console, data, hardware, precision
 from fa2_recipes.batching.steps import row_of
 from fa2_recipes.config import DataConfig
@@ -199,16 +199,13 @@ def main(config):
 
     summary = [summarize(cells, rate) for rate in config.learning_rates]
     result = {
-        "device": hardware.name(),
-        "versions": {name: metadata.version(name) for name in ("torch", "transformers", "trl", "peft", "bitsandbytes")},
         "settings": {name: value for name, value in asdict(config).items() if name != "output"},
         "pairs": {"train": len(pairs.train), "held_out": len(pairs.eval)},
         "seconds": math.ceil(time.perf_counter() - began),
         "summary": summary,
         "cells": cells,
     }
-    config.output.parent.mkdir(parents=True, exist_ok=True)
-    config.output.write_text(json.dumps(result, indent=2) + "\n")
+    stored.write(config.output, result)
     rows = [(one["learning_rate"], arm, *(f"{one[arm][n]:.4g}" for n in FIGURES)) for one in summary for arm in ARMS]
     console.table("Held-out pairs, mean over the seeds", ("learning rate", "adapter", *FIGURES), rows, stderr=False)
 

@@ -1,6 +1,6 @@
 """Reproduces the classic precision failures on stock TRL, and runs the same jobs with the recipes.
 
-    python benchmarks/classic_failures.py --output failures.json
+    python -m benchmarks.classic_failures --output failures.json
 
 It makes its own small Llama and rows, and downloads nothing. A case that needs a GPU is not run without one.
 """
@@ -13,7 +13,6 @@ import random
 import tempfile
 import time
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 
 # Stock TRL would fetch kernels from the Hub. Read when transformers is imported.
@@ -33,6 +32,7 @@ from transformers import (
     PrinterCallback,
 )
 
+from benchmarks import stored
 from fa2_recipes import cli, console, dpo, hardware, records, sft
 from fa2_recipes.errors import RecipeError, first_line
 
@@ -248,9 +248,7 @@ CASES = (
 
 def main(config):
     began = time.perf_counter()
-    versions = {name: metadata.version(name) for name in ("torch", "transformers", "trl", "peft", "bitsandbytes")}
-    result = {"device": hardware.name(), "versions": versions, "steps": STEPS, "batch_size": BATCH, "cases": {}}
-    config.output.parent.mkdir(parents=True, exist_ok=True)
+    result = {"steps": STEPS, "batch_size": BATCH, "cases": {}}
     with tempfile.TemporaryDirectory() as folder:
         jobs = Jobs(Path(folder))
         for case in CASES:
@@ -260,7 +258,7 @@ def main(config):
                 outcome = {"broke": f"{type(error).__name__}: {error}"}
             result["cases"][case.__name__] = {"job": case.__doc__} | outcome
             result["seconds"] = math.ceil(time.perf_counter() - began)
-            config.output.write_text(json.dumps(result, indent=2) + "\n")
+            stored.write(config.output, result)
     cases = result["cases"]
     rows = [
         (name, case.get("reproduced", ""), case.get("mended", ""), case.get("not_run") or case.get("broke", ""))

@@ -1,9 +1,9 @@
 """Does the default run (packed, fused, bf16) end where a stock fp32 SDPA run does?
 
-    python benchmarks/convergence.py --sft_data gsm8k-train.jsonl --pairs pairs.jsonl --work /tmp/convergence
+    python -m benchmarks.convergence --sft_data gsm8k-train.jsonl --pairs pairs.jsonl --work /tmp/convergence
 
 Without --model, a small Llama is first trained from random weights on the first 60% of --sft_data. The adapters
-train on the rest, and on the pairs.
+train on the rest, and on the pairs. The result is printed, and stored as result.json in --work.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from benchmarks import stored
 from fa2_recipes import records
 
 PATHS = {"default": ["--precision", "bf16"], "stock": ["--precision", "fp32", "--fast", "false", "--attention", "sdpa"]}
@@ -78,6 +79,7 @@ def main() -> None:
         report[task][path] |= {name: results["execution"][name] for name in ("path", "attention")}
     for found in report.values():
         found["difference"] = found["default"]["after"] / found["stock"]["after"] - 1
+    stored.write(work / "result.json", report)
     print(json.dumps(report, indent=1))
 
 

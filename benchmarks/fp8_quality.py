@@ -1,8 +1,9 @@
 """What do FP8 products do to the trained model? Each adapter is scored as served: on the 16-bit base, without FP8.
 
-    python benchmarks/fp8_quality.py --sft_data gsm8k-train.jsonl --pairs pairs.jsonl --work /tmp/fp8
+    python -m benchmarks.fp8_quality --sft_data gsm8k-train.jsonl --pairs pairs.jsonl --work /tmp/fp8
 
 The last rows of each file are held out. On a CPU the products are PyTorch's own, with the same rounding.
+Each run's result is printed, and all are stored as result.json in --work.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from unittest import mock
 
 import torch
 
+from benchmarks import stored
 from fa2_recipes import dpo, hardware, records, sft
 from fa2_recipes.evaluation import open_run
 
@@ -56,6 +58,7 @@ def main() -> None:
     options = parser.parse_args()
     sources = {task: source for task, source in (("sft", options.sft_data), ("dpo", options.pairs)) if source}
     require_fp8 = hardware.require_fp8 if torch.cuda.is_available() else lambda _: None
+    runs = []
     with mock.patch.object(hardware, "require_fp8", require_fp8):
         for seed in options.seeds:
             for task, source in sources.items():
@@ -66,7 +69,9 @@ def main() -> None:
                     if usual := variant.endswith("-fp8") and margins.get(variant.removesuffix("-fp8")):
                         gaps = [(one - other) ** 2 for one, other in zip(margins[variant], usual, strict=True)]
                         found["logged_margin_noise"] = math.sqrt(statistics.fmean(gaps))
-                    print(json.dumps({"task": task, "variant": variant, "seed": seed} | found), flush=True)
+                    runs.append({"task": task, "variant": variant, "seed": seed} | found)
+                    stored.write(options.work / "result.json", {"steps": options.steps, "runs": runs})
+                    print(json.dumps(runs[-1]), flush=True)
 
 
 if __name__ == "__main__":

@@ -7,11 +7,13 @@ It counts, and so needs no weights and no GPU.
 
 import argparse
 import tempfile
+from pathlib import Path
 
 import torch
 from datasets import Dataset
 from transformers import AutoConfig
 
+from benchmarks import stored
 from benchmarks.speed.shapes import SHAPES
 from fa2_recipes import objectives, sft
 from fa2_recipes.execution import memory, route
@@ -20,13 +22,14 @@ from fa2_recipes.models.loading import trainable_skeleton
 METHODS = ("qlora", "lora", "full")
 
 
-def describe(shape: str, tokens: int) -> str:
+def count(shape: str, tokens: int) -> dict:
+    """The number of weights, the path, and the least GiB for each method."""
     ids = [[first] * tokens for first in range(2)]
     rows, objective = (
         Dataset.from_dict({"input_ids": ids, "labels": ids, "length": [tokens] * 2}),
         objectives.named("sft"),
     )
-    sizes = []
+    sizes = {}
     with tempfile.TemporaryDirectory() as folder:
         AutoConfig.for_model(**SHAPES[shape]).save_pretrained(folder)
         for method in METHODS:
@@ -34,8 +37,8 @@ def describe(shape: str, tokens: int) -> str:
             model = trainable_skeleton(config)
             way = route.choose(model, route.ForwardSettings.of(config, objective))
             least = memory.least(*memory.needs(model, config, objective, way, torch.bfloat16, [rows], processes=1))
-            sizes.append(f"{method} {least / 2**30:6.1f} GiB")
-    return f"{shape:<18} {model.num_parameters() / 1e9:5.2f}B  {way.path:<7} {', '.join(sizes)}"
+            sizes[method] = round(least / 2**30, 1)
+    return {"weights": model.num_parameters(), "path": way.path} | sizes
 
 
 if __name__ == "__main__":
@@ -44,6 +47,10 @@ if __name__ == "__main__":
         "--shapes", nargs="+", default=[shape for shape in SHAPES if "tiny" not in shape], choices=SHAPES
     )
     parser.add_argument("--tokens", type=int, default=2048, help="the length of each row")
-    options = parser.parse_args()
+    parser.add_argument("--output", type=Path, help="a JSON file for the result")
+    options, shapes = parser.parse_args(), {}
     for shape in options.shapes:
-        print(describe(shape, options.tokens), flush=True)
+        shapes[shape] = count(shape, options.tokens)
+        print(shape, shapes[shape], flush=True)
+    if options.output:
+        stored.write(options.output, {"tokens": options.tokens, "shapes": shapes})

@@ -1,6 +1,6 @@
 """Times `data.prepare` against TRL's SFTTrainer on generated chats of GSM8K's size.
 
-    python benchmarks/prepare_data.py --rows 20000 200000
+    python -m benchmarks.prepare_data --rows 20000 200000 --output prepare-data.json
 
 Each measurement is a process of its own, and leaves out the imports. Both sides read the same JSON Lines file, start
 with an empty cache, and put the loss on the answers. TRL gets a one-layer model, since it wants one.
@@ -65,30 +65,37 @@ def measure(side: str, model: str, path: str) -> None:
     work()
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     grown = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - memory) / 1024
-    print(f"{wall:.1f} | {cpu:.1f} | {grown:.0f}")
+    print(json.dumps({"wall_seconds": round(wall, 1), "cpu_seconds": round(cpu, 1), "peak_mib_added": round(grown)}))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rows", type=int, nargs="+", default=[20_000, 200_000])
+    parser.add_argument("--output", type=Path, help="a JSON file for the result")
     parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
     flags = parser.parse_args()
     if flags.measure:
         measure(flags.measure[0], flags.model, flags.measure[1])
         return
-    print("| Rows | Run | Wall s | CPU s | Peak MiB added |\n|---|---|---|---|---|")
+    # Not at the top, where its libraries would count towards each side's memory.
+    from benchmarks import stored
+
+    runs = []
     for count in flags.rows:
         with tempfile.TemporaryDirectory() as folder:
             write_rows(path := Path(folder) / "rows.jsonl", count)
-            for name, side in (("`prepare`", "ours"), ("`prepare` again", "ours"), ("`SFTTrainer`", "trl")):
+            for name, side in (("prepare", "ours"), ("prepare again", "ours"), ("SFTTrainer", "trl")):
                 command = [sys.executable, __file__, "--model", flags.model, "--measure", side, str(path)]
                 done = subprocess.run(
                     command, env=os.environ | {"HF_DATASETS_CACHE": folder}, capture_output=True, text=True
                 )
                 if done.returncode:
                     sys.exit(done.stderr)
-                print(f"| {count:,} | {name} | {done.stdout.splitlines()[-1]} |", flush=True)
+                runs.append({"rows": count, "run": name} | json.loads(done.stdout.splitlines()[-1]))
+                print(runs[-1], flush=True)
+    if flags.output:
+        stored.write(flags.output, {"runs": runs})
 
 
 if __name__ == "__main__":

@@ -1,0 +1,25 @@
+"""Writes a benchmark's result, with what a reader needs to repeat it."""
+
+import json
+import os
+import platform
+import re
+import subprocess
+from functools import cache
+from pathlib import Path
+
+from fa2_recipes import hardware, records
+
+
+@cache
+def origin() -> dict:
+    """The commit, the machine and the libraries. A commit with open edits ends in `-dirty`."""
+    commit = subprocess.check_output(["git", "describe", "--always", "--dirty"], cwd=Path(__file__).parent, text=True)
+    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    host = f"{cpu[1] if cpu else platform.machine()}, {os.cpu_count()} cores"
+    return {"commit": commit.strip(), "host": host, "device": hardware.name(), "versions": records.versions()}
+
+
+def write(path: Path, result: dict) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(origin() | result, indent=1) + "\n")
