@@ -6,14 +6,20 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import pytest
 import tiny
+from datasets import Dataset
+from pyarrow import parquet
 from test_stored import FLAGS, FORMATS, unpack
 
 from fa2_recipes import eval as evaluate
 from fa2_recipes import meter, records, sft
+from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.errors import InputError
+from fa2_recipes.evaluation import held_out, kept
+from fa2_recipes.inference.saved import SavedModel
 from fa2_recipes.reporting.scores import SCORES
 
 BRIEF = dict(metric="exact_match", max_new_tokens=3)
@@ -23,6 +29,11 @@ NEW = ["owl one cat,red,0", "owl two dog,green,1", "owl three bird,green,2"]
 def csv(path, lines):
     path.write_text("\n".join(["prompt,answer,number", *lines]) + "\n")
     return path
+
+
+def without_hashes(folder):
+    """Makes the held-out rows as an earlier release stored them."""
+    parquet.write_table(parquet.read_table(folder / kept.TOKENS).drop_columns(held_out.KEY), folder / kept.TOKENS)
 
 
 @pytest.fixture
@@ -76,6 +87,16 @@ def test_rows_of_a_stored_run_count_also_for_a_run_that_goes_on_from_it(number, 
     (tmp_path / "chats.jsonl").unlink()
     result = evaluated("next")
     assert (result["data"]["rows"], result["training_rows"]["rows"]) == (counts["eval"], counts["train"])
+    without_hashes(tmp_path / "next")
+    assert evaluated("next")["training_rows"] == result["training_rows"]
+
+
+def test_a_list_of_references_in_an_earlier_releases_copy_is_still_a_list(run):
+    without_hashes(run)
+    rows, questions = kept.read(run)
+    listed = dict(reference={"content": '["red", "é"]'}, columns={"answer": ["red", "é"]}, unused=[])
+    kept.write(run, Dataset.from_list(rows), [replace(one, **listed) for one in questions])
+    assert held_out.of_run(SavedModel(OpenFlags(run=str(run))), []).questions[0].accepted == ["red", "é"]
 
 
 def test_the_default_limit_leaves_room_for_the_references(model_of, train, evaluated, tmp_path):
