@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections import Counter
 
 import pytest
 import tiny
@@ -41,21 +42,42 @@ class GroupedAsOnCuda(TorchDispatchMode):
         return result
 
 
+class OnGpu(torch.Tensor):
+    """A view of a CPU's tensor for which an operation chooses its kernel."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+    is_cuda = True
+
+
 @pytest.fixture
 def take_kernels(monkeypatch):
-    """Its call makes each operation take its kernel, in Triton's interpreter, and fills new tensors with NaN."""
+    """Its call makes each operation take its kernel, in Triton's interpreter, and fills new tensors with NaN.
 
-    def is_cuda(_tensor):
-        return inspect.currentframe().f_back.f_globals["__name__"] in (cells.__name__, nf4.__name__)
+    The call returns a counter of the kernels that are taken from then on, by their module's name.
+    """
+    taken, writer, dequantizer = Counter(), cells.writer, nf4.dequantizer
+
+    def count(module, name, kernel):
+        monkeypatch.setattr(module, name, lambda *args: taken.update([module.__name__]) or kernel(*args))
+
+    def write(targets, sources):
+        return writer([target.as_subclass(OnGpu) for target in targets], sources)
+
+    def dequantize(jobs, *rest):
+        return dequantizer([(packed, state, out.as_subclass(OnGpu)) for packed, state, out in jobs], *rest)
 
     def take():
         for module in [module for name, module in sys.modules.items() if name.startswith("fa2_recipes.ops.")]:
             for name, value in list(vars(module).items()):
                 if getattr(value, "__qualname__", "").startswith("by_device."):
-                    monkeypatch.setattr(module, name, inspect.getclosurevars(value).nonlocals["kernel"])
-        monkeypatch.setattr(torch.Tensor, "is_cuda", property(is_cuda))
+                    count(module, name, inspect.getclosurevars(value).nonlocals["kernel"])
+        for module in (cells, nf4):
+            count(module, "kernel", module.kernel)
+        monkeypatch.setattr(cells, "writer", write)
+        monkeypatch.setattr(nf4, "dequantizer", dequantize)
         monkeypatch.setattr(attending, "choose", lambda *_: attending.Kernels(attending.TRITON, own_backward=True))
         torch.use_deterministic_algorithms(True)
+        return taken
 
     yield take
     torch.use_deterministic_algorithms(False)
@@ -83,11 +105,13 @@ def test_the_kernels_take_the_strides_that_the_blocks_give_them(flags_for, model
     trainer = tiny.trainer_of(sft, **flags_for(sft, model=model_of(family), method=method))
     tiny.wake(trainer.model)
     wanted = step(trainer)
-    take_kernels()
+    taken = take_kernels()
     trainer.forward.fuse()
 
     assert trainer.forward.route.path == "fused"
     tiny.assert_same_step(step(trainer), wanted)
+    assert taken[cells.__name__] and taken["fa2_recipes.ops.rms_norm"]
+    assert bool(taken[nf4.__name__]) == (method == "qlora")
 
 
 @pytest.mark.parametrize(("family", "method"), [("qwen3_moe", "qlora"), ("gpt_oss", "lora"), ("gpt_oss", "full")])

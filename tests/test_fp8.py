@@ -88,7 +88,7 @@ def test_dpo_starts_at_ln_2_and_the_run_says_what_fp8_does(emulated, train, caps
 
     assert run.series("loss")[0] == pytest.approx(math.log(2), abs=1e-6)
     assert 0.98 < found["gradient_cosine"] < 0.9999 and f"cosine of {found['gradient_cosine']:.3f}" in said
-    assert {row["check"]: row["ok"] for row in run.record["audit"]}["products in FP8"]
+    assert run.audit["products in FP8"].startswith("frozen layers only")
     assert "this run logs are noisy" in said
 
 

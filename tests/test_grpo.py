@@ -171,7 +171,7 @@ def test_a_run_learns_resumes_and_opens_in_the_other_commands(model_of, train, f
     run = train(grpo, **flags, save_total_limit=9)
     assert run.record["results"]["execution"]["path"] == "fused"
     assert run.record["results"]["best"]["metric"] == "reward"
-    audit = {row["check"]: row["found"] for row in run.record["audit"] if row["ok"]}
+    audit = run.audit
     assert "fp32 before and after" in audit["weights around each generation"] and "sampler against trainer" in audit
     assert run.series("kl")[0] == 0 < run.series("kl")[-1]
     assert run.series("eval_reward")[-1] > run.series("eval_reward")[0] + 0.08
@@ -320,7 +320,8 @@ def test_the_audit_stops_a_generation_that_rounds_the_adapter(train, monkeypatch
 def test_qlora_in_bf16_samples_what_it_trains(train, device):
     run = train(grpo, method="qlora", precision="bf16", beta=0.1, top_k=50, temperature=0.8)
     assert run.record["results"]["execution"]["path"] == "fused"
-    assert all(row["ok"] for row in run.record["audit"]) and run.series("kl")[0] == 0
+    assert run.audit["policy pass"] == "autocast bf16, attention in bf16" and run.series("kl")[0] == 0
+    assert run.audit["weights around each generation"] == "fp32 before and after, and unchanged"
     assert 0 < max(run.series(f"{SAMPLER_GAP}/mean")) < 0.03
     assert {values.dtype for values in run.weights.values()} == {torch.float32}
 

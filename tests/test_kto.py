@@ -93,7 +93,7 @@ def test_the_audit_checks_the_reference_on_bad_answers_alone(train, tmp_path):
     rows = (json.dumps({"prompt": f"{at}", "answer": "blue", "label": "bad"}) for at in range(6))
     (tmp_path / "bad.jsonl").write_text("\n".join(rows))
     run = train(kto, data=tmp_path / "bad.jsonl", eval_fraction=0, max_steps=1, fast=False)
-    assert {row["check"]: row["ok"] for row in run.record["audit"]}["policy = reference at start"]
+    assert float(run.audit["policy = reference at start"].split()[-1]) < 1e-3
 
 
 def test_a_run_learns_resumes_and_opens_in_the_other_commands(train, flags_for, tmp_path, capsys):
@@ -101,7 +101,7 @@ def test_a_run_learns_resumes_and_opens_in_the_other_commands(train, flags_for, 
     flags = dict(batch_size=2, max_steps=12, eval_fraction=0.3, save_steps=6, learning_rate=3e-3)
     run = train(kto, **flags)
     assert run.record["results"]["execution"]["path"] == "fused"
-    assert {row["check"]: row["ok"] for row in run.record["audit"]}["policy = reference at start"]
+    assert float(run.audit["policy = reference at start"].split()[-1]) < 1e-3
     assert len(run.series("rewards/margins")) < 12
     assert "Kahneman-Tversky" in (run.folder / "report.html").read_text()
 

@@ -56,7 +56,7 @@ def test_the_adapter_fits_the_whole_checkpoint_and_merges_into_it(train, wrapper
     run = train(sft, model=base, method="lora", **SHORT)
     out = merged(run.folder)
 
-    assert run.record["results"]["execution"]["path"] == "fused" or family.startswith("qwen")
+    assert run.record["results"]["execution"]["path"] == "fused"
     adapted = PeftModel.from_pretrained(multimodal.load(base, dtype=torch.float32), run.folder)
     assert all(".language_model." in name for name, _ in adapted.named_parameters() if "lora_" in name)
     assert tiny.distance(logits(multimodal.load(out)), logits(adapted)) < 1e-5

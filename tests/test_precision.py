@@ -74,12 +74,14 @@ def test_without_any_one_step_the_audit_fails(flags_for, prequantized, tmp_path,
 
 @pytest.mark.parametrize("recipe", [sft, dpo, reward])
 def test_with_all_four_it_passes(train, prequantized, recipe):
-    audit = {row["check"]: row for row in train(recipe, model=prequantized, precision="bf16").record["audit"]}
+    audit = train(recipe, model=prequantized, precision="bf16").audit
 
-    assert all(row["ok"] for row in audit.values())
+    dtypes = dict.fromkeys(("4-bit compute dtype", "frozen weights"), "bf16")
+    dtypes |= dict.fromkeys(("rotary frequencies", "trainable weights", "gradients", "optimizer state"), "fp32")
+    assert {check: audit[check].partition(" (")[0] for check in dtypes} == dtypes
     for kind in ("policy", "evaluation", *["reference"] * (recipe is dpo)):
-        assert audit[f"{kind} pass"]["found"] == "autocast bf16, attention in bf16"
-    assert audit["optimizer state"]["found"].startswith("fp32")
+        assert audit[f"{kind} pass"] == "autocast bf16, attention in bf16"
+    assert float(audit["values an update changed"].partition("%")[0]) > 90
     assert ("policy = reference at start" in audit) == (recipe is dpo)
 
 
@@ -228,7 +230,8 @@ def test_the_audit_catches_fp32_at_an_attention_kernel(critic_model, tmp_path):
 
 def test_a_slow_warm_up_is_not_taken_for_lost_updates(train):
     run = train(sft, method="full", learning_rate=1e-8, max_steps=12, trainer_args=["warmup_steps=10"])
-    assert all(row["ok"] for row in run.record["audit"])
+    # The audit has waited for a step that was large enough, and has judged that one.
+    assert 10 <= float(run.audit["values an update changed"].partition("%")[0]) < 50
     with pytest.raises(GuardError, match="changed only"):
         train(sft, "lost", method="full", learning_rate=1e-13)
     lost = tiny.Finished(run.folder.with_name("lost")).record

@@ -191,5 +191,5 @@ def test_the_audit_passes_trls_own_trainers(flags_for, tmp_path, loss):
     trainer.train()
 
     assert trainer.state.log_history[0]["rewards/chosen"] < -0.1
-    checks = {row["check"]: row["ok"] for row in audit.results}
-    assert all(checks.values()) and "values an update changed" in checks and "reference" not in str(checks)
+    checks = {row["check"]: row["found"] for row in audit.results}
+    assert float(checks["values an update changed"].partition("%")[0]) > 90 and "reference" not in str(checks)

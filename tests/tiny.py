@@ -180,6 +180,11 @@ class Finished:
         assert paths
         return {name: values for path in paths for name, values in load_file(path).items()}
 
+    @property
+    def audit(self):
+        """What each check found. Its `ok` tells nothing, as a failed check would have stopped the run."""
+        return {row["check"]: row["found"] for row in self.record["audit"]}
+
     def series(self, name):
         return [entry[name] for entry in records.read_metrics(self.folder) if name in entry]
 

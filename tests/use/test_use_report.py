@@ -60,7 +60,7 @@ def test_a_real_run_gets_its_plots_audit_data_and_settings(run_of, command, tmp_
     html, record = (run / "report.html").read_text(), records.read_run(run)
     assert re.findall(r"<figcaption>(.*?) <", html) == [*plots, "Gradient norm", "Learning rate", "Tokens a second"]
     shown = Parsed(html)
-    assert all(row["found"] in shown.text for row in record["audit"])
+    assert len(record["audit"]) > 5 and all(row["found"] in shown.text for row in record["audit"])
     assert f"{record['results']['eval_after']['eval_loss']:.4g}" in shown.text
     assert "Rows to train on18" in shown.text and "learning_rate0.003" in shown.text
     assert not {"src", "href"} & shown.attributes and "script" not in shown.tags

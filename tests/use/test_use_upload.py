@@ -44,6 +44,7 @@ def test_a_recipe_uploads_the_model_and_no_rows(hub, train, rows_of, tmp_path):
 
     assert hub.repositories["me/run"]["private"]
     assert_holds(hub.repositories["me/run"], run.folder, ADAPTER)
+    assert "a secret sentence" in rows.read_text()
     assert not any(b"secret" in content for content in hub.repositories["me/run"]["files"].values())
 
 
