@@ -61,7 +61,8 @@ def test_an_earlier_run_goes_on_without_the_row(train, tmp_path, monkeypatch):
     with monkeypatch.context() as earlier:
         earlier.setattr(end_rows, "to_train", lambda *_: [])
         run = train(sft, max_steps=1, **flags)
-    records.write_run(run.folder, {key: value for key, value in run.record.items() if key != "end_token_ids"})
+    record = {key: value for key, value in run.record.items() if key not in ("end_token_ids", "kept_flags")}
+    records.write_run(run.folder, record | {"format_version": 2})
     run = train(sft, max_steps=2, **flags)
     assert run.record["status"] == "finished" and trained_rows(run) == []
 

@@ -1,8 +1,8 @@
 """Run folders that earlier releases wrote open whole. Never make an archive again: add one for each new format.
 
 Each archive in stored/ was written in another folder by its release, with `FLAGS`, from `tiny`'s model and rows. It
-holds the `base`, the rows, a `finished` SFT run, a DPO run `interrupted` after step 2, and the losses of that run unbroken.
-From format 2 on it also has that DPO run as two processes left it under FSDP, in `sharded`.
+holds the `base`, the rows, a `finished` SFT run, a DPO run `interrupted` after step 2, and the losses of that run
+unbroken. From format 2 on it also has that DPO run as two processes left it under FSDP, in `sharded`.
 The base's widths are multiples of 64: bitsandbytes dequantizes others differently from one CPU to the next.
 """
 

@@ -97,8 +97,8 @@ def push(target: Target | None, folder: Path, written: Collection[str] | None = 
             *(CommitOperationAdd(name, content) for name, content in files.items()),
             *map(CommitOperationDelete, stale),
         ]
-        message = "Upload a model trained with fa2_recipes"
-        api.create_commit(target.name, operations, commit_message=message, parent_commit=found and found.sha)
+        message, parent = "Upload a model trained with fa2_recipes", found.sha if found else None
+        api.create_commit(target.name, operations, commit_message=message, parent_commit=parent)
     # The Hub's client for large files reports its failures as RuntimeError.
     except (HTTPError, OSError, ValueError, RuntimeError) as error:
         again = _command(target, folder, files, published.stale(target.files, files))
