@@ -78,7 +78,7 @@ class Template:
         bos = self._bos * (plain.startswith(self._bos) and plain.count(self._bos) == 1)
         starts = (TAG.match(text.removeprefix(bos).lstrip()) for text in (plain, system))
         answered = self.probe([{"role": "assistant", "content": "Answer"}])
-        header = shared_start(*(text.rpartition("Question")[2] for text in (plain, answered)))
+        header = shared_start(plain.rpartition("Question")[2], answered.rpartition("Question")[2])
         header = header.partition(self.reasoning.markers.start.strip())[0] if self.reasoning.markers else header
         return bos, tuple(tag[0] for tag in starts if tag), header.strip()
 
