@@ -15,7 +15,8 @@ from transformers import AutoConfig
 
 from benchmarks import stored
 from benchmarks.speed.shapes import SHAPES
-from fa2_recipes import objectives, sft
+from fa2_recipes import sft
+from fa2_recipes.config.recipes import SFT
 from fa2_recipes.execution import memory, route
 from fa2_recipes.models.loading import trainable_skeleton
 
@@ -27,7 +28,7 @@ def count(shape: str, tokens: int) -> dict:
     ids = [[first] * tokens for first in range(2)]
     rows, objective = (
         Dataset.from_dict({"input_ids": ids, "labels": ids, "length": [tokens] * 2}),
-        objectives.named("sft"),
+        SFT,
     )
     sizes = {}
     with tempfile.TemporaryDirectory() as folder:

@@ -4,11 +4,14 @@ import runpy
 import sys
 
 from fa2_recipes import __version__, cli
-from fa2_recipes.config.recipes import RECIPES
 from fa2_recipes.errors import InputError, did_you_mean
 
 COMMANDS = {
-    **{name: recipe.job for name, recipe in RECIPES.items()},
+    "sft": "teach a model the answers in your data",
+    "dpo": "teach a model to prefer chosen answers",
+    "kto": "teach a model from answers labelled good or bad",
+    "grpo": "teach a model from rewards for its own answers",
+    "reward": "train a reward model on pairs",
     "new": "copy a recipe out, to edit",
     "preview": "show the rows as the model will see them",
     "plan": "show the memory needed and the settings that would be chosen",

@@ -44,7 +44,7 @@ def main(config: Config) -> None:
 
     run = SavedModel(config)
     fix = f"`fa2-recipes eval --run {config.run} --data PAIRS` scores pairs with it."
-    require(not run.is_reward_model, f"{config.run} is a reward model, which writes no text.", fix)
+    require(run.objective.head.writes_text, f"{config.run} is a reward model, which writes no text.", fix)
 
     import torch
 

@@ -19,7 +19,7 @@ Loss = Literal[
 
 
 @dataclass(kw_only=True)
-class Config(TrainConfig):
+class Config(TrainConfig, objective="dpo"):
     """A field that you add here becomes a flag and a YAML key."""
 
     learning_rate: float | None = None

@@ -52,7 +52,7 @@ def main(config: Config) -> None:
     from fa2_recipes.inference.saved import SavedModel
 
     run = SavedModel(config)
-    chosen = metrics.load(config.metric, run.task, config.trust_remote_code)
+    chosen = metrics.load(config.metric, run.objective, config.trust_remote_code)
     if chosen and config.answers != Config.answers:
         console.warn("--answers has no effect: --metric scores an answer to every row")
 
@@ -70,7 +70,7 @@ def main(config: Config) -> None:
     if config.json:
         print(json.dumps(result, indent=2))
     else:
-        tables.show(result)
+        tables.show(result, run.objective)
     if chosen and run.run_folder and run.is_as_finished:
         reporting.add_scores(run.run_folder, result, run.record, rows.file_mode)
     elif result["answers"] and not chosen:

@@ -15,7 +15,7 @@ Loss = Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "ves
 
 
 @dataclass(kw_only=True)
-class Config(TrainConfig):
+class Config(TrainConfig, objective="grpo"):
     """A field that you add here becomes a flag and a YAML key."""
 
     reward: tuple[str, ...] = ()

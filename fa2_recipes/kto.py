@@ -15,7 +15,7 @@ Loss = Literal["kto", "apo_zero_unpaired"]
 
 
 @dataclass(kw_only=True)
-class Config(TrainConfig):
+class Config(TrainConfig, objective="kto"):
     """A field that you add here becomes a flag and a YAML key."""
 
     learning_rate: float | None = None

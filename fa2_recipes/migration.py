@@ -4,7 +4,10 @@ A run stays the model that it was, whatever the defaults have become. So each st
 format did without recording it. `format_version` keeps saying how the folder is stored, until the run is resumed.
 """
 
+from collections.abc import Callable
 from typing import Any
+
+from fa2_recipes.config.recipes import OBJECTIVES, REWARD
 
 Record = dict[str, Any]
 
@@ -12,7 +15,7 @@ FORMAT_VERSION = 3
 _REWARDS_OF_FORMAT_2 = {"exact_match", "contains", "number", "json", "tool_call"}
 
 
-def upgraded(record: Record) -> Record:
+def upgraded(record: Record, read_metrics: Callable[[], list[Record]] = list) -> Record:
     """`record` with all that today's format holds. A record that has been upgraded before stays as it is."""
     if record["format_version"] == 1:
         # It left experts dense and quantized linear routers. PEFT chose the targets, and the model's config the weight
@@ -23,6 +26,8 @@ def upgraded(record: Record) -> Record:
         record = {"old_experts": False, "takes_library_defaults": began_so, "end_token_ids": []} | record
         if "kept_flags" not in record:
             record = _with_earlier_defaults(record)
+        if "objective" not in record and record["task"] not in OBJECTIVES:
+            record = _with_objective(record, read_metrics)
     return record
 
 
@@ -61,6 +66,19 @@ def _with_earlier_defaults(record: Record) -> Record:
         # Whatever the adapter's own method was.
         kept["method"] = "qlora"
     return record | {"config": flags | kept, "kept_flags": kept}
+
+
+def _with_objective(record: Record, read_metrics: Callable[[], list[Record]]) -> Record:
+    """Names the objective of a copied recipe that had a task name of its own."""
+    name = record["results"].get("objective")
+    if str(name) not in OBJECTIVES:
+        # Pairs train either a policy or a score head, and only the second is measured by plain accuracy.
+        has_head = any("margin" in entry and "accuracy" in entry for entry in read_metrics())
+        name = REWARD.name if has_head else record["data"].get("task")
+    if (objective := OBJECTIVES.get(str(name))) is None:
+        return record
+    described = objective.record() | ({} if objective.variant_of else {"title": record["task"]})
+    return record | {"objective": described, "results": record["results"] | {"objective": name}}
 
 
 def _has_met_its_limit(data: Record) -> bool:

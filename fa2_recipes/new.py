@@ -6,11 +6,12 @@ python -m fa2_recipes.new sft my_sft.py
 import argparse
 import shlex
 import sys
+import typing
 from importlib import metadata, resources
 from pathlib import Path
 
 from fa2_recipes import cli, console
-from fa2_recipes.config.recipes import RECIPES
+from fa2_recipes.config import recipes
 from fa2_recipes.errors import InputError
 
 
@@ -32,7 +33,7 @@ def main(recipe: str, path: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("recipe", choices=RECIPES)
+    parser.add_argument("recipe", choices=typing.get_args(recipes.Name))
     parser.add_argument("path", type=Path, help="the file to write; it must not exist yet")
     with cli.reporting():
         main(**vars(parser.parse_args()))

@@ -17,8 +17,11 @@ _CARDS = ("16GiB", "24GiB", "48GiB", "80GiB")
 
 
 @dataclass(kw_only=True)
-class Config(dpo.Config, grpo.Config):
-    """It takes every recipe's flags, so a training command or its YAML file can be planned as it stands."""
+class Config(dpo.Config, grpo.Config, objective="sft"):
+    """It takes every recipe's flags, so a training command or its YAML file can be planned as it stands.
+
+    The Config of the recipe that is planned checks them.
+    """
 
     task: recipes.Name = "sft"
     """The recipe to plan."""
@@ -34,9 +37,6 @@ class Config(dpo.Config, grpo.Config):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.processes > 0, f"--processes is {self.processes}.", "Give a number above 0.")
-
-    def _check_objective(self) -> None:
-        """Checks nothing here: `_recipe` hands the flags to the Config of the recipe that is planned."""
 
 
 def _recipe(config: Config) -> TrainConfig:
@@ -63,15 +63,15 @@ def main(config: Config) -> None:
 
     import torch
 
-    from fa2_recipes import data, hardware, objectives
+    from fa2_recipes import data, hardware
     from fa2_recipes.execution import memory, route
     from fa2_recipes.models.loading import trainable_skeleton
     from fa2_recipes.objectives.rollouts import require_room
     from fa2_recipes.precision.policy import DTYPES
 
-    objective = objectives.named(config.task, recipe)
+    objective = recipe.recipe_objective.under(recipe)
     rows = data.prepare(recipe, objective.rows)
-    model = trainable_skeleton(recipe, reward=objective.head == "score")
+    model = trainable_skeleton(recipe, objective.head)
     way = route.choose(model, route.ForwardSettings.of(recipe, objective))
     console.say("path", str(way))
     datasets = [dataset for dataset in (rows.train, rows.eval) if dataset is not None]

@@ -48,7 +48,7 @@ def read_run(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder} has format {version}, from a later release.", "Upgrade fa2_recipes.")
     if not isinstance(version, int) or not all(isinstance(record.get(key), kind) for key, kind in _SECTIONS.items()):
         raise InputError(f"{path} is not the record of a run.", "Name the --output_dir of a training run.")
-    return migration.upgraded(record)
+    return migration.upgraded(record, lambda: read_metrics(folder))
 
 
 def write_run(folder: Path, record: dict[str, Any]) -> None:

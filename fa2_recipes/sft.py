@@ -10,7 +10,7 @@ from fa2_recipes.config import TrainConfig
 
 
 @dataclass(kw_only=True)
-class Config(TrainConfig):
+class Config(TrainConfig, objective="sft"):
     """A field that you add here becomes a flag and a YAML key."""
 
     learning_rate: float | None = None

@@ -58,7 +58,7 @@ def three_ways(flags_for, rows_of, tmp_path):
 
 def scores_of(trainer, count=ROWS):
     forward, rows = trainer.forward, fetch(trainer.train_dataset, range(count))
-    if forward.packed and trainer.objective.head == "score":
+    if forward.packed and not trainer.objective.head.writes_text:
         rows = [forward.head.as_packed(forward, row) for row in rows]
     with forward.running(), forward.autocast(), torch.no_grad():
         return forward.scores(trainer.model, MicroBatch(rows))

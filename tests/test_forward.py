@@ -12,6 +12,7 @@ from fa2_recipes.batching.packing import Packed, packed_length
 from fa2_recipes.batching.sequences import Media, Row, TokenSequence
 from fa2_recipes.batching.splitting import split
 from fa2_recipes.batching.steps import fetch
+from fa2_recipes.config.objective import SCORE
 from fa2_recipes.execution.forward import Forward
 from fa2_recipes.execution.route import ForwardSettings
 
@@ -75,7 +76,7 @@ def test_each_path_gives_the_stock_values_and_gradients_with_and_without_the_ada
 @torch.no_grad()
 def test_a_score_head_gives_one_score_for_each_sequence(model_of, fast):
     model = loaded(model_of("llama"), reward=True)
-    found = Forward(model, torch.float32, ForwardSettings(head="score", fast=fast)).log_probs(ROWS)
+    found = Forward(model, torch.float32, ForwardSettings(head=SCORE, fast=fast)).log_probs(ROWS)
     for row, scores in zip(ROWS, found, strict=True):
         wanted = [model(torch.from_numpy(one.ids)[None].to(hardware.device())).logits.item() for one in row.sequences]
         assert [score.item() for score in scores] == pytest.approx(wanted, abs=1e-5)

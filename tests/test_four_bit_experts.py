@@ -15,8 +15,9 @@ from peft import PeftModel
 from test_stored_forms import MXFP4, quantize
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from fa2_recipes import chat, cli, console, dpo, export, merge, models, objectives, precision, sft
+from fa2_recipes import chat, cli, console, dpo, export, merge, models, precision, sft
 from fa2_recipes import eval as evaluation
+from fa2_recipes.config.recipes import SFT
 from fa2_recipes.errors import GuardError, InputError
 from fa2_recipes.execution import footprint, route
 from fa2_recipes.models import experts, loading
@@ -159,7 +160,7 @@ def test_the_audit_sees_experts_that_missed_step_1(train, model_of, monkeypatch)
 @pytest.mark.parametrize("family", ["qwen3_moe", "gemma4_moe"])
 def test_the_plan_counts_the_bytes_that_are_held(config_of, model_of, family):
     config = config_of(model_of(family, moe_intermediate_size=512))
-    model, objective = models.load(config, torch.bfloat16), objectives.named("sft", config)
+    model, objective = models.load(config, torch.bfloat16), SFT
     precision.cast_frozen(model, torch.bfloat16)
     states = [weight.quant_state for weight in model.parameters() if hasattr(weight, "quant_state")]
     held = sum(weight.nbytes for weight in model.parameters()) + sum(state.absmax.nbytes for state in states)

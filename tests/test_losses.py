@@ -11,9 +11,9 @@ from transformers import Trainer
 
 from fa2_recipes import dpo, models, precision, reward, sft
 from fa2_recipes.batching.steps import fetch
-from fa2_recipes.config import reference_free
+from fa2_recipes.config import recipes
 
-LOSSES = [loss for loss in typing.get_args(dpo.Loss) if loss not in reference_free.LOSSES]
+LOSSES = [loss for loss in typing.get_args(dpo.Loss) if loss not in (recipes.ORPO.name, recipes.SIMPO.name)]
 COUNT = 7
 
 

@@ -3,16 +3,18 @@
 import ast
 import importlib
 import inspect
+import typing
 from pathlib import Path
 
 import pytest
 
 import fa2_recipes
-from fa2_recipes import objectives
+from fa2_recipes.config import recipes
 
+NAMES = typing.get_args(recipes.Name)
 TRAINERS = [
     kind
-    for name in objectives.NAMES
+    for name in NAMES
     for kind in vars(importlib.import_module(f"fa2_recipes.objectives.{name}")).values()
     if inspect.isclass(kind) and kind.__module__.endswith(f".{name}") and hasattr(kind, "training_step")
 ]
@@ -30,7 +32,7 @@ def methods(ours):
 
 def test_each_override_exists_on_a_parent_and_takes_its_arguments():
     overrides = [(name, method) for _, name, method in methods(ours=True) if getattr(method, "__override__", False)]
-    assert len(overrides) > 15 and len(TRAINERS) == len(objectives.NAMES)
+    assert len(overrides) > 15 and len(TRAINERS) == len(NAMES)
     for name, method in overrides:
         parents = [value for _, other, value in methods(ours=False) if other == name]
         assert parents, f"no trainer of TRL or transformers has {name}"

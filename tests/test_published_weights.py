@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
 
 from fa2_recipes import cli, hardware, merge, reward, sft
+from fa2_recipes.config.objective import SCORE, TOKENS
 from fa2_recipes.errors import InputError
 from fa2_recipes.models import experts, weights
 
@@ -22,7 +23,7 @@ IDS = torch.arange(3, 40)[None]
 
 
 def read(folder, **options):
-    usual = dict(revision=None, trust_remote_code=False, dtype=torch.float32, device="cpu", reward=False, quantize=True)
+    usual = dict(revision=None, trust_remote_code=False, dtype=torch.float32, device="cpu", head=TOKENS, quantize=True)
     return weights.read(str(folder), **usual | options)[0]
 
 
@@ -102,7 +103,7 @@ def test_weights_that_do_not_fit_are_named(model_of, tmp_path, tensors, cause):
     file = shutil.copytree(model_of("llama"), tmp_path / "m") / "model.safetensors"
     save_file(load_file(file) | tensors, file, metadata={"format": "pt"})
     with pytest.raises(InputError, match=cause):
-        read(tmp_path / "m", reward=True, quantize=False)
+        read(tmp_path / "m", head=SCORE, quantize=False)
 
 
 def test_weights_that_the_user_may_not_read(model_of):

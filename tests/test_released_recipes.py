@@ -1,5 +1,6 @@
 """Recipes that users copied out of release 0.1.0 still train. Never edit the copies in released_recipes/."""
 
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 import tiny
 
-from fa2_recipes import dpo, reward, sft
+from fa2_recipes import dpo, models, reward, sft
 from fa2_recipes.errors import InputError
 
 COPIES = Path(__file__).parent / "released_recipes"
@@ -32,12 +33,56 @@ def test_a_copy_trains_to_the_same_weights_as_the_packaged_recipe(recipe, flags_
     assert tiny.distance(copied.weights, packaged.weights) == 0
 
 
-def test_a_copy_of_dpo_is_checked_as_the_packaged_one_is():
-    config_class = runpy.run_path(copy_of(dpo))["Config"]
+def edited(recipe, tmp_path, *changes):
+    """The `main` and the `Config` of a copy, with each (pattern, replacement) applied to its text."""
+    source = Path(copy_of(recipe)).read_text()
+    for pattern, replacement in changes:
+        source, count = re.subn(pattern, replacement, source)
+        assert count
+    (tmp_path / "edited.py").write_text(source)
+    names = runpy.run_path(str(tmp_path / "edited.py"))
+    return names["main"], names["Config"]
 
-    assert config_class(model="m", loss_type="IPO").loss_type == ("ipo",)
-    with pytest.raises(InputError, match="--beta is nan"):
-        config_class(model="m", beta=float("nan"))
+
+class ReachedTheModelError(Exception):
+    pass
+
+
+@pytest.fixture
+def stops_at_the_model(monkeypatch):
+    def load(config, *_, **__):
+        raise ReachedTheModelError(config)
+
+    monkeypatch.setattr(models, "load", load)
+
+
+DROPPED = (r"    label_smoothing: float.*\n.*\n| *label_smoothing=config.label_smoothing,\n", "")
+RENAMED_TASK = (r'Run\(config, "\w+"', 'Run(config, "mine"')
+RENAMED_FLAG = (r"(config\.|    )label_smoothing\b(?!=)", r"\1noise")
+
+
+@pytest.mark.usefixtures("stops_at_the_model")
+@pytest.mark.parametrize(
+    ("changes", "flags", "message"),
+    [
+        ([], dict(beta=float("nan")), "--beta is nan"),
+        ([DROPPED], dict(loss_type=()), "--loss_type is empty"),
+        ([DROPPED, RENAMED_TASK], dict(loss_type="EXO_PAIR"), "exo_pair needs more than 0"),
+        ([RENAMED_FLAG, RENAMED_TASK], dict(loss_type="robust", noise=0.6), "Give less than 0.5"),
+    ],
+)
+def test_a_copy_of_dpo_is_checked_before_the_model_loads(changes, flags, message, flags_for, tmp_path):
+    main, config_class = edited(dpo, tmp_path, *changes)
+    with pytest.raises(InputError, match=message):
+        main(config_class(**flags_for(dpo) | flags))
+
+
+@pytest.mark.usefixtures("stops_at_the_model")
+def test_a_renamed_copy_of_reward_keeps_a_flag_that_dpo_would_refuse(flags_for, tmp_path):
+    main, config_class = edited(reward, tmp_path, RENAMED_TASK, ("    learning_rate:", "    beta: float = 0.0\n\\g<0>"))
+    with pytest.raises(ReachedTheModelError) as reached:
+        main(config_class(**flags_for(reward)))
+    assert reached.value.args[0].recipe_objective.name == "reward"
 
 
 def run_with(argument, flags, monkeypatch, tmp_path):

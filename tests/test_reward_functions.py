@@ -46,7 +46,7 @@ def attempts(tokenizer):
 
 def given(attempts):
     calls = []
-    metrics.load([lambda **keywords: calls.append(keywords) or [0, 0]], "sft")[0].score(attempts)
+    metrics.load([lambda **keywords: calls.append(keywords) or [0, 0]])[0].score(attempts)
     (keywords,) = calls
     return keywords
 
@@ -64,12 +64,12 @@ def test_trls_own_functions_score_as_in_trl(attempts):
     tried = attempts()
     length = len(tried[0].ids)
     own = [trl_rewards.think_format_reward, trl_rewards.get_soft_overlong_punishment(length, 2)]
-    assert [metric.score(tried) for metric in metrics.load(own, "sft")] == [[1, 0], [-1, 0]]
+    assert [metric.score(tried) for metric in metrics.load(own)] == [[1, 0], [-1, 0]]
 
 
 def test_a_function_for_the_other_kind_of_rows_is_told_which_it_gets(attempts):
     with pytest.raises(InputError, match=r"(?s)string indices.*prompts are text, and so are its completions"):
-        metrics.load([trl_rewards.think_format_reward], "sft")[0].score(attempts(is_chat=False))
+        metrics.load([trl_rewards.think_format_reward])[0].score(attempts(is_chat=False))
 
 
 def test_no_column_is_lost_to_a_keyword(attempts, capsys):
@@ -102,7 +102,7 @@ async def two():
 def test_async_functions_run_side_by_side_on_one_loop_beside_their_neighbours(attempts, tmp_path):
     (tmp_path / "meeting.py").write_text(MEETING)
     (tmp_path / "late_neighbour.py").write_text("SCORE = 4")
-    loaded = metrics.load([f"{tmp_path}/meeting.py:{name}" for name in ("one", "two")], "sft")
+    loaded = metrics.load([f"{tmp_path}/meeting.py:{name}" for name in ("one", "two")])
     scores = [tuple(one.scores) for _ in range(2) for one in functions.score_all(loaded, attempts())]
     assert len(set(scores)) == 1 and scores[0][0] == 4
 
@@ -115,7 +115,7 @@ def test_a_task_that_exits_does_not_stop_the_loop(attempts):
         return await asyncio.create_task(leave())
 
     with pytest.raises(InputError, match="SystemExit"):
-        metrics.load([spawn], "sft")[0].score(attempts())
+        metrics.load([spawn])[0].score(attempts())
 
 
 def test_a_function_may_use_alarms_and_spawned_processes(attempts, tmp_path, capfd):
@@ -128,7 +128,7 @@ def test_a_function_may_use_alarms_and_spawned_processes(attempts, tmp_path, cap
         "        return pool.map(half, [1, 3])\n"
     )
     functions.worker.close()  # The next one writes to the files that this test captures.
-    assert metrics.load([f"{tmp_path}/spawning.py:score"], "sft")[0].score(attempts()) == [0.5, 1.5]
+    assert metrics.load([f"{tmp_path}/spawning.py:score"])[0].score(attempts()) == [0.5, 1.5]
     functions.worker.close()
     out, err = capfd.readouterr()
     assert "noise" in err and not out

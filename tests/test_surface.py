@@ -16,9 +16,17 @@ import fa2_recipes
 
 PACKAGE = Path(fa2_recipes.__file__).parent
 SIGNATURES = {
+    "batching:MicroBatch": "rows, weight=1.0",
+    "batching:MicroBatch.values": "self, name, label_mask",
+    "batching:Row": None,
+    "batching:Step": "rows, batches",
+    "batching:Step.row_share": "self, batch",
+    "batching:Step.token_share": "self, batch, sides=(0,)",
+    "batching:TokenSequence": "ids, mask, values=<factory>, media=()",
     "cli:parse": "config_class, argv=None, description=None",
     "cli:run": "main, config_class, argv=None",
     "config:DataConfig": None,
+    "config:Objective": None,
     "config:TrainConfig": None,
     "data:Prepared": None,
     "data:prepare": "config, task",
@@ -29,9 +37,12 @@ SIGNATURES = {
     "fast:DPOTrainer": "model, args, *, recipe, **kwargs",
     "fast:GRPOTrainer": "model, args, *, recipe, **kwargs",
     "fast:KTOTrainer": "model, args, *, recipe, **kwargs",
+    "fast:PairTrainer": "model, args, *, recipe, **kwargs",
     "fast:ReferenceFreeTrainer": "model, args, *, recipe, **kwargs",
     "fast:RewardTrainer": "model, args, *, recipe, **kwargs",
     "fast:SFTTrainer": "model, args, *, recipe, **kwargs",
+    "fast:SFTTrainer.scores": "self, model, batch",
+    "fast:SFTTrainer.share_of_loss": "self, model, step, batch",
     "models:load": "config, dtype, *, reward=False",
     "precision:Audit": "*, strict=True, reference=None",
     "precision:autocast_args": "dtype",
@@ -69,7 +80,9 @@ FLAGS = {
     "doctor": "explain",
 }
 # The flags added since the first release.
-MORE_DATA = "data_weights=() encoding chat_template_kwargs=() special_tokens=() good_if=() system_prompt max_prompt_length"
+MORE_DATA = (
+    "data_weights=() encoding chat_template_kwargs=() special_tokens=() good_if=() system_prompt max_prompt_length"
+)
 UPLOAD = "push_to_hub=False hub_model_id hub_private_repo=True"
 MORE_TRAIN = f"{MORE_DATA} {UPLOAD}" + (
     " allow_changed_base=False use_dora=False use_rslora=False lora_expert_r frozen_products"
@@ -152,6 +165,15 @@ def test_prepared_rows_keep_their_fields():
     from fa2_recipes.data import Prepared
 
     assert {"train", "eval", "tokenizer", "summary"} <= {field.name for field in dataclasses.fields(Prepared)}
+
+
+def test_rows_and_objectives_keep_their_fields():
+    from fa2_recipes.batching import Row
+    from fa2_recipes.config import Objective
+
+    names = "name rows head title needs_reference prepare flags check mean_over"
+    assert set(names.split()) <= {field.name for field in dataclasses.fields(Objective)}
+    assert {"sequences", "weight", "values"} <= {field.name for field in dataclasses.fields(Row)}
 
 
 @pytest.mark.parametrize("command", FLAGS | MORE_FLAGS)

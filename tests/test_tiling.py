@@ -8,9 +8,10 @@ from test_delta_nets import Allocations
 from test_memory import rows_of_length
 from transformers import AutoConfig
 
-from fa2_recipes import dpo, hardware, objectives, sft
+from fa2_recipes import dpo, hardware, sft
 from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.batching.steps import row_of
+from fa2_recipes.config.recipes import SFT
 from fa2_recipes.errors import InputError
 from fa2_recipes.execution import memory, route
 from fa2_recipes.execution.footprint import TILES, Saving
@@ -123,7 +124,7 @@ def test_a_run_in_little_memory_takes_tiles_and_says_so(flags_for, train, model_
 @pytest.fixture(scope="module")
 def llama_8b(tmp_path_factory):
     """What a plan is made from, for Llama-3-8B under QLoRA and rows of some length."""
-    folder, objective = tmp_path_factory.mktemp("8b"), objectives.named("sft")
+    folder, objective = tmp_path_factory.mktemp("8b"), SFT
     AutoConfig.for_model("llama", vocab_size=128256, intermediate_size=14336, num_key_value_heads=8).save_pretrained(
         folder
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from fa2_recipes.config import reference_free, trl_fields
+from fa2_recipes.config import recipes, trl_fields
 from fa2_recipes.errors import did_you_mean
 
 # What earlier releases of TRL, and other tools, call a setting.
@@ -28,7 +28,7 @@ _FOR_RECIPES = {
     "accelerate_config": "Start the recipe with torchrun or `accelerate launch`.",
     "rpo_alpha": "In dpo, give --loss_type sigmoid sft, and weigh the two with --loss_weights.",
     **dict.fromkeys(trl_fields.DPO_FLAGS | trl_fields.DPO_ONLY, "It belongs to the dpo recipe."),
-    **dict.fromkeys(reference_free.SIMPO_FLAGS, "It belongs to `dpo --loss_type simpo`."),
+    **dict.fromkeys(recipes.SIMPO_FLAGS, "It belongs to `dpo --loss_type simpo`."),
     **dict.fromkeys(trl_fields.KTO_WEIGHTS, "It belongs to the kto recipe."),
     **dict.fromkeys(
         (trl_fields.GRPO_FLAGS | trl_fields.GRPO_ONLY) - trl_fields.DPO_FLAGS, "It belongs to the grpo recipe."

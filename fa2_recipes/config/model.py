@@ -4,7 +4,7 @@ import inspect
 from dataclasses import dataclass
 from pathlib import Path
 
-from fa2_recipes.config import fields, trl_fields
+from fa2_recipes.config import fields
 from fa2_recipes.errors import InputError
 
 
@@ -43,9 +43,6 @@ def _checked_names(config_class: type) -> set[str]:
     """The fields that this package declares. Those that a copied recipe adds are its own affair."""
     classes = [one for one in config_class.__mro__ if one.__module__.startswith("fa2_recipes.")]
     names = {name for one in classes for name in inspect.get_annotations(one)}
-    for own in (trl_fields.DPO_FLAGS, trl_fields.GRPO_FLAGS):
-        if all(hasattr(config_class, name) for name in own):
-            names |= own
     # These two may hold rows in memory, and DataConfig converts them.
     return names - {"data", "eval_data"}
 

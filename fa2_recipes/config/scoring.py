@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from fa2_recipes.config import groups
 from fa2_recipes.config.model import ModelConfig, require
+from fa2_recipes.config.objective import Objective
 
 BUILT_IN = {"exact_match", "contains", "number", "math", "choice", "json", "tool_call"}
 BUILT_IN |= {"format", "tag_count", "reasoning_steps", "think_format_reward"}
@@ -36,6 +36,9 @@ class ScoringFlags(ModelConfig):
     early_stopping_patience: int | None = None
     """Stop after this many evaluations in a row that do not beat the best one."""
 
+    # No field: what the recipe trains for. Its Config may say so, and `Run` sets it in any case.
+    recipe_objective = Objective("", rows="sft")
+
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("max_new_tokens", "early_stopping_patience"):
@@ -55,7 +58,7 @@ class ScoringFlags(ModelConfig):
             given = self.metric_for_best_model
             name = score_name(given) if given in self.metric else given.rpartition(":")[2]
             return name if name in names else name.removeprefix("eval_")
-        return names[0] if names else "reward" if groups.samples(self) else "loss"
+        return names[0] if names else self.recipe_objective.best_metric
 
     @property
     def best_is_greatest(self) -> bool:

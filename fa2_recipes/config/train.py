@@ -5,10 +5,12 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from fa2_recipes.config import fields, groups, inheritance, reference_free, trl_fields
+from fa2_recipes.config import fields, inheritance, recipes, trl_fields
 from fa2_recipes.config.data import DataConfig
 from fa2_recipes.config.lora import LoraFlags
+from fa2_recipes.config.method import METHODS, Method
 from fa2_recipes.config.model import require
+from fa2_recipes.config.objective import Objective
 from fa2_recipes.config.scoring import ScoringFlags
 from fa2_recipes.config.upload import UploadFlags
 from fa2_recipes.errors import InputError
@@ -18,6 +20,8 @@ _UNITS = {"kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12, "kib": 2**10, "mi
 
 @dataclass(kw_only=True)
 class TrainConfig(UploadFlags, ScoringFlags, LoraFlags, DataConfig):
+    """A recipe's Config inherits these flags, and names its objective: `class Config(TrainConfig, objective="dpo")`."""
+
     output_dir: str | None = None
     """The run folder. Default: runs/RECIPE-MODEL. The same command resumes the run in it."""
     overwrite: bool = False
@@ -63,6 +67,15 @@ class TrainConfig(UploadFlags, ScoringFlags, LoraFlags, DataConfig):
     # No field: the folder of the run whose earlier defaults this config has taken, if it has.
     kept_from = ""
 
+    # No field: whether the Config gave an `Objective` of its own, and not the name of one of ours.
+    has_own_objective = False
+
+    def __init_subclass__(cls, objective: recipes.Name | Objective | None = None, **others: Any) -> None:
+        super().__init_subclass__(**others)
+        if objective is not None:
+            cls.has_own_objective = isinstance(objective, Objective)
+            cls.recipe_objective = objective if isinstance(objective, Objective) else recipes.OBJECTIVES[objective]
+
     def __post_init__(self) -> None:
         self._adopt_trainer_args()
         super().__post_init__()
@@ -76,14 +89,14 @@ class TrainConfig(UploadFlags, ScoringFlags, LoraFlags, DataConfig):
         require(is_usable, f"--save_steps is {self.save_steps}.", "Give a whole number, or a share below 1.")
         require(self.max_steps != 0, "--max_steps is 0.", "Give a number above 0, or leave it out.")
         require(
-            not (self.adapter and self.method == "full"),
+            self.chosen_method.has_adapter or not self.adapter,
             "--method full cannot go on from an adapter.",
             f"Run `fa2-recipes merge --run {self.adapter} --output_dir merged`, then give --model merged.",
         )
         if self.max_memory is not None:
             parse_size(self.max_memory)
         require(
-            (self.strategy, self.method) != ("zero3", "qlora"),
+            not (self.strategy == "zero3" and self.chosen_method.quantizes_base),
             "ZeRO-3 needs one dtype for all weights, so it cannot hold 4-bit layers under the precision rule.",
             "Take --strategy fsdp or zero2, or --method lora.",
         )
@@ -92,27 +105,17 @@ class TrainConfig(UploadFlags, ScoringFlags, LoraFlags, DataConfig):
         self.report_to = tuple(name.lower() for name in self.report_to)
         for key, text in fields.key_values("trainer_args", self.trainer_args).items():
             trl_fields.check_numbers(key, text, key)
-        self._check_objective()
-
-    def _check_objective(self) -> None:
-        """Here and not in each recipe's file, so that copies of a recipe are checked too."""
-        if groups.samples(self):
-            groups.check(self)
-        if trl_fields.DPO_FLAGS.issubset(vars(self)):
-            _check_dpo(vars(self))
-        if trl_fields.DPO_FLAGS.union(reference_free.SIMPO_FLAGS).issubset(vars(self)):
-            reference_free.check(self)
-        if trl_fields.KTO_WEIGHTS.issubset(vars(self)):
-            _check_kto(vars(self))
+        fields.check(self, type(self).recipe_objective.flags)
+        type(self).recipe_objective.check(self)
 
     @property
-    def rows_per_step(self) -> int:
-        """The rows of the data that a step takes. In GRPO each is a prompt, and --batch_size counts the answers."""
-        return self.batch_size // vars(self)["num_generations"] if groups.samples(self) else self.batch_size
+    def chosen_method(self) -> Method:
+        """What --method stands for."""
+        return METHODS[self.method]
 
     def _check_fp8(self) -> None:
         for flag, is_given, reason in (
-            ("--method full", self.method == "full", "it has no frozen weights"),
+            ("--method full", not self.chosen_method.has_adapter, "it has no frozen weights"),
             ("--fast false", not self.fast, "only the fused blocks have them"),
             (f"--strategy {self.strategy}", self.strategy != "ddp", "they need whole weights on each GPU"),
         ):
@@ -124,25 +127,6 @@ class TrainConfig(UploadFlags, ScoringFlags, LoraFlags, DataConfig):
         for key, text in fields.key_values("trainer_args", self.trainer_args).items():
             if key in trl_fields.ALSO_TRAINER_ARGS and text.lower() not in ("none", "null"):
                 setattr(self, key, text)
-
-
-def _check_dpo(flags: dict[str, Any]) -> None:
-    for name in ("beta", "label_smoothing"):
-        trl_fields.check_numbers(name, flags[name], f"--{name}")
-    losses, share = flags["loss_type"], flags["label_smoothing"]
-    require(bool(losses), "--loss_type is empty.", "Name a loss, or leave it out.")
-    cause = f"--label_smoothing is {share}."
-    require(not any(loss in losses for loss in ("robust", "udpo")) or share < 0.5, cause, "Give less than 0.5.")
-    require("exo_pair" not in losses or share > 0, cause, "exo_pair needs more than 0, such as 0.001.")
-
-
-def _check_kto(flags: dict[str, Any]) -> None:
-    for name in ("beta", *sorted(trl_fields.KTO_WEIGHTS)):
-        if flags.get(name) is not None:
-            trl_fields.check_numbers(name, flags[name], f"--{name}")
-    cause = "--batch_size is 1, and KTO estimates the KL divergence from the other rows of a step."
-    fix = "Give 4 or more, which needs no more memory, or take --loss_type apo_zero_unpaired."
-    require(flags["batch_size"] > 1 or flags.get("loss_type") != "kto", cause, fix)
 
 
 def parse_size(text: str) -> int:

@@ -168,6 +168,8 @@ PUBLISHED |= GRPO_PUBLISHED
 # Flags of ours that --trainer_args takes too, as it did before they were flags.
 ALSO_TRAINER_ARGS = {"load_best_model_at_end", "metric_for_best_model", "greater_is_better"}
 ALSO_TRAINER_ARGS |= {"push_to_hub", "hub_model_id", "hub_private_repo"}
+SAMPLER_GAP = "sampling/sampling_logp_difference"
+"""TRL's name for how far the sampler's log-probabilities lie from the trainer's. /mean and /max are logged."""
 DPO_FLAGS = {"beta", "loss_type", "label_smoothing"}
 KTO_WEIGHTS = {"desirable_weight", "undesirable_weight"}
 GRPO_FLAGS = {"reward", "reward_weights", "num_generations", "max_completion_length", "temperature"}

@@ -6,7 +6,6 @@ from statistics import fmean
 from typing import Any
 
 from fa2_recipes import console, meter
-from fa2_recipes.config import reference_free
 from fa2_recipes.evaluation import intervals, limits
 from fa2_recipes.evaluation.figures import scorer_of
 from fa2_recipes.evaluation.figures.scorer import Figures, Scorer
@@ -32,12 +31,11 @@ def evaluate(
     sampled = run.flags.get("max_completion_length") or 0
     limit = limits.choose(max_new_tokens, grader.questions, sampled) if asked else 0
 
-    free_loss = run.record["results"].get("objective") if run.record else None
-    free_loss = free_loss if free_loss in reference_free.LOSSES else None
+    free_loss = run.objective.name if run.objective.variant_of else None
     parts = []
     for side in sides:
         rows = list(compress(held.rows, (trained == side for trained in held.trained_rows)))
-        scorer = scorer_of(run.task, free_loss)(rows, run.flags, free_loss)
+        scorer = scorer_of(run.objective)(rows, run.flags, free_loss)
         parts.append(_Part(scorer, grader, [held.trained_questions[at] == side for at in asked]))
 
     graded: dict[str, Graded] = {}
@@ -86,7 +84,7 @@ def _asked(variants: Variants, held: Rows, most: int | None, trained: bool) -> l
             console.warn(f"--metric leaves out {count:,} rows, whose prompts fill the model's {room:,} positions")
         return fitting
     distinct = {tuple(held.questions[at].prompt_ids): at for at in fitting if held.trained_questions[at] == trained}
-    return [] if variants.run.is_reward_model else list(distinct.values())[:most]
+    return list(distinct.values())[:most] if variants.run.objective.head.writes_text else []
 
 
 class _Part:

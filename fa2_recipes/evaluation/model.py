@@ -42,7 +42,7 @@ class TrainedModel:
     ) -> Any:
         """The text of each answer, with any reasoning. A `temperature` of 0 is greedy."""
         cause = f"{self._variants.run.name} is a reward model, which writes no text."
-        require(not self._variants.run.is_reward_model, cause, "Call `score`.")
+        require(self._variants.run.objective.head.writes_text, cause, "Call `score`.")
         check_generation(max_new_tokens, temperature)
         chats, is_one = _chats(prompts)
         ids = [rendering.prompt_ids(self.tokenizer, chat, tools) for chat in chats]
@@ -87,7 +87,7 @@ class TrainedModel:
             check_generation(max_new_tokens)
         require(data is not None or columns is None, "`columns` describes `data`, which is missing.", "Give `data`.")
         given = [metric] if isinstance(metric, str) or callable(metric) else metric
-        chosen = metrics.load(given, run.task, run.trust_remote_code)
+        chosen = metrics.load(given, run.objective, run.trust_remote_code)
         rows = held_out.of_run(run, chosen) if data is None else held_out.of_data(run, data, columns=columns)
         return measure.evaluate(self._variants, rows, chosen, 0, max_new_tokens)
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from fa2_recipes import console
+from fa2_recipes.config.objective import Objective
 from fa2_recipes.evaluation.figures import scorer_of
 from fa2_recipes.reporting.scores import Comparison
 
@@ -13,9 +14,9 @@ _OF_ANSWERS = {
 _SHOWN_ANSWERS = 3
 
 
-def show(result: dict[str, Any]) -> None:
+def show(result: dict[str, Any], objective: Objective) -> None:
     models, terminal = result["models"], console.terminal(stderr=False)
-    scorer = scorer_of(result["task"], result.get("loss_type"))
+    scorer = scorer_of(objective)
 
     def figures(title: str, models: dict[str, Any]) -> list[tuple[str, ...]]:
         rows = [

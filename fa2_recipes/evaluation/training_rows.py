@@ -9,7 +9,6 @@ import numpy as np
 
 from fa2_recipes import data, records
 from fa2_recipes.config.opening import OpenFlags
-from fa2_recipes.config.recipes import RECIPES
 from fa2_recipes.data.pipeline import TRAINED_PROMPTS as FILE
 from fa2_recipes.errors import InputError
 from fa2_recipes.inference.saved import SavedModel
@@ -45,7 +44,7 @@ def prepared_again(run: SavedModel, **changes: Any) -> data.Prepared:
     """The rows that the run's data flags give now, with `changes` to those flags."""
     # Its messages are about rows to train on.
     with redirect_stderr(io.StringIO()):
-        return data.prepare(run.data_config(**changes), RECIPES[run.task].rows)
+        return data.prepare(run.data_config(**changes), run.objective.rows)
 
 
 def _stored(folder: Path) -> np.ndarray | None:

@@ -123,9 +123,9 @@ def measure(
         if isinstance(module, nn.Linear | Conv1D) and not module.weight.requires_grad
         if module not in of_head and "score" not in name.split(".")
     ]
-    form = frozen.FourBit if config.method == "qlora" else frozen.Frozen
+    form = frozen.FourBit if config.chosen_method.quantizes_base else frozen.Frozen
     packed = sum(matrices) + _packed_experts(model, config)
-    if way.fp8 and config.method == "lora":
+    if way.fp8 and not config.chosen_method.quantizes_base:
         frozen_layers = (layer for _, layer in eight_bit.layers(base) if not layer.weight.requires_grad)
         form, packed = frozen.EightBit, sum(layer.weight.numel() for layer in frozen_layers)
     weights = form.nbytes(packed, dtype) + (others - packed) * unit + 4 * trainable
@@ -161,7 +161,7 @@ def measure(
         parts = tiled = (sizes.stock_layer(text, model, units),) * layers
         # Autocast's copies of what trains, and a dequantized weight.
         scratch += unit * (trainable * (unit < 4) + 2 * max(matrices, default=0))
-    has_logits = objective.head == "tokens"
+    has_logits = objective.head.writes_text
     if has_logits and not way.fuses_head:
         # The tiles of TRL's head.
         scratch += unit * 2**12 * min(text.vocab_size, 2**15)
@@ -181,7 +181,7 @@ def measure(
         layer_weights=layer_weights,
         step_cache=step_cache,
         least_cache=least_cache,
-        remedies=("--method qlora",) * (config.method != "qlora")
+        remedies=("--method qlora",) * (not config.chosen_method.quantizes_base)
         + ("--strategy fsdp on several GPUs",) * (not strategy.shards_weights or processes == 1),
     )
     if tiled == parts:
@@ -192,7 +192,7 @@ def measure(
 
 def _packed_experts(model: nn.Module, config: TrainConfig) -> int:
     """The number of weights that QLoRA holds in 4 bits beside the linear layers', less the routers that it spares."""
-    if config.method != "qlora" or hub.has_old_experts(config):
+    if not config.chosen_method.quantizes_base or hub.has_old_experts(config):
         return 0
     stacks = [stack for _, stack in experts.all_stacks(model) if not four_bit_experts.obstacle(stack)]
     routers = (weight for name in experts.router_layers(model) for weight in model.get_submodule(name).parameters())

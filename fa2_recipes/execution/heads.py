@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fa2_recipes.architecture import replaced_forwards
 from fa2_recipes.batching.packing import Packed
 from fa2_recipes.batching.sequences import Row, TokenSequence
+from fa2_recipes.config.objective import SCORE, TOKENS
 from fa2_recipes.data.tokens import IGNORED
 
 Scores = dict[str, Tensor]
@@ -86,7 +87,7 @@ class ScoreHead(TokenHead):
             return forward.model(input_ids=inputs["input_ids"])[:, :-1, 0][labels[:, 1:] != IGNORED]
 
 
-HEADS = {"tokens": TokenHead(), "score": ScoreHead()}
+HEADS = {TOKENS: TokenHead(), SCORE: ScoreHead()}
 
 
 def _scores(logits: Tensor, targets: Tensor, temperature: float) -> Scores:

@@ -12,7 +12,7 @@ from fa2_recipes.models.loading import trainable_skeleton
 
 
 def check_memory(config: TrainConfig, objective: Objective, datasets: list[Dataset]) -> None:
-    model = trainable_skeleton(config, reward=objective.head == "score")
+    model = trainable_skeleton(config, objective.head)
     dtype = torch.float32 if config.precision == "fp32" else torch.bfloat16
     way = route.choose(model, route.ForwardSettings.of(config, objective))
     needs = memory.needs(model, config, objective, way, dtype, datasets, processes.count())

@@ -11,7 +11,7 @@ from fa2_recipes import hardware, parallel
 from fa2_recipes.architecture import base_of
 from fa2_recipes.attention.interface import packing_obstacle
 from fa2_recipes.config import TrainConfig
-from fa2_recipes.config.objective import Objective
+from fa2_recipes.config.objective import TOKENS, Head, Objective
 from fa2_recipes.errors import InputError
 from fa2_recipes.fused import coverage
 from fa2_recipes.models import families
@@ -26,7 +26,7 @@ _NAMES = {"fused": "packed rows, fused blocks", "packed": "packed rows", "padded
 class ForwardSettings:
     """What a forward pass is asked for. Most fields are flags of a recipe, and the defaults suit a trained model."""
 
-    head: str = "tokens"
+    head: Head = TOKENS
     temperature: float = 1.0
     fast: bool = True
     attention: str = "auto"
@@ -40,7 +40,7 @@ class ForwardSettings:
     @classmethod
     def of(cls, config: TrainConfig, objective: Objective, router_logits: bool = False) -> "ForwardSettings":
         flags = config.fast, config.attention, config.strategy, config.frozen_products
-        return cls(objective.head, objective.temperature, *flags, objective.head == "tokens", router_logits)
+        return cls(objective.head, objective.temperature, *flags, objective.head.writes_text, router_logits)
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def _fastest(base: Any, settings: ForwardSettings) -> Route:
         return Route("padded", "--fast is false")
     if obstacle := packing_obstacle(base, families.has_delta_nets(base.config)):
         return Route("padded", f"the model cannot be packed safely, as {obstacle}")
-    if settings.head == "score" and not hasattr(base, "score"):
+    if not settings.head.writes_text and not hasattr(base, "score"):
         return Route("padded", "the model has a score head of its own kind")
     family, text = families.of(base.config), base.config.get_text_config()
     if family is None or base.is_remote_code():
@@ -93,7 +93,7 @@ def _fastest(base: Any, settings: ForwardSettings) -> Route:
     stock = coverage.stock_parts(layers)
     if all(one.obstacle for parts in layers for one in parts):
         return Route("packed", f"the fused blocks do not cover {'; '.join(stock)}")
-    obstacle = coverage.head_obstacle(base) if settings.head == "tokens" else None
+    obstacle = coverage.head_obstacle(base) if settings.head.writes_text else None
     stock += [f"the head, for {obstacle}"] if obstacle else []
     return Route("fused", f"these stay stock: {'; '.join(stock)}" if stock else "they cover every part", not obstacle)
 
@@ -110,7 +110,7 @@ def fuse(model: nn.Module, route: Route, dtype: torch.dtype) -> "FusedModel":
 
 def keeps_start(config: TrainConfig) -> bool:
     """Whether a run can keep the first values of what trains, and so compute its reference a step at a time."""
-    return config.method != "full" and not parallel.named(config.strategy).shards_state
+    return config.chosen_method.has_adapter and not parallel.named(config.strategy).shards_state
 
 
 def triton_obstacle() -> str | None:

@@ -51,7 +51,7 @@ def main(config: Config) -> None:
     run, target = SavedModel(config), Path(os.path.realpath(Path(config.output_dir).expanduser()))
     if config.format == "gguf":
         cause = f"{run.name} is a reward model, and llama.cpp has no score head."
-        require(not run.is_reward_model, cause, "Make a standard model with `fa2-recipes merge`.")
+        require(run.objective.head.writes_text, cause, "Make a standard model with `fa2-recipes merge`.")
         tools = llama_cpp.LlamaCpp(config.llama_cpp)
         tools.check_type(config.quantize)
     with destination.new_folder(config.output_dir) as folder:

@@ -46,7 +46,7 @@ class Probe:
     """Holds the outputs of the loaded models on a few fixed chats, so that those can be freed before the check."""
 
     def __init__(self, variants: Variants) -> None:
-        self._run, tokenizer = variants.run, variants.tokenizer
+        self._run, self._head, tokenizer = variants.run, variants.run.objective.head, variants.tokenizer
         self._attention = usual_attention(variants.model.config)
         self._rows = []
         for question, answer in _PROBES:
@@ -71,7 +71,7 @@ class Probe:
         trusted = self._run.trust_remote_code
         architecture = AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
         with without_misleading_warnings("LOAD REPORT"):
-            model, report = classes.model_class(architecture, self._run.is_reward_model).from_pretrained(
+            model, report = classes.model_class(architecture, self._head).from_pretrained(
                 folder,
                 dtype="auto",
                 attn_implementation=self._attention,
@@ -82,7 +82,7 @@ class Probe:
         unexpected = (name for name in report["unexpected_keys"] if towers.is_text(model, name))
         if odd := sorted({*report["missing_keys"], *unexpected}):
             raise GuardError(f"The merged model does not load whole: see {odd[0]}.", "Use the run without merging.")
-        if not self._run.is_reward_model:
+        if self._head.writes_text:
             return self.distance_to(model)
         # A server gets a chat as text, and scores the last token that the folder's template and tokenizer make of it.
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
@@ -96,7 +96,7 @@ class Probe:
 
     def report(self, change: str, drift: float) -> bool:
         """Prints the effects, and the `drift` that `change` caused. Returns whether that is small beside them."""
-        reward, effects = self._run.is_reward_model, self.effects()
+        reward, effects = not self._head.writes_text, self.effects()
 
         def shown(distance: float) -> str:
             return f"{distance:.3g}" if reward else f"{100 * distance:.3g}%"
@@ -112,9 +112,9 @@ class Probe:
 
     def _output(self, model: nn.Module, rows: list[Row] | None = None) -> Tensor:
         """The rewards, or else the next token's probabilities at each position of the answers."""
-        is_score = self._run.is_reward_model
+        is_score = not self._head.writes_text
         # The stock modules compute, since a server has no others.
-        forward = Forward(model, torch.float32, ForwardSettings(head="score" if is_score else "tokens", fast=False))
+        forward = Forward(model, torch.float32, ForwardSettings(self._head, fast=False))
         with torch.no_grad(), in_fp32(model):
             found = (forward.log_probs if is_score else forward.stock_logits)(rows or self._rows)
         values = torch.cat([one.cpu() for (one,) in found])
@@ -122,7 +122,7 @@ class Probe:
 
     def _distance(self, output: Tensor) -> float:
         """The mean change of a reward, or the mean share of the probability that went to other tokens."""
-        return float((output - self._outputs[TUNED]).abs().sum(-1).mean()) / (1 if self._run.is_reward_model else 2)
+        return float((output - self._outputs[TUNED]).abs().sum(-1).mean()) / (2 if self._head.writes_text else 1)
 
 
 @contextmanager

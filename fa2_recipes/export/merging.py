@@ -49,7 +49,7 @@ def write(variants: Variants, folder: Path, dtype: torch.dtype, shard_bytes: int
     config, tokenizer = blank.config, variants.tokenizer
     config.architectures = [type(blank).__name__]
     config.dtype = config.get_text_config().dtype = dtype
-    if not variants.run.is_reward_model:
+    if variants.run.objective.head.writes_text:
         config.get_text_config().eos_token_id = stop_ids(model, tokenizer)[0]
         write_generation_config(model, tokenizer, folder)
     # Code that was not trusted here must not reach a converter or a server that trusts this folder.
@@ -75,7 +75,7 @@ def write_tokenizer(run: SavedModel, tokenizer: Any, folder: Path) -> None:
     """Saves the tokenizer. It and any config in `folder` get the spelling that transformers 4.57 reads too."""
     if not run.trust_remote_code:
         tokenizer.init_kwargs.pop("auto_map", None)
-    if run.is_reward_model:
+    if not run.objective.head.writes_text:
         tokenizer = scored.tokenizer_for_servers(tokenizer)
     tokenizer.save_pretrained(folder)
     portable.respell(folder, tokenizer, [(str(run.folder), None), (run.base, run.revision)])
@@ -83,7 +83,7 @@ def write_tokenizer(run: SavedModel, tokenizer: Any, folder: Path) -> None:
 
 def write_card(run: SavedModel, folder: Path, merged_as: str | None, use: str | None = None) -> None:
     """`use` is Markdown that says how to run the model, if transformers does not load it."""
-    facts: dict[str, Any] = {"base": run.base, "reward": run.is_reward_model, "step": run.step, "merged_as": merged_as}
+    facts: dict[str, Any] = {"base": run.base, "objective": run.objective, "step": run.step, "merged_as": merged_as}
     (folder / card.NAME).write_text(card.of_model(run.run_folder, **facts, use=use, files=folder), encoding="utf-8")
 
 
@@ -91,7 +91,7 @@ def _blank(variants: Variants, model: Any) -> Any:
     """The standard model that is to be written, without weights."""
     config = copy.deepcopy(model.config)
     stored_forms.forget(config)
-    blank = classes.build(config, variants.run.is_reward_model, variants.run.trust_remote_code).requires_grad_(False)
+    blank = classes.build(config, variants.run.objective.head, variants.run.trust_remote_code).requires_grad_(False)
     if isinstance(blank, towers.WithoutTowers):
         blank.source = model.source
     return blank

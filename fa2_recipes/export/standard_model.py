@@ -18,7 +18,6 @@ _WRONG = 0.02
 # Sums in fp32 differ by about this much with their order alone.
 _NOISE = 1e-4
 _FINER = ("bf16", "fp16", "fp32")
-_SUMS = {"qlora": "the dequantized 4-bit base plus the adapter", "lora": "the base plus the adapter"}
 
 
 def write(run: SavedModel, folder: Path, requested: str, first: str | None = None) -> str:
@@ -38,7 +37,7 @@ def write(run: SavedModel, folder: Path, requested: str, first: str | None = Non
     else:
         reason, dtypes = "as asked", [requested]
     for dtype in dtypes:
-        console.say("merge", f"{_SUMS.get(run.method, 'the trained weights')}, stored in {dtype}: {reason}")
+        console.say("merge", f"{run.method.merged_from}, stored in {dtype}: {reason}")
         # The check loads a second model, and there may be no room for both. So a further try loads the run again.
         merging.write(loaded.pop() if loaded else Variants(run, None), folder, DTYPES[dtype])
         gc.collect()

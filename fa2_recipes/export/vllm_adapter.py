@@ -23,6 +23,7 @@ from transformers.core_model_loading import dot_natural_key, revert_weight_conve
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from fa2_recipes import console, data, hub
+from fa2_recipes.config.method import LORA, METHODS
 from fa2_recipes.config.model import require
 from fa2_recipes.errors import GuardError
 from fa2_recipes.export import answers, drift, merging
@@ -50,10 +51,12 @@ _PREFIX = "base_model.model."
 
 def write(run: SavedModel, folder: Path) -> list[str]:
     """Fills `folder` with the adapter, the tokenizer and a card. Returns the flags that vLLM needs for its weights."""
-    require(run.method != "full", f"{run.name} trained all weights, so it has no adapter.", _MERGE)
-    require(not run.is_reward_model, f"{run.name} is a reward model, whose score head is no part of LoRA.", _MERGE)
+    require(run.method.has_adapter, f"{run.name} trained all weights, so it has no adapter.", _MERGE)
+    require(
+        run.objective.head.writes_text, f"{run.name} is a reward model, whose score head is no part of LoRA.", _MERGE
+    )
     config = run.data_config()
-    base = classes.build(hub.model_config(config), reward=False, trust_remote_code=run.trust_remote_code)
+    base = classes.build(hub.model_config(config), run.objective.head, run.trust_remote_code)
     adapter = StoredAdapter(config, base, run.name)
     lora, stored = adapter.lora, adapter.tensors
     for setting, what in _NOT_SERVED.items():
@@ -92,9 +95,9 @@ def check(run: SavedModel, allow_failure: bool) -> None:
     """Raises if a QLoRA adapter is another model on the unquantized base, which is what vLLM loads."""
     run = copy.copy(run)
     # What counts is how a run was trained, whatever --load_in_4bit says.
-    run.method = run.flags.get("method", run.method)
+    run.method = METHODS[run.flags.get("method", run.method.name)]
     stored = stored_forms.settings_of(hub.model_config(run.data_config()))
-    if run.method != "qlora" or (stored and not stored_forms.named_by(stored)):
+    if not run.method.quantizes_base or (stored and not stored_forms.named_by(stored)):
         console.say("drift", "not measured: vLLM loads the same base weights that the adapter was trained on")
         return
     variants = Variants(run, None)
@@ -103,7 +106,7 @@ def check(run: SavedModel, allow_failure: bool) -> None:
     del variants
     gc.collect()
     unquantized = copy.copy(run)
-    unquantized.method = "lora"
+    unquantized.method = LORA
     served = Variants(unquantized, None)
     is_small = probe.report("serving it on the 16-bit base", probe.distance_to(served.model))
     share = answers.report("on the 16-bit base, the adapter", chats, answers.greedy(served, chats), trained)

@@ -8,16 +8,18 @@ import re
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from safetensors import SafetensorError, safe_open
 
 from fa2_recipes import adapter_files, console, hub, identity, records, remote_code
 from fa2_recipes.config import DataConfig
 from fa2_recipes.config.data import is_jinja
+from fa2_recipes.config.method import LORA, METHODS, QLORA, Method
 from fa2_recipes.config.model import ModelConfig, require
+from fa2_recipes.config.objective import HEADS, Objective, Rows
 from fa2_recipes.config.opening import OpenFlags
-from fa2_recipes.config.recipes import RECIPES
+from fa2_recipes.config.recipes import REWARD, SFT, recorded
 from fa2_recipes.errors import InputError, first_line
 
 _RESTORE = "Restore it from a copy, or train again with --overwrite."
@@ -40,9 +42,8 @@ class SavedModel:
     """Holds run.json. An adapter from elsewhere has none, and its `record` and `flags` are empty."""
     step: int | None = None
     """A checkpoint's step."""
-    task: str
-    """One of the recipes. A copied recipe with a name of its own counts as the one that it is like."""
-    method: str
+    objective: Objective
+    method: Method
     precision: str
     base: str
     revision: str | None
@@ -61,26 +62,27 @@ class SavedModel:
         else:
             self._open_adapter()
         self.check_code(self.data_config())
-        if given.load_in_4bit is not None and given.load_in_4bit != (self.method == "qlora"):
+        if given.load_in_4bit is not None and given.load_in_4bit != self.method.quantizes_base:
             cause = f"--load_in_4bit is for an adapter's base, and all weights of {self.name} were trained."
-            require(self.method != "full", cause, "Leave it out.")
+            require(self.method.has_adapter, cause, "Leave it out.")
             cause = f"{self.base} is stored in 4 bits, so --load_in_4bit cannot be false."
             require(not _is_4_bit(self._base_config()), cause, "Leave it out.")
-            self.method = "qlora" if given.load_in_4bit else "lora"
+            self.method = QLORA if given.load_in_4bit else LORA
 
     @property
-    def is_reward_model(self) -> bool:
-        return RECIPES[self.task].has_score_head
+    def task(self) -> str:
+        """The recipe that trained it. A copy under a name of its own counts as the recipe whose trainer it has."""
+        return self.objective.variant_of or self.objective.name
 
     @property
     def needs_base(self) -> bool:
         """False for a finished run that trained all weights, since its folder is a whole model."""
-        return self.method != "full" or self.step is not None
+        return self.method.has_adapter or self.step is not None
 
     @property
     def is_as_finished(self) -> bool:
         """Whether this is the model that the run's report describes."""
-        is_changed = self._given.allow_changed_base or self.method != self.flags.get("method")
+        is_changed = self._given.allow_changed_base or self.method.name != self.flags.get("method")
         return self.step is None and not is_changed
 
     def check_base(self) -> None:
@@ -110,7 +112,7 @@ class SavedModel:
         flags |= {name: tuple(map(self.locate, flags.get(name, ()))) for name in ("data", "eval_data")}
         flags |= {"model": self.base, "revision": self.revision, "trust_remote_code": self.trust_remote_code}
         flags["adapter"] = None
-        if self.method != "full":
+        if self.method.has_adapter:
             flags |= {"adapter": str(self.folder), "chat_template": None}
         elif not self.needs_base:
             flags |= {"model": str(self.folder), "revision": None, "chat_template": None}
@@ -118,7 +120,7 @@ class SavedModel:
             # A checkpoint of all weights has no tokenizer, so that is made again as training made it.
             flags["chat_template"] = self.locate(flags["chat_template"])
         config = DataConfig(**flags | changes)
-        is_made_again = self.method == "full" and self.needs_base
+        is_made_again = not self.method.has_adapter and self.needs_base
         config.adds_end_token = is_made_again and bool(self.record.get("end_token_ids"))
         if is_made_again:
             usual = self.record["data"].get("template_defaults", ())
@@ -153,7 +155,7 @@ class SavedModel:
         kinds = ("tokenizer", "chat_template", "model")
         written = [name for name in record["files"] if isinstance(name, str) and name.startswith(kinds)]
         self._check_files(
-            [*(("config.json",) if self.method == "full" else _ADAPTER), "tokenizer_config.json", *written]
+            [*(_ADAPTER if self.method.has_adapter else ("config.json",)), "tokenizer_config.json", *written]
         )
         if self.needs_base or self._given.model:
             self.check_base()
@@ -165,7 +167,7 @@ class SavedModel:
         require(self.folder.is_dir(), f"There is no folder {self.name}.", fix)
         if damage := records.checkpoint_damage(self.folder):
             raise InputError(f"{self.name} is damaged: {damage}.", fix)
-        if self.method != "full":
+        if self.method.has_adapter:
             self._copy = tempfile.TemporaryDirectory(prefix="fa2_recipes-")
             try:
                 for path in {path for pattern in _ADAPTER_FILES for path in self.folder.glob(pattern)}:
@@ -178,22 +180,13 @@ class SavedModel:
 
     def _read_record(self, run_folder: Path, record: dict[str, Any]) -> None:
         self.run_folder, self.record, self.flags = run_folder, record, record["config"]
-        self.method, self.precision = self.flags.get("method", ""), record["results"].get("precision", "")
+        self.objective, self.precision = recorded(record), record["results"].get("precision", "")
         self.base, self.revision = record.get("base_model", ""), self.flags.get("revision")
-        self.task = record["results"].get("objective") or record["task"]
-        if str(self.task) not in RECIPES:
-            # Pairs train either a policy or a score head, and only the second is measured by plain accuracy.
-            has_head = any("margin" in entry and "accuracy" in entry for entry in records.read_metrics(run_folder))
-            self.task = "reward" if has_head else record["data"].get("task", "")
-        is_whole = (
-            str(self.task) in RECIPES
-            and self.method in ("qlora", "lora", "full")
-            and self.precision in _PRECISIONS.values()
-            and isinstance(self.base, str)
-            and bool(self.base)
-        )
+        is_whole = self.objective.rows in get_args(Rows) and str(self.flags.get("method")) in METHODS
+        is_whole &= self.precision in _PRECISIONS.values() and isinstance(self.base, str) and bool(self.base)
         cause = f"{run_folder / records.RUN} is damaged: it lacks the recipe, method, precision or base model."
         require(is_whole, cause, _RESTORE)
+        self.method = METHODS[self.flags["method"]]
 
     def _open_adapter(self) -> None:
         fix = "Name the --output_dir of a training run, one of its checkpoints, or a LoRA adapter."
@@ -206,16 +199,16 @@ class SavedModel:
         settings = hub.adapter_settings(str(self.folder))
         require(settings.get("peft_type") == "LORA", f"{self.name} is a {settings.get('peft_type')} adapter.", fix)
         kind = settings.get("task_type") or "CAUSAL_LM"
-        cause = f"{self.name} is an adapter for {kind}."
-        require(kind in ("CAUSAL_LM", "SEQ_CLS"), cause, "Name one for a causal language model or a reward model.")
+        is_known, cause = kind in [head.peft_task for head in HEADS.values()], f"{self.name} is an adapter for {kind}."
+        require(is_known, cause, "Name one for a causal language model or a reward model.")
         self._check_files(() if (self.folder / "adapter_model.bin").is_file() else _ADAPTER)
         adapter_files.refuse_other_weights(str(self.folder))
         self._find_adapters_base(settings.get("base_model_name_or_path") or "", settings.get("revision"))
         config = self._base_config()
         # An adapter that names no task may also sit on a classifier, whose own head it left as it was.
         on_classifier = not settings.get("task_type") and "SequenceClassification" in str(config.get("architectures"))
-        self.task = "reward" if on_classifier or adapter_files.is_reward_model(str(self.folder)) else "sft"
-        self.method = "qlora" if _is_4_bit(config) else "lora"
+        self.objective = REWARD if on_classifier or adapter_files.is_reward_model(str(self.folder)) else SFT
+        self.method = QLORA if _is_4_bit(config) else LORA
         self.precision = _PRECISIONS.get(config.get("dtype") or config.get("torch_dtype", ""), "bf16")
 
     def _find_adapters_base(self, named: str, revision: str | None) -> None:

@@ -63,13 +63,13 @@ class Variants:
         self._adapter: StoredAdapter | None = None
         if not run.needs_base:
             self.model = self._cast(self._load(str(run.folder), None))
-        elif run.method == "full":
+        elif not run.method.has_adapter:
             self.model = self._cast(self._from_checkpoint())
         else:
             self.model = self._cast(self._with_adapter())
         arithmetic = f" in {dtype_name(dtype)}" if dtype else ""
-        console.say("model", f"{run.name}: {run.task}, {run.method} on {run.base}{arithmetic}")
-        if not run.record and run.method == "lora":
+        console.say("model", f"{run.name}: {run.task}, {run.method.name} on {run.base}{arithmetic}")
+        if not run.record and not run.method.quantizes_base:
             console.say("base", "not quantized. If the adapter was trained with QLoRA, add --load_in_4bit")
 
     def find_start(self) -> bool:
@@ -129,7 +129,7 @@ class Variants:
     def _engine(self, name: str) -> Iterator[Engine]:
         with self.loaded(name) as model:
             if model not in self._engines:
-                settings = ForwardSettings(head="score" if self.run.is_reward_model else "tokens")
+                settings = ForwardSettings(self.run.objective.head)
                 forward = Forward(model, self._dtype or torch.float32, settings)
                 self._engines[model] = Engine(forward, replays=self._dtype is not None)
             with self._engines[model].forward.adding_before_rounding():
@@ -180,15 +180,15 @@ class Variants:
             revision=revision,
             trust_remote_code=run.trust_remote_code,
             # An adapter fits the weights as training rounded and quantized them, whatever they compute in now.
-            dtype=(self._dtype or torch.float32) if run.method == "full" else DTYPES[run.precision],
-            device=hardware.device() if self._dtype or run.method == "qlora" else "cpu",
-            reward=run.is_reward_model,
-            quantize=run.method == "qlora",
+            dtype=DTYPES[run.precision] if run.method.has_adapter else self._dtype or torch.float32,
+            device=hardware.device() if self._dtype or run.method.quantizes_base else "cpu",
+            head=run.objective.head,
+            quantize=run.method.quantizes_base,
             old_experts=run.flags.get("method") == "qlora" and bool(run.record.get("old_experts")),
         )
         if new_head and name != run.base:
             raise InputError(f"{name} lacks its score head.", "Restore it from a copy.")
-        if run.method == "full":
+        if not run.method.has_adapter:
             # An adapter adds the rows of its --special_tokens itself.
             vocabulary.grow(model, special.vocabulary_size(self.tokenizer, model.config))
         model.config.pad_token_id = model.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
@@ -204,9 +204,9 @@ class Variants:
 
     def _with_adapter(self) -> Any:
         run, config = self.run, self.run.data_config()
-        skeleton = classes.build(hub.model_config(config), run.is_reward_model, run.trust_remote_code)
+        skeleton = classes.build(hub.model_config(config), run.objective.head, run.trust_remote_code)
         self._adapter = StoredAdapter(config, skeleton, run.name)
-        if run.method == "qlora":
+        if run.method.quantizes_base:
             adapters.require_dense_base(self._adapter.lora, "Load its 16-bit base, without --load_in_4bit.")
         return self._adapter.attach(self._load(run.base, run.revision))
 

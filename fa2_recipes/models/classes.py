@@ -18,6 +18,7 @@ from transformers.modeling_layers import GenericForSequenceClassification
 from transformers.models.auto import modeling_auto
 
 from fa2_recipes import internals
+from fa2_recipes.config.objective import Head
 from fa2_recipes.errors import InputError
 from fa2_recipes.models.towers import without_towers
 
@@ -34,8 +35,9 @@ class {name}(GenericForSequenceClassification, {parent}):
 '''
 
 
-def model_class(architecture: Any, reward: bool) -> Any:
-    """The class whose `from_pretrained` loads a checkpoint with this config. With `reward`, it has a `score` head."""
+def model_class(architecture: Any, head: Head) -> Any:
+    """The class whose `from_pretrained` loads a checkpoint with this config."""
+    reward = not head.writes_text
     auto = AutoModelForSequenceClassification if reward else AutoModelForCausalLM
     kind: Any = type(architecture)
     if AutoModelForCausalLM.__name__ in getattr(architecture, "auto_map", ()):
@@ -51,11 +53,11 @@ def model_class(architecture: Any, reward: bool) -> Any:
     return _scorer(kind) if lacks_scorer and is_language_model else auto
 
 
-def build(architecture: Any, reward: bool, trust_remote_code: bool) -> Any:
+def build(architecture: Any, head: Head, trust_remote_code: bool) -> Any:
     """The model's modules on the meta device. `architecture` becomes its config."""
-    if reward:
+    if not head.writes_text:
         give_one_score(architecture)
-    chosen = model_class(architecture, reward)
+    chosen = model_class(architecture, head)
     with torch.device("meta"):
         if issubclass(chosen, PreTrainedModel):
             return internals.from_config(chosen, architecture)

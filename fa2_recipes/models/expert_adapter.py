@@ -20,7 +20,7 @@ def check(config: TrainConfig) -> None:
     """Raises if --lora_expert_r is given to a run that makes no new adapter for experts."""
     cause, fix = f"--lora_expert_r is {config.lora_expert_r}, but", "Leave it out."
     if config.lora_expert_r:
-        require(config.method != "full", f"{cause} --method full trains no adapter.", fix)
+        require(config.chosen_method.has_adapter, f"{cause} --method full trains no adapter.", fix)
         require(not config.adapter, f"{cause} --adapter keeps its own ranks.", fix)
         require(not config.trains_experts_whole, f"{cause} --lora_modules_to_save trains the experts whole.", fix)
 
@@ -68,7 +68,7 @@ def is_inside(name: str, modules: Iterable[str]) -> bool:
 def explain(config: TrainConfig, model: Any) -> None:
     """Says what adapter the experts of `model` have got."""
     stacks = [stack for _, stack in experts.all_stacks(model)]
-    if not stacks or config.method == "full" or any(stack.weight.requires_grad for stack in stacks):
+    if not stacks or not config.chosen_method.has_adapter or any(stack.weight.requires_grad for stack in stacks):
         return
     is_wanted = (
         config.lora_expert_r is None and not config.adapter and "all-linear" in ",".join(config.lora_target_modules)

@@ -12,6 +12,7 @@ from fa2_recipes import console, hardware, hub, identity, parallel
 from fa2_recipes.attention import choice
 from fa2_recipes.attention.interface import packing_obstacle
 from fa2_recipes.config import TrainConfig
+from fa2_recipes.config.objective import SCORE, TOKENS, Head
 from fa2_recipes.data.tokens.special import embedding_rows
 from fa2_recipes.errors import InputError, first_line
 from fa2_recipes.models import (
@@ -34,18 +35,18 @@ from fa2_recipes.precision.policy import four_bit_layers
 
 def load(config: TrainConfig, dtype: torch.dtype, *, reward: bool = False) -> PreTrainedModel:
     """The model of `config`, with its adapter unless the method is `full`. With `reward`, it has a `score` head."""
-    strategy = parallel.named(config.strategy)
+    strategy, method, head = parallel.named(config.strategy), config.chosen_method, SCORE if reward else TOKENS
     strategy.check(dtype)
     if config.frozen_products:
         hardware.require_fp8(dtype)
-    empty = skeleton(config, reward=reward)
-    if config.method == "qlora" and any(name.endswith(".dt_proj") for name, _ in empty.named_modules()):
+    empty = skeleton(config, head)
+    if method.quantizes_base and any(name.endswith(".dt_proj") for name, _ in empty.named_modules()):
         raise InputError("Mamba layers read their weights directly, so they cannot be 4-bit.", "Take --method lora.")
     packed = config.fast and packing_obstacle(empty) is None
     attention = choice.choose(config.attention, empty, dtype, packed)
     # Packed passes bring their own attention. Any other call, such as generate, gets the model's usual one.
     stock_attention = None if packed else attention.stock_name
-    lora, stored = _adapter(config, empty, reward)
+    lora, stored = _adapter(config, empty, head)
     if lora and config.adapter:
         console.say("adapter", f"going on from {config.adapter}; its settings (rank {lora.r}) replace the --lora flags")
         _explain_method(config)
@@ -56,7 +57,7 @@ def load(config: TrainConfig, dtype: torch.dtype, *, reward: bool = False) -> Pr
             _trainable(copy.deepcopy(empty), lora, tokens, stored)
     set_seed(config.seed)
     with strategy.loading():
-        model = _base(config, dtype, stock_attention, reward, strategy.load_device(config.method == "qlora"))
+        model = _base(config, dtype, stock_attention, head, strategy.load_device(method.quantizes_base))
     # Again, because loading draws more or fewer random numbers with the method and the device.
     set_seed(config.seed)
     with strategy.loading():
@@ -74,36 +75,36 @@ def load(config: TrainConfig, dtype: torch.dtype, *, reward: bool = False) -> Pr
     return model
 
 
-def skeleton(config: TrainConfig, *, reward: bool = False) -> PreTrainedModel:
+def skeleton(config: TrainConfig, head: Head = TOKENS) -> PreTrainedModel:
     """The base model's modules without weights."""
     architecture = copy.deepcopy(hub.model_config(config))
     _check_quantization(config, stored_forms.settings_of(architecture))
     with hub.explained(hub.base_name(config)):
-        return classes.build(architecture, reward, config.trust_remote_code)
+        return classes.build(architecture, head, config.trust_remote_code)
 
 
-def trainable_skeleton(config: TrainConfig, *, reward: bool = False) -> PreTrainedModel:
+def trainable_skeleton(config: TrainConfig, head: Head = TOKENS) -> PreTrainedModel:
     """What `load` would give, without weights."""
-    empty = skeleton(config, reward=reward)
-    (lora, stored), tokens = _adapter(config, empty, reward), embedding_rows(config)
+    empty = skeleton(config, head)
+    (lora, stored), tokens = _adapter(config, empty, head), embedding_rows(config)
     with torch.device("meta"):
         return _trainable(empty, lora, tokens, stored)
 
 
-def _adapter(config: TrainConfig, empty: PreTrainedModel, reward: bool) -> tuple[LoraConfig | None, dict[str, Tensor]]:
+def _adapter(config: TrainConfig, empty: PreTrainedModel, head: Head) -> tuple[LoraConfig | None, dict[str, Tensor]]:
     """The settings of the adapter to train, if there is one, and the tensors of --adapter."""
     expert_adapter.check(config)
-    if config.method == "full":
+    if not config.chosen_method.has_adapter:
         return None, {}
     if config.adapter:
         adapters.check_base(config)
         adapter = StoredAdapter(config, empty)
         lora, stored = adapter.lora, adapter.tensors
-        if config.method == "qlora" or config.frozen_products:
+        if config.chosen_method.quantizes_base or config.frozen_products:
             adapters.require_dense_base(lora, "Take --method lora, without --frozen_products.")
     else:
         lora, stored = adapters.new(config, empty), {}
-    lora.task_type, lora.revision = "SEQ_CLS" if reward else "CAUSAL_LM", hub.base_revision(config)
+    lora.task_type, lora.revision = head.peft_task, hub.base_revision(config)
     return lora, stored
 
 
@@ -112,7 +113,7 @@ def _explain_method(config: TrainConfig) -> None:
         return
     if identity.run_of(str(config.adapter)):
         console.say("method", f"{config.method}, as in the adapter's run")
-    elif config.method == "lora":
+    elif not config.chosen_method.quantizes_base:
         console.say("method", "lora, since the way that the adapter was started needs the base's 16-bit weights")
     else:
         console.say("method", "qlora, the default. The adapter names none: if its base was 16-bit, add --method lora")
@@ -141,23 +142,23 @@ def _check_quantization(config: TrainConfig, stored: dict[str, Any] | None) -> N
     if not stored.get("load_in_4bit"):
         cause = f"{name} is quantized with {stored.get('quant_method')}, and not as bitsandbytes' 4 bits, FP8 or MXFP4."
         raise InputError(cause, "Name the model that it was made from.")
-    if config.method != "qlora":
+    if not config.chosen_method.quantizes_base:
         cause = f"{name} is stored in 4 bits, so --method {config.method} cannot have its 16-bit weights."
         raise InputError(cause, "Take --method qlora, or name the model that it was made from.")
 
 
 def _base(
-    config: TrainConfig, dtype: torch.dtype, attention: str | None, reward: bool, device: torch.device
+    config: TrainConfig, dtype: torch.dtype, attention: str | None, head: Head, device: torch.device
 ) -> PreTrainedModel:
-    quantize = config.method == "qlora"
-    in_8_bits = config.method == "lora" and config.frozen_products == "fp8"
+    quantize = config.chosen_method.quantizes_base
+    in_8_bits = not quantize and config.frozen_products == "fp8"
     model, new_head = weights.read(
         hub.base_name(config),
         revision=hub.base_revision(config),
         trust_remote_code=config.trust_remote_code,
-        dtype=torch.float32 if config.method == "full" else dtype,
+        dtype=dtype if config.chosen_method.has_adapter else torch.float32,
         device="cpu" if in_8_bits else device,
-        reward=reward,
+        head=head,
         quantize=quantize,
         attention=attention,
         old_experts=hub.has_old_experts(config),

@@ -12,6 +12,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 
 from fa2_recipes import console, hub
 from fa2_recipes.attention.interface import without_misleading_warnings
+from fa2_recipes.config.objective import Head
 from fa2_recipes.errors import InputError, first_line
 from fa2_recipes.models import classes, expert_products, experts, four_bit, four_bit_experts, stored_forms, towers
 from fa2_recipes.models.checkpoint import Checkpoint, one_at_a_time, require_readable
@@ -29,7 +30,7 @@ def read(
     trust_remote_code: bool,
     dtype: torch.dtype,
     device: torch.device | str,
-    reward: bool,
+    head: Head,
     quantize: bool,
     attention: str | None = None,
     old_experts: bool = False,
@@ -49,7 +50,7 @@ def read(
             require_readable(name, revision)
             hub.fetch(name, revision, "model.safetensors.index.json", "model.safetensors", "generation_config.json")
             architecture = AutoConfig.from_pretrained(name, **source)
-            if reward:
+            if not head.writes_text:
                 classes.give_one_score(architecture)
             options: dict[str, Any] = {
                 "config": architecture,
@@ -67,7 +68,7 @@ def read(
                 console.say("weights", f"{name} is stored in {form.NAME}, and is dequantized a layer at a time")
                 stored_forms.forget(architecture)
             if stored or quantize or sharded:
-                skeleton = classes.build(copy.deepcopy(architecture), reward, trust_remote_code)
+                skeleton = classes.build(copy.deepcopy(architecture), head, trust_remote_code)
             checkpoint = Checkpoint(name, revision, stored) if stored else None
             unpacked, stored_as = set[str](), None
             if stored and checkpoint and not form:
@@ -87,24 +88,25 @@ def read(
                 state = checkpoint.unread(dtype, options["device_map"][""], unpacked)
                 model, report = _from_state(type(skeleton), place, revision, state, options)
             else:
-                model, report = classes.model_class(architecture, reward).from_pretrained(place, **source | options)
+                model, report = classes.model_class(architecture, head).from_pretrained(place, **source | options)
     except SafetensorError as error:
         raise InputError(f"The weights of {name} are damaged: {first_line(error)}", "Restore them.") from error
     except torch.OutOfMemoryError as error:
         fix = "Free the GPU or take a larger one. `fa2-recipes plan` shows what a run needs."
         raise InputError(f"The weights of {name} do not fit in the GPU's memory.", fix) from error
-    head = {key for key in report["missing_keys"] if reward and key.startswith("score.")}
-    if missing := sorted(set(report["missing_keys"]) - head):
+    of_head = () if head.writes_text else ("score.",)
+    new = {key for key in report["missing_keys"] if key.startswith(of_head)}
+    if missing := sorted(set(report["missing_keys"]) - new):
         cause = f"{name} lacks {len(missing)} weights, such as {missing[0]}. They would be random."
         raise InputError(cause, "Restore it from a copy, or name a whole causal language model.")
     if report["mismatched_keys"]:
         key, found, wanted = min(report["mismatched_keys"])
         cause = f"{key} of {name} is {tuple(found)}, and the model needs {tuple(wanted)}."
         raise InputError(cause, "Restore it from a copy, or name a whole causal language model.")
-    if unused := sorted(key for key in report["unexpected_keys"] if reward and key.startswith("score.")):
+    if unused := sorted(key for key in report["unexpected_keys"] if key.startswith(of_head)):
         cause = f"The head of {name} has {unused[0]}, and a reward model's head is one layer without a bias."
         raise InputError(cause, "Name the language model that it was made from.")
-    for weight in map(model.get_parameter, sorted(head)):
+    for weight in map(model.get_parameter, sorted(new)):
         # From the seed alone: each device's own generator would give other values.
         values = torch.randn(weight.shape, generator=torch.Generator().manual_seed(torch.initial_seed()))
         weight.data.copy_(values * getattr(architecture.get_text_config(), "initializer_range", 0.02))
@@ -119,7 +121,7 @@ def read(
         model.source = place, revision, stored
         for key, weight in model.named_parameters():
             weight.requires_grad_(weight.requires_grad and towers.is_text(model, key))
-    return model, bool(head)
+    return model, bool(new)
 
 
 def _from_state(model_class: Any, name: str, revision: str | None, state: Any, options: dict[str, Any]) -> Any:

@@ -1,7 +1,5 @@
 """Direct preference optimization: TRL's losses on the log-probabilities of a pair and of its reference."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
@@ -9,31 +7,17 @@ from torch.nn.functional import pad
 from fa2_recipes import processes
 from fa2_recipes.batching.sequences import Row
 from fa2_recipes.batching.splitting import MicroBatch, Step, scored_tokens
-from fa2_recipes.config.objective import Objective
-from fa2_recipes.config.reference_free import loss_of
+from fa2_recipes.config import recipes
 from fa2_recipes.execution.heads import Scores
-from fa2_recipes.objectives import reference_free
 from fa2_recipes.objectives.pairs import PairTrainer
 from fa2_recipes.objectives.reference_loop import ReferenceLoop
 from fa2_recipes.objectives.weighting import weighted
-
-OBJECTIVE = Objective(
-    "dpo",
-    rows="dpo",
-    needs_reference=True,
-    per_token_metrics={"entropy": (0, 1), "mean_token_accuracy": (0,), "logits/chosen": (0,), "logits/rejected": (1,)},
-)
-
-
-def under(settings: Any) -> Objective:
-    """The objective under a recipe's flags: --loss_type may name one that has no reference."""
-    return reference_free.OBJECTIVES[loss] if (loss := loss_of(settings)) else OBJECTIVE
 
 
 class DPOTrainer(ReferenceLoop, PairTrainer):
     """TRL's DPOTrainer with each prompt computed once, and with the model's own start for its reference."""
 
-    objective = OBJECTIVE
+    objective = recipes.DPO
     loss_weights: list[float]
 
     def prepare_step(self, model: nn.Module, step: Step) -> None:

@@ -1,6 +1,5 @@
 """Group relative policy optimization: TRL's losses on sampled answers, each measured against its prompt's others."""
 
-import dataclasses
 import re
 from typing import Any
 
@@ -10,10 +9,9 @@ from torch import Tensor, nn
 
 from fa2_recipes.batching.sequences import Row, TokenSequence
 from fa2_recipes.batching.splitting import MicroBatch, Step
-from fa2_recipes.config import TrainConfig, trl_fields
-from fa2_recipes.config.groups import SAMPLER_GAP
+from fa2_recipes.config import TrainConfig, recipes, trl_fields
 from fa2_recipes.config.model import require
-from fa2_recipes.config.objective import Objective
+from fa2_recipes.config.trl_fields import SAMPLER_GAP
 from fa2_recipes.errors import InputError
 from fa2_recipes.objectives import advantages
 from fa2_recipes.objectives.reference import Start
@@ -21,7 +19,6 @@ from fa2_recipes.objectives.rollouts import AnsweredRow, Rewards, Rollout, Rollo
 from fa2_recipes.objectives.weighting import counted
 from fa2_recipes.training.loop import WEIGHT, is_extreme
 
-OBJECTIVE = Objective("grpo", rows="grpo")
 # These losses are means over the step's tokens. The others are means over its answers.
 _OVER_TOKENS = ("bnpo", "dapo", "cispo", "vespo")
 # A larger advantage may overflow the square of the gradient's norm in fp32.
@@ -33,23 +30,14 @@ _OWN_METRICS = re.compile(
 )
 
 
-def under(settings: Any) -> Objective:
-    """The objective under a recipe's flags, or under TRL's config."""
-    return dataclasses.replace(
-        OBJECTIVE,
-        needs_reference=settings.beta != 0,
-        answers=settings.num_generations,
-        answer_tokens=settings.max_completion_length,
-        temperature=settings.temperature,
-    )
-
-
 class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
     """TRL's GRPOTrainer with each group's prompt computed once. Its `reward_funcs` come from `Run.rewards`."""
 
+    objective = recipes.GRPO
+
     def __init__(self, model: nn.Module, args: Any, *, recipe: TrainConfig, **kwargs: Any) -> None:
         _check(model, args, recipe, kwargs)
-        self.objective, self.rewards = under(args), kwargs["reward_funcs"]
+        self.objective, self.rewards = self.objective.under(args), kwargs["reward_funcs"]
         args.use_vllm = False  # A copied recipe may set it, and TRL's constructor would start vLLM.
         args.num_generations_eval = args.num_generations_eval or 1
         args.scale_rewards = {"true": "group", "false": "none"}.get(args.scale_rewards, args.scale_rewards)
@@ -184,8 +172,7 @@ def _check(model: nn.Module, args: Any, recipe: TrainConfig, kwargs: dict[str, A
     del values["generation_batch_size"]  # TRL's config derives it, and steps_per_generation from it.
     for name, text in values.items():
         require(trl_fields.is_harmless(name, text), f"{name} is refused.", trl_fields.GRPO_UNSUPPORTED[name])
-    cause = f"A step has {recipe.rows_per_step} prompts with {args.num_generations} answers each."
-    fix = f"Set num_generations through the recipe's flag, so that this makes --batch_size {recipe.batch_size}."
-    require(recipe.rows_per_step * args.num_generations == recipe.batch_size, cause, fix)
+    cause = f"--batch_size is {recipe.batch_size}, and a step holds whole groups of {args.num_generations} answers."
+    require(recipe.batch_size % args.num_generations == 0, cause, "Give a multiple of num_generations.")
     datasets = (kwargs.get("train_dataset"), kwargs.get("eval_dataset"))
     require_room(model, [rows for rows in datasets if rows is not None], args.max_completion_length)

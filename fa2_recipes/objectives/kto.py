@@ -14,19 +14,17 @@ from fa2_recipes import console, processes
 from fa2_recipes.batching.sequences import Row, TokenSequence
 from fa2_recipes.batching.splitting import MicroBatch, Step
 from fa2_recipes.batching.steps import Steps
+from fa2_recipes.config import recipes
 from fa2_recipes.config.model import require
-from fa2_recipes.config.objective import Objective
 from fa2_recipes.data.tokens import IGNORED
 from fa2_recipes.objectives.reference_loop import ReferenceLoop
 from fa2_recipes.objectives.weighting import counted
-
-OBJECTIVE = Objective("kto", rows="kto", needs_reference=True)
 
 
 class KTOTrainer(ReferenceLoop, trl.KTOTrainer):
     """TRL's KTOTrainer on packed rows. It estimates the KL divergence once for a whole step, however that is split."""
 
-    objective = OBJECTIVE
+    objective = recipes.KTO
 
     def start(self) -> None:
         if not self._is_started:

@@ -10,7 +10,7 @@ from fa2_recipes.objectives.reference_loop import OneModel
 
 
 class PairTrainer(OneModel, trl.DPOTrainer):
-    """TRL's DPOTrainer without a second model."""
+    """TRL's DPOTrainer without a second model or a reference. A subclass gives `share_of_loss`."""
 
     def collated(self, rows: list[Row]) -> dict[str, Tensor]:
         starts = [len(row.sequences[1].prompt) for row in rows]

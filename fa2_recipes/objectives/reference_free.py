@@ -4,48 +4,29 @@ TRL's trainers for them are experimental and read whole logits, so the losses ar
 are those of its ORPOTrainer, and of its CPOTrainer with `loss_type="simpo"`.
 """
 
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
-from fa2_recipes.batching.sequences import Row
 from fa2_recipes.batching.splitting import MicroBatch, Step, scored_tokens
-from fa2_recipes.config import TrainConfig, reference_free
+from fa2_recipes.config import TrainConfig, recipes
 from fa2_recipes.config.model import require
-from fa2_recipes.config.objective import Objective
 from fa2_recipes.objectives import pair_losses
 from fa2_recipes.objectives.pairs import PairTrainer
-
-
-def _with_answers_marked(row: Row) -> Row:
-    return replace(row, sequences=[replace(one, values={"is_answer": one.mask}) for one in row.sequences])
-
-
-def _with_prompt_scored(row: Row) -> Row:
-    """ORPO's SFT term covers all of the chosen sequence. The rejected one still borrows the prompt."""
-    chosen, rejected = _with_answers_marked(row).sequences
-    return replace(row, sequences=[replace(chosen, mask=np.ones_like(chosen.mask)), rejected])
-
-
-OBJECTIVES = {
-    "orpo": Objective("orpo", rows="dpo", prepare=_with_prompt_scored),
-    "simpo": Objective("simpo", rows="dpo", prepare=_with_answers_marked),
-}
 
 
 class ReferenceFreeTrainer(PairTrainer):
     """Takes a DPOConfig whose `loss_type` is orpo or simpo. SimPO's other two settings are the recipe's flags."""
 
     def __init__(self, model: nn.Module, args: Any, *, recipe: TrainConfig, **kwargs: Any) -> None:
-        is_known = len(args.loss_type) == 1 and args.loss_type[0] in OBJECTIVES
+        is_known = len(args.loss_type) == 1 and bool(recipes.free_loss(args))
         require(is_known, f"loss_type is {args.loss_type}.", "Give orpo or simpo alone, or take DPOTrainer.")
-        self.objective = OBJECTIVES[args.loss_type[0]]
-        simpo = {name: getattr(recipe, name, default) for name, default in reference_free.SIMPO_FLAGS.items()}
+        self.objective = recipes.DPO.under(args)
+        self._is_orpo = self.objective is recipes.ORPO
+        simpo = {name: getattr(recipe, name, default) for name, default in recipes.SIMPO_FLAGS.items()}
         self._gamma = simpo["simpo_gamma"]
-        self._sft_weight = 1.0 if self.objective.name == "orpo" else simpo["cpo_alpha"]
+        self._sft_weight = 1.0 if self._is_orpo else simpo["cpo_alpha"]
         super().__init__(model, args, recipe=recipe, **kwargs)
 
     def share_of_loss(self, model: nn.Module, step: Step, batch: MicroBatch) -> tuple[Tensor, dict[str, float]]:
@@ -75,7 +56,7 @@ class ReferenceFreeTrainer(PairTrainer):
             "logps/chosen": chosen,
             "logps/rejected": rejected,
         }
-        if self.objective.name == "orpo":
+        if self._is_orpo:
             ratio = pair_losses.log_odds_ratio(chosen, rejected)
             values |= {"log_odds_chosen": ratio, "log_odds_ratio": logsigmoid(ratio)}
             values["loss"] = pair_losses.orpo(chosen, rejected, self.beta)

@@ -8,18 +8,16 @@ from torch import Tensor, nn
 
 from fa2_recipes.batching.sequences import Row
 from fa2_recipes.batching.splitting import MicroBatch, Step
-from fa2_recipes.config.objective import Objective
+from fa2_recipes.config import recipes
 from fa2_recipes.errors import InputError
 from fa2_recipes.objectives.weighting import weighted
 from fa2_recipes.training.trl_loop import TrlLoop
-
-OBJECTIVE = Objective("reward", rows="dpo", head="score")
 
 
 class RewardTrainer(TrlLoop, trl.RewardTrainer):
     """TRL's RewardTrainer on the same pairs as DPO. A pair's `margin` is how far apart its scores should be."""
 
-    objective = OBJECTIVE
+    objective = recipes.REWARD
 
     def start(self) -> None:
         for rows in (self.train_dataset, self.eval_dataset):

@@ -5,19 +5,15 @@ from torch import Tensor, nn
 
 from fa2_recipes.batching.sequences import Row
 from fa2_recipes.batching.splitting import MicroBatch, Step
-from fa2_recipes.config.objective import Objective
+from fa2_recipes.config import recipes
 from fa2_recipes.objectives.weighting import weighted
 from fa2_recipes.training.trl_loop import TrlLoop
-
-OBJECTIVE = Objective(
-    "sft", rows="sft", mean_over="tokens", per_token_metrics={"entropy": (0,), "mean_token_accuracy": (0,)}
-)
 
 
 class SFTTrainer(TrlLoop, trl.SFTTrainer):
     """TRL's SFTTrainer without padding."""
 
-    objective = OBJECTIVE
+    objective = recipes.SFT
 
     def collated(self, rows: list[Row]) -> dict[str, Tensor]:
         texts = (row.sequences[0] for row in rows)

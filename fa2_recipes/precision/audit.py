@@ -9,8 +9,8 @@ from torch import nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from fa2_recipes import console
-from fa2_recipes.config import reference_free
-from fa2_recipes.config.groups import SAMPLER_GAP
+from fa2_recipes.config import recipes
+from fa2_recipes.config.trl_fields import SAMPLER_GAP
 from fa2_recipes.errors import GuardError
 from fa2_recipes.precision.passes import PassWatcher, frozen_shapes
 from fa2_recipes.precision.policy import PURE_HALF, dtype_name, four_bit_layers, four_bit_stacks, frozen_weights
@@ -212,7 +212,7 @@ class Audit(TrainerCallback):
             return True
         # The reference may be out of sight: computed beforehand, or by a model that the audit was not given.
         has_one = hasattr(args, "precompute_ref_log_probs") or "objective/kl" in logs
-        return has_one and not reference_free.loss_of(args)
+        return has_one and not recipes.free_loss(args)
 
     def _check_reference(self, logs: dict[str, float], beta: float) -> None:
         # A step of KTO may hold answers of one kind only.

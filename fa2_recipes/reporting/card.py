@@ -9,7 +9,9 @@ import yaml
 
 from fa2_recipes import console, records
 from fa2_recipes.config.data import is_jinja
-from fa2_recipes.config.recipes import has_score_head
+from fa2_recipes.config.method import METHODS
+from fa2_recipes.config.objective import Head, Objective
+from fa2_recipes.config.recipes import OBJECTIVES
 from fa2_recipes.reporting import card_edits, facts, findings, history
 from fa2_recipes.reporting.history import History
 
@@ -67,7 +69,7 @@ def of_model(
     folder: Path | None,
     *,
     base: str,
-    reward: bool,
+    objective: Objective,
     step: int | None,
     merged_as: str | None,
     use: str | None = None,
@@ -76,7 +78,7 @@ def of_model(
     """The card of a model made from the run in `folder`, from its checkpoint at `step`, or from a foreign adapter."""
     if folder is None:
         base = base if is_hub_name(base) else str(Path(base).absolute())
-        record = {"status": "finished", "task": "reward" if reward else None, "base_model": base}
+        record = {"status": "finished", "task": objective.name, "base_model": base}
         return render(History(Path(), f"{PurePath(base).name}, fine-tuned", record, []), merged_as, use, files)
     (run,) = history.read_all([folder])
     return _with_edits(folder, render(run if step is None else run.until(step), merged_as, use, files))
@@ -93,16 +95,16 @@ def render(run: History, merged_as: str | None = None, use: str | None = None, f
     """
     run = _public(run)
     base = str(run.get("base_model"))
-    reward = has_score_head(run.get("task")) or has_score_head(run.get("results", "objective"))
+    head = run.objective.head
     hub_name = base if _HUB_NAME.fullmatch(base) else None
-    is_adapter = run.get("config", "method") != "full" and not merged_as
-    tags = [run.free_loss or run.get("task"), run.get("config", "method")]
+    is_adapter = run.method.has_adapter and not merged_as
+    tags = [run.free_loss or run.get("task"), run.method.name]
     is_ours = bool(run.mapping("config"))
     header = {
         "library_name": "gguf" if use else "peft" if is_adapter else "transformers",
-        "pipeline_tag": "text-classification" if reward else "text-generation",
+        "pipeline_tag": head.pipeline_tag,
         **({"base_model": hub_name} if hub_name else {}),
-        "tags": ["fa2_recipes", "trl", *(tag for tag in tags if str(tag) in facts.TASKS | facts.METHODS)] * is_ours,
+        "tags": ["fa2_recipes", "trl", *(tag for tag in tags if tag in (*OBJECTIVES, *METHODS))] * is_ours,
     }
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("fa2_recipes.reporting", "."),
@@ -119,10 +121,10 @@ def render(run: History, merged_as: str | None = None, use: str | None = None, f
         description=facts.description(run),
         merged_as=merged_as,
         is_adapter=is_adapter,
-        reward=reward,
+        head=head,
         use=use,
         dequantizing=is_adapter and _DEQUANTIZING.get(str(run.get("base_stored_as"))),
-        **_loading(files or run.folder, is_adapter, reward),
+        **_loading(files or run.folder, is_adapter, head),
         dtype={"bf16": "bfloat16", "fp16": "float16"}.get(str(run.get("results", "precision")), "float32"),
         is_ours=is_ours,
         findings=findings.of(run) if is_ours else [],
@@ -176,14 +178,14 @@ def _last_part(value: object) -> object:
     return _FOLDERS.sub(lambda found: found[1] or "", value) if isinstance(value, str) else value
 
 
-def _loading(folder: Path, is_adapter: bool, reward: bool) -> dict[str, object]:
+def _loading(folder: Path, is_adapter: bool, head: Head) -> dict[str, object]:
     """What the Python example must do for the model in `folder`."""
     config = history.read_optional(folder / ("adapter_config.json" if is_adapter else "config.json"))
     # The adapter of a multimodal model excludes the towers by a pattern.
     is_multimodal = isinstance(config.get("exclude_modules"), str) if is_adapter else "text_config" in config
     writer = "AutoModelForImageTextToText" if is_multimodal else "AutoModelForCausalLM"
     return {
-        "auto": "AutoModelForSequenceClassification" if reward else writer,
+        "auto": writer if head.writes_text else "AutoModelForSequenceClassification",
         "has_code": "auto_map" in config,
         "has_experts": bool(config.get("target_parameters")),
         "has_tokens": bool(config.get("trainable_token_indices")),

@@ -80,7 +80,7 @@ def _chart(title: str, metrics: dict[str, str], runs: Sequence[History]) -> Char
     for number, run in enumerate(runs):
         for place, (metric, label) in enumerate(metrics.items()):
             points = run.series(metric)
-            if points and (title != "Token accuracy" or run.get("task") == "sft"):
+            if points and (title != "Token accuracy" or run.objective.rows == "sft"):
                 # One run tells its lines apart by colour. Several have a colour each, and the second line is dashed.
                 style = (place % 2, False) if len(runs) == 1 else (number % COLOURS, place % 2 == 1)
                 found.append((label, *style, _thinned(points, max if metric == "grad_norm" else fmean)))

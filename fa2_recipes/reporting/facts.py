@@ -4,15 +4,11 @@ import re
 from datetime import timedelta
 from typing import Any
 
-from fa2_recipes.config import reference_free
-from fa2_recipes.config.recipes import RECIPES
+from fa2_recipes.config.recipes import SIMPO_FLAGS
 from fa2_recipes.reporting.history import History, finite
 
 Facts = dict[str, str]
 
-TASKS = {name: recipe.title for name, recipe in RECIPES.items()}
-TASKS |= {"orpo": "Odds ratio preference optimization", "simpo": "Simple preference optimization"}
-METHODS = {"qlora": "QLoRA", "lora": "LoRA", "full": "all weights"}
 _ADAPTER_FLAGS = ("lora_", "use_dora", "use_rslora")
 _SECRET = re.compile(r"(\w*(?:hub_token|hf_token|access_token|api_key|secret|password)\w*=)\S+", re.IGNORECASE)
 
@@ -50,9 +46,8 @@ def headline(run: History) -> Facts:
 
 
 def description(run: History) -> str:
-    task, method = str(run.free_loss or run.get("task")), str(run.get("config", "method"))
     precision = f", in {run.get('results', 'precision')}" if run.get("results", "precision") else ""
-    return f"{TASKS.get(task, task)} ({METHODS.get(method, method)}{precision})"
+    return f"{run.objective.title} ({run.method.title}{precision})"
 
 
 def audit(run: History) -> Facts:
@@ -88,10 +83,10 @@ def settings(run: History) -> Facts:
     flags = run.mapping("config")
     if run.get("results", "learning_rate") is not None:
         flags = flags | {"learning_rate": run.get("results", "learning_rate")}
-    if flags.get("method") == "full" or flags.get("adapter"):
+    if not run.method.has_adapter or flags.get("adapter"):
         flags = {name: value for name, value in flags.items() if not name.startswith(_ADAPTER_FLAGS)}
     idle = run.sequence("results", "without_effect") + ([] if flags.get("metric") else ["max_new_tokens"])
-    idle += [] if run.free_loss == "simpo" else reference_free.SIMPO_FLAGS
+    idle += [] if run.free_loss == "simpo" else SIMPO_FLAGS
     extra = [word for word in run.sequence("config", "trainer_args") if str(word).partition("=")[0] not in idle]
     flags = {name: value for name, value in (flags | {"trainer_args": extra}).items() if name not in idle}
     shown = _shown(flags)

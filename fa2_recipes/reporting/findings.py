@@ -102,7 +102,7 @@ def _collapse(run: History) -> Iterator[Finding]:
         rewards, log_probs = run.series("rewards/chosen"), run.series("logps/chosen")
     if not (beta and rewards and log_probs):
         return
-    anchor = "--desirable_weight" if run.get("results", "objective") == "kto" else None
+    anchor = "--desirable_weight" if run.objective.rows == "kto" else None
     now, fall = _recent(log_probs), -_recent(rewards) / beta
     if fall > max(_COLLAPSE * abs(now + fall), _COLLAPSE_NATS):
         yield Finding(

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from fa2_recipes.config.groups import SAMPLER_GAP
+from fa2_recipes.config.trl_fields import SAMPLER_GAP
 from fa2_recipes.reporting import scores
 from fa2_recipes.reporting.history import History, finite
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from fa2_recipes import records
-from fa2_recipes.config import reference_free
+from fa2_recipes.config import Objective, recipes
+from fa2_recipes.config.method import METHODS, Method
 from fa2_recipes.errors import InputError
 
 Points = list[tuple[int, float]]
@@ -54,10 +55,19 @@ class History:
         return [name for name in self.sequence("results", "rewards") if isinstance(name, str)]
 
     @property
+    def objective(self) -> Objective:
+        return recipes.recorded(self.record)
+
+    @property
+    def method(self) -> Method:
+        """An adapter from elsewhere names none."""
+        name = str(self.get("config", "method"))
+        return METHODS.get(name) or Method(name, name, has_adapter=True, quantizes_base=False, merged_from="")
+
+    @property
     def free_loss(self) -> str | None:
         """orpo or simpo, if the run's loss had no reference."""
-        objective = self.get("results", "objective")
-        return objective if objective in reference_free.LOSSES else None
+        return self.objective.name if self.objective.variant_of else None
 
     @property
     def saved_step(self) -> int:

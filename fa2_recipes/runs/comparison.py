@@ -5,12 +5,13 @@ import json
 import math
 import re
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from fa2_recipes import identity, migration
 from fa2_recipes.config import TrainConfig, trl_fields
 from fa2_recipes.config.fields import key_values
-from fa2_recipes.config.recipes import RECIPES
+from fa2_recipes.config.recipes import OBJECTIVES, recorded
 from fa2_recipes.runs.settings import ONLY_LOGGING
 
 Record = dict[str, Any]
@@ -25,9 +26,8 @@ _LENGTH = {"max_steps", "num_train_epochs"}
 
 def planned_steps(record: Record) -> int:
     flags = record["config"]
-    # In GRPO, --batch_size counts the answers to the rows.
-    answers = flags.get("num_generations", 1) if record["data"].get("task") == "grpo" else 1
-    per_epoch = -(-record["data"]["train"] * answers // flags["batch_size"])
+    objective = OBJECTIVES[record["data"].get("task", "sft")].under(SimpleNamespace(**flags))
+    per_epoch = -(-record["data"]["train"] // max(objective.rows_per_step(flags["batch_size"]), 1))
     return flags["max_steps"] if flags["max_steps"] > 0 else math.ceil(flags["num_train_epochs"] * per_epoch)
 
 
@@ -76,9 +76,11 @@ def base_change(earlier: Record, record: Record) -> str:
 
 
 def _changes_of_rows(earlier: Record, record: Record) -> list[str]:
-    was, reads, recipe = earlier["data"], record["data"], RECIPES.get(record["task"])
+    was, reads, objective = earlier["data"], record["data"], recorded(earlier)
     found = ["the data's rows or tokens differ"] * (was.get("fingerprint") != reads["fingerprint"])
-    if was.get("margins") != reads.get("margins") and (recipe is None or recipe.has_score_head):
+    if was.get("margins") != reads.get("margins") and (
+        record["task"] not in OBJECTIVES or not objective.head.writes_text
+    ):
         found.append("the pairs' margins differ (--columns margin=none leaves them out)")
     # A prompt's reference is not among its tokens.
     if reads.get("task") == "grpo" and _references(was) != _references(reads):

@@ -8,9 +8,7 @@ from typing import Any
 
 from fa2_recipes import hub, processes
 from fa2_recipes.config import TrainConfig
-from fa2_recipes.config.groups import samples
 from fa2_recipes.config.model import require
-from fa2_recipes.config.recipes import RECIPES
 from fa2_recipes.data import Prepared, Question
 from fa2_recipes.evaluation import held_out, intervals, kept, limits, metrics, training_rows
 from fa2_recipes.evaluation.grading import Grader
@@ -23,11 +21,9 @@ from fa2_recipes.runs.signals import Signals
 class Evaluations:
     """It is made before the model is loaded, so that a metric that cannot be used is refused early."""
 
-    def __init__(self, config: TrainConfig, task: str, rows: Prepared, folder: Path, signals: Signals) -> None:
+    def __init__(self, config: TrainConfig, rows: Prepared, folder: Path, signals: Signals) -> None:
         self._config, self._rows, self._folder, self._signals = config, rows, folder, signals
-        chosen = metrics.load(
-            config.metric, task if task in RECIPES else rows.summary["task"], config.trust_remote_code
-        )
+        chosen = metrics.load(config.metric, config.recipe_objective, config.trust_remote_code)
         self.names = [metric.name for metric in chosen]
         self.readers = [metric.reads for metric in chosen]
         """For each of the run's metrics and rewards, whether it can ask for a column."""
@@ -53,12 +49,12 @@ class Evaluations:
         self._scoring: Scoring | None = None
         self.files = [*kept.FILES * (rows.eval is not None), *[scores.ANSWERS] * bool(chosen)]
         """The names of the files with the rows and with the answers to them."""
-        self.files += [training_rows.FILE, *[groups.FILE] * samples(config)]
+        self.files += [training_rows.FILE, *[groups.FILE] * bool(config.recipe_objective.answers)]
 
     def check(self, trainer: Any) -> None:
         if self._grader:
             cause = "--metric scores generated answers, and this model writes none."
-            require(trainer.objective.head == "tokens", cause, "Leave it out.")
+            require(trainer.objective.head.writes_text, cause, "Leave it out.")
             limit = limits.choose(self._config.max_new_tokens, self._grader.questions, trainer.objective.answer_tokens)
             self._scoring = Scoring(self._config, self._grader, self._folder, self._signals, limit)
 

@@ -150,8 +150,8 @@ class RunFolder:
     def _further(self, weights: Path) -> str:
         """How a new run starts from the `weights` of this run or of one of its checkpoints."""
         name = shlex.quote(str(weights))
-        start = f"--model {name}" if self.config.method == "full" else f"--adapter {name}"
-        if self.config.method == "full" and weights != self.path:
+        start = f"--adapter {name}" if self.config.chosen_method.has_adapter else f"--model {name}"
+        if not self.config.chosen_method.has_adapter and weights != self.path:
             start = f"the --model that `fa2-recipes merge --run {name}` writes"
         return f"train its weights further with {start} and another --output_dir."
 

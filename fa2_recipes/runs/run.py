@@ -11,17 +11,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import torch
 import torch.distributed as dist
 from transformers import PrinterCallback
 from transformers.utils import logging as transformers_logging
 
-from fa2_recipes import console, hardware, hub, objectives, processes, records, reporting
-from fa2_recipes.config import TrainConfig, groups
+from fa2_recipes import console, hardware, hub, processes, records, reporting
+from fa2_recipes.config import TrainConfig, recipes
+from fa2_recipes.config.model import require
 from fa2_recipes.data import Prepared
-from fa2_recipes.data.shapes import SHAPES
 from fa2_recipes.data.tokens import scored
 from fa2_recipes.errors import InputError, Stopped
 from fa2_recipes.evaluation.metrics import Given
@@ -30,7 +30,7 @@ from fa2_recipes.export import upload
 from fa2_recipes.models import portable, stored_forms
 from fa2_recipes.precision.audit import Audit, check_weights
 from fa2_recipes.rollouts import worker
-from fa2_recipes.runs import comparison, launch, settings, storage, summary
+from fa2_recipes.runs import comparison, launch, recognition, settings, storage, summary
 from fa2_recipes.runs.evaluations import Evaluations
 from fa2_recipes.runs.folder import REPLACED, RunFolder
 from fa2_recipes.runs.guards import Checkpointing, FiniteGuard
@@ -51,12 +51,13 @@ class Run:
 
     def __init__(self, config: TrainConfig, task: str, rows: Prepared) -> None:
         self._config, self._rows = config, rows
+        recognition.by_task(config, task, rows.summary["task"])
         base = hub.base_name(config)
         self.output_dir = Path(config.output_dir or f"runs/{task}-{Path(base).resolve().name}").expanduser()
         self._folder = RunFolder(self.output_dir, config, rows)
         self._audit = Audit()
         self._signals, self._holding_signals = Signals(), ExitStack()
-        self._evaluations = Evaluations(config, task, rows, self.output_dir, self._signals)
+        self._evaluations = Evaluations(config, rows, self.output_dir, self._signals)
         self._has_begun = False
         self._tokenizer_sources = [(config.adapter, None), (base, hub.base_revision(config))]
         adapter = config.adapter and hub.find_file(config.adapter, "adapter_model.safetensors")
@@ -108,6 +109,7 @@ class Run:
 
     def settings(self, config_class: type, **own: Any) -> dict[str, Any]:
         """The fields for TRL's `config_class`: the flags, then the recipe's `own`, then `--trainer_args`."""
+        recognition.by_trl_config(self._config, config_class)
         fields = settings.build(self._config, self.output_dir, config_class, own, self._rows)
         fields["eval_on_start"] &= self._resume is None
         self._record["results"]["learning_rate"] = fields.get("learning_rate")
@@ -128,7 +130,9 @@ class Run:
             console.say("reward", "no --reward is given, so the bundled sample is scored by number")
             given = ["number"]
         rewards = RowRewards(given, self._rows, self._config.trust_remote_code)
-        groups.check_weights(getattr(self._config, "reward_weights", ()), len(given))
+        weights, count = len(getattr(self._config, "reward_weights", ())), len(given)
+        cause = f"--reward_weights has {weights} numbers, and the run has {count} reward{'s' * (count != 1)}."
+        require(weights in (0, count), cause, "Give one weight for each reward.")
         self._record["results"] |= rewards.record(self._record["results"], self._resume[0] if self._resume else 0)
         self._evaluations.readers.append(rewards.reads)
         return rewards
@@ -141,7 +145,10 @@ class Run:
         trainer.start()
         self._evaluations.check(trainer)
         step, checkpoint = self._resume or (None, None)
-        self._record["hardware"] = hardware.describe()
+        self._record["hardware"], self._record["objective"] = hardware.describe(), trainer.objective.record()
+        if trainer.objective.name in get_args(recipes.Name) and self._record["task"] not in recipes.OBJECTIVES:
+            # A copied recipe with a name of its own may have changed the loss, so it keeps that name.
+            self._record["objective"]["title"] = self._record["task"]
         self._record["results"] |= {
             "precision": "bf16" if trainer.args.bf16 else "fp16" if trainer.args.fp16 else "fp32",
             "objective": trainer.objective.name,
@@ -240,13 +247,8 @@ class Run:
         # In a notebook, the last run's trainer may still hold the GPU through a reference cycle.
         gc.collect()
         torch.cuda.empty_cache()
-        task = self._record["task"]
-        # A copied recipe may have a task name of its own. Its rows then say what it is most like.
-        columns = self._rows.train.column_names
-        like = next((name for name, shape in SHAPES.items() if set(shape.ids) <= set(columns)), "dpo")
         datasets = [rows for rows in (self._rows.train, self._rows.eval) if rows is not None]
-        objective = objectives.named(task if task in objectives.NAMES else like, self._config)
-        preflight.check_memory(self._config, objective, datasets)
+        preflight.check_memory(self._config, self._config.recipe_objective.under(self._config), datasets)
 
     def _on_first(self, action: Any) -> None:
         def write() -> None:
@@ -265,7 +267,7 @@ class Run:
 
     def _publish(self, staging: Path, trainer: Any) -> None:
         tokenizer = self._rows.tokenizer
-        if trainer.objective.head == "score":
+        if not trainer.objective.head.writes_text:
             tokenizer = scored.tokenizer_for_servers(tokenizer)
             tokenizer.save_pretrained(staging)
         portable.respell(staging, tokenizer, self._tokenizer_sources)

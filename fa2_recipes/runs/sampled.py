@@ -26,7 +26,7 @@ class Sampled(TrainerCallback):
         trainer = self._trainer
         console.say(
             "steps",
-            f"{state.max_steps:,}, each of {trainer.recipe.rows_per_step:,} prompts with a group of "
+            f"{state.max_steps:,}, each of {trainer.rows_per_step:,} prompts with a group of "
             f"{args.num_generations} answers of up to {args.max_completion_length:,} tokens; "
             f"learning rate {args.learning_rate:g}",
         )

@@ -1,5 +1,6 @@
 """The fields of TRL's config: our defaults, then the recipe's, then `--trainer_args`."""
 
+import copy
 import dataclasses
 import inspect
 import json
@@ -12,7 +13,7 @@ from pydantic import PydanticSchemaGenerationError, TypeAdapter, ValidationError
 from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
 
 from fa2_recipes import console, hardware, processes
-from fa2_recipes.config import TrainConfig, groups, trl_fields
+from fa2_recipes.config import Objective, TrainConfig, trl_fields
 from fa2_recipes.config.fields import key_values
 from fa2_recipes.config.lora import LoraFlags
 from fa2_recipes.data import Prepared
@@ -41,8 +42,9 @@ ONLY_LOGGING = {
 
 def build(config: TrainConfig, folder: Path, config_class: type, own: dict[str, Any], rows: Prepared) -> dict[str, Any]:
     """The fields for `config_class`, checked so far that training with them can begin."""
-    evaluates = rows.eval is not None
-    per_epoch = -(-len(rows.train) // config.rows_per_step)
+    given, evaluates = own | _trainer_args(config, config_class), rows.eval is not None
+    objective = _checked_objective(config, config_class, given)
+    per_epoch = -(-len(rows.train) // objective.rows_per_step(config.batch_size))
     steps = config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * per_epoch)
     settings: dict[str, Any] = {
         "output_dir": str(folder),
@@ -73,7 +75,6 @@ def build(config: TrainConfig, folder: Path, config_class: type, own: dict[str, 
         "save_steps": config.save_steps or 500,
         "save_total_limit": 2,
     }
-    given = own | _trainer_args(config, config_class)
     settings |= given
     # TRL wants whole groups in it. The trainer makes its evaluation steps itself.
     settings["per_device_eval_batch_size"] *= settings.get("num_generations_eval") or 1
@@ -88,7 +89,7 @@ def build(config: TrainConfig, folder: Path, config_class: type, own: dict[str, 
     if (flag := config.flag_that_needs_evaluations) and settings["eval_strategy"] == "no":
         raise InputError(f"--{flag} needs evaluations, and --eval_strategy is no.", "Leave one of them out.")
     for key, value in given.items():
-        if not (key == "beta" and value == 0 and groups.samples(config)):  # GRPO then has no reference.
+        if not (key == "beta" and value == 0 and objective.answers):  # GRPO then has no reference.
             trl_fields.check_numbers(key, value, key)
         if key in _CHOICES and str(value).lower() not in _CHOICES[key]:
             raise InputError(f"{key} is {value!r}.", f"Give one of: {', '.join(_CHOICES[key])}.")
@@ -98,6 +99,15 @@ def build(config: TrainConfig, folder: Path, config_class: type, own: dict[str, 
         fix = f"Check {', '.join(given) or '--trainer_args'}."
         raise InputError(f"TRL refuses these settings: {first_line(error)}", fix) from error
     return settings
+
+
+def _checked_objective(config: TrainConfig, config_class: type, given: dict[str, Any]) -> Objective:
+    """Checks the values that TRL will get. A copied recipe may have dropped or renamed the flags for them."""
+    objective, effective = config.recipe_objective, copy.copy(config)
+    defaults = {name: getattr(config_class, name) for name in objective.flags if hasattr(config_class, name)}
+    vars(effective).update(defaults | vars(config) | {name: given[name] for name in objective.flags if name in given})
+    objective.check(effective)
+    return objective.under(effective)
 
 
 def refuse_unread(args: Any) -> None:
@@ -114,7 +124,7 @@ def pass_over(config: TrainConfig, config_class: type, settings: dict[str, Any])
     lora = [name for name in inspect.get_annotations(LoraFlags) if getattr(config, name) != getattr(LoraFlags, name)]
     words = key_values("trainer_args", config.trainer_args)
     found = {"the run does without them": list(filter(trl_fields.is_unused, words))}
-    if config.method == "full" or config.adapter:
+    if not config.chosen_method.has_adapter or config.adapter:
         found["--adapter keeps its own settings" if config.adapter else "--method full trains no adapter"] = lora
     elif config.lora_dropout and settings.get("disable_dropout", getattr(config_class, "disable_dropout", False)):
         found["TRL turns dropout off in this recipe, unless --disable_dropout is false"] = ["lora_dropout"]

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from fa2_recipes import console, hardware, records
-from fa2_recipes.config.recipes import has_score_head
+from fa2_recipes.config import recipes
+from fa2_recipes.config.method import METHODS
 from fa2_recipes.execution import memory
 from fa2_recipes.reporting import groups
 from fa2_recipes.reporting.page import NAME as REPORT
@@ -38,7 +39,7 @@ def figures(folder: Path, best: dict[str, Any] | None) -> dict[str, Any]:
 
 
 def show(folder: Path, record: dict[str, Any]) -> None:
-    results, method, quoted = record["results"], record["config"]["method"], shlex.quote(str(folder))
+    results, method, quoted = record["results"], METHODS[record["config"]["method"]], shlex.quote(str(folder))
     steps = "1 step" if results["steps"] == 1 else f"{results['steps']:,} steps"
     speed = f"{steps} in {results['seconds']:,.0f} s, {results['tokens_per_second'] or 0:,.0f} tokens/s"
     peak = f", at most {memory.gib(results['peak_memory'])}" if results["peak_memory"] else ""
@@ -60,9 +61,9 @@ def show(folder: Path, record: dict[str, Any]) -> None:
     rows = "" if record["data"]["eval"] else " --data NEW_ROWS"
     console.say("next", f"python -m fa2_recipes.eval --run {quoted}{rows}{metric}")
     console.say("or", f"open {shlex.quote(str(folder / REPORT))}")
-    if not has_score_head(results["objective"]):
+    if (objective := recipes.recorded(record)).head.writes_text:
         console.say("or", f"python -m fa2_recipes.chat --run {quoted}")
-    if results["objective"] == "sft":
-        start = "--model" if method == "full" else "--adapter"
-        flag = "" if method == "qlora" else f" --method {method}"
+    if objective.rows == "sft" and objective.head.writes_text:
+        start = "--adapter" if method.has_adapter else "--model"
+        flag = "" if method.quantizes_base else f" --method {method.name}"
         console.say("or", f"python -m fa2_recipes.dpo {start} {quoted}{flag} --data PAIRS")

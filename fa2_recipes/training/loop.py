@@ -126,11 +126,15 @@ class StepLoop(Trainer):
         for weight in self._trainable:
             weight.grad = None
 
+    @property
+    def rows_per_step(self) -> int:
+        return self.objective.rows_per_step(self.recipe.batch_size)
+
     @override
     def get_train_dataloader(self) -> Steps:
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
         shuffled = self.args.train_sampling_strategy != "sequential"
-        return Steps(self.train_dataset, self.recipe.rows_per_step, seed if shuffled else None)
+        return Steps(self.train_dataset, self.rows_per_step, seed if shuffled else None)
 
     @override
     def get_resumed_dataloader(self, dataloader: Steps, num_batches: int) -> Steps:
@@ -138,7 +142,7 @@ class StepLoop(Trainer):
 
     @override
     def get_eval_dataloader(self, eval_dataset: Dataset | None = None) -> Steps:
-        return Steps(self.eval_dataset if eval_dataset is None else eval_dataset, self.recipe.rows_per_step)
+        return Steps(self.eval_dataset if eval_dataset is None else eval_dataset, self.rows_per_step)
 
     @override
     def get_total_train_batch_size(self, args: Any) -> int:

@@ -25,6 +25,8 @@ _MOST_BALANCING, _USUAL_BALANCING = 0.1, 0.001
 
 
 class TrlLoop(Checkpoints):
+    """The base of our trainers. It comes before TRL's trainer among a class's parents."""
+
     def __init__(self, model: nn.Module, args: Any, *, recipe: TrainConfig, **kwargs: Any) -> None:
         """Takes the arguments of TRL's trainer, the recipe's flags, and rows that `data.prepare` made."""
         if kwargs.get("formatting_func") is not None:
@@ -39,6 +41,8 @@ class TrlLoop(Checkpoints):
         for name in _NEED_LOGITS:
             if kwargs.get(name) is not None:
                 console.warn(f"{name} has no effect, because the trainers never hold whole logits")
+        if recipe.has_own_objective:
+            self.objective = recipe.recipe_objective.under(recipe)
         self.recipe, self.strategy = recipe, parallel.named(recipe.strategy)
         # With several GPUs in sight, one process would wrap the model in DataParallel, which TRL refuses.
         args._n_gpu = min(args.n_gpu, 1)
@@ -110,6 +114,7 @@ class TrlLoop(Checkpoints):
         raise InputError(f"{type(self).__name__} takes no data_collator.", "Leave it out.")
 
     def scores(self, model: nn.Module, batch: MicroBatch) -> Scores:
+        """Runs the model. `log_probs` and `label_mask` have a line for each sequence. A score head gives `logits`."""
         return self.forward.scores(model, batch)
 
 

@@ -27,7 +27,7 @@ def attempt(reply, reference, line=1, **columns):
 
 
 def score(metric, reply, reference):
-    return metrics.load([metric], "sft")[0].score([attempt(reply, reference)])[0]
+    return metrics.load([metric])[0].score([attempt(reply, reference)])[0]
 
 
 CALL = '<tool_call>{"name": "add", "arguments": {"a": 1, "b": 2}}</tool_call>'
@@ -67,7 +67,7 @@ def test_built_in_metrics(metric):
 
 
 def test_json_also_counts_the_valid_answers():
-    _, valid = metrics.load(["json"], "sft")
+    _, valid = metrics.load(["json"])
     assert valid.name == "json_valid" and valid.score([attempt("[2]", "[1]"), attempt("[1", "[1]")]) == [1, 0]
 
 
@@ -97,7 +97,7 @@ def test_calls_are_read_in_each_familys_spelling(family):
     tokenizer.add_tokens(sorted({*re.findall(r"<\|\w+\|>", tokenizer.chat_template)}), special_tokens=True)
     reference = calls(("find", {"city": "Oslo", "days": 3}))
     question = data.Question("line 1", ASKED, None, reference, {}, *data.answer_ids(tokenizer, ASKED, reference))
-    grader = Grader(tokenizer, [question], metrics.load(["tool_call"], "sft"))
+    grader = Grader(tokenizer, [question], metrics.load(["tool_call"]))
 
     def scored(answer):
         ids = data.answer_ids(tokenizer, ASKED, answer)[1]
@@ -111,7 +111,7 @@ def test_calls_are_read_in_each_familys_spelling(family):
 def test_reasoning_is_not_scored():
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template = (Path(trl.__file__).parent / "chat_templates" / "qwen3.jinja").read_text()
-    grader = Grader(tokenizer, [attempt("", "red").question], metrics.load(["exact_match", "contains"], "sft"))
+    grader = Grader(tokenizer, [attempt("", "red").question], metrics.load(["exact_match", "contains"]))
     texts = ["<think>\nblue?\n</think>\n\nred", "<think>\nred?\n</think>\n\nblue", "<think>\nred, or"]
     found = [grader.grade([Answer(text, [], ended="</" in text)])[0]["scores"] for text in texts]
     assert [list(scores.values()) for scores in found] == [[1, 1], [0, 0], [0, 0]]
@@ -135,7 +135,7 @@ async def awaited(completions, references):
     ],
 )
 def test_a_function_gets_the_keywords_that_it_takes(function, wanted):
-    assert metrics.load([function], "sft")[0].score(ATTEMPTS) == wanted
+    assert metrics.load([function])[0].score(ATTEMPTS) == wanted
 
 
 @pytest.mark.parametrize(
@@ -152,14 +152,14 @@ def test_a_function_gets_the_keywords_that_it_takes(function, wanted):
 )
 def test_a_function_that_misbehaves_is_named(function, message):
     with pytest.raises(InputError, match=f"The metric <lambda>.*{message}"):
-        metrics.load([function], "sft")[0].score(ATTEMPTS)
+        metrics.load([function])[0].score(ATTEMPTS)
 
 
 def test_files_are_imported_beside_their_neighbours_or_refused(tmp_path):
     (tmp_path / "neighbour_of_a_metric.py").write_text("ONE = 1")
     (tmp_path / "a b.py").write_text("from neighbour_of_a_metric import ONE\nloss = ones = lambda **_: [ONE] * 3")
     (tmp_path / "bad.py").write_text("\nimport no_such_module")
-    assert metrics.load([f"{tmp_path}/a b.py:ones"], "sft")[0].score(ATTEMPTS) == [1, 1, 1]
+    assert metrics.load([f"{tmp_path}/a b.py:ones"])[0].score(ATTEMPTS) == [1, 1, 1]
     refusals = {
         "a b.py:one": "Did you mean ones",
         "a b.py:loss": "taken by another figure",
@@ -169,4 +169,4 @@ def test_files_are_imported_beside_their_neighbours_or_refused(tmp_path):
     }
     for name, message in refusals.items():
         with pytest.raises(InputError, match=message):
-            metrics.load([f"{tmp_path}/{name}"], "sft")
+            metrics.load([f"{tmp_path}/{name}"])

@@ -16,7 +16,7 @@ from fa2_recipes.evaluation.metrics.metric import Attempt
 def score(metric, reply, reference, prompt="Question", **fields):
     question = data.Question("line 1", [{"role": "user", "content": prompt}], None, {}, {}, [], [])
     vars(question).update(fields)
-    return metrics.load([metric], "sft")[0].score([Attempt(question, reference, reply)])[0]
+    return metrics.load([metric])[0].score([Attempt(question, reference, reply)])[0]
 
 
 def wrong(metric, cases, **more):
@@ -128,7 +128,7 @@ def test_choice_learns_from_all_references_where_indices_start():
     asked = data.Question("line 1", [{"role": "user", "content": "1 + 1?\nA. 1\nB. 2\nC. 5"}], None, {}, {}, [], [])
 
     def scores(*references):
-        (metric,), rows = metrics.load(["choice"], "sft"), [Attempt(asked, one, "B") for one in references]
+        (metric,), rows = metrics.load(["choice"]), [Attempt(asked, one, "B") for one in references]
         metric.check(rows)
         return metric.score(rows)
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from fa2_recipes.batching.sequences import Row, TokenSequence
-from fa2_recipes.config.reference_free import SIMPO_FLAGS
+from fa2_recipes.config.recipes import SIMPO_FLAGS
 from fa2_recipes.evaluation.figures import pairs
 from fa2_recipes.evaluation.figures.scorer import Figures, Scorer, totals
 from fa2_recipes.execution.forward import Forward

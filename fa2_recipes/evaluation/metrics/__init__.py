@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from fa2_recipes.config.model import require
-from fa2_recipes.config.recipes import RECIPES
+from fa2_recipes.config.objective import Objective
+from fa2_recipes.config.recipes import SFT
 from fa2_recipes.errors import InputError, did_you_mean
 from fa2_recipes.evaluation.metrics import choices, formats, functions, json_data, maths, reward_run, text, tool_calls
 from fa2_recipes.evaluation.metrics.metric import Metric, of_texts
@@ -33,14 +34,14 @@ _TAKEN = {"loss", "perplexity", "ends_by_itself", "answer_tokens", "entropy", "m
 _TAKEN |= {"runtime", "samples_per_second", "steps_per_second", "aux_loss"}
 
 
-def load(given: Iterable[Given], task: str, trust_remote_code: bool = False) -> list[Metric]:
-    """Takes built-in names, reward runs, FILE.py:FUNCTION words and functions. `task` is the trained objective."""
+def load(given: Iterable[Given], objective: Objective = SFT, trust_remote_code: bool = False) -> list[Metric]:
+    """Takes built-in names, reward runs, FILE.py:FUNCTION words and functions."""
     given = list(dict.fromkeys(given))
     cause = "--metric scores generated answers, and a reward model writes none."
     fix = "Leave it out: its accuracy on pairs is measured anyway."
-    require(not (given and RECIPES[task].has_score_head), cause, fix)
+    require(objective.head.writes_text or not given, cause, fix)
     metrics = [metric for one in given for metric in _loaded(one, "metric", trust_remote_code)]
-    taken = _TAKEN | set(RECIPES[task].figures)
+    taken = _TAKEN | set(objective.figures)
     for metric in metrics:
         require(metric.name not in taken, f"The name {metric.name} is taken by another figure.", "Rename the function.")
         taken = taken | {metric.name}

@@ -21,7 +21,7 @@ def of_folder(folder: str, flag: str, trust_remote_code: bool) -> Metric:
     """Its model is loaded when the metric is checked, so that the memory plan of a run finds it in place."""
     run = SavedModel(OpenFlags(run=folder, trust_remote_code=trust_remote_code))
     cause = f"--{flag} {folder} was trained by {run.task}, so it gives no scores."
-    require(run.is_reward_model, cause, "Name the --output_dir of a `reward` run.")
+    require(not run.objective.head.writes_text, cause, "Name the --output_dir of a `reward` run.")
     judge = _Judge(run)
     return Metric(score_name(folder), judge.score, check=judge.check, checksums=judge.checksums)
 
