@@ -11,7 +11,8 @@ from test_blocks import SETTINGS
 from test_memory import rows_of_length
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from fa2_recipes import cli, dpo, grpo, hardware, kto, merge, models, objectives, reward, sft
+from fa2_recipes import cli, dpo, grpo, hardware, kto, merge, models, reward, sft
+from fa2_recipes.config.recipes import SFT
 from fa2_recipes.errors import GuardError, InputError
 from fa2_recipes.execution import memory, route
 from fa2_recipes.fused import model as fused_model
@@ -192,7 +193,7 @@ def test_a_device_without_fp8_is_refused(train):
 def test_lora_of_the_8b_shape_is_planned_in_16_gib(tmp_path):
     shape = dict(vocab_size=128256, intermediate_size=14336, num_key_value_heads=8)
     AutoConfig.for_model("llama", **shape).save_pretrained(tmp_path)
-    weights, objective = [], objectives.named("sft")
+    weights, objective = [], SFT
     for products in ({}, FP8):
         config = sft.Config(model=str(tmp_path), method="lora", **products)
         model = trainable_skeleton(config)

@@ -17,7 +17,7 @@ from jobs import launch, needs_deepspeed, rewound
 from fa2_recipes import chat, cli, export, grpo, merge, models, plan, precision, preview
 from fa2_recipes import eval as evaluate
 from fa2_recipes.batching.steps import fetch
-from fa2_recipes.config.groups import SAMPLER_GAP
+from fa2_recipes.config.trl_fields import SAMPLER_GAP
 from fa2_recipes.errors import GuardError, InputError
 from fa2_recipes.generation.text import Answer
 from fa2_recipes.objectives import rollouts

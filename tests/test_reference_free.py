@@ -12,7 +12,7 @@ from jobs import rewound
 from trl.experimental.cpo import CPOConfig, CPOTrainer
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
-from fa2_recipes import cli, dpo, models, objectives, precision, sft
+from fa2_recipes import cli, dpo, models, precision, sft
 from fa2_recipes import eval as evaluate
 from fa2_recipes.batching.packing import packed_length
 from fa2_recipes.batching.steps import fetch
@@ -140,7 +140,7 @@ def test_the_plan_keeps_no_copy_of_the_adapter(flags_for):
 
     def weights(loss):
         config = cli.parse(dpo.Config, tiny.argv(**flags_for(dpo, loss_type=loss)))
-        model, objective = trainable_skeleton(config, reward=False), objectives.named("dpo", config)
+        model, objective = trainable_skeleton(config), config.recipe_objective.under(config)
         way = route.choose(model, route.ForwardSettings.of(config, objective))
         adapter = 4 * sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
         return memory.needs(model, config, objective, way, torch.float32, [rows], 1)[0].weights, adapter

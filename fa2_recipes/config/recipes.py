@@ -151,10 +151,10 @@ Name = Literal["sft", "dpo", "kto", "grpo", "reward"]
 
 def recorded(record: dict[str, Any]) -> Objective:
     """The objective of a stored run. One from outside the package gets the figures of ours with its rows and head."""
-    name = str(record.get("results", {}).get("objective") or record.get("task"))
+    name = str(record["results"].get("objective") or record.get("task"))
     with suppress(KeyError, TypeError):
         said = record["objective"]
         kind = said["rows"], HEADS[said["head"]]
         alike = [one for one in (OBJECTIVES.get(name), *OBJECTIVES.values()) if one and (one.rows, one.head) == kind]
         return replace(alike[0] if alike else Objective(name, *kind), name=name, title=str(said["title"]))
-    return OBJECTIVES.get(name) or Objective(name, record.get("data", {}).get("task"))
+    return OBJECTIVES.get(name) or Objective(name, record["data"].get("task"))

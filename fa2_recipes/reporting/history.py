@@ -56,7 +56,7 @@ class History:
 
     @property
     def objective(self) -> Objective:
-        return recipes.recorded(self.record)
+        return recipes.recorded(self.record | {name: self.mapping(name) for name in ("results", "data")})
 
     @property
     def method(self) -> Method:
