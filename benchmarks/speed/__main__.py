@@ -58,6 +58,8 @@ OTHER_CELLS = (
     *("qwen2.5-3b:sft:ours-dora", "qwen2.5-3b:sft:ours-embeddings", "qwen2.5-3b:sft:ours-full"),
     *(f"qwen2.5-3b:{kind}-long:{one}" for kind in ("kto", "orpo") for one in ("ours", "unsloth-tuned", "trl-tuned")),
     *(f"qwen2.5-3b:grpo-long:{one}" for one in ("ours", "trl-tuned", "trl-continuous-tuned", "trl-default")),
+    *("qwen2.5-3b:grpo-uneven:ours", "llama-3-8b:grpo-long:ours", "llama-3-8b:grpo-long:ours-15gib"),
+    *(f"{shape}:grpo-long:ours" for shape in ("qwen3.5-4b", "gemma-3-4b", "qwen3-30b-a3b-8-layers")),
     *("gemma-3-4b:sft:ours", "gemma-3-4b:sft:unsloth-tuned:32"),
     *("gemma-3-4b:dpo-long:ours", "gemma-3-4b:dpo-long:unsloth-tuned"),
     *("gemma-4-e4b:sft:ours", "gemma-4-e4b:sft:unsloth-tuned:32"),
@@ -162,6 +164,11 @@ class Cell:
         loaded, stepped = (
             next(at for at, line in self.lines if line.startswith(word)) for word in ("model  ", "step  ")
         )
+        if self.workload.task == "grpo":
+            gap = "sampling/sampling_logp_difference/mean"
+            result["step_seconds"] = [step["seconds"] for step in steps]
+            result["seconds_per_step"] = statistics.median(result["step_seconds"][self.workload.warm_up_steps :])
+            result["sampler_gap"] = [step[gap] for step in steps if gap in step]
         return result | {
             "tokens_per_second": statistics.median(rates),
             "windows": rates,
@@ -212,8 +219,9 @@ def line_of(result: dict) -> str:
         return result["error"]
     peak, planned = result.get("peak_memory", 0), result["execution"].get("planned_peak_memory")
     plan = f" (planned {planned / peak - 1:+.1%})" if peak and planned else ""
+    pace = f"{result['seconds_per_step']:.2f} s a step, " if "seconds_per_step" in result else ""
     return (
-        f"{result['tokens_per_second']:7,.0f} tokens/s, {result['share_of_limit']:.0%} of the limit, "
+        f"{pace}{result['tokens_per_second']:7,.0f} tokens/s, {result['share_of_limit']:.0%} of the limit, "
         f"{peak / 2**30:.2f} GiB{plan}, first step after {result['seconds_to_first_step']:.0f} s, "
         f"loss {result['loss'][0]:.4f} to {result['loss'][-1]:.4f}, gradient norm {result['grad_norm'][0]:.3g}"
     )

@@ -51,8 +51,28 @@ def ours(cell: dict) -> dict:
     # Saving a full run would take longer than the steps that are timed.
     flags.append("save_strategy=no")
     runs.Run.save = lambda *_: None
+    sampling = _time_sampling(cell["stop_share"]) if cell["task"] == "grpo" else []
     cli.run(recipe.main, recipe.Config, flags)
-    return {"steps": records.read_metrics(folder), "execution": records.read_run(folder)["results"]["execution"]}
+    result = {"steps": records.read_metrics(folder), "execution": records.read_run(folder)["results"]["execution"]}
+    return result | ({"sampling_seconds": sampling} if sampling else {})
+
+
+def _time_sampling(stop_share: float) -> list[float]:
+    """The list gets the seconds that each step samples for. The last `stop_share` of the vocabulary ends an answer."""
+    from fa2_recipes.objectives import rollouts
+
+    seconds, generate = [], rollouts.generate
+
+    def timed(engine, *args, **options):
+        model, began = engine.forward.base, time.perf_counter()
+        if size := int(stop_share * model.config.vocab_size):
+            model.generation_config.eos_token_id = list(range(model.config.vocab_size - size, model.config.vocab_size))
+        answers = generate(engine, *args, **options)
+        seconds.append(time.perf_counter() - began)
+        return answers
+
+    rollouts.generate = timed
+    return seconds
 
 
 def _profile_step(number: int, target: Path) -> None:

@@ -31,6 +31,8 @@ class Workload:
     lora_dropout: float = 0.0
     num_generations: int = 1
     """In GRPO a row is a prompt, and gets this many answers. Random weights write them up to `answer_tokens`."""
+    stop_share: float = 0.0
+    """This share of the vocabulary is made stop tokens, so that a random model's answers differ in length."""
 
     @property
     def windows(self) -> list[range]:
@@ -49,10 +51,13 @@ WORKLOADS = {
     "kto-long": Workload("kto", "dpo-long", 16, 690, 102),
     "orpo-long": Workload("orpo", "dpo-long", 8, 690, 102),
     "grpo-long": Workload("grpo", "dpo-long", 8, 690, 256, steps_per_window=1, warm_up_steps=1, num_generations=8),
+    "grpo-uneven": Workload(
+        "grpo", "sft", 8, 60, 1024, steps_per_window=1, warm_up_steps=1, num_generations=8, stop_share=1 / 300
+    ),
     # Small enough to try the three above on a CPU.
     "kto-tiny": Workload("kto", "tiny", 4, 20, 8, steps_per_window=1, warm_up_steps=1),
     "orpo-tiny": Workload("orpo", "tiny", 4, 20, 8, steps_per_window=1, warm_up_steps=1),
-    "grpo-tiny": Workload("grpo", "tiny", 2, 20, 8, steps_per_window=1, warm_up_steps=1, num_generations=4),
+    "grpo-tiny": Workload("grpo", "tiny", 2, 20, 8, steps_per_window=1, warm_up_steps=1, num_generations=4, stop_share=0.1),
     # Every row of these four is cut to the full length.
     "sft-128k": Workload("sft", "sft-128k", 1, 1, 400_000, max_length=131072, steps_per_window=1, warm_up_steps=0),
     "sft-32k": Workload("sft", "sft-32k", 1, 1, 100_000, max_length=32768, steps_per_window=1, warm_up_steps=0),

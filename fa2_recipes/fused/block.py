@@ -167,13 +167,8 @@ class Block:
         copies = product_adds and finish and self.last.adds_in_place and not (overwrite or self.narrows)
         y = torch.empty_like(x) if copies and self.norm_before else None
         normed = context.wide(rows, *rows.shape)
-        if self.norm_before:
-            rounded = self.first.room_to_round(normed.values, call.first)
-            rms_norm.forward(rows, self.norm_before.now, normed.values, None if y is None else y[0], None, rounded)
-            del rounded
-        else:
-            normed.values.copy_(rows)
-        self.first.lower(normed, call.first)
+        norm = self.norm_before.now if self.norm_before else None
+        self.first.fill(normed, rows, norm, None if y is None else y[0], call.first)
         source = self.mix(normed, call, keep)
         call.normed = normed if keep else None
         del normed

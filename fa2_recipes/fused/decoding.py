@@ -14,7 +14,8 @@ from fa2_recipes.fused.block import Block
 from fa2_recipes.fused.buffers import Loader
 from fa2_recipes.fused.experts import ExpertsBlock
 from fa2_recipes.fused.projection import Memo, Projection, Wide
-from fa2_recipes.ops import glu, stored_product, tiles
+from fa2_recipes.ops import decoding_input, glu, stored_product, tiles
+from fa2_recipes.ops.rms_norm import Norm
 
 
 def form_of(part: Any, adapted: bool | Tensor, as_stored: bool) -> Any:
@@ -57,19 +58,26 @@ class _Projection:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._projection, name)
 
-    def lower(self, x: Wide, memo: Memo) -> None:
-        self._projection.lower(x, memo)
-        if self.rank and isinstance(self._adapted, Tensor):
-            x.low.mul_(self._adapted)
+    def fill(
+        self, x: Wide, rows: Tensor, norm: Norm | None, copy: Tensor | None, memo: Memo, gelu: bool = False
+    ) -> None:
+        """A step works in place, so it is never asked for a `copy`."""
+        factors = self._adapted if isinstance(self._adapted, Tensor) else None
+        is_adapted = self.rank and x.low is not None
+        if is_adapted and len(rows) <= decoding_input.MOST_ROWS:
+            decoding_input.fill(rows, norm, gelu, self.a, self.scale, factors, x.values, x.low)
+            return
+        if rows.shape == x.values.shape:
+            self._projection.fill(x, rows, norm, None, memo)
+        else:
+            glu.forward(rows, x.values, gelu)
+            self._projection.lower(x, memo)
+        if is_adapted and factors is not None:
+            x.low.mul_(factors)
 
     def input_from(self, source: Tensor, memo: Memo, adapted: bool, gelu: bool) -> Wide:
-        """Training's one kernel for this gives a program 16 whole rows, which would leave the GPU nearly idle."""
         x = Wide.empty(source, len(source), self.inputs, self.spare if adapted and self.rank else 0, self.dtype)
-        if source.size(1) == self.inputs:
-            x.values.copy_(source)
-        else:
-            glu.forward(source, x.values, gelu)
-        self.lower(x, memo)
+        self.fill(x, source, None, None, memo, gelu)
         return x
 
     def forward(self, x: Wide, memo: Memo, out: Tensor | None = None) -> Tensor:

@@ -67,7 +67,7 @@ class Fp8Projection(Projection):
             self._has_transpose = True
         dx = self._product(fp8.rounded(dy.values, self._scales), *self._backward_operands)
         if memo.masks:
-            lora_dropout.add_input_grad(dy.low[:, : self.rank], self._a, memo.masks, dx)
+            lora_dropout.add_input_grad(dy.low[:, : self.rank], self.a, memo.masks, dx)
         elif self.rank:
             lora_output.add(dx, dy.low[:, : self._inner], self._a_t[:, : self._inner], None, None, dx)
         return dx

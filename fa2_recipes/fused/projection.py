@@ -20,7 +20,7 @@ from torch import Tensor
 from fa2_recipes import hardware
 from fa2_recipes.fused import frozen
 from fa2_recipes.fused.linear import Linear
-from fa2_recipes.ops import glu, lora_dropout, lora_input, tiles
+from fa2_recipes.ops import glu, lora_dropout, lora_input, rms_norm, tiles
 from fa2_recipes.ops.fp8 import Rounded
 from fa2_recipes.ops.lora_dropout import Masks
 
@@ -104,8 +104,8 @@ class Projection:
         self._use_adapter(bottom[:, : self.inputs], top[:, self.inputs :])
 
     def _use_adapter(self, a: Tensor, b: Tensor) -> None:
-        self._a, self._a_t, self.b = a[: self.rank], a.T, b
-        self.adapter_cells = self._cells(self._a, b)
+        self.a, self._a_t, self.b = a[: self.rank], a.T, b
+        self.adapter_cells = self._cells(self.a, b)
         self.bias = None if all(member.base.bias is None for member in self.members) else b.new_zeros(self.outputs)
         self.bias_cells = [] if self.bias is None else list(self.bias[None].split(self.widths, dim=1))
 
@@ -128,12 +128,20 @@ class Projection:
         """Where the kernel that writes the input `x` must also write it in FP8, if the product takes that."""
         return None
 
+    def fill(self, x: Wide, rows: Tensor, norm: rms_norm.Norm | None, copy: Tensor | None, memo: Memo) -> None:
+        """Makes `x` an input for `forward` that holds `rows`, or their `norm`. That also writes `rows` to `copy`."""
+        if norm:
+            rms_norm.forward(rows, norm, x.values, copy, None, self.room_to_round(x.values, memo))
+        else:
+            x.values.copy_(rows)
+        self.lower(x, memo)
+
     def lower(self, x: Wide, memo: Memo) -> None:
         """Before `forward`: fills `x.low`."""
         if x.low is None or not self.rank:
             return
         if memo.masks:
-            lora_dropout.project(x.values, self._a, memo.masks, self.scale, x.low.zero_()[:, : self.rank])
+            lora_dropout.project(x.values, self.a, memo.masks, self.scale, x.low.zero_()[:, : self.rank])
         else:
             x.low.addmm_(x.values, self._a_t, beta=0, alpha=self.scale)
 
@@ -174,7 +182,7 @@ class Projection:
             return torch.mm(dy.whole, self._backward_weight)
         dx = torch.mm(dy.values, self._base)
         if memo.masks:
-            lora_dropout.add_input_grad(dy.low[:, : self.rank], self._a, memo.masks, dx)
+            lora_dropout.add_input_grad(dy.low[:, : self.rank], self.a, memo.masks, dx)
         return dx
 
     def add_grads(self, grads: Grads, dy: Wide, x: Tensor, x_low: Any, memo: Memo) -> None:

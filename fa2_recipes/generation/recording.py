@@ -13,7 +13,7 @@ class Recorder:
     """The graphs that it makes share their memory, since only one runs at a time."""
 
     def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
+        self._first: torch.cuda.CUDAGraph | None = None
 
     def run_and_record(self, compute: Callable[[], None]) -> Callable[[], None] | None:
         """Does `compute`'s work once. Returns a function that does it again, or None if it cannot be recorded."""
@@ -25,13 +25,14 @@ class Recorder:
                     console.say("generation", "the decoding steps are not replayed, as the model waits for the host")
                     return None
                 # Other threads, such as NCCL's, may go on using the GPU.
-                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                graph.capture_begin(self._first.pool() if self._first else None, capture_error_mode="thread_local")
                 try:
                     compute()
                 finally:
                     graph.capture_end()
         finally:
             torch.cuda.current_stream().wait_stream(stream)
+        self._first = self._first or graph
         return graph.replay
 
 

@@ -19,7 +19,7 @@ from fa2_recipes.ops.movable import Movable, pointer
 
 _CHANNELS = 256
 # With one warp, a program's sums need no shared memory.
-SCAN = {"BLOCK": 8, "num_warps": 1}
+_SCAN = {"BLOCK": 8, "num_warps": 1}
 
 
 def reference(
@@ -59,10 +59,10 @@ def kernel(
         qkv, qkv.stride(0), filters, offsets, seats, tails.address, mixed, channels, width, _CHANNELS, **tile
     )
     shape = (channels - heads * value_size) // (2 * key_size), heads, key_size, value_size
-    _scan[(len(seats), heads, -(-value_size // SCAN["BLOCK"]))](
+    _scan[(len(seats), heads, -(-value_size // _SCAN["BLOCK"]))](
         *(mixed, b, b.stride(0), a, a.stride(0), a_log, dt_bias, offsets, seats, states.address, out, key_size**-0.5),
         *(*shape, triton.next_power_of_2(key_size)),
-        **SCAN,
+        **_SCAN,
     )
     return out
 

@@ -84,9 +84,9 @@ def kernel(
     rows, heads, size = query.shape
     key_heads = key_value.size(1) // 2
     shape = {"KEY_HEADS": key_heads, "GROUP": heads // key_heads, "SIZE": size, "WIDE": triton.next_power_of_2(size)}
-    settings = _settings(query.device, query.element_size() * shape["WIDE"], shape["GROUP"])
+    settings = _settings(query.device, query.element_size(), shape["WIDE"], shape["GROUP"])
     # With few requests, the keys are cut into more parts, so that the whole GPU has work.
-    splits = min(max(512 // (rows * key_heads), 2), _MOST_SPLITS)
+    splits = min(max(256 // (rows * key_heads), 2), _MOST_SPLITS)
     parts = query.new_empty(rows, heads, 2 * splits, size, dtype=torch.float32)
     logsumexps, out = parts.new_empty(parts.shape[:3]), query.new_empty(query.shape)
     where = cache.address, pages.slots.address, pages.starts, pages.positions, pages.active, pages.shared
@@ -113,11 +113,12 @@ def kernel(
 
 
 @functools.cache
-def _settings(device: torch.device, head_bytes: int, group: int) -> dict[str, int]:
+def _settings(device: torch.device, value_bytes: int, size: int, group: int) -> dict[str, int]:
     """As many keys and as many requests of a tile at a time as the registers and the shared memory hold."""
     properties: Any = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
     room = properties.shared_memory_per_block_optin if properties else 2**17
-    block = next((keys for keys in (64, 32) if 6 * keys * head_bytes <= room), 16)
+    head_bytes = value_bytes * size
+    block = next((keys for keys in ((128, 64, 32) if value_bytes == 2 else (32,)) if 6 * keys * head_bytes <= room), 16)
     lanes = triton.next_power_of_2(group)
     members = max(min(2**14 // head_bytes // lanes, TILE), 1)
     return {
@@ -126,7 +127,7 @@ def _settings(device: torch.device, head_bytes: int, group: int) -> dict[str, in
         "LANES": lanes,
         "TILE_ROWS": max(members * lanes, 16),
         "OWN_ROWS": max(lanes, 16),
-        "num_stages": 3 if 6 * block * head_bytes <= room else 1,
+        "num_stages": 1 if 6 * block * head_bytes > room else 2 if block == 128 else 3,
     }
 
 

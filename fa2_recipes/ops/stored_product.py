@@ -21,7 +21,7 @@ from fa2_recipes.ops.dispatch import by_device
 Stored = tuple[Tensor, Any]
 """A dense weight and None, or packed 4-bit weights and their quantization state."""
 
-SETTINGS = {"OUTPUTS": 64, "BLOCK": 128, "num_warps": 4, "num_stages": 3}
+_SETTINGS = {"OUTPUTS": 64, "BLOCK": 64, "num_warps": 4, "num_stages": 4}
 _SCALED = tl.constexpr(64)
 _COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 
@@ -50,7 +50,7 @@ def kernel(
         outer = (state.state2.code, state.state2.absmax, state.offset) if state and state.nested else ()
         tensors.append((weight.view(-1).view(torch.uint8), state.code, state.absmax, *outer) if state else (weight,))
         widths.append(state.shape[0] if state else len(weight))
-    starts = (0, *itertools.accumulate(-(-width // SETTINGS["OUTPUTS"]) for width in widths))
+    starts = (0, *itertools.accumulate(-(-width // _SETTINGS["OUTPUTS"]) for width in widths))
     rows = 16 if len(x) <= 16 else 64
     matrices = (
         one for matrix in (x, low, b, residual, out) for one in (matrix, 0 if matrix is None else matrix.stride(0))
@@ -60,7 +60,7 @@ def kernel(
         PER_SCALE=first.blocksize if first else 0,
         PER_OUTER=first.state2.blocksize if first and first.nested else 0,
         ROWS=rows,
-        **SETTINGS,
+        **_SETTINGS,
     )
 
 

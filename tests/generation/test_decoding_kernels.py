@@ -13,8 +13,9 @@ from fa2_recipes.generation.requests import Request, Sampling
 
 pytest.importorskip("triton")
 
-from fa2_recipes.ops import delta_recurrence, draw, paged_attention, stored_product
+from fa2_recipes.ops import decoding_input, delta_recurrence, draw, paged_attention, stored_product
 from fa2_recipes.ops.movable import Movable
+from fa2_recipes.ops.rms_norm import Norm
 
 DEVICE = hardware.device()
 # The interpreter has no bf16.
@@ -96,6 +97,18 @@ def test_stored_product(form, rows):
     stored_product.reference(x, stored, *terms, wanted)
 
     assert stored_product.suits(stored, inputs) and tiny.distance(found, wanted) < 5e-4
+
+
+@pytest.mark.parametrize(("kind", "rows", "rank"), [("norm", 9, 12), ("gelu", 2, 3), ("copy", 1, 64)])
+def test_decoding_input(kind, rows, rank):
+    width, factors = 2100, torch.arange(1, rows + 1, device=DEVICE)[:, None] % 2 if kind == "norm" else None
+    source = normal(rows, 2 * width)[:, : width * (2 if kind == "gelu" else 1)]
+    norm, a = Norm(normal(width), 1e-6, 1.0) if kind == "norm" else None, normal(rank, width) / 40
+    found, wanted = normal(2, rows, width + 64)
+    for function, out in ((decoding_input.kernel, found), (decoding_input.reference, wanted)):
+        function(source, norm, kind == "gelu", a, 2.0, factors, *out.split([width, 64], dim=1))
+
+    assert max(map(tiny.distance, *(one.split([width, 64], dim=1) for one in (found, wanted)))) < 1e-3
 
 
 @pytest.mark.parametrize("temperature", [0.0, 0.7])
