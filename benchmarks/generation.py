@@ -1,13 +1,16 @@
-"""Measures how fast `eval --metric` generates, on a 4-bit model of a real shape with a rank-16 adapter.
+"""Measures how fast `eval` and `chat` generate, with a random adapter of rank 16.
 
-    python -m benchmarks.generation --shape qwen2.5-3b --work /tmp/models
+    python -m benchmarks.generation --output generation.json --shape qwen2.5-3b
+    python -m benchmarks.generation --output cpu.json --model HuggingFaceTB/SmolLM2-135M-Instruct --data gsm8k.jsonl
 
-The weights are random, so answers run to the token limit. It prints a line of JSON for each measurement.
+The first form takes a 4-bit model of a real shape with random weights, whose answers run to the token limit. The second
+answers the `question` of the first rows of a file. It uses only `open_run`, so it can time an earlier release too.
 """
 
 import argparse
 import json
 import random
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -17,11 +20,11 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from benchmarks import stored
 from benchmarks.speed import shapes
-from fa2_recipes import data, hardware, records
+from fa2_recipes import data, hardware
 from fa2_recipes.config.opening import OpenFlags
-from fa2_recipes.evaluation.model import TrainedModel
-from fa2_recipes.generation.text import generate
+from fa2_recipes.evaluation import open_run
 from fa2_recipes.inference.saved import SavedModel
 from fa2_recipes.inference.variants import TUNED, Variants, compute_dtype
 
@@ -40,59 +43,62 @@ def save_adapter(base: Path, folder: Path) -> None:
     skeleton.peft_config["default"].save_pretrained(folder)
 
 
-def measure(variants: Variants, counts: list[int], new_tokens: int) -> None:
-    rng, tokenizer = random.Random(0), variants.tokenizer
-    texts = [" ".join(rng.choices(WORDS, k=rng.randint(50, 250))) for _ in range(max(counts))]
-    prompts = [data.prompt_ids(tokenizer, [{"role": "user", "content": text}]) for text in texts]
-    with variants.use(TUNED) as model:
+def of_shape(adapter: Path) -> dict:
+    """Only the answers' tokens count, though the prompts are read in the same time."""
+    run = SavedModel(OpenFlags(run=str(adapter)))
+    variants, rng = Variants(run, compute_dtype(run, "auto")), random.Random(0)
+    texts = [" ".join(rng.choices(WORDS, k=rng.randint(50, 250))) for _ in range(500)]
+    prompts = [data.prompt_ids(variants.tokenizer, [{"role": "user", "content": text}]) for text in texts]
+
+    def timed(count: int, limit: int) -> dict:
         began = time.perf_counter()
-        generate(model, tokenizer, prompts[:8], 2)  # Loads the kernels.
-        show("warm-up", began)
-        for count in counts:
-            began = time.perf_counter()
-            answers = generate(model, tokenizer, prompts[:count], new_tokens)
-            # The prompts are read in this time, but only the answers' tokens count.
-            tokens, asked = sum(len(answer.ids) for answer in answers), sum(map(len, prompts[:count]))
-            show("tuned model", began, tokens, rows=count, prompt_tokens=asked, peak_memory=hardware.peak_memory())
-    # With tokenizing, the loss and the scores, for the base and the tuned model.
-    began = time.perf_counter()
-    rows = [{"prompt": text, "answer": "billing"} for text in texts]
-    models = TrainedModel(variants).evaluate(rows, metric="exact_match", max_new_tokens=new_tokens)["models"]
-    tokens = round(len(rows) * sum(figures["answer_tokens"]["value"] for figures in models.values()))
-    show("whole eval", began, tokens, rows=len(rows))
+        tokens = sum(len(answer.ids) for answer in variants.generate([TUNED], prompts[:count], limit)[TUNED])
+        seconds = time.perf_counter() - began
+        return {"rows": count, "tokens": tokens, "seconds": seconds, "tokens_per_second": tokens / seconds}
+
+    first, chats = timed(1, 2), [timed(1, 128) for _ in range(3)]
+    return {
+        "seconds_to_first_answer": first["seconds"],
+        "chat": chats[0] | {"median_of_three": statistics.median(one["tokens_per_second"] for one in chats)},
+        "eval": timed(500, 96) | {"prompt_tokens": sum(map(len, prompts)), "peak_memory": hardware.peak_memory()},
+        "eval_again": timed(500, 96),
+    }
 
 
-def show(what: str, began: float, tokens: int = 0, **more: object) -> None:
-    seconds = time.perf_counter() - began
-    rate = {"tokens": tokens, "tokens_per_second": round(tokens / seconds)} if tokens else {}
-    print(json.dumps({"what": what, "seconds": round(seconds, 2)} | rate | more), flush=True)
+def of_questions(adapter: Path, source: Path, rows: int, limit: int) -> dict:
+    questions = [json.loads(line)["question"] for line in source.read_text().splitlines()[:rows]]
+    model, began, used = open_run(adapter), time.perf_counter(), time.process_time()
+    answers = model.generate(questions, max_new_tokens=limit)
+    times = {"seconds": time.perf_counter() - began, "cpu_seconds": time.process_time() - used}
+    sizes = {"rows": len(answers), "max_new_tokens": limit, "characters": sum(map(len, answers))}
+    return {"data": source.name, "threads": torch.get_num_threads()} | sizes | times
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--shape", default="qwen2.5-3b", choices=shapes.SHAPES)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--work", type=Path, help="keeps the random model, as for benchmarks.speed")
-    parser.add_argument(
-        "--rows", type=int, nargs="+", default=[500, 128], help="a run holds out 500 at most by default"
-    )
-    parser.add_argument("--new_tokens", type=int, default=96)
+    parser.add_argument("--model", help="a trained model, in place of --shape")
+    parser.add_argument("--data", type=Path, help="its questions")
+    parser.add_argument("--rows", type=int, default=200)
+    parser.add_argument("--new_tokens", type=int, default=256)
     options = parser.parse_args()
-    began = time.perf_counter()
-    with tempfile.TemporaryDirectory() as adapter:
-        base = (options.work or Path(adapter)).resolve() / options.shape
-        if not (base / "tokenizer_config.json").exists():
+    with tempfile.TemporaryDirectory() as scratch:
+        adapter, base = Path(scratch), options.model or (options.work or Path(scratch)).resolve() / options.shape
+        if not options.model and not (base / "tokenizer_config.json").exists():
             shapes.save(options.shape, options.tokenizer, base)
             torch.cuda.empty_cache()
-        save_adapter(base, Path(adapter))
-        show("making the model", began, shape=options.shape, device=hardware.name(), versions=records.versions())
-        if torch.cuda.is_available():
-            torch.cuda.reset_peak_memory_stats()
-        began = time.perf_counter()
-        run = SavedModel(OpenFlags(run=adapter, model=str(base)))
-        variants = Variants(run, compute_dtype(run, "auto"))
-        show("loading", began)
-        measure(variants, options.rows, options.new_tokens)
+        torch.manual_seed(0)
+        save_adapter(base, adapter)
+        found = (
+            of_questions(adapter, options.data, options.rows, options.new_tokens)
+            if options.model
+            else of_shape(adapter)
+        )
+    stored.write(options.output, {"model": options.model or options.shape} | found)
+    print(json.dumps(found))
 
 
 if __name__ == "__main__":

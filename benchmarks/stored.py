@@ -13,8 +13,12 @@ from fa2_recipes import hardware, records
 
 @cache
 def origin() -> dict:
-    """The commit, the machine and the libraries. A commit with open edits ends in `-dirty`."""
-    commit = subprocess.check_output(["git", "describe", "--always", "--dirty"], cwd=Path(__file__).parent, text=True)
+    """The commit, the machine and the libraries. A commit with open edits ends in `-dirty`.
+
+    For a copy of the code without its history, name the commit in the variable BENCHMARK_COMMIT.
+    """
+    describe, here = ["git", "describe", "--always", "--dirty"], Path(__file__).parent
+    commit = os.environ.get("BENCHMARK_COMMIT") or subprocess.check_output(describe, cwd=here, text=True)
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     host = f"{cpu[1] if cpu else platform.machine()}, {os.cpu_count()} cores"
     return {"commit": commit.strip(), "host": host, "device": hardware.name(), "versions": records.versions()}

@@ -15,10 +15,12 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from transformers import AutoTokenizer
 
+from benchmarks import stored
 from benchmarks.speed import shapes, workloads
 from benchmarks.speed.workloads import WORKLOADS
 
@@ -187,6 +189,16 @@ def _build(folder: Path, tokenizer: str) -> subprocess.Popen:
     return subprocess.Popen([sys.executable, shapes.__file__, shape, tokenizer, folder, *flags])
 
 
+def _runs_of(name: str, options: argparse.Namespace, rows: list[dict], work: Path) -> Iterator[Cell]:
+    """A peer compiles for each new shape of batch. So with cold caches its cell runs twice, and the second counts.
+
+    GRPO's steps have one shape, so there the step of warm-up is enough.
+    """
+    yield (first := Cell(name, options, rows, work))
+    if first.is_cold and not first.contender.startswith("ours") and first.workload.task != "grpo":
+        yield Cell(name, options, rows, work)
+
+
 def measure(options: argparse.Namespace, work: Path) -> None:
     results = json.loads(options.output.read_text()) if options.output.exists() else {}
     names = [name for name in options.cells if "tokens_per_second" not in results.get(name, {})]
@@ -196,7 +208,8 @@ def measure(options: argparse.Namespace, work: Path) -> None:
     sources = {kind: Path(path) for kind, path in (pair.split("=", 1) for pair in options.data)}
     used = {kind: WORKLOADS[kind] for kind in (name.split(":")[1] for name in names)}
     rows = {kind: workloads.make(one, sources.get(one.data), tokenizer) for kind, one in used.items()}
-    cells = (Cell(name, options, rows[name.split(":")[1]], work) for name in names)
+    cells = (cell for name in names for cell in _runs_of(name, options, rows[name.split(":")[1]], work))
+    origin = {key: stored.origin()[key] for key in ("commit", "host")}
     queue = list(itertools.islice(cells, WAITING))
     try:
         if any(builder.wait() for builder in builders):
@@ -205,7 +218,7 @@ def measure(options: argparse.Namespace, work: Path) -> None:
             queue += itertools.islice(cells, 1)
             cell, began = queue[0], time.perf_counter()
             data = sources.get(cell.workload.data, Path("synthetic")).name
-            result = results[cell.name] = cell.run(results) | {"data": data}
+            result = results[cell.name] = cell.run(results) | {"data": data} | origin
             queue.pop(0)
             options.output.write_text(json.dumps(results, indent=1) + "\n")
             print(f"{cell.name:<42}{line_of(result)} [{time.perf_counter() - began:.0f} s]", flush=True)

@@ -57,7 +57,9 @@ WORKLOADS = {
     # Small enough to try the three above on a CPU.
     "kto-tiny": Workload("kto", "tiny", 4, 20, 8, steps_per_window=1, warm_up_steps=1),
     "orpo-tiny": Workload("orpo", "tiny", 4, 20, 8, steps_per_window=1, warm_up_steps=1),
-    "grpo-tiny": Workload("grpo", "tiny", 2, 20, 8, steps_per_window=1, warm_up_steps=1, num_generations=4, stop_share=0.1),
+    "grpo-tiny": Workload(
+        "grpo", "tiny", 2, 20, 8, steps_per_window=1, warm_up_steps=1, num_generations=4, stop_share=0.1
+    ),
     # Every row of these four is cut to the full length.
     "sft-128k": Workload("sft", "sft-128k", 1, 1, 400_000, max_length=131072, steps_per_window=1, warm_up_steps=0),
     "sft-32k": Workload("sft", "sft-32k", 1, 1, 100_000, max_length=32768, steps_per_window=1, warm_up_steps=0),
