@@ -158,8 +158,8 @@ class Cell:
             rows = workloads.rows_in(self.workload, self.rows, window)
             seconds = sum(steps[step]["seconds"] for step in window)
             rates.append(workloads.useful_tokens(rows) / seconds)
-            if self.workload.task == "kto" and "num_tokens" in steps[0]:
-                # KTO shuffles its rows whatever it is told, so the window held others.
+            if (self.workload.task == "kto" or self.workload.stop_share) and "num_tokens" in steps[0]:
+                # KTO shuffles its rows whatever it is told, so the window held others. Uneven answers end early.
                 rates[-1] = (steps[window[-1]]["num_tokens"] - steps[window[0] - 1]["num_tokens"]) / seconds
             flops = workloads.least_flops(self.workload, rows, *shapes.matrix_weights(self.shape))
             shares.append(flops / seconds / (self.tflops * 1e12))
@@ -174,7 +174,7 @@ class Cell:
         return result | {
             "tokens_per_second": statistics.median(rates),
             "windows": rates,
-            "share_of_limit": statistics.median(shares),
+            "share_of_limit": None if self.workload.stop_share else statistics.median(shares),
             "seconds_to_first_step": stepped - loaded,
             "cold_cache": self.is_cold,
             "micro_batch": None if self.contender.startswith("ours") else self.micro_batch,
@@ -232,9 +232,10 @@ def line_of(result: dict) -> str:
         return result["error"]
     peak, planned = result.get("peak_memory", 0), result["execution"].get("planned_peak_memory")
     plan = f" (planned {planned / peak - 1:+.1%})" if peak and planned else ""
+    share = f"{result['share_of_limit']:.0%} of the limit, " if result["share_of_limit"] else ""
     pace = f"{result['seconds_per_step']:.2f} s a step, " if "seconds_per_step" in result else ""
     return (
-        f"{pace}{result['tokens_per_second']:7,.0f} tokens/s, {result['share_of_limit']:.0%} of the limit, "
+        f"{pace}{result['tokens_per_second']:7,.0f} tokens/s, {share}"
         f"{peak / 2**30:.2f} GiB{plan}, first step after {result['seconds_to_first_step']:.0f} s, "
         f"loss {result['loss'][0]:.4f} to {result['loss'][-1]:.4f}, gradient norm {result['grad_norm'][0]:.3g}"
     )
