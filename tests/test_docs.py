@@ -41,6 +41,9 @@ def test_every_command_parses(monkeypatch):
     commands = [command for page in PAGES for command in commands_in(page)]
     assert len(commands) > 15
     for name, words in commands:
+        # Another project's config is not in this repository, so only the flags beside it are read.
+        if words[:1] == ["--config"] and words[1].startswith("alignment-handbook/"):
+            words = words[2:]
         cli.parse(module_of(name).Config, words)
 
 

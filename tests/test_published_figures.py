@@ -80,3 +80,11 @@ def test_the_speed_pages_ratios_are_over_unsloths_best_cell_of_the_same_work():
             best = max(rates(f"{shape}:{workload}:unsloth-{setting}"))
             assert CELLS[printed_as(row[f"Unsloth, {setting}"])]["tokens_per_second"] == best
             assert row["Times Unsloth"] == f"{CELLS[ours]['tokens_per_second'] / best:.2f}", ours
+
+
+def test_the_margins_on_the_evidence_page_are_stored():
+    for row in rows_of("docs/evidence.md", "Chosen preferred"):
+        found = json.loads((RESULTS / f"{row['Run'].lower()}.json").read_text())["models"][row["Model"]]
+        printed = [float(text.replace("\N{MINUS SIGN}", "-")) for text in re.split(r" \(| to ", row["Margin"][:-1])]
+        assert printed == pytest.approx([found["margin"][key] for key in ("value", "low", "high")], abs=0.005)
+        assert row["Chosen preferred"] == "{value:.0%} ({low:.0%} to {high:.0%})".format(**found["accuracy"])
