@@ -7,6 +7,8 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from fa2_recipes import hub, identity
+from fa2_recipes.config.model import require
+from fa2_recipes.config.objective import SCORE, TOKENS
 from fa2_recipes.errors import InputError, first_line
 
 BESIDE = ("value_head.safetensors", "value_head.bin", "non_lora_trainables.bin", "new_embeddings.safetensors")
@@ -43,10 +45,20 @@ def shapes(file: Path) -> dict[str, tuple[int, ...]]:
         raise InputError(cause, f"Restore {file.name} from a copy.") from error
 
 
+def require_lora(adapter: str, name: str) -> None:
+    """Raises unless `adapter` is LoRA for one of our heads, with no weights beside it. Messages call it `name`."""
+    settings = hub.adapter_settings(adapter)
+    kind, task = settings.get("peft_type"), settings.get("task_type") or TOKENS.peft_task
+    require(kind == "LORA", f"{name} is a {kind} adapter.", "Name a LoRA adapter.")
+    fix = "Name one for a causal language model or a reward model."
+    require(task in (TOKENS.peft_task, SCORE.peft_task), f"{name} is an adapter for {task}.", fix)
+    _refuse_other_weights(adapter)
+
+
 def is_reward_model(adapter: str) -> bool:
     """Whether the adapter is a classifier's. Many tools leave `task_type` empty or wrong, so its tensors count too."""
     has_head = any(key.startswith("base_model.model.score.") for key in shapes(weights_file(adapter)))
-    return has_head or hub.adapter_settings(adapter).get("task_type") == "SEQ_CLS"
+    return has_head or hub.adapter_settings(adapter).get("task_type") == SCORE.peft_task
 
 
 def token_rows(adapter: str | None) -> int:
@@ -59,7 +71,7 @@ def token_rows(adapter: str | None) -> int:
     return max([0, *whole, *(index + 1 for index in ids)])
 
 
-def refuse_other_weights(adapter: str) -> None:
+def _refuse_other_weights(adapter: str) -> None:
     """Raises if another tool has left trained weights beside the adapter's own file. They would go unused."""
     if identity.run_of(adapter):
         return

@@ -1,7 +1,7 @@
 """Finds a model inside its wrappers and reads sizes off its config, whichever way its family spells them."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
@@ -11,6 +11,16 @@ from transformers import PreTrainedModel
 def base_of(model: nn.Module) -> PreTrainedModel:
     """The transformers model inside PEFT's and other wrappers."""
     return next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+
+
+@contextmanager
+def overridden(*changes: tuple[Any, str, Any]) -> Iterator[None]:
+    """Inside, each `(owner, name, value)` sets that attribute. Afterwards it has its earlier value."""
+    with ExitStack() as stack:
+        for owner, name, value in changes:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield
 
 
 @contextmanager

@@ -15,8 +15,6 @@ from fa2_recipes.config.model import require
 from fa2_recipes.config.opening import ComputeFlags, check_generation
 from fa2_recipes.errors import InputError
 
-__all__: list[str] = []
-
 
 @dataclass(kw_only=True)
 class Config(ComputeFlags):

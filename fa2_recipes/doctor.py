@@ -15,8 +15,6 @@ from fa2_recipes.config.model import require
 from fa2_recipes.diagnosis import checks, known
 from fa2_recipes.errors import GuardError
 
-__all__: list[str] = []
-
 _STYLES = {"ok": "green", "absent": "dim", "FAILED": "bold red"}
 
 

@@ -10,8 +10,6 @@ from fa2_recipes import cli, console
 from fa2_recipes.config.model import require
 from fa2_recipes.config.opening import ComputeFlags, check_generation
 
-__all__: list[str] = []
-
 
 @dataclass(kw_only=True)
 class Config(ComputeFlags):

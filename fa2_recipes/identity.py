@@ -119,7 +119,7 @@ def sampled_checksum(model: Path) -> str:
     """A checksum of a folder's config and of 16 pieces of each file of weights. Format 1 records only this."""
     crc = zlib.crc32(b"".join(path.read_bytes() for path in model.glob("config.json")))
     for weights in sorted([*model.glob("*.safetensors"), *model.glob("pytorch_model*.bin")]):
-        with _reading(weights) as file:
+        with reading(weights) as file:
             for part in range(16):
                 file.seek(weights.stat().st_size * part // 16)
                 crc = zlib.crc32(file.read(2**16), crc)
@@ -129,14 +129,15 @@ def sampled_checksum(model: Path) -> str:
 @functools.cache
 def _hash(path: Path, _size: int, _changed_at: int) -> bytes:
     digest = xxhash.xxh3_128()
-    with _reading(path) as file:
+    with reading(path) as file:
         while block := file.read(2**20):
             digest.update(block)
     return digest.digest()
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[BinaryIO]:
+def reading(path: Path) -> Iterator[BinaryIO]:
+    """Opens a file of a model, and says what to do if it cannot be read."""
     try:
         with path.open("rb") as file:
             yield file

@@ -3,11 +3,13 @@
 tests/test_internals.py checks that each still exists.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+
+from fa2_recipes.architecture import overridden
 
 
 def supports(model: Any, attention: str) -> bool:
@@ -26,14 +28,8 @@ def set_attention(config: Any, name: Any) -> None:
     config._attn_implementation = name
 
 
-@contextmanager
-def using_attention(config: Any, name: str) -> Iterator[None]:
-    before = attention_of(config)
-    set_attention(config, name)
-    try:
-        yield
-    finally:
-        set_attention(config, before)
+def using_attention(config: Any, name: str) -> AbstractContextManager[None]:
+    return overridden((config, "_attn_implementation", name))
 
 
 def from_config(model_class: Any, config: Any, **options: Any) -> Any:

@@ -8,11 +8,8 @@ from pathlib import Path
 from typing import Literal
 
 from fa2_recipes import cli, console
-from fa2_recipes.config import fields
 from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.config.upload import UploadFlags
-
-__all__: list[str] = []
 
 
 @dataclass(kw_only=True)
@@ -21,10 +18,6 @@ class Config(UploadFlags, OpenFlags):
     """The folder to make. One that holds anything is refused."""
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     """The dtype to store. auto is that of the run's arithmetic, or the next finer one that keeps what was learnt."""
-
-    def __post_init__(self) -> None:
-        fields.check(self)
-        super().__post_init__()
 
 
 def main(config: Config) -> None:

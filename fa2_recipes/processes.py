@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
 from fa2_recipes import hardware
 from fa2_recipes.errors import RecipeError
@@ -42,6 +43,11 @@ def add(tensor: torch.Tensor) -> torch.Tensor:
     if count() > 1:
         dist.all_reduce(tensor)
     return tensor
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This process's part of a tensor that may be sharded, outside autograd."""
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def together(action: Callable[[], T]) -> list[T]:

@@ -18,7 +18,8 @@ from fa2_recipes.errors import InputError, first_line
 
 FORMAT_VERSION = migration.FORMAT_VERSION
 RUN, METRICS, MANIFEST = "run.json", "metrics.jsonl", "manifest.json"
-# What was uploaded from the run, and the files for trying a failed upload again.
+# The Hub's hash of each file that was uploaded from the run, by repository.
+# Then the folder with the files for trying a failed upload again.
 UPLOADS, RETRY = ".uploads.json", ".upload"
 _SECTIONS = {"status": str, "task": str, "config": dict, "data": dict, "audit": list, "results": dict, "files": list}
 _LIBRARIES = "torch transformers trl peft bitsandbytes accelerate datasets triton flash_attn deepspeed"
@@ -57,41 +58,36 @@ def write_run(folder: Path, record: dict[str, Any]) -> None:
     write_whole(folder / RUN, text, record.get("file_mode", 0o666))
 
 
-def read_uploads(folder: Path) -> dict[str, dict[str, str | None]]:
-    """For each repository, the files that were uploaded from the run, with the Hub's hashes of them."""
-    with suppress(OSError, ValueError):
-        return dict(json.loads((folder / UPLOADS).read_bytes()))
-    return {}
-
-
-def write_uploads(folder: Path, uploads: dict[str, dict[str, str | None]]) -> None:
-    write_whole(folder / UPLOADS, json.dumps(uploads, indent=2) + "\n")
+def read_optional(path: Path) -> dict[str, Any]:
+    """The object in a JSON file that a run can do without. Empty if the file is absent or damaged."""
+    try:
+        return content if isinstance(content := json.loads(path.read_bytes()), dict) else {}
+    except (OSError, ValueError):
+        return {}
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    """The lines that are whole. A killed run may have left half of its last one."""
-    if not (folder / METRICS).is_file():
-        return []
+    return read_steps(folder / METRICS)
+
+
+def read_steps(path: Path) -> list[dict[str, Any]]:
+    """The whole lines of a JSON Lines file whose objects have a `step`. A killed run may have left half a line."""
     entries = []
-    for line in (folder / METRICS).read_bytes().splitlines():
-        try:
-            entry = json.loads(line)
-        except ValueError:
-            continue
-        if isinstance(entry, dict) and isinstance(entry.get("step"), int):
-            entries.append(entry)
-    return entries
+    for line in path.read_bytes().splitlines() if path.is_file() else ():
+        with suppress(ValueError):
+            entries.append(json.loads(line))
+    return [entry for entry in entries if isinstance(entry, dict) and isinstance(entry.get("step"), int)]
 
 
-def append_metrics(folder: Path, entry: dict[str, Any]) -> None:
-    with (folder / METRICS).open("a") as file:
+def append_step(path: Path, entry: dict[str, Any]) -> None:
+    with path.open("a") as file:
         file.write(json.dumps(_strict(entry)) + "\n")
 
 
-def rewind_metrics(folder: Path, step: int) -> None:
-    """Drops what came after `step`, because those steps will be run again."""
-    kept = (entry for entry in read_metrics(folder) if entry["step"] <= step)
-    write_whole(folder / METRICS, "".join(json.dumps(entry) + "\n" for entry in kept))
+def rewind(path: Path, step: int | None) -> None:
+    """Drops the lines after `step`, or all of them for None, because those steps will be run again."""
+    kept = (entry for entry in read_steps(path) if step is not None and entry["step"] <= step)
+    write_whole(path, "".join(json.dumps(entry) + "\n" for entry in kept))
 
 
 def checkpoints(folder: Path) -> list[tuple[int, Path]]:
@@ -115,13 +111,15 @@ def checkpoint_damage(checkpoint: Path) -> str | None:
     return next((f"{name} is not as it was written" for name in expected if found[name] != expected[name]), None)
 
 
-def make_readable(path: Path) -> None:
-    """Gives a file the mode that the umask allows. safetensors writes files that only their owner can read."""
+def seal(path: Path) -> None:
+    """Flushes a new file or folder. A file gets the mode that the umask allows, since safetensors makes it private."""
     umask = os.umask(0o077)
     os.umask(umask)
     # Some network drives have no modes.
     with suppress(PermissionError):
-        path.chmod(0o666 & ~umask)
+        if path.is_file():
+            path.chmod(0o666 & ~umask)
+    flush(path)
 
 
 def write_whole(path: Path, text: str, mode: int = 0o666) -> None:

@@ -11,8 +11,6 @@ from fa2_recipes.config import fields
 from fa2_recipes.config.model import require
 from fa2_recipes.errors import InputError
 
-__all__: list[str] = []
-
 
 @dataclass(kw_only=True)
 class Config:

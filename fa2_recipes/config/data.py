@@ -81,8 +81,6 @@ class DataConfig(ModelConfig):
         require(not isinstance(self.data, list) or bool(self.data), "data is an empty list.", NAME_DATA)
         self.data, self.eval_data = _sources("data", self.data), _sources("eval_data", self.eval_data)
         super().__post_init__()
-        if isinstance(self.columns, str):
-            self.columns = (self.columns,)
         require(
             self.eval_fraction is None or 0 <= self.eval_fraction < 1,
             f"--eval_fraction is {self.eval_fraction}.",

@@ -151,7 +151,7 @@ Name = Literal["sft", "dpo", "kto", "grpo", "reward"]
 
 def recorded(record: dict[str, Any]) -> Objective:
     """The objective of a stored run. One from outside the package gets the figures of ours with its rows and head."""
-    name = str(record["results"].get("objective") or record.get("task"))
+    name = str(record.get("results", {}).get("objective") or record.get("task"))
     with suppress(KeyError, TypeError):
         said = record["objective"]
         kind = said["rows"], HEADS[said["head"]]

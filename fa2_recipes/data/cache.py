@@ -15,6 +15,7 @@ from weakref import WeakSet
 import datasets
 import pyarrow as pa
 
+from fa2_recipes import records
 from fa2_recipes.data import cache_folder
 from fa2_recipes.data.cache_folder import home
 from fa2_recipes.data.readers import tables
@@ -118,8 +119,7 @@ def _store(entry: Path, write: Callable[[Path], Facts]) -> tuple[pa.Table, Facts
         facts["bytes"] = (partial / "rows.arrow").stat().st_size
         (partial / "facts.json").write_text(json.dumps(facts))
         for path in partial.iterdir():
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
+            records.flush(path)
         partial.rename(entry)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

@@ -72,7 +72,8 @@ def prepare(config: DataConfig, task: Rows) -> Prepared:
                 "training data, so those rows are left out of the evaluation"
             )
     else:
-        known = np.isin(last_prompts(kept), _trained_before(config))
+        before = stored_prompts(Path(str(config.adapter or config.model)).expanduser())
+        known = np.isin(last_prompts(kept), np.zeros(0, np.uint64) if before is None else before)
         mask = split.held_out(kept["question"].to_numpy(), config.eval_fraction, config.seed, known)
         train, held, eval_record, overlap = split.select(kept, ~mask), split.select(kept, mask), None, 0
     every = record["sources"] + (eval_record["sources"] if eval_record else [])
@@ -144,12 +145,12 @@ def _sources(config: DataConfig, task: Rows) -> tuple[list[Source], list[Source]
     return train, held
 
 
-def _trained_before(config: DataConfig) -> np.ndarray:
-    """The hashes of the prompts that the run behind --adapter or --model has trained on."""
+def stored_prompts(folder: Path) -> np.ndarray | None:
+    """The hashes of the prompts that the run in `folder` has trained on, or None if it has not stored them."""
     try:
-        return np.load(Path(config.adapter or config.model).expanduser() / TRAINED_PROMPTS)
+        return np.load(folder / TRAINED_PROMPTS)
     except (OSError, ValueError, EOFError):
-        return np.zeros(0, np.uint64)
+        return None
 
 
 def _max_length(config: DataConfig, architecture: Any) -> tuple[int, str]:

@@ -1,3 +1,1 @@
 """Finds out what works on this machine, and what an error message means."""
-
-__all__: list[str] = []

@@ -10,6 +10,7 @@ import numpy as np
 from fa2_recipes import data, records
 from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.data.pipeline import TRAINED_PROMPTS as FILE
+from fa2_recipes.data.pipeline import stored_prompts
 from fa2_recipes.errors import InputError
 from fa2_recipes.inference.saved import SavedModel
 
@@ -30,7 +31,7 @@ def read(run: SavedModel, later: tuple[Path, ...] = ()) -> np.ndarray | None:
     """
     if run.run_folder is None:
         return None
-    if (stored := _stored(run.run_folder)) is not None:
+    if (stored := stored_prompts(run.run_folder)) is not None:
         return stored
     try:
         own = prepared_again(run).trained_prompts
@@ -47,19 +48,13 @@ def prepared_again(run: SavedModel, **changes: Any) -> data.Prepared:
         return data.prepare(run.data_config(**changes), run.objective.rows)
 
 
-def _stored(folder: Path) -> np.ndarray | None:
-    with suppress(OSError, ValueError, EOFError):
-        return np.load(folder / FILE)
-    return None
-
-
 def _of_start(name: str, trust_remote_code: bool, later: tuple[Path, ...]) -> np.ndarray:
     """Those of the run or checkpoint that training began from. A model from elsewhere has none that we know."""
     place = Path(name).expanduser().resolve()
     folder = place.parent if place.name.startswith("checkpoint-") else place
     if folder in later or not (folder / records.RUN).exists():
         return _NONE
-    if (found := _stored(folder)) is None:
+    if (found := stored_prompts(folder)) is None:
         with suppress(InputError):
             found = read(SavedModel(OpenFlags(run=name, trust_remote_code=trust_remote_code)), later)
     return _NONE if found is None else found

@@ -3,8 +3,8 @@
 import functools
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from fa2_recipes import console, hardware
+from fa2_recipes.architecture import overridden
 from fa2_recipes.attention import delta
 from fa2_recipes.attention.cached import CachedLayout
 from fa2_recipes.attention.layout import Layout
@@ -64,18 +65,11 @@ class DeltaNets:
         """For each delta net, a `forward` for packed rows that still calls its own projections and its norm."""
         return {module: functools.partial(self._forward, module, part) for module, part in self.modules.items()}
 
-    @contextmanager
-    def stock_in_pytorch(self) -> Iterator[None]:
+    def stock_in_pytorch(self) -> AbstractContextManager[None]:
         """Inside, the stock delta nets are a reference: they take no kernel of fla's, which TRL's are made from."""
         files = {sys.modules[type(module).__module__] for module in self.modules}
-        before = [(file, name, getattr(file, name)) for file in files for name in _STOCK_FUNCTIONS]
-        try:
-            for file, name, function in before:
-                setattr(file, name, functools.partial(_recomputed, delta.in_pytorch(function)))
-            yield
-        finally:
-            for file, name, function in before:
-                setattr(file, name, function)
+        plain = ((file, name, delta.in_pytorch(getattr(file, name))) for file in files for name in _STOCK_FUNCTIONS)
+        return overridden(*((file, name, functools.partial(_recomputed, one)) for file, name, one in plain))
 
     def _forward(
         self, module: Any, part: DeltaNet, hidden_states: Tensor, *, packed_layout: Layout | CachedLayout, **_: Any

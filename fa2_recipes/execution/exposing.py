@@ -1,7 +1,7 @@
 """Changes a model for the length of the self-check, so that a few short rows show what whole runs would."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
-from fa2_recipes.architecture import replaced_forwards
+from fa2_recipes import processes
+from fa2_recipes.architecture import overridden, replaced_forwards
 from fa2_recipes.batching.packing import Packed
 from fa2_recipes.fused.linear import ADAPTER
 
@@ -19,30 +19,18 @@ if TYPE_CHECKING:
     from fa2_recipes.fused.model import FusedModel
 
 
-def local(tensor: Tensor) -> Tensor:
-    """This process's part of `tensor`, outside autograd."""
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
-
-
-@contextmanager
-def short_windows(base: Any, window: int) -> Iterator[None]:
-    """Every sliding window is at most `window`, so that short rows reach past it."""
+def short_windows(base: Any, window: int) -> AbstractContextManager[None]:
+    """Inside, every sliding window is at most `window`, so that short rows reach past it."""
     owners = (base.config.get_text_config(), *base.get_decoder().modules())
-    before = [(owner, size) for owner in owners if (size := getattr(owner, "sliding_window", None)) and size > window]
-    try:
-        for owner, _ in before:
-            owner.sliding_window = window
-        yield
-    finally:
-        for owner, size in before:
-            owner.sliding_window = size
+    wider = (owner for owner in owners if (getattr(owner, "sliding_window", None) or 0) > window)
+    return overridden(*((owner, "sliding_window", window) for owner in wider))
 
 
 @contextmanager
 def moved_adapter(model: nn.Module) -> Iterator[None]:
     """Gives values to each B that is zero. Otherwise LoRA would add nothing, and A would get no gradient."""
     layers: list[Any] = [layer for layer in model.modules() if isinstance(layer, LoraLayer) and ADAPTER in layer.lora_B]
-    weights = [local(layer.lora_B[ADAPTER].weight) for layer in layers]
+    weights = [processes.local(layer.lora_B[ADAPTER].weight) for layer in layers]
     has_values = torch.stack([weight.any() for weight in weights]).tolist() if weights else []
     blank = [(layer, weight) for layer, weight, moved in zip(layers, weights, has_values, strict=True) if not moved]
     try:
@@ -69,20 +57,15 @@ def same_dropout(fused: "FusedModel", packed: Packed, seed: int = 0) -> Iterator
         factors = masks.factors(adapter, x.new_empty(packed.input_ids.size(1), x.size(2)))
         return (x * factors[index]).to(x.dtype)
 
-    forwards, modes = {}, {}
+    forwards = {}
+    changes: list[tuple[Any, str, Any]] = [(fused, "seed", seed)]
     for projection, is_narrowed in fused.projections():
         for adapter, member in enumerate(projection.adapted if projection.rate else ()):
             forwards[member.dropout] = partial(drop, projection.masks(seed), adapter, is_narrowed)
             # DoRA calls its dropout only in training.
-            modes[member.module], member.module.training = member.module.training, True
-    fused.seed = seed
-    try:
-        with replaced_forwards(forwards):
-            yield
-    finally:
-        fused.seed = None
-        for module, mode in modes.items():
-            module.training = mode
+            changes.append((member.module, "training", True))
+    with overridden(*changes), replaced_forwards(forwards):
+        yield
 
 
 @contextmanager

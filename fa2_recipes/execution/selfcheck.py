@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fa2_recipes import console, hardware
+from fa2_recipes import console, hardware, processes
 from fa2_recipes.batching.sequences import Row, TokenSequence
 from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.data.tokens import IGNORED
@@ -181,7 +181,7 @@ def _outcome(forward: Any, compute: Callable[[], Tensor], around: Callable[[], A
     folded = defaultdict(list)
     for name, weight in forward.model.named_parameters():
         if weight.requires_grad:
-            grad = exposing.local(torch.zeros_like(weight) if weight.grad is None else weight.grad).flatten()
+            grad = processes.local(torch.zeros_like(weight) if weight.grad is None else weight.grad).flatten()
             kind = re.sub(r"^.*\.\d+\.|^base_model\.model\.|\.default", "", name)
             folded[kind].append(_folded(grad))
             weight.grad = None

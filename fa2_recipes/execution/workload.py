@@ -22,7 +22,7 @@ class Workload:
     ) -> None:
         self.packed = packed
         self._worst: dict[int, list[Row]] = {}
-        per_step, count = max(batch_size // (objective.answers or 1), 1), -(-batch_size // processes)
+        per_step, count = max(objective.rows_per_step(batch_size), 1), -(-batch_size // processes)
         steps = itertools.islice(Steps(datasets[0], per_step, seed=0), _SAMPLED_STEPS)
         sample = [as_trained(step["rows"], objective) for step in steps]
         tokens, sampled = sum(size(rows, packed) for rows in sample), sum(map(len, sample))

@@ -9,12 +9,9 @@ from pathlib import Path
 from typing import Literal
 
 from fa2_recipes import console
-from fa2_recipes.config import fields
 from fa2_recipes.config.model import require
 from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.config.upload import UploadFlags
-
-__all__: list[str] = []
 
 Quantization = Literal[
     "f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q5_k_s", "q5_1", "q5_0", "q4_k_m", "q4_k_s", "q4_1", "q4_0",
@@ -36,7 +33,6 @@ class Config(UploadFlags, OpenFlags):
     """Save the result even if the check finds that a server would run another model than the trained one."""
 
     def __post_init__(self) -> None:
-        fields.check(self)
         super().__post_init__()
         for name in ("quantize", "llama_cpp"):
             is_unused = self.format != "gguf" and getattr(self, name)

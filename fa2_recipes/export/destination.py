@@ -41,9 +41,7 @@ def new_folder(name: str) -> Iterator[Path]:
         with _stopping_on_signals():
             yield staging
             for path in staging.iterdir():
-                if path.is_file():
-                    records.make_readable(path)
-                records.flush(path)
+                records.seal(path)
             # This fails if the target has been filled in the meantime.
             staging.rename(target)
             records.flush(target.parent)

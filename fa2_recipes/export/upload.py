@@ -1,6 +1,7 @@
 """Uploads a model's files and its card to the Hugging Face Hub, in one commit. Needs no torch."""
 
 import glob
+import json
 import shlex
 import shutil
 from collections.abc import Collection
@@ -178,7 +179,7 @@ def _has_edited_card(target: Target) -> bool:
 
 
 def _uploaded(target: Target) -> Files:
-    return records.read_uploads(target.run).get(target.name, {}) if target.run else {}
+    return records.read_optional(target.run / records.UPLOADS).get(target.name, {}) if target.run else {}
 
 
 def _note_upload(target: Target, names: Collection[str]) -> None:
@@ -186,7 +187,8 @@ def _note_upload(target: Target, names: Collection[str]) -> None:
     if target.run:
         with suppress(HTTPError, OSError):
             now = {name: hashed for name, hashed in _files(_find(target.name)).items() if name in names}
-            records.write_uploads(target.run, records.read_uploads(target.run) | {target.name: _uploaded(target) | now})
+            uploads = records.read_optional(target.run / records.UPLOADS) | {target.name: _uploaded(target) | now}
+            records.write_whole(target.run / records.UPLOADS, json.dumps(uploads, indent=2) + "\n")
 
 
 def _command(target: Target, folder: Path, files: published.Contents, stale: Collection[str]) -> str:

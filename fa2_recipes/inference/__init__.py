@@ -1,3 +1,1 @@
 """Opens a trained model, generates with it, and scores token sequences."""
-
-__all__: list[str] = []

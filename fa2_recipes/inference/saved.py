@@ -17,7 +17,7 @@ from fa2_recipes.config import DataConfig
 from fa2_recipes.config.data import is_jinja
 from fa2_recipes.config.method import LORA, METHODS, QLORA, Method
 from fa2_recipes.config.model import ModelConfig, require
-from fa2_recipes.config.objective import HEADS, Objective, Rows
+from fa2_recipes.config.objective import Objective, Rows
 from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.config.recipes import REWARD, SFT, recorded
 from fa2_recipes.errors import InputError, first_line
@@ -197,12 +197,8 @@ class SavedModel:
         cause = f"{self.name} holds no {records.RUN} and no adapter_config.json."
         require((self.folder / "adapter_config.json").is_file(), cause, fix)
         settings = hub.adapter_settings(str(self.folder))
-        require(settings.get("peft_type") == "LORA", f"{self.name} is a {settings.get('peft_type')} adapter.", fix)
-        kind = settings.get("task_type") or "CAUSAL_LM"
-        is_known, cause = kind in [head.peft_task for head in HEADS.values()], f"{self.name} is an adapter for {kind}."
-        require(is_known, cause, "Name one for a causal language model or a reward model.")
+        adapter_files.require_lora(str(self.folder), self.name)
         self._check_files(() if (self.folder / "adapter_model.bin").is_file() else _ADAPTER)
-        adapter_files.refuse_other_weights(str(self.folder))
         self._find_adapters_base(settings.get("base_model_name_or_path") or "", settings.get("revision"))
         config = self._base_config()
         # An adapter that names no task may also sit on a classifier, whose own head it left as it was.

@@ -2,8 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -12,6 +11,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from fa2_recipes import hub, identity
+from fa2_recipes.architecture import overridden
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.inheritance import needs_dense_base
 from fa2_recipes.config.model import require
@@ -46,7 +46,9 @@ def attach(
     for name, *_ in (*four_bit_layers(model), *four_bit_stacks(model)):
         if expert_adapter.is_inside(name, lora.modules_to_save or ()):
             raise InputError(f"The adapter trains {name} whole, so that cannot be 4-bit.", "Take --method lora.")
-    with four_bit_experts.placeholders(model), _without_start(lora, model):
+    # A model without weights has none that PEFT could decompose.
+    start = True if model.device.type == "meta" and needs_dense_base(lora.init_lora_weights) else lora.init_lora_weights
+    with four_bit_experts.placeholders(model), overridden((lora, "init_lora_weights", start)):
         adapted = get_peft_model(model, lora)
     expert_products.install(model)
     if any(experts.modules(model)):
@@ -60,16 +62,6 @@ def require_dense_base(lora: LoraConfig, fix: str) -> None:
     """For a base that is to be quantized: raises if PEFT must first take the adapter's start out of its weights."""
     cause = f"The adapter was started with {lora.init_lora_weights}, which needs the base's 16-bit weights."
     require(not needs_dense_base(lora.init_lora_weights), cause, fix)
-
-
-@contextmanager
-def _without_start(lora: LoraConfig, model: PreTrainedModel) -> Iterator[None]:
-    """A model without weights has none that PEFT could decompose."""
-    start = lora.init_lora_weights
-    if model.device.type == "meta" and needs_dense_base(start):
-        lora.init_lora_weights = True
-    yield
-    lora.init_lora_weights = start
 
 
 def new(config: TrainConfig, skeleton: PreTrainedModel) -> LoraConfig:

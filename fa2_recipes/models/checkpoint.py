@@ -17,7 +17,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.modeling_utils import load_state_dict
 
-from fa2_recipes import hub
+from fa2_recipes import hub, identity
+from fa2_recipes.architecture import overridden
 from fa2_recipes.errors import InputError
 from fa2_recipes.models import four_bit_values, stored_forms
 
@@ -129,28 +130,22 @@ def one_at_a_time() -> Iterator[None]:
 
     transformers has a switch for the first, and none for the second.
     """
-    switch, warm_up = os.environ.get(_IN_TURN), modeling_utils.caching_allocator_warmup
+    switch = os.environ.get(_IN_TURN)
     os.environ[_IN_TURN] = "1"
-    vars(modeling_utils)["caching_allocator_warmup"] = lambda *_: None
     try:
-        yield
+        with overridden((modeling_utils, "caching_allocator_warmup", lambda *_: None)):
+            yield
     finally:
-        vars(modeling_utils)["caching_allocator_warmup"] = warm_up
         del os.environ[_IN_TURN]
         os.environ |= {} if switch is None else {_IN_TURN: switch}
 
 
 def require_readable(name: str, revision: str | None) -> None:
     """Raises if the user may not read a file of weights. safetensors would report that file as missing."""
-    config = hub.find_file(name, "config.json", revision)
-    for file in (
-        (*config.parent.glob("model*.safetensors"), *config.parent.glob("pytorch_model*.bin")) if config else ()
-    ):
-        try:
-            file.open("rb").close()
-        except OSError as error:
-            fix = "Make the file readable, or name a copy of the model with --model."
-            raise InputError(f"Cannot read {file}: {error.strerror}.", fix) from error
+    if config := hub.find_file(name, "config.json", revision):
+        for file in (*config.parent.glob("model*.safetensors"), *config.parent.glob("pytorch_model*.bin")):
+            with identity.reading(file):
+                pass
 
 
 def renamer(model: PreTrainedModel) -> Callable[[str], str]:

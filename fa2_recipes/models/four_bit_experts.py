@@ -6,7 +6,7 @@ A stack becomes one NF4 matrix with double quantization. Its bytes stay under th
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from fa2_recipes import hardware
+from fa2_recipes.architecture import overridden
 from fa2_recipes.models import experts
 from fa2_recipes.models.experts import Stack
 
@@ -70,15 +71,8 @@ def dequantized(stack: Stack, dtype: torch.dtype, device: torch.device | str | N
     return dequantize_4bit(stack.weight.data.to(device), state).view(stack.shape)
 
 
-@contextmanager
-def placeholders(model: nn.Module) -> Iterator[None]:
+def placeholders(model: nn.Module) -> AbstractContextManager[None]:
     """Inside, each 4-bit stack shows its dense shape, from which PEFT sizes an adapter. It takes no memory."""
-    packed = {stack: stack.weight for _, stack in experts.all_stacks(model) if stack.quant_state}
-    try:
-        for stack, weight in packed.items():
-            empty = torch.zeros((), device=weight.device).expand(stack.shape)
-            setattr(stack.owner, stack.name, nn.Parameter(empty, requires_grad=False))
-        yield
-    finally:
-        for stack, weight in packed.items():
-            setattr(stack.owner, stack.name, weight)
+    packed = (stack for _, stack in experts.all_stacks(model) if stack.quant_state)
+    empty = ((stack, torch.zeros((), device=stack.weight.device).expand(stack.shape)) for stack in packed)
+    return overridden(*((stack.owner, stack.name, nn.Parameter(one, requires_grad=False)) for stack, one in empty))

@@ -18,6 +18,7 @@ from transformers import PreTrainedModel
 
 from fa2_recipes import adapter_files, data, hub
 from fa2_recipes.config.model import ModelConfig, require
+from fa2_recipes.config.objective import SCORE, TOKENS
 from fa2_recipes.errors import InputError, first_line
 from fa2_recipes.models import adapter_names, adapter_weights, adapters, stored_forms, vocabulary
 from fa2_recipes.models.adapter_weights import PREFIX, base_name
@@ -87,11 +88,7 @@ class StoredAdapter:
 
     def _settings(self, adapter: str) -> LoraConfig:
         stored, reward = hub.adapter_settings(adapter), self.skeleton.get_output_embeddings() is None
-        kind, task = stored.get("peft_type"), stored.get("task_type") or "CAUSAL_LM"
-        require(kind == "LORA", f"{self._name} is a {kind} adapter.", "Name a LoRA adapter.")
-        fix = "Name one for a causal language model or a reward model."
-        require(task in ("CAUSAL_LM", "SEQ_CLS"), f"{self._name} is an adapter for {task}.", fix)
-        adapter_files.refuse_other_weights(adapter)
+        adapter_files.require_lora(adapter, self._name)
         self._has_head = adapter_files.is_reward_model(adapter)
         cause = f"{self._name} is a reward model's adapter."
         require(reward or not self._has_head, cause, "Name one that was trained by sft or dpo.")
@@ -104,7 +101,7 @@ class StoredAdapter:
         except (ValueError, TypeError, ImportError) as error:
             cause = f"PEFT cannot read the settings of {self._name}: {first_line(error)}"
             raise InputError(cause, "Restore its adapter_config.json, or install what PEFT asks for.") from error
-        lora.inference_mode, lora.task_type = False, "SEQ_CLS" if reward else "CAUSAL_LM"
+        lora.inference_mode, lora.task_type = False, (SCORE if reward else TOKENS).peft_task
         if reward and isinstance(indices := lora.trainable_token_indices, dict):
             lora.trainable_token_indices = {key: ids for key, ids in indices.items() if key != "lm_head"} or None
         return lora

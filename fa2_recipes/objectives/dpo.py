@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from fa2_recipes import processes
+from fa2_recipes.architecture import overridden
 from fa2_recipes.batching.sequences import Row
 from fa2_recipes.batching.splitting import MicroBatch, Step, scored_tokens
 from fa2_recipes.config import recipes
@@ -32,14 +33,9 @@ class DPOTrainer(ReferenceLoop, PairTrainer):
         share = step.row_share(batch)
         # The SFT term is a mean over the chosen tokens; the others are means over the pairs.
         per_token = scored_tokens(batch.rows) * len(step.rows) / (scored_tokens(step.rows) * len(batch.rows))
-        weights = self.loss_weights
-        self.loss_weights = [
-            w * (per_token if kind == "sft" else 1) for kind, w in zip(self.loss_types, weights, strict=True)
-        ]
-        try:
+        kinds = zip(self.loss_types, self.loss_weights, strict=True)
+        with overridden((self, "loss_weights", [w * (per_token if kind == "sft" else 1) for kind, w in kinds])):
             loss, metrics = self._pair_loss(scores, batch.rows)
-        finally:
-            self.loss_weights = weights
         if self._whole is not None:
             # The value is the whole step's loss, and the gradient that loss's with respect to these rows.
             whole_loss, grads = self._whole
@@ -54,7 +50,8 @@ class DPOTrainer(ReferenceLoop, PairTrainer):
         scores = {name: values.cpu() for name, values in scores.items()}
         mask = pad(scores["label_mask"].long(), (1, 0))
         inputs = {"input_ids": mask, "attention_mask": mask, "completion_mask": mask}
-        return self.trl_loss(scores, inputs | self._reference.inputs(rows))
+        chosen, rejected = self._reference.sums(rows)
+        return self.trl_loss(scores, inputs | {"ref_chosen_logps": chosen, "ref_rejected_logps": rejected})
 
     def _whole_step(self, model: nn.Module, step: Step) -> tuple[float, dict[Row, tuple[Tensor, Tensor]]]:
         """One more forward pass, for a loss that is no sum over pairs: its value, and its grad at each token."""

@@ -66,7 +66,7 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
         return output
 
     def answered(self, rows: list[Row]) -> tuple[list[Row], dict[str, float]]:
-        with self.losing_no_step():
+        with self.losing_no_step(InputError):
             groups = self.groups(rows)
             values = [[[torch.nan if v is None else v for v in one.verdict.scores] for one in some] for some in groups]
             scores, weights = torch.tensor(values, dtype=torch.float64), self.reward_weights.double()

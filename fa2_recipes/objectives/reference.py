@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from fa2_recipes import parallel, processes
 from fa2_recipes.batching.sequences import Row
@@ -26,7 +25,7 @@ class Start:
         is_blank = forward.fused and not self._in_place and forward.fused.adapter_is_blank()
         self._fused, self._has_moved = forward.fused if is_blank else None, False
         trainable = (weight for weight in forward.model.parameters() if weight.requires_grad and not is_blank)
-        self._values = {weight: _local(weight).clone() for weight in trainable}
+        self._values = {weight: processes.local(weight).clone() for weight in trainable}
 
     def weights(self) -> AbstractContextManager[None]:
         """Inside, the model is as it was at the start. For passes without a gradient."""
@@ -49,8 +48,8 @@ class Start:
         for weight, other in self._values.items():
             if self._in_place:
                 # FSDP and DeepSpeed hold views of a weight's memory, so the values must move.
-                self._values[weight] = _local(weight).clone()
-                _local(weight).copy_(other)
+                self._values[weight] = processes.local(weight).clone()
+                processes.local(weight).copy_(other)
             else:
                 self._values[weight], weight.data = weight.data, other
 
@@ -79,11 +78,6 @@ class Reference:
         """The log-probability of each answer, as `[answers of a row, rows]`."""
         self._collect()
         return torch.tensor([self._known[row.key] for row in rows]).T
-
-    def inputs(self, rows: list[Row]) -> dict[str, Tensor]:
-        """The two fields in which TRL's DPO loss takes a precomputed reference."""
-        chosen, rejected = self.sums(rows)
-        return {"ref_chosen_logps": chosen, "ref_rejected_logps": rejected}
 
     def save(self, folder: Path) -> None:
         (folder / _FILE).write_text(json.dumps(self._known))
@@ -114,8 +108,3 @@ class Reference:
         # LD-DPO weighs down what one answer has beyond the length of the other.
         beyond = mask.cumsum(1) > mask.sum(1).view(2, -1).amin(0).repeat(2)[:, None]
         return (log_probs * ~beyond).sum(1) + self._ld_alpha * (log_probs * beyond).sum(1)
-
-
-def _local(weight: Tensor) -> Tensor:
-    """This process's part of a weight."""
-    return (weight.to_local() if isinstance(weight, DTensor) else weight).detach()

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from datasets import Dataset
 
-from fa2_recipes import console, meter, processes
+from fa2_recipes import meter, processes
 from fa2_recipes.batching.sequences import Row
 from fa2_recipes.batching.steps import Steps, longest
 from fa2_recipes.config.model import require
-from fa2_recipes.errors import GuardError, InputError
+from fa2_recipes.errors import GuardError
 from fa2_recipes.generation.engine import Engine
 from fa2_recipes.generation.requests import Sampling
 from fa2_recipes.generation.text import Answer, generate, positions
@@ -91,17 +91,6 @@ class RolloutLoop(TrlLoop):
         shares = processes.together(lambda: self._own_groups(prompts))
         return [shares[at % len(shares)][at // len(shares)] for at in range(len(prompts))]
 
-    @contextmanager
-    def losing_no_step(self) -> Iterator[None]:
-        """Saves a checkpoint if a reward fails inside. Every process must meet the same error."""
-        try:
-            yield
-        except InputError:
-            if self.state.global_step and self.staged_checkpoint:
-                self.save_checkpoint()
-                console.say("run", f"saved step {self.state.global_step:,}, from which the same command goes on")
-            raise
-
     def _own_groups(self, prompts: list[Row]) -> list[list[Rollout]]:
         """Those of every Nth prompt. With sharded weights, all N processes generate for all prompts together."""
         is_training, sharded = self.model.training, self.strategy.shards_weights
@@ -139,7 +128,7 @@ class RolloutLoop(TrlLoop):
         args, limit = self.args, self.objective.answer_tokens
         sampling = Sampling((), args.temperature, args.top_k, args.top_p, args.min_p, args.repetition_penalty)
         try:
-            with _followed(len(prompts), self.strategy.shards_weights) as progress:
+            with followed("sampling", len(prompts), self.strategy.shards_weights) as progress:
                 answers = generate(
                     self.engine, self.processing_class, prompts, limit, sampling, seeds=seeds, progress=progress
                 )
@@ -150,8 +139,8 @@ class RolloutLoop(TrlLoop):
 
 
 @contextmanager
-def _followed(answers: int, sharded: bool) -> Iterator[Callable[[float], None]]:
-    """Yields the `progress` of a generation. It shows how far the sampling is, and ends it at a signal."""
+def followed(label: str, answers: int, sharded: bool) -> Iterator[Callable[[float], None]]:
+    """Yields the `progress` of a generation. It shows how far that is, and ends it at a signal."""
     signalled = watch.CURRENT.get().signalled
 
     def progress(left: float) -> None:
@@ -160,5 +149,5 @@ def _followed(answers: int, sharded: bool) -> Iterator[Callable[[float], None]]:
         if number := max(processes.gather(signalled())) if sharded else signalled():
             raise watch.Signalled(number)
 
-    with meter.showing("sampling", answers) as show:
+    with meter.showing(label, answers) as show:
         yield progress

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
 from fa2_recipes import console, hardware, internals
+from fa2_recipes.architecture import overridden
 from fa2_recipes.errors import InputError
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -129,17 +130,10 @@ def frozen_weights(model: nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, 
         yield name, weight, torch.float32 if stays else dtype
 
 
-@contextmanager
-def without_input_copies(model: nn.Module) -> Iterator[None]:
+def without_input_copies(model: nn.Module) -> AbstractContextManager[None]:
     """Keeps PEFT from copying each layer's input to fp32, only for autocast to copy it back.
 
     PEFT's own `disable_input_dtype_casting` fails on a model with trainable token rows, whose layer has no such switch.
     """
-    layers: list[Any] = [layer for layer in model.modules() if getattr(layer, "cast_input_dtype_enabled", False)]
-    for layer in layers:
-        layer.cast_input_dtype_enabled = False
-    try:
-        yield
-    finally:
-        for layer in layers:
-            layer.cast_input_dtype_enabled = True
+    switch = "cast_input_dtype_enabled"
+    return overridden(*((layer, switch, False) for layer in model.modules() if getattr(layer, switch, False)))

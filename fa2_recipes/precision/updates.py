@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from fa2_recipes import processes
 
@@ -21,10 +20,10 @@ class Trained:
     optimizer: Any
 
     def value(self) -> torch.Tensor:
-        return _local(self.weight)
+        return processes.local(self.weight)
 
     def gradient(self) -> torch.Tensor | None:
-        return None if self.weight.grad is None else _local(self.weight.grad)
+        return None if self.weight.grad is None else processes.local(self.weight.grad)
 
     def gradient_dtype(self) -> torch.dtype | None:
         return None if self.weight.grad is None else self.weight.grad.dtype
@@ -94,10 +93,6 @@ class Sample:
 
     def _values(self) -> torch.Tensor:
         return torch.cat([_spread(tensor.value()) for tensor in self._trained])
-
-
-def _local(tensor: torch.Tensor) -> torch.Tensor:
-    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def _spread(tensor: torch.Tensor) -> torch.Tensor:

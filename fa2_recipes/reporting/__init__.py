@@ -5,9 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fa2_recipes import console, records
-from fa2_recipes.reporting import card, history, page, scores
-
-__all__: list[str] = []
+from fa2_recipes.reporting import history, page, scores
 
 
 def write_report(folder: Path) -> None:
@@ -39,8 +37,3 @@ def add_scores(folder: Path, result: dict[str, Any], record: dict[str, Any], mod
         console.warn(f"The scores are not added to the report, as {folder} cannot be written: {error.strerror}")
     else:
         console.say("report", str(folder / page.NAME))
-
-
-def write_model_card(folder: Path) -> None:
-    """Writes README.md from run.json and metrics.jsonl, however the run ended. The user's edits stay."""
-    card.write(folder)

@@ -180,7 +180,7 @@ def _last_part(value: object) -> object:
 
 def _loading(folder: Path, is_adapter: bool, head: Head) -> dict[str, object]:
     """What the Python example must do for the model in `folder`."""
-    config = history.read_optional(folder / ("adapter_config.json" if is_adapter else "config.json"))
+    config = records.read_optional(folder / ("adapter_config.json" if is_adapter else "config.json"))
     # The adapter of a multimodal model excludes the towers by a pattern.
     is_multimodal = isinstance(config.get("exclude_modules"), str) if is_adapter else "text_config" in config
     writer = "AutoModelForImageTextToText" if is_multimodal else "AutoModelForCausalLM"

@@ -102,14 +102,14 @@ def _collapse(run: History) -> Iterator[Finding]:
         rewards, log_probs = run.series("rewards/chosen"), run.series("logps/chosen")
     if not (beta and rewards and log_probs):
         return
-    anchor = "--desirable_weight" if run.objective.rows == "kto" else None
+    anchor = "raise --desirable_weight" if run.objective.rows == "kto" else "give --loss_type sigmoid sft"
     now, fall = _recent(log_probs), -_recent(rewards) / beta
     if fall > max(_COLLAPSE * abs(now + fall), _COLLAPSE_NATS):
         yield Finding(
             "The chosen answers are becoming unlikely",
             f"Their log-probability fell from {now + fall:.4g} under the reference to {now:.4g}. The margin can grow "
             "all the same, while the model drifts to text that is in neither answer. Lower the learning rate, raise "
-            f"--beta, or {f'raise {anchor}' if anchor else 'give --loss_type sigmoid sft'}.",
+            f"--beta, or {anchor}.",
         )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from fa2_recipes.config.trl_fields import SAMPLER_GAP
 from fa2_recipes.reporting import scores
@@ -87,12 +87,7 @@ def edits(run: History) -> Iterator[tuple[str, str]]:
 
 def samples(run: History) -> list[scores.Table]:
     """The best and the worst answer to one prompt, at a few steps."""
-    found = []
-    for line in scores.read_answers(run.folder, FILE):
-        try:
-            found.append(_Group.model_validate(line))
-        except ValidationError:
-            continue
+    found = scores.read_valid(run.folder / FILE, _Group)
     tables = []
     for group in [*found[: -1 : -(-len(found) // (_STEPS - 1)) or 1], *found[-1:]]:
         scored = [(one.reward, one) for one in group.answers if one.reward is not None]

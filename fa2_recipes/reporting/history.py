@@ -1,6 +1,5 @@
 """What a run folder says. A value that is missing, of the wrong kind or not finite reads as absent."""
 
-import json
 import math
 import os
 from collections.abc import Sequence
@@ -98,14 +97,6 @@ class History:
 def finite(value: Any) -> float | None:
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     return float(value) if is_number and abs(value) < 1e100 and not math.isnan(value) else None
-
-
-def read_optional(path: Path) -> dict[str, Any]:
-    """The object in a JSON file that a run can do without. Empty if the file is absent or damaged."""
-    try:
-        return content if isinstance(content := json.loads(path.read_bytes()), dict) else {}
-    except (OSError, ValueError):
-        return {}
 
 
 def read_all(folders: Sequence[Path]) -> list[History]:

@@ -1,20 +1,22 @@
 """The scores of --metric that a run folder holds, as text for the report and for `eval`'s tables."""
 
-import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from fa2_recipes.reporting.history import History, read_optional
+from fa2_recipes import records
+from fa2_recipes.reporting.history import History
 
 SCORES = "held_out_scores.json"
 """The last comparison of the tuned model with its base: the object of `eval --json`, with the tuned `step`."""
 ANSWERS = "held_out_answers.jsonl"
 """A line for each evaluation in training, with its `step`, all `answers` and a few `samples`."""
 
+M = TypeVar("M", bound=BaseModel)
 _CHARACTERS, _ROWS, _STEPS = 300, 20, 8
 
 
@@ -181,7 +183,7 @@ class _Evaluation(BaseModel):
 def comparison(run: History) -> Comparison | None:
     """None if the folder holds none, or one of other weights than the run's."""
     try:
-        found = Comparison.model_validate(read_optional(run.folder / SCORES))
+        found = Comparison.model_validate(records.read_optional(run.folder / SCORES))
     except ValidationError:
         return None
     return found if run.get("status") != "finished" or found.step == run.saved_step else None
@@ -189,12 +191,7 @@ def comparison(run: History) -> Comparison | None:
 
 def samples(run: History) -> list[Table]:
     """How the answers to a few rows changed during training."""
-    found = []
-    for line in read_answers(run.folder):
-        try:
-            found.append(_Evaluation.model_validate(line))
-        except ValidationError:
-            continue
+    found = read_valid(run.folder / ANSWERS, _Evaluation)
     shown = [*found[: -1 : -(-len(found) // _STEPS) or 1], *found[-1:]]
     return [
         Table(
@@ -207,17 +204,13 @@ def samples(run: History) -> list[Table]:
     ]
 
 
-def read_answers(folder: Path, name: str = ANSWERS) -> list[dict[str, Any]]:
-    """The whole lines of a file with one for each step. A killed run may have left half of its last one."""
-    lines = []
-    for text in (folder / name).read_bytes().splitlines() if (folder / name).is_file() else ():
-        try:
-            line = json.loads(text)
-        except ValueError:
-            continue
-        if isinstance(line, dict) and isinstance(line.get("step"), int):
-            lines.append(line)
-    return lines
+def read_valid(path: Path, kind: type[M]) -> list[M]:
+    """The steps in a file of answers that fit the pydantic model `kind`. A damaged one must not break the report."""
+    found = []
+    for line in records.read_steps(path):
+        with suppress(ValidationError):
+            found.append(kind.model_validate(line))
+    return found
 
 
 def excerpt(text: str, most: int = _CHARACTERS) -> str:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fa2_recipes import hub, processes
+from fa2_recipes import hub, processes, records
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.model import require
 from fa2_recipes.data import Prepared, Question
@@ -15,14 +15,13 @@ from fa2_recipes.evaluation.grading import Grader
 from fa2_recipes.reporting import groups, scores
 from fa2_recipes.runs.best import BestStep
 from fa2_recipes.runs.scoring import Scoring
-from fa2_recipes.runs.signals import Signals
 
 
 class Evaluations:
     """It is made before the model is loaded, so that a metric that cannot be used is refused early."""
 
-    def __init__(self, config: TrainConfig, rows: Prepared, folder: Path, signals: Signals) -> None:
-        self._config, self._rows, self._folder, self._signals = config, rows, folder, signals
+    def __init__(self, config: TrainConfig, rows: Prepared, folder: Path) -> None:
+        self._config, self._rows, self._folder = config, rows, folder
         chosen = metrics.load(config.metric, config.recipe_objective, config.trust_remote_code)
         self.names = [metric.name for metric in chosen]
         self.readers = [metric.reads for metric in chosen]
@@ -56,7 +55,7 @@ class Evaluations:
             cause = "--metric scores generated answers, and this model writes none."
             require(trainer.objective.head.writes_text, cause, "Leave it out.")
             limit = limits.choose(self._config.max_new_tokens, self._grader.questions, trainer.objective.answer_tokens)
-            self._scoring = Scoring(self._config, self._grader, self._folder, self._signals, limit)
+            self._scoring = Scoring(self._config, self._grader, self._folder, limit)
 
     def begin(self, step: int | None) -> None:
         """For the first process, once the folder is this run's. `step` is the one that it goes on from."""
@@ -68,7 +67,7 @@ class Evaluations:
                 rows = rows.add_column(held_out.KEY, self._rows.keys(rows), new_fingerprint=held_out.KEY)
             kept.write(self._folder, rows, [kept.trimmed(one, self._is_read) for one in self._questions])
         if self._scoring:
-            self._scoring.begin(step)
+            records.rewind(self._folder / scores.ANSWERS, step)
 
     def _is_read(self, column: str) -> bool:
         return any(reads(column) for reads in self.readers)

@@ -77,7 +77,7 @@ class RunFolder:
             self._clear(self.earlier)
         records.write_run(self.path, record)
         self._metrics_before = (self.path / records.METRICS).read_text() if records.read_metrics(self.path) else ""
-        records.rewind_metrics(self.path, -1 if step is None else step)
+        records.rewind(self.path / records.METRICS, step)
 
     def undo(self, record: dict[str, Any]) -> bool:
         """For a run that ends before it has taken a step: puts back the run that it was to replace or to extend."""

@@ -58,7 +58,7 @@ class Reporter(TrainerCallback):
             return
         if processes.rank() == 0:
             with storage.writing(self._folder):
-                records.append_metrics(self._folder, entry)
+                records.append_step(self._folder / records.METRICS, entry)
 
     def on_evaluate(self, *_: Any, **__: Any) -> None:
         self._restart_clock()

@@ -29,6 +29,7 @@ from fa2_recipes.execution import preflight
 from fa2_recipes.export import upload
 from fa2_recipes.models import portable, stored_forms
 from fa2_recipes.precision.audit import Audit, check_weights
+from fa2_recipes.reporting import card
 from fa2_recipes.rollouts import worker
 from fa2_recipes.runs import comparison, launch, recognition, settings, storage, summary
 from fa2_recipes.runs.evaluations import Evaluations
@@ -57,7 +58,7 @@ class Run:
         self._folder = RunFolder(self.output_dir, config, rows)
         self._audit = Audit()
         self._signals, self._holding_signals = Signals(), ExitStack()
-        self._evaluations = Evaluations(config, rows, self.output_dir, self._signals)
+        self._evaluations = Evaluations(config, rows, self.output_dir)
         self._has_begun = False
         self._tokenizer_sources = [(config.adapter, None), (base, hub.base_revision(config))]
         adapter = config.adapter and hub.find_file(config.adapter, "adapter_model.safetensors")
@@ -276,9 +277,7 @@ class Run:
         self._record["files"] = sorted({*self._record["files"], *(path.name for path in written)})
         self._write_record()
         for path in written:
-            if path.is_file():
-                records.make_readable(path)
-            records.flush(path)
+            records.seal(path)
             if (self.output_dir / path.name).is_dir():
                 shutil.rmtree(self.output_dir / path.name)
             path.replace(self.output_dir / path.name)
@@ -306,7 +305,7 @@ class Run:
 
     def _write_pages(self) -> None:
         reporting.write_report(self.output_dir)
-        reporting.write_model_card(self.output_dir)
+        card.write(self.output_dir)
 
 
 def _recipe_checksum(config: TrainConfig) -> str | None:

@@ -1,7 +1,6 @@
 """Tells what a GRPO run samples: its plan, a group of answers from each step, and whether these can teach."""
 
 import itertools
-import json
 import math
 from pathlib import Path
 from statistics import pstdev
@@ -33,16 +32,15 @@ class Sampled(TrainerCallback):
         weights = zip(trainer.rewards.names, trainer.reward_weights.tolist(), strict=True)
         console.say("rewards", ", ".join(f"{name} (weight {weight:g})" for name, weight in weights))
         if processes.rank() == 0:
-            kept = (one for one in scores.read_answers(self._folder, groups.FILE) if one["step"] <= state.global_step)
             with storage.writing(self._folder):
-                records.write_whole(self._folder / groups.FILE, "".join(json.dumps(one) + "\n" for one in kept))
+                records.rewind(self._folder / groups.FILE, state.global_step)
 
     def on_log(self, args: TrainingArguments, state: TrainerState, *_: Any, logs: dict[str, Any], **__: Any) -> None:
         if "loss" not in logs or processes.rank():
             return
         group = {"step": state.global_step} | self._most_varied(self._trainer.outcome.rows)
-        with storage.writing(self._folder), (self._folder / groups.FILE).open("a") as file:
-            file.write(json.dumps(group) + "\n")
+        with storage.writing(self._folder):
+            records.append_step(self._folder / groups.FILE, group)
         if self._trainer.prints_samples:
             _show(group, args.num_completions_to_print)
         if state.global_step >= min(groups.WINDOW, state.max_steps):

@@ -2,52 +2,37 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fa2_recipes import console, meter, processes, records
+from fa2_recipes import processes, records
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.errors import GuardError, InputError
 from fa2_recipes.evaluation.grading import Grader
 from fa2_recipes.generation.engine import Engine
 from fa2_recipes.generation.text import Answer, generate
 from fa2_recipes.inference.variants import BASE, START, TUNED
+from fa2_recipes.objectives.rollouts import followed
 from fa2_recipes.reporting import scores
+from fa2_recipes.rollouts.watch import Signalled
 from fa2_recipes.runs import storage
-from fa2_recipes.runs.signals import Signals
 
 _SAMPLES = 3
 
 
-class _Signalled(Exception):
-    """Leaves `generate` early, so that a signal does not wait for all answers."""
-
-
 class Scoring:
-    """Every process must call each method, but `begin` and `compare`, which are for the first."""
+    """Every process must call each method, except `compare`, which is for the first."""
 
-    def __init__(self, config: TrainConfig, grader: Grader, folder: Path, signals: Signals, limit: int) -> None:
+    def __init__(self, config: TrainConfig, grader: Grader, folder: Path, limit: int) -> None:
         """`limit` is the most tokens in an answer."""
-        self._limit = limit
-        self._config, self._grader, self._folder, self._signals = config, grader, folder, signals
-
-    def begin(self, step: int | None) -> None:
-        """Drops the answers from after `step`, because those steps will be run again."""
-        kept = (line for line in scores.read_answers(self._folder) if step is not None and line["step"] <= step)
-        records.write_whole(self._folder / scores.ANSWERS, "".join(json.dumps(line) + "\n" for line in kept))
+        self._config, self._grader, self._folder, self._limit = config, grader, folder, limit
 
     def measure(self, trainer: Any) -> dict[str, float]:
         """Each metric's score for the weights as they are now. A failure loses no step."""
-        try:
+        with trainer.losing_no_step(InputError, GuardError):
             return self._measure(trainer)
-        except (InputError, GuardError):
-            if trainer.state.global_step:
-                trainer.save_checkpoint()
-                console.say("run", f"saved step {trainer.state.global_step:,}, from which the same command goes on")
-            raise
 
     def _measure(self, trainer: Any) -> dict[str, float]:
         shares = processes.together(lambda: self._own_answers(trainer))
@@ -58,7 +43,7 @@ class Scoring:
 
     def compare(self, step: int) -> None:
         """Writes how the answers at `step` differ from those before training, for the report."""
-        by_step = {line["step"]: line["answers"] for line in scores.read_answers(self._folder)}
+        by_step = {line["step"]: line["answers"] for line in records.read_steps(self._folder / scores.ANSWERS)}
         if step not in by_step:
             return
         steps = {START if self._config.adapter else BASE: 0, TUNED: step}
@@ -75,33 +60,24 @@ class Scoring:
         """The answers to every Nth prompt. With sharded weights, all N processes work on all prompts together."""
         own, sharded = slice(processes.rank(), None, processes.count()), trainer.strategy.shards_weights
         prompts = self._grader.prompts if sharded else self._grader.prompts[own]
+        rounding = trainer.forward.adding_before_rounding()
         try:
-            with meter.showing("held out", len(prompts)) as show:
-                answers = self._written(trainer, prompts, show, sharded)
-        except _Signalled:
+            with followed("held out", len(prompts), sharded) as progress, torch.no_grad(), rounding:
+                # A new engine, so that the graphs of its large batches are freed for the next training step.
+                engine = Engine(trainer.forward)
+                answers = generate(engine, trainer.processing_class, prompts, self._limit, progress=progress)
+        except Signalled:
             return []
         except torch.OutOfMemoryError as error:
             cause = f"Generating the answers for --metric ran out of memory after step {trainer.state.global_step}."
             raise GuardError(cause, "Free the GPU, or raise --max_memory.") from error
         return answers[own] if sharded else answers
 
-    def _written(
-        self, trainer: Any, prompts: Sequence[list[int]], show: Callable[[float], None], sharded: bool
-    ) -> list[Answer]:
-        def progress(left: float) -> None:
-            show(left)
-            if self._signals.anywhere() if sharded else self._signals.number:
-                raise _Signalled
-
-        # A new engine, so that the graphs of its large batches are freed for the next training step.
-        with torch.no_grad(), trainer.forward.adding_before_rounding():
-            return generate(Engine(trainer.forward), trainer.processing_class, prompts, self._limit, progress=progress)
-
     def _graded(self, answers: list[Answer], step: int) -> dict[str, float]:
         graded = self._grader.grade(answers)
         spread = range(0, len(graded), -(-len(graded) // _SAMPLES))
         samples = [self._grader.row(at) | {"reply": graded[at]["reply"]} for at in spread]
-        with storage.writing(self._folder), (self._folder / scores.ANSWERS).open("a") as file:
-            file.write(json.dumps({"step": step, "answers": graded, "samples": samples}) + "\n")
+        with storage.writing(self._folder):
+            records.append_step(self._folder / scores.ANSWERS, {"step": step, "answers": graded, "samples": samples})
         figures = self._grader.figures(graded)
         return {metric.name: figures.get(metric.name, {}).get("value", math.nan) for metric in self._grader.metrics}

@@ -71,8 +71,7 @@ def staged_checkpoint(folder: Path, step: int, keep: int | None, spared: int | N
 
 
 def _sealed(path: Path) -> str:
-    records.make_readable(path)
-    records.flush(path)
+    records.seal(path)
     return records.checksum(path)
 
 

@@ -1,7 +1,7 @@
 """Saves and restores a trainer's state at the moments and in the places that a run chooses."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import Trainer
 from typing_extensions import override
 
-from fa2_recipes import processes
+from fa2_recipes import console, processes
 from fa2_recipes.errors import GuardError
 from fa2_recipes.models.adapter_names import fit_weights
 from fa2_recipes.parallel.files import read_weights as read_weights
@@ -36,6 +36,17 @@ class Checkpoints(StepLoop):
         """Writes a checkpoint now, between two steps. Every process must call it."""
         self._save_checkpoint(self.model_wrapped, None)
         self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+
+    @contextmanager
+    def losing_no_step(self, *errors: type[Exception]) -> Iterator[None]:
+        """Saves a checkpoint if one of `errors` is raised inside. Every process must meet the same error."""
+        try:
+            yield
+        except errors:
+            if self.state.global_step and self.staged_checkpoint:
+                self.save_checkpoint()
+                console.say("run", f"saved step {self.state.global_step:,}, from which the same command goes on")
+            raise
 
     def load_weights(self, checkpoint: Path) -> None:
         """Takes the trainable weights from a checkpoint, and nothing else. Every process must call it."""

@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from peft import PeftModel
 from safetensors import safe_open
@@ -16,6 +15,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils import logging as transformers_logging
 
 from fa2_recipes import processes
+from fa2_recipes.architecture import overridden
 from fa2_recipes.models import adapter_weights
 from fa2_recipes.parallel import files
 from fa2_recipes.parallel.strategy import Strategy
@@ -41,7 +41,9 @@ def save_whole(model: PreTrainedModel, strategy: Strategy, folder: Path) -> None
     tensors = {name: weights.get(name, value) for name, value in model.state_dict().items() if name not in aliases}
     pieces = files.pieces(tensors) if strategy.shards_state else [list(tensors)]
     paths = [folder / f"model-{index + 1:05}-of-{len(pieces):05}.safetensors" for index in range(len(pieces))]
-    with _without_sampling_settings(model), _without_progress_bars():
+    # `save_pretrained` refuses the stray sampling settings that many published models have.
+    plain = [(model, "generation_config", GenerationConfig())] if model.can_generate() else []
+    with overridden(*plain), _without_progress_bars():
         for index, names in enumerate(pieces):
             state = _with_tied_names(model, strategy.collect({name: tensors[name] for name in names}))
             if processes.rank() == 0 and len(pieces) == 1:
@@ -71,19 +73,6 @@ def _write_index(folder: Path, paths: list[Path]) -> None:
     places = {key: path.name for path in paths for key in safe_open(path, "pt").keys()}  # noqa: SIM118
     index = {"metadata": {"total_size": sum(path.stat().st_size for path in paths)}, "weight_map": places}
     (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
-
-
-@contextmanager
-def _without_sampling_settings(model: Any) -> Iterator[None]:
-    """`save_pretrained` refuses the stray sampling settings that many published models have."""
-    if not model.can_generate():
-        yield
-        return
-    generation, model.generation_config = model.generation_config, GenerationConfig()
-    try:
-        yield
-    finally:
-        model.generation_config = generation
 
 
 @contextmanager

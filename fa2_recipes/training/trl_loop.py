@@ -1,8 +1,7 @@
 """Puts a TRL trainer on our step loop. Its losses and metrics stay TRL's own."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict
 from types import SimpleNamespace
 from typing import Any
 
@@ -94,20 +93,13 @@ class TrlLoop(Checkpoints):
 
     def trl_loss(self, scores: Scores, inputs: dict[str, Tensor]) -> tuple[Tensor, dict[str, float]]:
         """TRL's loss and metrics for this process's rows alone. The forward pass has run, and gave `scores`."""
-        with self._alone(next(iter(scores.values())).device) as metrics:
+        # TRL gathers its metrics, which needs equally many rows on each process. The loop combines them instead.
+        alone = _OneProcess(self.accelerator, next(iter(scores.values())).device)
+        metrics: dict[str, list[float]] = defaultdict(list)
+        logged = dict.fromkeys(("train", "eval"), metrics)
+        with architecture.overridden((self, "accelerator", alone), (self, "_metrics", logged)):
             loss = self.compute_loss(lambda **_: SimpleNamespace(**scores), inputs)
         return loss, {name: values[-1] for name, values in metrics.items() if name != "num_tokens"}
-
-    @contextmanager
-    def _alone(self, device: torch.device) -> Iterator[dict[str, list[float]]]:
-        # TRL gathers its metrics, which needs equally many rows on each process. The loop combines them instead.
-        mode = "train" if self.model.training else "eval"
-        accelerator, logged = self.accelerator, self._metrics[mode]
-        self.accelerator, self._metrics[mode] = _OneProcess(accelerator, device), type(logged)(list)
-        try:
-            yield self._metrics[mode]
-        finally:
-            self.accelerator, self._metrics[mode] = accelerator, logged
 
     def collated(self, rows: list[Row]) -> dict[str, Tensor]:
         """The `input_ids`, `attention_mask` and `labels` that a recipe's own `data_collator` makes of `rows`."""

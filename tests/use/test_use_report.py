@@ -101,7 +101,7 @@ def test_hostile_text_stays_text_in_the_page_the_card_and_the_terminal(run_of, c
     run.mkdir()
     records.write_run(run, record)
     said = command(report, run=run).err
-    reporting.write_model_card(run)
+    card.write(run)
     header, markdown = (run / "README.md").read_text().split("---\n", 2)[1:]
     assert "base_model" not in yaml.safe_load(header)
     rendered = Parsed(MarkdownIt().enable("table").render(markdown))
@@ -121,7 +121,7 @@ def test_a_run_that_ended_early_gets_a_report_and_a_card(run_of, tmp_path, statu
     records.write_run(tmp_path, record)
     (tmp_path / "metrics.jsonl").write_text(metrics)
     reporting.write_report(tmp_path)
-    reporting.write_model_card(tmp_path)
+    card.write(tmp_path)
     for text in ((tmp_path / name).read_text() for name in ("report.html", "README.md")):
         assert ("after step 1" if metrics else "before its first step") in text
         assert ("the loss is nan" in text) == (status == "failed") and "from_pretrained" not in text
@@ -193,7 +193,7 @@ def test_the_card_shows_no_folders_and_neither_shows_a_secret(run_of):
 @pytest.mark.parametrize(("task", "flags"), [("sft", {}), ("reward", {}), ("sft", {"method": "full"})], ids=str)
 def test_the_cards_code_loads_the_model(run_of, model_of, tmp_path, monkeypatch, task, flags):
     run = shutil.copytree(run_of(task, **flags), tmp_path / "run")
-    reporting.write_model_card(run)
+    card.write(run)
     code = re.search(r"```python\n(.*)```", (run / "README.md").read_text(), re.DOTALL)[1]
     (tmp_path / "load.py").write_text(code.replace('"BASE"', json.dumps(model_of("llama"))))
     monkeypatch.chdir(run)

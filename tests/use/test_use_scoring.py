@@ -203,7 +203,9 @@ def test_two_processes_give_the_answers_and_the_best_weights_of_one(flags_for, t
         run = tiny.Finished(tmp_path / (strategy + method))
         assert "error" not in seen_by(1, run.folder)
         assert (run.record["results"]["best"]["step"], run.record["results"]["steps"]) == (2, 4)
-        assert scores.read_answers(run.folder) == scores.read_answers(alone[method].folder)
+        assert records.read_steps(run.folder / scores.ANSWERS) == records.read_steps(
+            alone[method].folder / scores.ANSWERS
+        )
         assert tiny.distance(run.weights, alone[method].weights) < 1e-3
 
 
