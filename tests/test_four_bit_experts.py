@@ -10,6 +10,7 @@ import pytest
 import tiny
 import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+from datasets import Dataset
 from jobs import launch, needs_deepspeed, seen_by
 from peft import PeftModel
 from test_stored_forms import MXFP4, quantize
@@ -20,6 +21,7 @@ from fa2_recipes import eval as evaluation
 from fa2_recipes.config.recipes import SFT
 from fa2_recipes.errors import GuardError, InputError
 from fa2_recipes.execution import footprint, route
+from fa2_recipes.execution.workload import Workload
 from fa2_recipes.models import experts, loading
 
 FAMILIES = ["qwen3_moe", "gpt_oss", "gemma4_moe", "qwen3_5_moe"]
@@ -165,9 +167,12 @@ def test_the_plan_counts_the_bytes_that_are_held(config_of, model_of, family):
     states = [weight.quant_state for weight in model.parameters() if hasattr(weight, "quant_state")]
     held = sum(weight.nbytes for weight in model.parameters()) + sum(state.absmax.nbytes for state in states)
 
+    rows = Dataset.from_list([{"input_ids": [5, 6], "labels": [-100, 6], "length": 2}])
+    workload = Workload([rows], objective, batch_size=1, processes=1, packed=True)
     for one in (model, loading.trainable_skeleton(config)):
         way = route.choose(one, route.ForwardSettings.of(config, objective))
-        assert footprint.measure(one, config, objective, way, torch.bfloat16, 1, 1).weights == pytest.approx(held, 1e-3)
+        planned = footprint.measure(one, config, objective, way, torch.bfloat16, workload, 1)
+        assert planned.weights == pytest.approx(held, 1e-3)
 
 
 @pytest.mark.slow

@@ -98,7 +98,8 @@ def assert_equals_trl(ours):
         # A group that ties is not computed, so it is not in this mean.
         del metrics["entropy"]
     whole = ours.forward.plan
-    for capacity, least in ((whole.capacity, 1), (60, 3), (1, PROMPTS * GROUP)):
+    computed = sum(bool(row.weight) for row in ours.outcome.rows)
+    for capacity, least in ((whole.capacity, 1), (60, 3 if computed == PROMPTS * GROUP else 2), (1, computed)):
         ours.forward.use(dataclasses.replace(whole, capacity=capacity))
         found = tiny.step_of(ours, PROMPTS)
         assert len(ours.forward.step(ours.outcome.rows).batches) >= least

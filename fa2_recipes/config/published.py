@@ -6,7 +6,7 @@ from typing import Any
 
 from fa2_recipes.config import fields, trl_fields
 from fa2_recipes.config.model import require
-from fa2_recipes.config.porting import Given, Report, add_word
+from fa2_recipes.config.porting import Flags, Given, Report, add_word
 
 # What says more about the file's model or data, and so does not fit another.
 _BELONGS_TO = {
@@ -49,7 +49,7 @@ def adopt(file: Given, command: Given, report: Report) -> None:
 def _replaced(file: Given, command: Given) -> list[str]:
     """Those of model and data that the file names, and for which the command names another."""
     mixes = file.trl.keys() & {"dataset_mixer", "dataset_mixture", "datasets"}
-    named = file.flags | ({"data": []} if mixes else {})
+    named: Flags = file.flags | ({"data": []} if mixes else {})
     return [name for name in _BELONGS_TO if name in named and command.flags.get(name, named[name]) != named[name]]
 
 
@@ -109,7 +109,7 @@ def _sources(given: Given, report: Report) -> None:
             require(isinstance(held, float) and held < 1, cause, _NAME_THE_DATA)
             given.flags.setdefault("eval_fraction", [str(held)])
     splits = _listed(given.trl.pop("dataset_splits", ""))
-    values = {
+    values: dict[str, list[Any]] = {
         "dataset_config": [*_listed(given.trl.pop("dataset_configs", "")), *(part.get("config") for part in parts)],
         "dataset_split": [*(split for split in splits if "test" not in split), *(part.get("split") for part in parts)],
         "eval_split": [split for split in splits if "test" in split],

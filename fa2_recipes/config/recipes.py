@@ -143,7 +143,7 @@ GRPO = Objective(
     answer_tokens=256,
 )
 REWARD = Objective("reward", rows="dpo", head=SCORE, title="Reward modelling", scorer="Rewards")
-OBJECTIVES = {one.name: one for one in (SFT, DPO, KTO, GRPO, REWARD, ORPO, SIMPO)}
+OBJECTIVES: dict[str, Objective] = {one.name: one for one in (SFT, DPO, KTO, GRPO, REWARD, ORPO, SIMPO)}
 
 Name = Literal["sft", "dpo", "kto", "grpo", "reward"]
 """The objectives that have a recipe, which is the command of the same name."""

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from fa2_recipes import data, dpo, grpo, reward
+from fa2_recipes import data, dpo, grpo, migration, reward
 from fa2_recipes.runs import comparison
 
 PAIR = {"prompt": "the cat", "chosen": "red", "rejected": "a dog"}
@@ -18,6 +18,7 @@ def changes(model_of):
         for config in configs:
             rows = data.prepare(config, task)
             record = {"task": recipe.__name__.rpartition(".")[2], "config": dataclasses.asdict(config)}
+            record["format_version"] = migration.FORMAT_VERSION
             records.append(
                 record | {"data": rows.summary | {"fingerprint": rows.fingerprint}, "adapter_checksum": None}
             )
