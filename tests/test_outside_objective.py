@@ -14,7 +14,7 @@ import tiny
 import torch
 from transformers import AutoModelForCausalLM
 
-from fa2_recipes import chat, cli, data, merge, sft
+from fa2_recipes import chat, cli, data, dpo, grpo, merge, records, sft
 from fa2_recipes import eval as evaluate
 from fa2_recipes.config import objective, recipes
 from fa2_recipes.data.shapes import SHAPES
@@ -104,3 +104,35 @@ def test_an_objective_on_pairs_opens_with_its_head(head, flags_for, rows_of, tmp
     assert result["task"] == "rank" and "margin" in result["models"]["tuned"]
     assert ("log_prob_chosen" in result["models"]["tuned"]) != is_score
     assert ("ForSequenceClassification" in (run.folder / "README.md").read_text()) == is_score
+
+
+def test_a_changed_copy_of_grpos_description_still_samples_as_the_flags_say(flags_for, rows_of, tmp_path):
+    own = 'dataclasses.replace(fast.GRPOTrainer.objective, name="mine", title="My own GRPO")'
+    source = Path(grpo.__file__).read_text().replace('objective="grpo"', f"objective={own}")
+    mine = recipe_in(tmp_path / "mine.py", f"import dataclasses\nfrom fa2_recipes import fast\n{source}")
+    flags = flags_for(sft, method="lora", max_steps=1, eval_fraction=0, reward="contains", max_completion_length=3)
+    with pytest.raises(InputError, match="whole groups of --num_generations 8"):
+        tiny.run(mine, **flags)
+    run = tiny.run(mine, **flags, num_generations=2)
+
+    (group,) = records.read_steps(run.folder / "sampled_answers.jsonl")
+    assert len(group["answers"]) == 2 and run.series("completions/max_length") == [3]
+    assert "My own GRPO (LoRA" in (run.folder / "report.html").read_text()
+
+
+def test_a_trainer_that_names_its_own_objective_works_in_an_earlier_copy_of_dpo(flags_for, tmp_path, capsys):
+    trainer = f"""
+from fa2_recipes.config.objective import Objective
+from fa2_recipes.objectives.pairs import PairTrainer
+
+class RankTrainer(PairTrainer):
+    objective = Objective("rank", rows="dpo")
+
+    def share_of_loss(self, model, step, batch):{HINGE.format('scores["log_probs"].sum(1)')}
+"""
+    source = (Path(__file__).parent / "released_recipes/my_dpo.py").read_text()
+    source = source.replace("= DPOTrainer(", "= RankTrainer(").replace('Run(config, "dpo"', 'Run(config, "rank"')
+    run = tiny.run(recipe_in(tmp_path / "rank.py", trainer + source), **flags_for(dpo, method="lora", max_steps=1))
+
+    assert run.record["objective"] == {"title": "rank", "rows": "dpo", "head": "tokens"}
+    assert json.loads(printed_by(evaluate, capsys, run=run.folder, answers=0, json=True))["task"] == "rank"
