@@ -31,7 +31,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from torch.nn.functional import softplus
 
 from benchmarks import stored
-from fa2_recipes import cli, console, data, hardware, precision
+from fa2_recipes import cli, data, precision
 from fa2_recipes.batching.steps import row_of
 from fa2_recipes.config import DataConfig
 from fa2_recipes.data.tokens import IGNORED
@@ -39,6 +39,8 @@ from fa2_recipes.evaluation import intervals
 from fa2_recipes.evaluation.figures.scorer import totals
 from fa2_recipes.execution.forward import Forward
 from fa2_recipes.execution.route import ForwardSettings
+from fa2_recipes.system import hardware
+from fa2_recipes.terminal import console
 
 BETA, MAX_LENGTH, HELD_OUT = 0.1, 512, 0.2
 ARMS = ("fp32", "bf16")

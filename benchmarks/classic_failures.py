@@ -33,8 +33,11 @@ from transformers import (
 )
 
 from benchmarks import stored
-from fa2_recipes import cli, console, dpo, hardware, records, sft
+from fa2_recipes import cli, dpo, sft
 from fa2_recipes.errors import RecipeError, first_line
+from fa2_recipes.stored import records
+from fa2_recipes.system import hardware
+from fa2_recipes.terminal import console
 
 STEPS, BATCH = 10, 4
 # Under this share of changed values, most of the training was lost.

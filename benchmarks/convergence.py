@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import stored
-from fa2_recipes import records
+from fa2_recipes.stored import records
 
 PATHS = {"default": ["--precision", "bf16"], "stock": ["--precision", "fp32", "--fast", "false", "--attention", "sdpa"]}
 

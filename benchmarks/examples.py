@@ -16,7 +16,8 @@ from contextlib import chdir, redirect_stdout
 from pathlib import Path
 
 from benchmarks import stored
-from fa2_recipes import cli, records
+from fa2_recipes import cli
+from fa2_recipes.stored import records
 
 MODEL = "--model HuggingFaceTB/SmolLM2-135M-Instruct --method lora"
 PAIRS = (

@@ -16,8 +16,10 @@ from unittest import mock
 import torch
 
 from benchmarks import stored
-from fa2_recipes import dpo, hardware, records, sft
+from fa2_recipes import dpo, sft
 from fa2_recipes.evaluation import open_run
+from fa2_recipes.stored import records
+from fa2_recipes.system import hardware
 
 VARIANTS = {
     "lora": {"method": "lora"},

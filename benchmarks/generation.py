@@ -22,11 +22,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks import stored
 from benchmarks.speed import shapes
-from fa2_recipes import data, hardware
+from fa2_recipes import data
 from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.evaluation import open_run
-from fa2_recipes.inference.saved import SavedModel
-from fa2_recipes.inference.variants import TUNED, Variants, compute_dtype
+from fa2_recipes.system import hardware
+from fa2_recipes.trained.saved import SavedModel
+from fa2_recipes.trained.variants import TUNED, Variants, compute_dtype
 
 WORDS = ("the", "order", "was", "late", "and", "my", "card", "is", "still", "not", "working", "please", "help")
 

@@ -22,10 +22,12 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 from trl import SFTConfig
 
-from fa2_recipes import cli, console, data, hardware, models, precision, processes, sft
+from fa2_recipes import cli, data, models, precision, sft
 from fa2_recipes.fast import SFTTrainer
 from fa2_recipes.parallel import sharding
 from fa2_recipes.runs import Run
+from fa2_recipes.system import hardware, processes
+from fa2_recipes.terminal import console
 from fa2_recipes.training.loop import Outcome
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"

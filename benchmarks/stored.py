@@ -8,7 +8,8 @@ import subprocess
 from functools import cache
 from pathlib import Path
 
-from fa2_recipes import hardware, records
+from fa2_recipes.stored import records
+from fa2_recipes.system import hardware
 
 
 @cache

@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from fa2_recipes import cli, console
+from fa2_recipes import cli
 from fa2_recipes.config.model import require
 from fa2_recipes.config.opening import ComputeFlags, check_generation
 from fa2_recipes.errors import InputError
+from fa2_recipes.terminal import console
 
 
 @dataclass(kw_only=True)
@@ -38,7 +39,7 @@ class Config(ComputeFlags):
 
 
 def main(config: Config) -> None:
-    from fa2_recipes.inference.saved import SavedModel
+    from fa2_recipes.trained.saved import SavedModel
 
     run = SavedModel(config)
     fix = f"`fa2-recipes eval --run {config.run} --data PAIRS` scores pairs with it."
@@ -46,8 +47,8 @@ def main(config: Config) -> None:
 
     import torch
 
-    from fa2_recipes.inference.conversation import Conversation
-    from fa2_recipes.inference.variants import BASE, TUNED, Variants, compute_dtype
+    from fa2_recipes.evaluation.conversation import Conversation
+    from fa2_recipes.trained.variants import BASE, TUNED, Variants, compute_dtype
 
     variants = Variants(run, compute_dtype(run, config.precision), config.chat_template_kwargs)
     sides = [Conversation(variants, name, config.system) for name in ((BASE, TUNED) if config.compare else (TUNED,))]

@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 
 import tyro
 
-from fa2_recipes import console
-from fa2_recipes.config import fields, hints, porting, published, trl_fields, yaml_file
+from fa2_recipes.config import fields, hints, porting, published_configs, trl_fields, yaml_file
 from fa2_recipes.config.data import NAME_DATA
 from fa2_recipes.config.fields import key_values
 from fa2_recipes.config.porting import Flags, Given
 from fa2_recipes.errors import GuardError, InputError, RecipeError, Stopped
+from fa2_recipes.terminal import console
 
 __all__ = ["parse", "run"]
 
@@ -143,7 +143,7 @@ class _Reader:
         command = self._command(words)
         file = self._file(command.flags.pop("config")) if "config" in command.flags else Given()
         self.borrows_max_length = bool(file.trl) and command.flags.keys() & {"model", "max_length"} == {"model"}
-        published.adopt(file, command, self._report)
+        published_configs.adopt(file, command, self._report)
         self._problems += porting.refusals(Given({}, file.trl | command.trl))
         for given in (file, command):
             with self._report.noting():

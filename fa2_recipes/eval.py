@@ -6,9 +6,10 @@ python -m fa2_recipes.eval --run runs/my-sft --metric exact_match
 import json
 from dataclasses import dataclass
 
-from fa2_recipes import cli, console
+from fa2_recipes import cli
 from fa2_recipes.config.model import require
 from fa2_recipes.config.opening import ComputeFlags, check_generation
+from fa2_recipes.terminal import console
 
 
 @dataclass(kw_only=True)
@@ -46,8 +47,8 @@ class Config(ComputeFlags):
 
 def main(config: Config) -> None:
     from fa2_recipes import reporting
-    from fa2_recipes.evaluation import metrics, tables
-    from fa2_recipes.inference.saved import SavedModel
+    from fa2_recipes.evaluation import metrics, result_tables
+    from fa2_recipes.trained.saved import SavedModel
 
     run = SavedModel(config)
     chosen = metrics.load(config.metric, run.objective, config.trust_remote_code)
@@ -55,7 +56,7 @@ def main(config: Config) -> None:
         console.warn("--answers has no effect: --metric scores an answer to every row")
 
     from fa2_recipes.evaluation import held_out, measure
-    from fa2_recipes.inference.variants import Variants, compute_dtype
+    from fa2_recipes.trained.variants import Variants, compute_dtype
 
     reading = {name: getattr(config, name) for name in ("dataset_split", "columns", "good_if", "encoding")}
     rows = held_out.of_data(run, config.data, **reading) if config.data else held_out.of_run(run, chosen)
@@ -68,7 +69,7 @@ def main(config: Config) -> None:
     if config.json:
         print(json.dumps(result, indent=2))
     else:
-        tables.show(result, run.objective)
+        result_tables.show(result, run.objective)
     if chosen and run.run_folder and run.is_as_finished:
         reporting.add_scores(run.run_folder, result, run.record, rows.file_mode)
     elif result["answers"] and not chosen:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from fa2_recipes import cli, console
+from fa2_recipes import cli
 from fa2_recipes.config.opening import OpenFlags
-from fa2_recipes.config.upload import UploadFlags
+from fa2_recipes.config.upload_flags import UploadFlags
+from fa2_recipes.terminal import console
 
 
 @dataclass(kw_only=True)
@@ -23,7 +24,7 @@ class Config(UploadFlags, OpenFlags):
 def main(config: Config) -> None:
     # Imported here, so that --help answers at once. These need no torch, so that a refusal does too.
     from fa2_recipes.export import destination, upload
-    from fa2_recipes.inference.saved import SavedModel
+    from fa2_recipes.trained.saved import SavedModel
 
     run, target = SavedModel(config), Path(config.output_dir).expanduser()
     with destination.new_folder(config.output_dir) as folder:

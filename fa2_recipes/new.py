@@ -10,9 +10,10 @@ import typing
 from importlib import metadata, resources
 from pathlib import Path
 
-from fa2_recipes import cli, console
+from fa2_recipes import cli
 from fa2_recipes.config import recipes
 from fa2_recipes.errors import InputError
+from fa2_recipes.terminal import console
 
 
 def main(recipe: str, path: Path) -> None:

@@ -7,11 +7,12 @@ import importlib
 from dataclasses import dataclass, fields
 from typing import Literal
 
-from fa2_recipes import cli, console, dpo, grpo, kto
+from fa2_recipes import cli, dpo, grpo, kto
 from fa2_recipes.config import TrainConfig, recipes
 from fa2_recipes.config.model import check_again, require
 from fa2_recipes.config.train import parse_size
 from fa2_recipes.errors import InputError
+from fa2_recipes.terminal import console
 
 _CARDS = ("16GiB", "24GiB", "48GiB", "80GiB")
 
@@ -63,11 +64,12 @@ def main(config: Config) -> None:
 
     import torch
 
-    from fa2_recipes import data, hardware
+    from fa2_recipes import data
     from fa2_recipes.execution import memory, route
     from fa2_recipes.models.loading import trainable_skeleton
     from fa2_recipes.objectives.rollouts import require_room
     from fa2_recipes.precision.policy import DTYPES
+    from fa2_recipes.system import hardware
 
     objective = recipe.recipe_objective.under(recipe)
     rows = data.prepare(recipe, objective.rows)

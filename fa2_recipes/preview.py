@@ -9,10 +9,11 @@ from typing import Any
 
 from rich.text import Text
 
-from fa2_recipes import cli, console
+from fa2_recipes import cli
 from fa2_recipes.config import DataConfig
 from fa2_recipes.config.model import require
 from fa2_recipes.config.objective import Rows
+from fa2_recipes.terminal import console
 
 Spans = list[tuple[str, str]]
 """The decoded parts of a row, each with its kind."""

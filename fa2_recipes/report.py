@@ -6,10 +6,11 @@ python -m fa2_recipes.report --run runs/first runs/second
 from dataclasses import dataclass
 from pathlib import Path
 
-from fa2_recipes import cli, console
+from fa2_recipes import cli
 from fa2_recipes.config import fields
 from fa2_recipes.config.model import require
 from fa2_recipes.errors import InputError
+from fa2_recipes.terminal import console
 
 
 @dataclass(kw_only=True)
@@ -25,8 +26,8 @@ class Config:
 
 
 def main(config: Config) -> None:
-    from fa2_recipes import records
     from fa2_recipes.reporting import findings, history, page, scores
+    from fa2_recipes.stored import records
 
     runs = history.read_all([Path(name).expanduser() for name in config.run])
     own = runs[0].folder / page.NAME

@@ -17,10 +17,11 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback
 
-from fa2_recipes import processes, records
 from fa2_recipes.errors import Stopped
 from fa2_recipes.parallel import files
 from fa2_recipes.runs import Run
+from fa2_recipes.stored import records
+from fa2_recipes.system import processes
 
 
 def torchrun(count, *words):

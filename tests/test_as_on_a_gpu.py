@@ -14,7 +14,7 @@ from fa2_recipes.batching.steps import row_of
 
 pytest.importorskip("triton")
 from fa2_recipes.fused import attending
-from fa2_recipes.ops import cells, nf4
+from fa2_recipes.ops import cell_copy, nf4
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU has these rules itself")
 
@@ -55,7 +55,7 @@ def take_kernels(monkeypatch):
 
     The call returns a counter of the kernels that are taken from then on, by their module's name.
     """
-    taken, writer, dequantizer = Counter(), cells.writer, nf4.dequantizer
+    taken, writer, dequantizer = Counter(), cell_copy.writer, nf4.dequantizer
 
     def count(module, name, kernel):
         monkeypatch.setattr(module, name, lambda *args: taken.update([module.__name__]) or kernel(*args))
@@ -71,9 +71,9 @@ def take_kernels(monkeypatch):
             for name, value in list(vars(module).items()):
                 if getattr(value, "__qualname__", "").startswith("by_device."):
                     count(module, name, inspect.getclosurevars(value).nonlocals["kernel"])
-        for module in (cells, nf4):
+        for module in (cell_copy, nf4):
             count(module, "kernel", module.kernel)
-        monkeypatch.setattr(cells, "writer", write)
+        monkeypatch.setattr(cell_copy, "writer", write)
         monkeypatch.setattr(nf4, "dequantizer", dequantize)
         monkeypatch.setattr(attending, "choose", lambda *_: attending.Kernels(attending.TRITON, own_backward=True))
         torch.use_deterministic_algorithms(True)
@@ -110,7 +110,7 @@ def test_the_kernels_take_the_strides_that_the_blocks_give_them(flags_for, model
 
     assert trainer.forward.route.path == "fused"
     tiny.assert_same_step(step(trainer), wanted)
-    assert taken[cells.__name__] and taken["fa2_recipes.ops.rms_norm"]
+    assert taken[cell_copy.__name__] and taken["fa2_recipes.ops.rms_norm"]
     assert bool(taken[nf4.__name__]) == (method == "qlora")
 
 

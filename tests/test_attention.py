@@ -5,11 +5,12 @@ import pytest
 import torch
 from tiny import distance
 
-from fa2_recipes import hardware, sft
+from fa2_recipes import sft
 from fa2_recipes.attention import choice
 from fa2_recipes.attention.backends import Options, attend
 from fa2_recipes.attention.layout import Layout
 from fa2_recipes.errors import InputError
+from fa2_recipes.system import hardware
 
 ON_GPU = [
     pytest.param(backend, dtype, marks=pytest.mark.gpu)

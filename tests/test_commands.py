@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 import tiny
 
-from fa2_recipes import cli, console, dpo, new, plan, sft
+from fa2_recipes import cli, dpo, new, plan, sft
 from fa2_recipes.__main__ import COMMANDS
 from fa2_recipes.errors import InputError
+from fa2_recipes.terminal import console
 
 ROOT = Path(__file__).parents[1]
 

@@ -9,9 +9,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, pipeline
 
-from fa2_recipes import merge, records, sft
+from fa2_recipes import merge, sft
 from fa2_recipes.evaluation import open_run
 from fa2_recipes.models import end_rows
+from fa2_recipes.stored import records
 
 END = 2
 

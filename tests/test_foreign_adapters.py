@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from fa2_recipes import cli, export, merge, reward, sft
 from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.errors import InputError
-from fa2_recipes.inference.saved import SavedModel
-from fa2_recipes.inference.variants import BASE, START, TUNED, Variants
+from fa2_recipes.trained.saved import SavedModel
+from fa2_recipes.trained.variants import BASE, START, TUNED, Variants
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 IDS = torch.arange(3, 40)[None]

@@ -7,7 +7,7 @@ import pytest
 import tiny
 import torch
 
-from fa2_recipes import cli, hardware, kto, models, precision, sft
+from fa2_recipes import cli, kto, models, precision, sft
 from fa2_recipes.batching.packing import Packed, packed_length
 from fa2_recipes.batching.sequences import Media, Row, TokenSequence
 from fa2_recipes.batching.splitting import split
@@ -15,6 +15,7 @@ from fa2_recipes.batching.steps import fetch
 from fa2_recipes.config.objective import SCORE
 from fa2_recipes.execution.forward import Forward
 from fa2_recipes.execution.route import ForwardSettings
+from fa2_recipes.system import hardware
 
 PROMPT = list(range(10, 30))
 ROWS = [

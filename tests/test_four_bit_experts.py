@@ -16,13 +16,14 @@ from peft import PeftModel
 from test_stored_forms import MXFP4, quantize
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from fa2_recipes import chat, cli, console, dpo, export, merge, models, precision, sft
+from fa2_recipes import chat, cli, dpo, export, merge, models, precision, sft
 from fa2_recipes import eval as evaluation
 from fa2_recipes.config.recipes import SFT
 from fa2_recipes.errors import GuardError, InputError
 from fa2_recipes.execution import footprint, route
 from fa2_recipes.execution.workload import Workload
 from fa2_recipes.models import experts, loading
+from fa2_recipes.terminal import console
 
 FAMILIES = ["qwen3_moe", "gpt_oss", "gemma4_moe", "qwen3_5_moe"]
 IDS = torch.arange(3, 43).view(2, 20)

@@ -11,15 +11,16 @@ from test_blocks import SETTINGS
 from test_memory import rows_of_length
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from fa2_recipes import cli, dpo, grpo, hardware, kto, merge, models, reward, sft
+from fa2_recipes import cli, dpo, grpo, kto, merge, models, reward, sft
 from fa2_recipes.config.recipes import SFT
 from fa2_recipes.errors import GuardError, InputError
 from fa2_recipes.execution import memory, route
-from fa2_recipes.fused import model as fused_model
-from fa2_recipes.fused.fp8 import Fp8Projection
+from fa2_recipes.fused import fused_model as fused_model
+from fa2_recipes.fused.fp8_projection import Fp8Projection
 from fa2_recipes.models import eight_bit
 from fa2_recipes.models.loading import trainable_skeleton
 from fa2_recipes.ops import fp8
+from fa2_recipes.system import hardware
 
 SLOW = pytest.mark.slow
 FP8 = dict(frozen_products="fp8")

@@ -19,7 +19,7 @@ from fa2_recipes import eval as evaluate
 from fa2_recipes.batching.steps import fetch
 from fa2_recipes.config.trl_fields import SAMPLER_GAP
 from fa2_recipes.errors import GuardError, InputError
-from fa2_recipes.generation.text import Answer
+from fa2_recipes.generation.answering import Answer
 from fa2_recipes.objectives import rollouts
 from fa2_recipes.objectives.rollouts import Rollout
 

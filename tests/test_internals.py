@@ -10,7 +10,7 @@ import pytest
 from transformers import configuration_utils, modeling_layers, modeling_utils, trainer
 from transformers.integrations import moe
 
-from fa2_recipes import internals
+from fa2_recipes.inspection import internals
 
 
 def private_names(path):
@@ -30,6 +30,6 @@ def test_each_name_exists(name):
 
 
 def test_no_other_file_uses_one():
-    others = set(Path(internals.__file__).parent.rglob("*.py")) - {Path(internals.__file__)}
+    others = set(Path(internals.__file__).parents[1].rglob("*.py")) - {Path(internals.__file__)}
     assert len(NAMES) > 5
     assert {(path.name, name) for path in others for name in private_names(path) & NAMES} == set()

@@ -21,7 +21,7 @@ from fa2_recipes.models.eight_bit import EightBitLinear
 from fa2_recipes.ops import (
     attention_backward,
     attention_forward,
-    cells,
+    cell_copy,
     fp8,
     glu,
     glu_lora,
@@ -272,7 +272,7 @@ def test_row_sums(matrix, width):
 
 @pytest.mark.parametrize("width", [37, 1104])
 def test_cells(matrix, width):
-    for write in (cells.reference, lambda *arguments: cells.kernel(*arguments)()):
+    for write in (cell_copy.reference, lambda *arguments: cell_copy.kernel(*arguments)()):
         buffer, other = matrix(width + 16), torch.zeros(4, 9, dtype=matrix(1).dtype, device=DEVICE)
         wanted, places = buffer.clone(), [(slice(3, 5), slice(0, width)), (slice(0, 3), slice(width, width + 7))]
         *sources, last = (torch.randn(shape, device=DEVICE) for shape in ((2, width), (3, 7), (4, 2)))
@@ -285,7 +285,7 @@ def test_cells(matrix, width):
 
 def test_cells_take_a_source_that_is_not_contiguous(matrix):
     cell, source = matrix(37), torch.randn(37, 5, device=DEVICE).T
-    cells.writer([cell], [source])()
+    cell_copy.writer([cell], [source])()
     assert torch.equal(cell, source.to(cell.dtype))
 
 

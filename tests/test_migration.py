@@ -14,9 +14,10 @@ import pytest
 import tiny
 from test_stored import call
 
-from fa2_recipes import dpo, grpo, kto, migration, records, reward, sft
+from fa2_recipes import dpo, grpo, kto, reward, sft
 from fa2_recipes import eval as evaluation
 from fa2_recipes.errors import InputError, Stopped
+from fa2_recipes.stored import migration, records
 
 FLAGS = dict(
     model="base", precision="fp32", batch_size=4, max_steps=4, save_steps=2, learning_rate=1e-2, lora_r=1,

@@ -14,11 +14,12 @@ import tiny
 import torch
 from transformers import AutoModelForCausalLM
 
-from fa2_recipes import chat, cli, data, dpo, grpo, merge, records, sft
+from fa2_recipes import chat, cli, data, dpo, grpo, merge, sft
 from fa2_recipes import eval as evaluate
 from fa2_recipes.config import objective, recipes
 from fa2_recipes.data.shapes import SHAPES
 from fa2_recipes.errors import InputError, Stopped
+from fa2_recipes.stored import records
 
 MANUAL = (Path(__file__).parents[1] / "docs/architecture.md").read_text()
 (EXAMPLE,) = re.findall(r"```python\n(.*?)```", MANUAL.partition("## Add an objective")[2], re.DOTALL)

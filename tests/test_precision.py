@@ -20,8 +20,9 @@ from transformers import (
     TrainingArguments,
 )
 
-from fa2_recipes import dpo, hardware, precision, reward, sft
+from fa2_recipes import dpo, precision, reward, sft
 from fa2_recipes.errors import GuardError, InputError
+from fa2_recipes.system import hardware
 
 PAIRS = [{"prompt": f"the {word}", "chosen": " red cat", "rejected": " blue dog"} for word in tiny.WORDS]
 

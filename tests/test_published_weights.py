@@ -14,10 +14,11 @@ from bitsandbytes.nn import Linear4bit
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
 
-from fa2_recipes import cli, hardware, merge, reward, sft
+from fa2_recipes import cli, merge, reward, sft
 from fa2_recipes.config.objective import SCORE, TOKENS
 from fa2_recipes.errors import InputError
 from fa2_recipes.models import experts, weights
+from fa2_recipes.system import hardware
 
 IDS = torch.arange(3, 40)[None]
 

@@ -11,8 +11,9 @@ from huggingface_hub.utils import httpx
 from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel
 
-from fa2_recipes import cli, dpo, hub, reward, sft
+from fa2_recipes import cli, dpo, reward, sft
 from fa2_recipes.errors import InputError
+from fa2_recipes.lookup import hub
 
 
 @pytest.fixture

@@ -13,8 +13,9 @@ import pytest
 import reward_accidents
 import tiny
 
-from fa2_recipes import cli, grpo, records
+from fa2_recipes import cli, grpo
 from fa2_recipes.runs import Run
+from fa2_recipes.stored import records
 
 pytestmark = pytest.mark.slow
 

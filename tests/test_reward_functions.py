@@ -11,13 +11,14 @@ import tiny
 import trl
 from trl import rewards as trl_rewards
 
-from fa2_recipes import data, grpo, meter
+from fa2_recipes import data, grpo
 from fa2_recipes import eval as evaluate
 from fa2_recipes.errors import GuardError, InputError, Stopped
 from fa2_recipes.evaluation import grading, metrics
 from fa2_recipes.evaluation.metrics import functions
-from fa2_recipes.generation.text import Answer
+from fa2_recipes.generation.answering import Answer
 from fa2_recipes.objectives import rollouts
+from fa2_recipes.terminal import meter
 
 ASKED = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "the cat"}]
 THOUGHT, CUT = "<think>\nred?\n</think>\n\nblue", "<think>\nred, or"

@@ -14,7 +14,7 @@ from fa2_recipes.models import families
 pytest.importorskip("triton")
 from fa2_recipes.fused import attending
 from fa2_recipes.fused.block import Block
-from fa2_recipes.fused.model import FusedModel
+from fa2_recipes.fused.fused_model import FusedModel
 from fa2_recipes.ops import attention_backward, glu, glu_lora, lora_dropout, lora_input, norm_weight
 
 FAILED = "the fused path failed its self-check"

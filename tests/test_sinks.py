@@ -5,9 +5,9 @@ import pytest
 import torch
 from tiny import attend_with_logsumexp, distance
 
-from fa2_recipes import hardware
 from fa2_recipes.attention.backends import Options
 from fa2_recipes.attention.layout import Layout
+from fa2_recipes.system import hardware
 
 pytest.importorskip("triton")
 from fa2_recipes.fused import attending

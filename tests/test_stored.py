@@ -14,8 +14,9 @@ import pytest
 import tiny
 from jobs import launch
 
-from fa2_recipes import cli, dpo, merge, records, report
+from fa2_recipes import cli, dpo, merge, report
 from fa2_recipes import eval as evaluation
+from fa2_recipes.stored import records
 
 FLAGS = dict(
     model="base", precision="fp32", batch_size=4, max_steps=6, learning_rate=1e-2, lora_r=2, eval_fraction=0.25

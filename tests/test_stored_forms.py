@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
 from fa2_recipes import cli, merge, models, sft
 from fa2_recipes import eval as evaluation
 from fa2_recipes.errors import InputError
-from fa2_recipes.models.stored_forms import fp8
+from fa2_recipes.models.stored_forms import fp8_blocks
 
 MXFP4 = dict(
     quant_method="mxfp4",
@@ -153,9 +153,9 @@ def test_an_adapter_from_elsewhere_is_not_taken_for_qlora(twins_of, rows_of, tmp
 
 def test_fp8_blocks_may_be_cut_short_or_span_the_matrix():
     values, scales = torch.full((2, 3, 5), 2.0).to(torch.float8_e4m3fn), torch.arange(8.0).view(2, 2, 2)
-    dense = fp8.dequantize(values, scales, dict(weight_block_size=[2, 4]), torch.float32)
+    dense = fp8_blocks.dequantize(values, scales, dict(weight_block_size=[2, 4]), torch.float32)
     assert dense[1].tolist() == [[8, 8, 8, 8, 10], [8, 8, 8, 8, 10], [12, 12, 12, 12, 14]]
-    assert fp8.dequantize(values[0], torch.tensor(3.0), dict(weight_block_size=None), torch.float32).eq(6).all()
+    assert fp8_blocks.dequantize(values[0], torch.tensor(3.0), dict(weight_block_size=None), torch.float32).eq(6).all()
 
 
 @pytest.mark.parametrize(

@@ -112,16 +112,16 @@ LAYERS = [
     "runs evaluation export reporting diagnosis",
     "objectives",
     "rollouts",
-    "inference",
+    "trained",
     "training generation",
     "execution",
     "fused batching",
     "models",
     "parallel",
     "precision attention data",
-    "ops adapter_files architecture hub hub_errors remote_code identity resuming records migration hardware "
-    "processes internals",
-    "cli config errors console meter __init__",
+    "ops lookup inspection system",
+    "stored",
+    "cli config errors terminal __init__",
 ]
 
 
@@ -151,7 +151,7 @@ def test_nothing_else_is_public():
 
 
 def test_an_opened_run_keeps_its_methods():
-    from fa2_recipes.evaluation.model import TrainedModel
+    from fa2_recipes.evaluation.trained_model import TrainedModel
 
     methods = {name: bare_signature(value) for name, value in vars(TrainedModel).items() if not name.startswith("_")}
     assert methods == {
@@ -224,6 +224,14 @@ def test_no_imports_form_a_circle(depth):
         if importer != imported:
             graph.add(importer, imported)
     graph.prepare()  # raises CycleError, with the circle
+
+
+def test_one_name_has_one_meaning():
+    files = [path for path in PACKAGE.rglob("*.py") if not path.name.startswith("__")]
+    nodes = (node for path in files for node in ast.parse(path.read_text()).body if isinstance(node, ast.ClassDef))
+    names = [path.name for path in files] + [node.name for node in nodes if node.name[0] != "_"]
+    # Each command has a Config.
+    assert {name for name in names if names.count(name) > 1} == {"Config"}
 
 
 def test_the_commands_parse_their_flags_without_torch():

@@ -8,7 +8,7 @@ from test_delta_nets import Allocations
 from test_memory import rows_of_length
 from transformers import AutoConfig
 
-from fa2_recipes import dpo, hardware, sft
+from fa2_recipes import dpo, sft
 from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.batching.steps import row_of
 from fa2_recipes.config.recipes import SFT
@@ -18,6 +18,7 @@ from fa2_recipes.execution.footprint import TILES, Saving
 from fa2_recipes.fused import attending
 from fa2_recipes.fused.projection import Projection
 from fa2_recipes.models.loading import trainable_skeleton
+from fa2_recipes.system import hardware
 
 GIB = 2**30
 SLOW = pytest.mark.slow

@@ -11,10 +11,11 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from fa2_recipes import cli, records
+from fa2_recipes import cli
 from fa2_recipes.attention.backends import attend_gathered
 from fa2_recipes.batching.steps import fetch
 from fa2_recipes.runs import Run
+from fa2_recipes.stored import records
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

@@ -27,7 +27,15 @@ def _group_settings(cell: dict) -> dict:
 
 
 def ours(cell: dict) -> dict:
-    from fa2_recipes import cli, data, dpo, fast, grpo, kto, models, records, runs, sft  # noqa: F401
+    from fa2_recipes import (
+        cli,
+        dpo,
+        grpo,
+        kto,
+        runs,
+        sft,
+    )
+    from fa2_recipes.stored import records
 
     flags = sys.stdin.readline().split()
     recipe = {"sft": sft, "dpo": dpo, "orpo": dpo, "kto": kto, "grpo": grpo}[cell["task"]]

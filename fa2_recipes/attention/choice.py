@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from fa2_recipes import architecture, hardware, internals
 from fa2_recipes.attention.backends import BACKENDS, FLASH, Options, attend, unsupported
 from fa2_recipes.attention.layout import Layout
 from fa2_recipes.errors import InputError, first_line
+from fa2_recipes.inspection import architecture, internals
+from fa2_recipes.system import hardware
 
 REBUILD = "pip install --force-reinstall --no-deps --no-build-isolation --no-cache-dir flash-attn"
 

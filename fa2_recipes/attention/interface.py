@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
-from fa2_recipes import internals
-from fa2_recipes.architecture import largest
 from fa2_recipes.attention.backends import Options, attend
+from fa2_recipes.inspection import internals
+from fa2_recipes.inspection.architecture import largest
 
 # transformers takes any name that holds "flash" for one of its own kernels.
 _NAME = "fa2_recipes_packed"

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fa2_recipes import hardware
 from fa2_recipes.batching.packing import Packed, packed_length, shared_length
 from fa2_recipes.batching.sequences import Row, TokenSequence
+from fa2_recipes.system import hardware
 
 Unit = tuple[Row, ...]
 """Rows that go into one micro-batch together: a single row, turns of a chat, or answers to one prompt."""

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
 
-from fa2_recipes import console
 from fa2_recipes.config import fields, trl_fields
 from fa2_recipes.errors import InputError, all_at_once
+from fa2_recipes.terminal import console
 
 Flags = dict[str, list[str]]
 

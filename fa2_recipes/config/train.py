@@ -12,7 +12,7 @@ from fa2_recipes.config.method import METHODS, Method
 from fa2_recipes.config.model import require
 from fa2_recipes.config.objective import Objective
 from fa2_recipes.config.scoring import ScoringFlags
-from fa2_recipes.config.upload import UploadFlags
+from fa2_recipes.config.upload_flags import UploadFlags
 from fa2_recipes.errors import InputError
 
 _UNITS = {"kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12, "kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}

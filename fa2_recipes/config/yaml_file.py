@@ -7,9 +7,9 @@ from typing import Any
 
 import yaml
 
-from fa2_recipes import console
 from fa2_recipes.config import fields, trl_fields
 from fa2_recipes.errors import InputError, first_line
+from fa2_recipes.terminal import console
 
 _FORM = "Write one `key: value` a line, and indent with spaces."
 # What text brings along when it is copied from a web page or a chat.

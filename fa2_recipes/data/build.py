@@ -9,19 +9,19 @@ import numpy as np
 import pyarrow as pa
 from rich import progress
 
-from fa2_recipes import console
 from fa2_recipes.data import questions
 from fa2_recipes.data.layouts import labels
 from fa2_recipes.data.layouts.columns import Columns
 from fa2_recipes.data.layouts.examples import Reading
 from fa2_recipes.data.readers.reader import Reader
 from fa2_recipes.data.readers.sources import Source
-from fa2_recipes.data.rows import BadRow, Dropped, Findings, Row
+from fa2_recipes.data.rows import BadRow, Dropped, Findings, Record
 from fa2_recipes.data.shapes.shape import Shape, Texts, Tokens
-from fa2_recipes.data.table import Origin, prompt_keys, question_key, record_batch, schema
+from fa2_recipes.data.table import Provenance, prompt_keys, question_key, record_batch, schema
 from fa2_recipes.data.tokens.added import named
 from fa2_recipes.data.tokens.encode import encode
 from fa2_recipes.errors import InputError
+from fa2_recipes.terminal import console
 
 BROKEN = "broken"
 TOO_LONG = "longer than the model's limit"
@@ -34,7 +34,7 @@ _UNUSED_NAMES = 30
 
 
 class _Rendered(NamedTuple):
-    origin: Origin
+    origin: Provenance
     texts: Texts
     found: Findings
 
@@ -120,7 +120,7 @@ class Builder:
                 )
                 raise InputError(cause, fix + f" {labels.POINTER}." * bool(labels.column_among([name])))
 
-    def _render(self, index: int, row: Row, about: dict[str, Any]) -> _Rendered | None:
+    def _render(self, index: int, row: Record, about: dict[str, Any]) -> _Rendered | None:
         about["rows"] += 1
         about["unit"] = row.unit
         found = Findings()
@@ -130,7 +130,7 @@ class Builder:
             found.unused_columns += reading.layout.unused
             example = self.shape.example(reading)
             text = questions.stored(example, reading, row) if self.shape.keeps_text else None
-            origin = Origin(index, row.number, about["rows"], question_key(example), prompt_keys(example), text)
+            origin = Provenance(index, row.number, about["rows"], question_key(example), prompt_keys(example), text)
             return _Rendered(origin, self.shape.texts(example, found), found)
         except Dropped as reason:
             self._count("dropped", str(reason), index, row.number)
@@ -150,7 +150,7 @@ class Builder:
                     about[kind] = list(dict.fromkeys([*about[kind], *names]))[:_UNUSED_NAMES]
         return None
 
-    def _tokenize(self, batch: list[_Rendered]) -> list[tuple[Tokens, Origin]]:
+    def _tokenize(self, batch: list[_Rendered]) -> list[tuple[Tokens, Provenance]]:
         sequences = [pieces for row in batch for pieces in row.texts.sequences]
         encoded = iter(encode(self.shape.template.tokenizer, sequences))
         kept = []
@@ -173,7 +173,7 @@ class Builder:
             self.facts["unmet_ids"] = [token for token in self.facts["unmet_ids"] if token not in met]
         return kept
 
-    def _count_kept(self, made: list[Tokens], origin: Origin, is_raw: bool, found: Findings) -> None:
+    def _count_kept(self, made: list[Tokens], origin: Provenance, is_raw: bool, found: Findings) -> None:
         self.facts["kept"] += 1
         self.facts["variables"].update(found.variables)
         if any(tokens.cut for tokens in made):

@@ -15,7 +15,6 @@ from weakref import WeakSet
 import datasets
 import pyarrow as pa
 
-from fa2_recipes import records
 from fa2_recipes.data import cache_folder
 from fa2_recipes.data.cache_folder import home
 from fa2_recipes.data.readers import tables
@@ -23,6 +22,7 @@ from fa2_recipes.data.readers.reader import Reader
 from fa2_recipes.data.readers.sources import Source
 from fa2_recipes.data.tokens.added import named
 from fa2_recipes.errors import InputError
+from fa2_recipes.stored import records
 
 Facts = dict[str, Any]
 _MAPS: WeakSet[mmap.mmap] = WeakSet()

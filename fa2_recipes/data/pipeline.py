@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset
 
-from fa2_recipes import adapter_files, console, hub, remote_code, resuming
 from fa2_recipes.config.data import DataConfig
 from fa2_recipes.config.model import check_again
 from fa2_recipes.config.objective import Rows
@@ -26,6 +25,9 @@ from fa2_recipes.data.table import all_prompts, last_prompts
 from fa2_recipes.data.tokens import special, tokenizer, variables
 from fa2_recipes.data.tokens.template import Template
 from fa2_recipes.errors import InputError
+from fa2_recipes.lookup import adapter_files, hub, remote_code
+from fa2_recipes.stored import resuming
+from fa2_recipes.terminal import console
 
 TRAINED_PROMPTS = "trained_prompts.npy"
 _NO_LIMIT = 2**31 - 1

@@ -16,10 +16,10 @@ from datasets import Dataset
 from fa2_recipes.data import cache
 from fa2_recipes.data.layouts.columns import Columns
 from fa2_recipes.data.layouts.examples import Reading, record
-from fa2_recipes.data.readers import classes
+from fa2_recipes.data.readers import class_labels
 from fa2_recipes.data.readers.reader import Reader
 from fa2_recipes.data.readers.sources import Source
-from fa2_recipes.data.rows import BadRow, Chat, Dropped, Example, Findings, Message, Pair, Prompt, Row
+from fa2_recipes.data.rows import BadRow, Chat, Dropped, Example, Findings, Message, Pair, Prompt, Record
 from fa2_recipes.data.shapes.shape import Shape
 from fa2_recipes.data.table import last_prompts
 from fa2_recipes.data.tokens.encode import encode
@@ -63,7 +63,7 @@ class Question:
         return [name for name in self.unused if name not in self.columns]
 
 
-def stored(example: Example, reading: Reading, row: Row) -> str:
+def stored(example: Example, reading: Reading, row: Record) -> str:
     """What `Questions` needs of a prompt, as JSON. A cell that JSON cannot hold, such as a date, becomes text."""
     return json.dumps([vars(example), _about(reading, row)], default=str)
 
@@ -142,14 +142,14 @@ def _places(rows: Dataset | pa.Table) -> np.ndarray:
     return (table["source"].to_numpy() << _BITS) + table["record"].to_numpy()
 
 
-def _about(reading: Reading, row: Row) -> dict[str, Any]:
+def _about(reading: Reading, row: Record) -> dict[str, Any]:
     """The fields of a question that tell of its row. Messages that have keys of their own count as unused."""
     cells, layout = record(row), reading.layout
     used = {*layout.options, *layout.columns.values()}
     if reading.found.unused_keys:
         used = {name for name in used if not isinstance(reading.record[name], list | dict)}
     return {
-        "columns": {name: classes.numbered(cell) for name, cell in cells.items()},
+        "columns": {name: class_labels.numbered(cell) for name, cell in cells.items()},
         "unused": [name for name in cells if name not in used],
         "is_chat": reading.is_chat,
     }
@@ -167,7 +167,7 @@ def _of_source(source: Source, numbers: set[int], columns: Columns, shape: Shape
                 continue
 
 
-def _of_row(row: Row, where: str, columns: Columns, shape: Shape[Any]) -> Iterator[Question]:
+def _of_row(row: Record, where: str, columns: Columns, shape: Shape[Any]) -> Iterator[Question]:
     example = shape.example(reading := Reading(row, columns, Findings()))
     if isinstance(example, str) or (isinstance(example, Chat) and example.label is False):
         return

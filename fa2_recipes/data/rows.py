@@ -32,7 +32,7 @@ def too_deep() -> BadRow:
     return BadRow(f"the row is nested deeper than the limit of {MAX_DEPTH} levels", "Flatten it.")
 
 
-class Row(NamedTuple):
+class Record(NamedTuple):
     """One record of a source, placed by its line or its count.
 
     A reader that can go on after a broken record gives the BadRow as its value.

@@ -11,7 +11,7 @@ from fa2_recipes.data.rows import Chat, Example, Pair, Prompt
 from fa2_recipes.data.shapes.shape import Shape, Tokens
 
 
-class Origin(NamedTuple):
+class Provenance(NamedTuple):
     """Where a row comes from. Several rows may come from one record."""
 
     source: int
@@ -73,9 +73,9 @@ def schema(shape: Shape[Any]) -> pa.Schema:
     return pa.schema([*fields, ("question", pa.uint64()), ("digest", pa.uint64())])
 
 
-def record_batch(shape: Shape[Any], rows: list[tuple[Tokens, Origin]]) -> pa.RecordBatch:
+def record_batch(shape: Shape[Any], rows: list[tuple[Tokens, Provenance]]) -> pa.RecordBatch:
     tokens, origins = zip(*rows, strict=True)
-    columns: dict[str, Any] = dict(zip(Origin._fields, zip(*origins, strict=True), strict=True))
+    columns: dict[str, Any] = dict(zip(Provenance._fields, zip(*origins, strict=True), strict=True))
     for index, name in enumerate(shape.ids):
         arrays = [row.columns[index] for row in tokens]
         offsets = np.cumsum([0, *map(len, arrays)], dtype=np.int32)

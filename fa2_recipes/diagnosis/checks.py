@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import Literal
 
-from fa2_recipes import records
 from fa2_recipes.diagnosis import known
+from fa2_recipes.stored import records
 
 MARK = "fa2_recipes probe: "
 REBUILD = "pip install --force-reinstall --no-deps --no-build-isolation --no-cache-dir flash-attn"

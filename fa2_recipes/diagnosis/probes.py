@@ -23,7 +23,7 @@ def _torch() -> Check:
 def _device() -> Check:
     import torch
 
-    from fa2_recipes import hardware
+    from fa2_recipes.system import hardware
 
     if unusable := hardware.unusable_gpu():
         return Check("device", "FAILED", *unusable)
@@ -42,8 +42,8 @@ def _device() -> Check:
 def _bf16() -> Check:
     import torch
 
-    from fa2_recipes import hardware
     from fa2_recipes.precision.policy import dtype_name
+    from fa2_recipes.system import hardware
 
     if not hardware.has_native_bf16():
         return Check("bf16", "absent", f"not native here, so --precision auto takes {dtype_name(_dtype())}")
@@ -61,8 +61,8 @@ def _bitsandbytes() -> Check:
     from bitsandbytes.functional import dequantize_4bit
     from bitsandbytes.nn import Linear4bit
 
-    from fa2_recipes import hardware
     from fa2_recipes.precision.policy import dtype_name, set_compute_dtype
+    from fa2_recipes.system import hardware
 
     layer = Linear4bit(128, 128, bias=False, quant_type="nf4")
     original = layer.weight.data.to(hardware.device(), copy=True)
@@ -80,7 +80,7 @@ def _bitsandbytes() -> Check:
 def _triton() -> Check:
     import torch
 
-    from fa2_recipes import hardware
+    from fa2_recipes.system import hardware
 
     if hardware.device().type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
         return Check("triton", "absent", "its kernels need a GPU, so plain PyTorch stands in")
@@ -103,10 +103,10 @@ def _triton() -> Check:
 
 
 def _attention(backend: str) -> Check:
-    from fa2_recipes import hardware
     from fa2_recipes.attention import choice
     from fa2_recipes.attention.backends import Options
     from fa2_recipes.precision.policy import dtype_name
+    from fa2_recipes.system import hardware
 
     is_flash = "flash" in backend
     obstacle = (choice.kernel_obstacle if is_flash else choice.trial)(backend, _dtype(), _HEAD_SIZE, Options())
@@ -124,7 +124,7 @@ def _dtype() -> Any:
     """What --precision auto takes."""
     import torch
 
-    from fa2_recipes import hardware
+    from fa2_recipes.system import hardware
 
     if hardware.has_native_bf16():
         return torch.bfloat16
@@ -134,7 +134,7 @@ def _dtype() -> Any:
 def _random(*shape: int, dtype: Any) -> Any:
     import torch
 
-    from fa2_recipes import hardware
+    from fa2_recipes.system import hardware
 
     return torch.randn(*shape).to(hardware.device(), dtype)
 

@@ -4,7 +4,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fa2_recipes.evaluation.model import TrainedModel
+    from fa2_recipes.evaluation.trained_model import TrainedModel
 
 __all__ = ["open_run"]
 
@@ -25,12 +25,12 @@ def open_run(run: str | os.PathLike[str], **flags: Any) -> "TrainedModel":
         tuned.evaluate(metric="exact_match")["models"]["tuned"]["exact_match"]
     """
     from fa2_recipes.config.opening import ComputeFlags
-    from fa2_recipes.inference.saved import SavedModel
+    from fa2_recipes.trained.saved import SavedModel
 
     given = ComputeFlags(run=os.fspath(run), **flags)
     saved = SavedModel(given)
 
-    from fa2_recipes.evaluation.model import TrainedModel
-    from fa2_recipes.inference.variants import Variants, compute_dtype
+    from fa2_recipes.evaluation.trained_model import TrainedModel
+    from fa2_recipes.trained.variants import Variants, compute_dtype
 
     return TrainedModel(Variants(saved, compute_dtype(saved, given.precision)))

@@ -11,7 +11,7 @@ from fa2_recipes.evaluation import intervals
 from fa2_recipes.evaluation.intervals import Figure
 from fa2_recipes.evaluation.metrics import functions, text
 from fa2_recipes.evaluation.metrics.metric import Attempt, Metric
-from fa2_recipes.generation.text import Answer
+from fa2_recipes.generation.answering import Answer
 
 Graded = list[dict[str, Any]]
 """For each question: the answer's `text`, its `reply` without reasoning, whether it `ended`, and its `scores`."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fa2_recipes import console, data
+from fa2_recipes import data
 from fa2_recipes.config.model import require
 from fa2_recipes.data import summary
 from fa2_recipes.data.rows import Prompt
@@ -16,7 +16,8 @@ from fa2_recipes.errors import InputError
 from fa2_recipes.evaluation import kept, training_rows
 from fa2_recipes.evaluation.metrics.metric import Metric
 from fa2_recipes.evaluation.training_rows import prepared_again
-from fa2_recipes.inference.saved import SavedModel
+from fa2_recipes.terminal import console
+from fa2_recipes.trained.saved import SavedModel
 
 KEY = "prompt_key"
 """The column of a run's held-out rows that has the hash of each prompt."""

@@ -10,8 +10,8 @@ import pyarrow as pa
 from datasets import Dataset
 from pyarrow import parquet
 
-from fa2_recipes import records
 from fa2_recipes.data import Question
+from fa2_recipes.stored import records
 
 TOKENS, QUESTIONS = FILES = "held_out_tokens.parquet", "held_out_rows.parquet"
 _IDS = ("prompt_ids", "answer_ids")

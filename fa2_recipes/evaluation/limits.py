@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from fa2_recipes import console
 from fa2_recipes.config.scoring import LEAST_NEW_TOKENS
 from fa2_recipes.data import Question
+from fa2_recipes.terminal import console
 
 # A right answer may be wordier than its reference.
 _ROOM = 1.5

@@ -5,7 +5,6 @@ from itertools import compress
 from statistics import fmean
 from typing import Any
 
-from fa2_recipes import console, meter
 from fa2_recipes.evaluation import intervals, limits
 from fa2_recipes.evaluation.figures import scorer_of
 from fa2_recipes.evaluation.figures.scorer import Figures, Scorer
@@ -13,8 +12,9 @@ from fa2_recipes.evaluation.grading import Graded, Grader
 from fa2_recipes.evaluation.held_out import Rows
 from fa2_recipes.evaluation.metrics.metric import Metric
 from fa2_recipes.execution.forward import Forward
-from fa2_recipes.generation.text import Answer, positions
-from fa2_recipes.inference.variants import BASE, START, TUNED, Variants
+from fa2_recipes.generation.answering import Answer, positions
+from fa2_recipes.terminal import console, meter
+from fa2_recipes.trained.variants import BASE, START, TUNED, Variants
 
 
 def evaluate(

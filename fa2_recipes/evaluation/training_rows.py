@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from fa2_recipes import data, records
+from fa2_recipes import data
 from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.data.pipeline import TRAINED_PROMPTS as FILE
 from fa2_recipes.data.pipeline import stored_prompts
 from fa2_recipes.errors import InputError
-from fa2_recipes.inference.saved import SavedModel
+from fa2_recipes.stored import records
+from fa2_recipes.trained.saved import SavedModel
 
 _NONE = np.zeros(0, np.uint64)
 

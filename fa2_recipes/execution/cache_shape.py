@@ -11,7 +11,7 @@ from fa2_recipes.attention.delta import Heads
 from fa2_recipes.execution.delta_nets import DeltaNets
 
 if TYPE_CHECKING:
-    from fa2_recipes.fused.model import FusedModel
+    from fa2_recipes.fused.fused_model import FusedModel
 
 Entries = dict[Hashable, tuple[tuple[int, ...], torch.dtype]]
 """For each of the cache's tensors, the shape and the dtype of one entry."""

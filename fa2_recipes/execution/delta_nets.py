@@ -13,14 +13,15 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from fa2_recipes import console, hardware
-from fa2_recipes.architecture import overridden
 from fa2_recipes.attention import delta
 from fa2_recipes.attention.cached import CachedLayout
 from fa2_recipes.attention.layout import Layout
 from fa2_recipes.errors import first_line
+from fa2_recipes.inspection.architecture import overridden
 from fa2_recipes.models import families
 from fa2_recipes.models.families.description import DeltaNet
+from fa2_recipes.system import hardware
+from fa2_recipes.terminal import console
 
 # For each sequence of the probe: how many tokens it borrows from the one before, and how many are its own.
 _SEQUENCES = ((0, 220), (150, 70), (152, 40), (70, 70), (0, 66), (0, 2))

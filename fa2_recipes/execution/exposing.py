@@ -10,13 +10,13 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from fa2_recipes import processes
-from fa2_recipes.architecture import overridden, replaced_forwards
 from fa2_recipes.batching.packing import Packed
 from fa2_recipes.fused.linear import ADAPTER
+from fa2_recipes.inspection.architecture import overridden, replaced_forwards
+from fa2_recipes.system import processes
 
 if TYPE_CHECKING:
-    from fa2_recipes.fused.model import FusedModel
+    from fa2_recipes.fused.fused_model import FusedModel
 
 
 def short_windows(base: Any, window: int) -> AbstractContextManager[None]:

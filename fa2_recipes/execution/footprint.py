@@ -9,8 +9,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from fa2_recipes import hub, parallel
-from fa2_recipes.architecture import base_of
+from fa2_recipes import parallel
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.objective import Objective
 from fa2_recipes.execution import route
@@ -19,6 +18,8 @@ from fa2_recipes.execution.workload import Workload
 from fa2_recipes.fused import frozen, sizes
 from fa2_recipes.fused.linear import in_use
 from fa2_recipes.fused.sizes import Sizes, Units
+from fa2_recipes.inspection.architecture import base_of
+from fa2_recipes.lookup import hub
 from fa2_recipes.models import eight_bit, experts, four_bit_experts
 
 # cuBLAS's workspaces and the many small tensors.

@@ -10,7 +10,7 @@ from peft import PeftModel
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from fa2_recipes import architecture, hardware, internals, parallel
+from fa2_recipes import parallel
 from fa2_recipes.attention import choice
 from fa2_recipes.attention.interface import packed_attention, without_misleading_warnings
 from fa2_recipes.batching.packing import ModelInput
@@ -20,10 +20,12 @@ from fa2_recipes.data.tokens import IGNORED
 from fa2_recipes.execution import balancing, delta_nets, route, selfcheck
 from fa2_recipes.execution.heads import HEADS, Scores
 from fa2_recipes.execution.route import ForwardSettings
+from fa2_recipes.inspection import architecture, internals
 from fa2_recipes.precision.policy import four_bit_layers, without_input_copies
+from fa2_recipes.system import hardware
 
 if TYPE_CHECKING:
-    from fa2_recipes.fused.model import FusedModel
+    from fa2_recipes.fused.fused_model import FusedModel
 
 # A CPU gains nothing from larger products, and its caches lose. Padded rows have whole logits.
 FEW_TOKENS = 2048

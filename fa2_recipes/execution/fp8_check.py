@@ -5,13 +5,14 @@ from dataclasses import replace
 import torch
 from torch.nn.functional import cosine_similarity
 
-from fa2_recipes import console, hardware, processes
 from fa2_recipes.batching.sequences import Row, TokenSequence
 from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.errors import first_line
 from fa2_recipes.execution import exposing, route, selfcheck
 from fa2_recipes.execution.forward import Forward
 from fa2_recipes.precision.policy import dtype_name
+from fa2_recipes.system import hardware, processes
+from fa2_recipes.terminal import console
 
 _TOKENS = 256
 # Rounding leaves a cosine of about 0.9. A wrong kernel leaves about 0.

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fa2_recipes.architecture import replaced_forwards
 from fa2_recipes.batching.packing import Packed
 from fa2_recipes.batching.sequences import Row, TokenSequence
 from fa2_recipes.config.objective import SCORE, TOKENS
 from fa2_recipes.data.tokens import IGNORED
+from fa2_recipes.inspection.architecture import replaced_forwards
 
 Scores = dict[str, Tensor]
 """The fields of TRL's fused head, such as `log_probs` and `label_mask`, or a score head's `logits`."""

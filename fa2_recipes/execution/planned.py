@@ -13,7 +13,7 @@ from torch import nn
 from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
-from fa2_recipes import console, hardware, internals, parallel, processes
+from fa2_recipes import parallel
 from fa2_recipes.batching.sequences import Row
 from fa2_recipes.batching.splitting import MicroBatch, Step, size
 from fa2_recipes.batching.steps import fetch
@@ -23,6 +23,9 @@ from fa2_recipes.config.train import parse_size
 from fa2_recipes.execution import fp8_check, memory, route
 from fa2_recipes.execution.forward import FEW_TOKENS, Forward
 from fa2_recipes.execution.workload import as_trained
+from fa2_recipes.inspection import internals
+from fa2_recipes.system import hardware, processes
+from fa2_recipes.terminal import console
 
 
 class PlannedForward(Forward):

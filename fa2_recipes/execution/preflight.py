@@ -3,12 +3,12 @@
 import torch
 from datasets import Dataset
 
-from fa2_recipes import hardware, processes
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.objective import Objective
 from fa2_recipes.config.train import parse_size
 from fa2_recipes.execution import memory, route
 from fa2_recipes.models.loading import trainable_skeleton
+from fa2_recipes.system import hardware, processes
 
 
 def check_memory(config: TrainConfig, objective: Objective, datasets: list[Dataset]) -> None:

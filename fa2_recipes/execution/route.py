@@ -7,17 +7,18 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import nn
 
-from fa2_recipes import hardware, parallel
-from fa2_recipes.architecture import base_of
+from fa2_recipes import parallel
 from fa2_recipes.attention.interface import packing_obstacle
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.objective import TOKENS, Head, Objective
 from fa2_recipes.errors import InputError
 from fa2_recipes.fused import coverage
+from fa2_recipes.inspection.architecture import base_of
 from fa2_recipes.models import families
+from fa2_recipes.system import hardware
 
 if TYPE_CHECKING:
-    from fa2_recipes.fused.model import FusedModel
+    from fa2_recipes.fused.fused_model import FusedModel
 
 _NAMES = {"fused": "packed rows, fused blocks", "packed": "packed rows", "padded": "stock TRL, padded rows"}
 
@@ -100,7 +101,7 @@ def _fastest(base: Any, settings: ForwardSettings) -> Route:
 
 def fuse(model: nn.Module, route: Route, dtype: torch.dtype) -> "FusedModel":
     """The blocks of a fused `route`. Only this imports Triton."""
-    from fa2_recipes.fused.model import FusedModel
+    from fa2_recipes.fused.fused_model import FusedModel
 
     base = base_of(model)
     family = families.of(base.config)

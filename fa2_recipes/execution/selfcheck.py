@@ -16,12 +16,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fa2_recipes import console, hardware, processes
 from fa2_recipes.batching.sequences import Row, TokenSequence
 from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.data.tokens import IGNORED
 from fa2_recipes.errors import first_line
 from fa2_recipes.execution import exposing
+from fa2_recipes.system import hardware, processes
+from fa2_recipes.terminal import console
 
 _TOKENS, _WINDOW = 48, 16
 _TIMES_ROUNDING = 4

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from fa2_recipes import console
 from fa2_recipes.config.model import require
 from fa2_recipes.config.opening import OpenFlags
-from fa2_recipes.config.upload import UploadFlags
+from fa2_recipes.config.upload_flags import UploadFlags
+from fa2_recipes.terminal import console
 
 Quantization = Literal[
     "f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q5_k_s", "q5_1", "q5_0", "q4_k_m", "q4_k_s", "q4_1", "q4_0",
@@ -42,7 +42,7 @@ class Config(UploadFlags, OpenFlags):
 def main(config: Config) -> None:
     # Imported here, so that --help answers at once. These need no torch, so that a refusal does too.
     from fa2_recipes.export import destination, llama_cpp, upload
-    from fa2_recipes.inference.saved import SavedModel
+    from fa2_recipes.trained.saved import SavedModel
 
     run, target = SavedModel(config), Path(os.path.realpath(Path(config.output_dir).expanduser()))
     if config.format == "gguf":

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fa2_recipes import console, data
+from fa2_recipes import data
 from fa2_recipes.evaluation import kept
 from fa2_recipes.export.drift import in_fp32
 from fa2_recipes.export.llama_cpp import CONTEXT
-from fa2_recipes.generation.text import positions
-from fa2_recipes.inference.variants import TUNED, Variants
+from fa2_recipes.generation.answering import positions
+from fa2_recipes.terminal import console
+from fa2_recipes.trained.variants import TUNED, Variants
 
 ENOUGH = 0.9
 """The share of equal answers below which the check fails."""
@@ -31,25 +32,25 @@ _QUESTIONS = (
 
 
 @dataclass(frozen=True)
-class Chat:
+class ProbeChat:
     source: str
     prompt: list[int]
     messages: list[dict[str, Any]] | None = None
     """Only a fixed chat has them, for checking another program's template and tokenizer."""
 
 
-def chats(variants: Variants) -> list[Chat]:
+def chats(variants: Variants) -> list[ProbeChat]:
     """The fixed chats, and then the first prompts that the run held out. Those that are too long are left out."""
     fixed = [[{"role": "user", "content": question}] for question in _QUESTIONS]
-    found = [Chat("fixed chats", data.prompt_ids(variants.tokenizer, messages), messages) for messages in fixed]
+    found = [ProbeChat("fixed chats", data.prompt_ids(variants.tokenizer, messages), messages) for messages in fixed]
     if held_out := variants.run.run_folder and kept.read(variants.run.run_folder):
         prompts = dict.fromkeys(tuple(question.prompt_ids) for question in held_out[1])
-        found += [Chat("held-out prompts", list(prompt)) for prompt in prompts]
+        found += [ProbeChat("held-out prompts", list(prompt)) for prompt in prompts]
     room = min(positions(variants.model), CONTEXT) - TOKENS
     return [chat for chat in found if len(chat.prompt) < room][:_MOST_CHATS]
 
 
-def greedy(variants: Variants, asked: list[Chat]) -> list[str]:
+def greedy(variants: Variants, asked: list[ProbeChat]) -> list[str]:
     """The tuned model's answers, computed in fp32."""
     if not asked:
         return []
@@ -57,7 +58,7 @@ def greedy(variants: Variants, asked: list[Chat]) -> list[str]:
         return [answer.text for answer in variants.generate([TUNED], [chat.prompt for chat in asked], TOKENS)[TUNED]]
 
 
-def report(who: str, asked: list[Chat], theirs: Sequence[str | None], trained: list[str]) -> float:
+def report(who: str, asked: list[ProbeChat], theirs: Sequence[str | None], trained: list[str]) -> float:
     """Prints how many of `theirs` are the `trained` model's answers, for each kind of chat. Returns the whole share."""
     equal = [one == other for one, other in zip(theirs, trained, strict=True)]
     for source in dict.fromkeys(chat.source for chat in asked):

@@ -12,9 +12,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
-from fa2_recipes import console, records
 from fa2_recipes.config.model import require
 from fa2_recipes.errors import GuardError, InputError, Stopped, first_line
+from fa2_recipes.stored import records
+from fa2_recipes.terminal import console
 
 _LOCK = ".lock"
 _ELSEWHERE = "Give another --output_dir."

@@ -12,16 +12,18 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoTokenizer
 
-from fa2_recipes import console, data, hardware
+from fa2_recipes import data
 from fa2_recipes.attention.interface import without_misleading_warnings
 from fa2_recipes.batching.sequences import Row, TokenSequence
 from fa2_recipes.errors import GuardError
 from fa2_recipes.execution.forward import Forward
 from fa2_recipes.execution.route import ForwardSettings
-from fa2_recipes.generation.text import positions
-from fa2_recipes.inference.variants import BASE, START, TUNED, Variants
+from fa2_recipes.generation.answering import positions
 from fa2_recipes.models import classes, towers
 from fa2_recipes.models.weights import usual_attention
+from fa2_recipes.system import hardware
+from fa2_recipes.terminal import console
+from fa2_recipes.trained.variants import BASE, START, TUNED, Variants
 
 # The drift, as a share of training's effect, above which the check fails.
 _MUCH = 0.25

@@ -12,14 +12,14 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from fa2_recipes import console
 from fa2_recipes.data.tokens import added, variables
 from fa2_recipes.errors import GuardError
 from fa2_recipes.export import answers, merging, modelfile, standard_model
 from fa2_recipes.export.llama_cpp import INSTALL, LlamaCpp
-from fa2_recipes.generation.text import Answer, positions, stop_ids
-from fa2_recipes.inference.saved import SavedModel
-from fa2_recipes.inference.variants import Variants
+from fa2_recipes.generation.answering import Answer, positions, stop_ids
+from fa2_recipes.terminal import console
+from fa2_recipes.trained.saved import SavedModel
+from fa2_recipes.trained.variants import Variants
 
 _DTYPES = {"f32": "fp32", "f16": "fp16", "bf16": "bf16"}
 # In a GGUF file, the key of the tokens' types, followed by the codes for an array and for its 32-bit numbers.
@@ -120,7 +120,7 @@ def _show_tokens(file: Path, ids: set[int]) -> None:
 
 
 def _compare(
-    tools: LlamaCpp, file: Path, tokenizer: Any, stops: list[int], chats: list[answers.Chat], trained: list[str]
+    tools: LlamaCpp, file: Path, tokenizer: Any, stops: list[int], chats: list[answers.ProbeChat], trained: list[str]
 ) -> str:
     """Prints how far llama.cpp's answers agree. Returns a sentence on how its prompts differ from training's, or ""."""
     try:
@@ -142,7 +142,7 @@ def _compare(
     return ""
 
 
-def _with_todays_date(tokenizer: Any, chat: answers.Chat) -> list[int]:
+def _with_todays_date(tokenizer: Any, chat: answers.ProbeChat) -> list[int]:
     """The prompt with the date that llama-server gives a template. Training gave it a fixed one."""
     options = {"add_generation_prompt": True, "return_dict": False, "date_string": time.strftime("%d %b %Y")}
     ids = tokenizer.apply_chat_template(chat.messages, **options)

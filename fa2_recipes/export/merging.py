@@ -21,13 +21,13 @@ from transformers.pytorch_utils import Conv1D
 
 from fa2_recipes.data.tokens import scored
 from fa2_recipes.errors import InputError
-from fa2_recipes.generation.text import stop_ids
-from fa2_recipes.inference.saved import SavedModel
-from fa2_recipes.inference.variants import Variants
+from fa2_recipes.generation.answering import stop_ids
 from fa2_recipes.models import classes, experts, four_bit_experts, portable, stored_forms, towers
 from fa2_recipes.models.four_bit import dequantized
 from fa2_recipes.precision.policy import dtype_name, frozen_weights
 from fa2_recipes.reporting import card
+from fa2_recipes.trained.saved import SavedModel
+from fa2_recipes.trained.variants import Variants
 
 SHARD_BYTES = 2 * 10**9
 _LAYER = re.compile(r".*?\.\d+\.")

@@ -12,9 +12,9 @@ from typing import Any
 
 import jinja2
 
-from fa2_recipes import console
 from fa2_recipes.data.tokens.marks import MARK
 from fa2_recipes.data.tokens.template import undated
+from fa2_recipes.terminal import console
 
 NAME = "Modelfile"
 _READS_JINJA = "0.30.0"

@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from fa2_recipes import records
 from fa2_recipes.reporting import card
+from fa2_recipes.stored import records
 
 Contents = dict[str, Path | bytes]
 """Each name in the repository, with its file, or with its bytes where they differ from the file's."""

@@ -5,13 +5,13 @@ import math
 import shutil
 from pathlib import Path
 
-from fa2_recipes import console
 from fa2_recipes.errors import GuardError
 from fa2_recipes.export import merging
 from fa2_recipes.export.drift import Probe
-from fa2_recipes.inference.saved import SavedModel
-from fa2_recipes.inference.variants import Variants
 from fa2_recipes.precision.policy import DTYPES
+from fa2_recipes.terminal import console
+from fa2_recipes.trained.saved import SavedModel
+from fa2_recipes.trained.variants import Variants
 
 # In fp32, a drift above this is a fault. Less can come from constants that a 16-bit model rounds, as Gemma does.
 _WRONG = 0.02

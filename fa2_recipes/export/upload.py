@@ -15,12 +15,14 @@ from huggingface_hub.hf_api import ModelInfo
 from huggingface_hub.utils import validate_repo_id
 from huggingface_hub.utils.sha import git_hash, sha_fileobj
 
-from fa2_recipes import console, hub_errors, records
 from fa2_recipes.config.model import require
-from fa2_recipes.config.upload import UploadFlags
+from fa2_recipes.config.upload_flags import UploadFlags
 from fa2_recipes.errors import GuardError, InputError
 from fa2_recipes.export import published
+from fa2_recipes.lookup import hub_errors
 from fa2_recipes.reporting import card
+from fa2_recipes.stored import records
+from fa2_recipes.terminal import console
 
 _LOG_IN = "Run `hf auth login` or set HF_TOKEN, with a token that may write."
 # The Hub keeps a larger file under its SHA-256 alone.
@@ -31,7 +33,7 @@ Files = dict[str, str | None]
 
 
 @dataclass
-class Target:
+class UploadTarget:
     """A repository that `prepare` has found fit for an upload."""
 
     name: str
@@ -43,7 +45,9 @@ class Target:
     files: Files
 
 
-def prepare(flags: UploadFlags, folder: Path, run: Path | None = None, *, is_new_run: bool = False) -> Target | None:
+def prepare(
+    flags: UploadFlags, folder: Path, run: Path | None = None, *, is_new_run: bool = False
+) -> UploadTarget | None:
     """Checks the token and the repository before any work, and makes the repository. None if no upload is wanted.
 
     Args:
@@ -67,7 +71,7 @@ def prepare(flags: UploadFlags, folder: Path, run: Path | None = None, *, is_new
         name, private, files = _make_repository(name, flags.hub_private_repo)
     except (HTTPError, OSError) as error:
         raise _refusal(name, error) from error
-    target = Target(name, private, bool(flags.hub_model_id), run, files)
+    target = UploadTarget(name, private, bool(flags.hub_model_id), run, files)
     if not target.is_named and (others := published.weights(files) if is_new_run else _other_weights(target, folder)):
         cause = f"{name} holds weights that this run did not put there ({_some(others)})."
         raise InputError(cause, f"Give another --hub_model_id, or replace them with --hub_model_id {name}.")
@@ -77,7 +81,7 @@ def prepare(flags: UploadFlags, folder: Path, run: Path | None = None, *, is_new
     return target
 
 
-def push(target: Target | None, folder: Path, written: Collection[str] | None = None) -> None:
+def push(target: UploadTarget | None, folder: Path, written: Collection[str] | None = None) -> None:
     """Uploads the model in `folder`. `written` names our files, if others are there too."""
     if target is None:
         return
@@ -157,7 +161,7 @@ def _files(found: ModelInfo | None) -> Files:
     return {file.rfilename: file.lfs.sha256 if file.lfs else file.blob_id for file in siblings}
 
 
-def _other_weights(target: Target, folder: Path) -> list[str]:
+def _other_weights(target: UploadTarget, folder: Path) -> list[str]:
     """The repository's weights that neither were uploaded from this run nor equal a file in `folder`."""
     ours = _uploaded(target).items()
     weights = {name: target.files[name] for name in published.weights(target.files)}
@@ -172,17 +176,17 @@ def _has(path: Path, hashed: str | None) -> bool:
     return is_same or (path.stat().st_size <= _GIT_BYTES and git_hash(path.read_bytes()) == hashed)
 
 
-def _has_edited_card(target: Target) -> bool:
+def _has_edited_card(target: UploadTarget) -> bool:
     ours = _uploaded(target)
     has_our_weights = all((name, target.files[name]) in ours.items() for name in published.weights(target.files))
     return has_our_weights and card.NAME in ours and target.files.get(card.NAME, ours[card.NAME]) != ours[card.NAME]
 
 
-def _uploaded(target: Target) -> Files:
+def _uploaded(target: UploadTarget) -> Files:
     return records.read_optional(target.run / records.UPLOADS).get(target.name, {}) if target.run else {}
 
 
-def _note_upload(target: Target, names: Collection[str]) -> None:
+def _note_upload(target: UploadTarget, names: Collection[str]) -> None:
     """Lists the files in the run's folder. If that fails, the next upload asks for --hub_model_id."""
     if target.run:
         with suppress(HTTPError, OSError):
@@ -191,7 +195,7 @@ def _note_upload(target: Target, names: Collection[str]) -> None:
             records.write_whole(target.run / records.UPLOADS, json.dumps(uploads, indent=2) + "\n")
 
 
-def _command(target: Target, folder: Path, files: published.Contents, stale: Collection[str]) -> str:
+def _command(target: UploadTarget, folder: Path, files: published.Contents, stale: Collection[str]) -> str:
     """The `hf upload` command that makes the same commit. Files that differ from those on the disk are set out."""
     source = folder.resolve()
     if any(isinstance(content, bytes) for content in files.values()):

@@ -22,15 +22,17 @@ from transformers import GenerationConfig
 from transformers.core_model_loading import dot_natural_key, revert_weight_conversion
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from fa2_recipes import console, data, hub
+from fa2_recipes import data
 from fa2_recipes.config.method import LORA, METHODS
 from fa2_recipes.config.model import require
 from fa2_recipes.errors import GuardError
 from fa2_recipes.export import answers, drift, merging
-from fa2_recipes.inference.saved import SavedModel
-from fa2_recipes.inference.variants import Variants
+from fa2_recipes.lookup import hub
 from fa2_recipes.models import adapters, classes, experts, stored_forms
 from fa2_recipes.models.stored_adapter import StoredAdapter
+from fa2_recipes.terminal import console
+from fa2_recipes.trained.saved import SavedModel
+from fa2_recipes.trained.variants import Variants
 
 _MERGE = "Make a standard model with `fa2-recipes merge`, and serve that."
 _NOT_SERVED = {

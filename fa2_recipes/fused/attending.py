@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.overrides import wrap_torch_function
 
-from fa2_recipes import hardware
 from fa2_recipes.attention.backends import FLASH, Options, attend_gathered, attend_with_logsumexp
 from fa2_recipes.attention.choice import kernel_obstacle
 from fa2_recipes.attention.layout import Layout
 from fa2_recipes.ops import attention_backward, attention_forward, row_sums, segments
+from fa2_recipes.system import hardware
 
 TRITON = "triton"
 

@@ -11,7 +11,7 @@ from fa2_recipes.attention.backends import Options
 from fa2_recipes.attention.cached import CachedLayout
 from fa2_recipes.fused.block import Block, Call, Forwards
 from fa2_recipes.fused.context import Context
-from fa2_recipes.fused.norm import Norm
+from fa2_recipes.fused.norm import FusedNorm
 from fa2_recipes.fused.projection import Grads, Projection, Wide
 from fa2_recipes.fused.sizes import Sizes, Units, attention_grads
 from fa2_recipes.models.families.description import Attention, Family
@@ -24,7 +24,7 @@ class _Heads:
 
     source: slice
     target: slice
-    norm: Norm | None
+    norm: FusedNorm | None
     over_all: bool
     """Whether the norm is over all these heads together."""
     table: int | None
@@ -83,7 +83,7 @@ class AttentionBlock(Block):
         tables = (0, 1, None) if part.rotates(module) else (None, None, None)
         norms = [getattr(module, name, None) if name else None for name in part.norms]
         self._groups = [
-            _Heads(source, target, Norm(norm, family.norm_offset) if norm else None, over_all, table)
+            _Heads(source, target, FusedNorm(norm, family.norm_offset) if norm else None, over_all, table)
             for source, target, norm, table in zip(sources[: 3 if k else 1], targets, norms, tables, strict=False)
             for over_all in [part.norms_over == "all heads"]
         ]

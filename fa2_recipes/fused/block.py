@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fa2_recipes.fused.buffers import Loader
 from fa2_recipes.fused.context import Context
-from fa2_recipes.fused.norm import Norm
+from fa2_recipes.fused.norm import FusedNorm
 from fa2_recipes.fused.projection import Grads, Memo, Projection, Wide
 from fa2_recipes.fused.sizes import Sizes, Units
 from fa2_recipes.models.families.description import Family, Part
@@ -93,7 +93,7 @@ class Block:
         )
         self.adds_residual = part.adds_residual and not getattr(dropout, "p", 0)
         self.norm_before, self.norm_after = (
-            Norm(norm, family.norm_offset) if norm else None for norm in (before, after)
+            FusedNorm(norm, family.norm_offset) if norm else None for norm in (before, after)
         )
         taken_over = (before, after, dropout if self.adds_residual else None)
         self._passing: Forwards = {module: unchanged for module in taken_over if module}

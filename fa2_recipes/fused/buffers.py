@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fa2_recipes.fused.projection import Projection
 from fa2_recipes.fused.stack import StackProjection
-from fa2_recipes.ops import cells
+from fa2_recipes.ops import cell_copy
 
 Group = Sequence[Projection | StackProjection]
 """What is loaded at once: the linear layers of a decoder layer, or one stack of its experts."""
@@ -100,5 +100,5 @@ class Loader:
         self._write_frozen: list[Callable[[], object]] = [
             writer([base for base, _ in pairs], [cell for _, cell in pairs]) for writer, pairs in frozen.items()
         ]
-        self._write_trained = cells.writer([cell for cell, _ in trained], [weight for _, weight in trained])
+        self._write_trained = cell_copy.writer([cell for cell, _ in trained], [weight for _, weight in trained])
         self._bound_to = self._first_base.weight

@@ -8,14 +8,14 @@ from typing import Any
 
 from torch import Tensor
 
-from fa2_recipes import hardware
 from fa2_recipes.fused import frozen
 from fa2_recipes.fused.block import Block
 from fa2_recipes.fused.buffers import Loader
-from fa2_recipes.fused.experts import ExpertsBlock
+from fa2_recipes.fused.experts_block import ExpertsBlock
 from fa2_recipes.fused.projection import Memo, Projection, Wide
 from fa2_recipes.ops import decoding_input, glu, stored_product, tiles
 from fa2_recipes.ops.rms_norm import Norm
+from fa2_recipes.system import hardware
 
 
 def form_of(part: Any, adapted: bool | Tensor, as_stored: bool) -> Any:

@@ -27,7 +27,7 @@ class Frozen:
     @staticmethod
     def writer(layers: list[Any], cells: list[Tensor]) -> Callable[[], object]:
         """A function that writes the dense form of each layer's weight into its cell."""
-        from fa2_recipes.ops.cells import writer
+        from fa2_recipes.ops.cell_copy import writer
 
         return writer(cells, [layer.weight for layer in layers])
 

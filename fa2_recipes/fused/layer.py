@@ -10,10 +10,10 @@ from fa2_recipes.fused.attention import AttentionBlock
 from fa2_recipes.fused.block import Block
 from fa2_recipes.fused.buffers import Group
 from fa2_recipes.fused.coverage import Found
-from fa2_recipes.fused.delta import DeltaNetBlock
+from fa2_recipes.fused.delta_block import DeltaNetBlock
 from fa2_recipes.fused.dora import DoraProjection
-from fa2_recipes.fused.experts import ExpertsBlock
-from fa2_recipes.fused.fp8 import Fp8Projection
+from fa2_recipes.fused.experts_block import ExpertsBlock
+from fa2_recipes.fused.fp8_projection import Fp8Projection
 from fa2_recipes.fused.layer_input import LayerInputBlock
 from fa2_recipes.fused.linear import Linear
 from fa2_recipes.fused.projection import Projection

@@ -9,12 +9,12 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from fa2_recipes import hardware
 from fa2_recipes.fused import buffers
 from fa2_recipes.fused.block import Forwards
 from fa2_recipes.fused.dora import DoraProjection
 from fa2_recipes.fused.linear import Linear, uncovered
 from fa2_recipes.fused.projection import ALIGNMENT, Memo, Projection, Wide
+from fa2_recipes.system import hardware
 
 
 def forwards(model: nn.Module, dtype: torch.dtype) -> Forwards:

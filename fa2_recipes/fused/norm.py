@@ -11,7 +11,7 @@ from fa2_recipes.fused.projection import Grads
 from fa2_recipes.ops import norm_weight, rms_norm
 
 
-class Norm:
+class FusedNorm:
     def __init__(self, module: Any, offset: float) -> None:
         self._module = module = in_use(module)
         self._eps, self._offset = getattr(module, "variance_epsilon", None) or module.eps, offset
@@ -40,7 +40,7 @@ class Norm:
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, norm: Norm, context: Context, is_final: bool, x: Tensor, *weights: Tensor) -> Tensor:
+    def forward(ctx: Any, norm: FusedNorm, context: Context, is_final: bool, x: Tensor, *weights: Tensor) -> Tensor:
         y = x.new_empty(x.shape, dtype=context.dtype)
         rms_norm.forward(x, norm.now, y)
         ctx.norm, ctx.context, ctx.weights = norm, context if is_final else None, weights

@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fa2_recipes import hardware
 from fa2_recipes.fused import frozen
 from fa2_recipes.fused.linear import Linear
 from fa2_recipes.ops import glu, lora_dropout, lora_input, rms_norm, tiles
 from fa2_recipes.ops.fp8 import Rounded
 from fa2_recipes.ops.lora_dropout import Masks
+from fa2_recipes.system import hardware
 
 Grads = dict[Tensor, Tensor]
 """The gradient of each trainable weight."""

@@ -7,9 +7,9 @@ from typing import Any
 from peft.tuners.lora import LoraLayer
 from torch import nn
 
-from fa2_recipes.architecture import head_size, largest
 from fa2_recipes.attention.delta import CHUNK, Heads
 from fa2_recipes.fused.linear import Linear
+from fa2_recipes.inspection.architecture import head_size, largest
 
 
 @dataclass(frozen=True)

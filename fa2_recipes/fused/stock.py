@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
-from fa2_recipes.architecture import replaced_forwards
 from fa2_recipes.fused import sizes
 from fa2_recipes.fused.block import Forwards, unchanged
 from fa2_recipes.fused.context import Context
+from fa2_recipes.inspection.architecture import replaced_forwards
 from fa2_recipes.models.families.description import Attention, DeltaNet, Part
 
 _ESTIMATES: dict[type, Any] = {Attention: sizes.stock_attention, DeltaNet: sizes.stock_delta_net}

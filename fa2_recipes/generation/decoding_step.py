@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fa2_recipes import hardware
 from fa2_recipes.attention.backends import Options
 from fa2_recipes.attention.cached import CachedLayout
 from fa2_recipes.attention.layout import upload
@@ -24,6 +23,7 @@ from fa2_recipes.ops import draw as draw_kernel
 from fa2_recipes.ops.dispatch import by_device
 from fa2_recipes.ops.movable import Movable
 from fa2_recipes.ops.paged_attention import TILE, Pages
+from fa2_recipes.system import hardware
 
 MOST_STEPS = 16
 """The most steps between two looks of the host."""

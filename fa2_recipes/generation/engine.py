@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from fa2_recipes import console, parallel
+from fa2_recipes import parallel
 from fa2_recipes.batching.sequences import Row, TokenSequence
 from fa2_recipes.errors import first_line
 from fa2_recipes.execution.forward import Forward
 from fa2_recipes.generation import fallback
 from fa2_recipes.generation.requests import Request, Sampling
+from fa2_recipes.terminal import console
 
 if TYPE_CHECKING:
     from fa2_recipes.generation.runner import Runner
@@ -42,6 +43,7 @@ class Engine:
         """`replays` records the decoding steps as CUDA graphs. The weights must then stay where they are."""
         self.forward, self._replays = forward, replays
         self.runner: Runner | None = None
+        self._has_named_threshold = False
         self.obstacle: str | None = None
         """Why the fallback is taken. It is known after the first call."""
 
@@ -53,7 +55,12 @@ class Engine:
             return
         self._settle(requests[0].ids)
         # Past its threshold a model rescales its rotary embedding for the whole batch, so such a request goes alone.
-        for one in (one for one in requests if len(one.ids) + one.left > (self.forward.threshold or np.inf)):
+        long = [one for one in requests if len(one.ids) + one.left > (self.forward.threshold or np.inf)]
+        if long and not self._has_named_threshold:
+            self._has_named_threshold = True
+            reason = f"past {self.forward.threshold:,} tokens this model rescales its rotary embedding"
+            console.say("generation", f"one at a time by transformers' generate for the longest answers, as {reason}")
+        for one in long:
             fallback.generate(self.forward, [one], sampling, progress)
         requests, fused = [one for one in requests if not one.has_ended], self.forward.fused
         if self.obstacle or fused is None:

@@ -10,11 +10,13 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
-from fa2_recipes import architecture, hardware, internals, parallel, processes
+from fa2_recipes import parallel
 from fa2_recipes.execution.forward import Forward
 from fa2_recipes.generation.requests import Request, Sampling
 from fa2_recipes.generation.sampler import require_finite, sample
+from fa2_recipes.inspection import architecture, internals
 from fa2_recipes.precision.policy import without_input_copies
+from fa2_recipes.system import hardware, processes
 
 # cuDNN's attention compiles a kernel for each new length, which is at every step.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

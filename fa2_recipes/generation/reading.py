@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fa2_recipes import hardware
 from fa2_recipes.attention.backends import Options
 from fa2_recipes.attention.cached import CachedLayout
 from fa2_recipes.attention.layout import Layout, upload
 from fa2_recipes.generation.scheduler import Holding
 from fa2_recipes.generation.store import Store
 from fa2_recipes.ops import delta_recurrence
+from fa2_recipes.system import hardware
 
 Piece = tuple[Holding, int, int]
 """A request, and the range of its tokens that one pass reads."""
@@ -38,7 +38,7 @@ def passes(reads: Sequence[tuple[Holding, int]], capacity: int) -> Iterator[list
             yield pieces
 
 
-class Reading(CachedLayout):
+class PromptPass(CachedLayout):
     """The model's input for one pass."""
 
     is_decoding = False

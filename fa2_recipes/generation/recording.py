@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from fa2_recipes import console
+from fa2_recipes.terminal import console
 
 
 class Recorder:

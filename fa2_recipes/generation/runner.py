@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fa2_recipes import hardware
 from fa2_recipes.batching.packing import Packed
 from fa2_recipes.batching.sequences import Row, TokenSequence
 from fa2_recipes.execution.cache_shape import CacheShape
@@ -19,6 +18,7 @@ from fa2_recipes.generation.recording import Recorder
 from fa2_recipes.generation.requests import Sampling
 from fa2_recipes.generation.scheduler import Round
 from fa2_recipes.generation.store import Store
+from fa2_recipes.system import hardware
 
 SIZES = (1, 8, 16, 32, 64, 128, 192, 256, 384, 512)
 """The numbers of requests for which a step is recorded. A batch is padded to the next."""
@@ -51,7 +51,7 @@ class Runner:
         """Reads the round's prompts, in passes of up to `capacity` tokens."""
         self.store.clear_states([held.seat for held, start in work.reads if start == 0])
         for pieces in reading.passes(work.reads, capacity):
-            self._hidden(tokens := reading.Reading(pieces, self.store))
+            self._hidden(tokens := reading.PromptPass(pieces, self.store))
             self._is_fresh |= tokens.adapted is True
         if not self._is_fresh:
             # A decoding step takes the trained weights as the last other pass wrote them to the buffers.

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from fa2_recipes import hardware
 from fa2_recipes.execution.forward import Forward
 from fa2_recipes.generation.decoding_step import MOST_STEPS
 from fa2_recipes.generation.requests import Request, Sampling
 from fa2_recipes.generation.runner import SIZES, Runner
 from fa2_recipes.generation.scheduler import Scheduler
+from fa2_recipes.system import hardware
 
 # Past this many rows, a CPU's products get no faster.
 _CPU_ROWS = 128

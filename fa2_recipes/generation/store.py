@@ -5,10 +5,10 @@ from collections.abc import Hashable
 import numpy as np
 import torch
 
-from fa2_recipes import hardware
 from fa2_recipes.attention.layout import upload
 from fa2_recipes.execution.cache_shape import CacheShape
 from fa2_recipes.ops.movable import Movable
+from fa2_recipes.system import hardware
 
 
 class Store:

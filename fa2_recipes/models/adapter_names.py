@@ -14,7 +14,7 @@ from peft import LoraConfig
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from fa2_recipes.architecture import base_of
+from fa2_recipes.inspection.architecture import base_of
 from fa2_recipes.models.towers import WithoutTowers, decoder_name
 
 _PEFT_PREFIX = "base_model.model."

@@ -17,10 +17,11 @@ from peft.utils.transformers_weight_conversion import convert_peft_adapter_state
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from fa2_recipes import adapter_files, identity, records
 from fa2_recipes.errors import InputError
+from fa2_recipes.lookup import adapter_files
 from fa2_recipes.models import adapter_names, vocabulary
-from fa2_recipes.parallel.loading import gathered
+from fa2_recipes.parallel.shard_loading import gathered
+from fa2_recipes.stored import identity, records
 
 PREFIX = "base_model.model."
 _LANGUAGE_HEADS = (f"{PREFIX}lm_head.", f"{PREFIX}embed_out.")

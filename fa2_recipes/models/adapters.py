@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from fa2_recipes import hub, identity
-from fa2_recipes.architecture import overridden
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.inheritance import needs_dense_base
 from fa2_recipes.config.model import require
 from fa2_recipes.errors import InputError, did_you_mean
+from fa2_recipes.inspection.architecture import overridden
+from fa2_recipes.lookup import hub
 from fa2_recipes.models import (
     adapter_names,
     adapter_weights,
@@ -26,6 +26,7 @@ from fa2_recipes.models import (
     vocabulary,
 )
 from fa2_recipes.precision.policy import four_bit_layers, four_bit_stacks
+from fa2_recipes.stored import identity
 
 _IN_EXPERTS = ("gate_proj", "up_proj", "gate_up_proj", "down_proj")
 

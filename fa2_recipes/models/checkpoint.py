@@ -17,10 +17,11 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.modeling_utils import load_state_dict
 
-from fa2_recipes import hub, identity
-from fa2_recipes.architecture import overridden
 from fa2_recipes.errors import InputError
+from fa2_recipes.inspection.architecture import overridden
+from fa2_recipes.lookup import hub
 from fa2_recipes.models import four_bit_values, stored_forms
+from fa2_recipes.stored import identity
 
 _QUANT_STATE = ".quant_state."
 _IN_TURN = "HF_DEACTIVATE_ASYNC_LOAD"

@@ -17,9 +17,9 @@ from transformers import (
 from transformers.modeling_layers import GenericForSequenceClassification
 from transformers.models.auto import modeling_auto
 
-from fa2_recipes import internals
 from fa2_recipes.config.objective import Head
 from fa2_recipes.errors import InputError
+from fa2_recipes.inspection import internals
 from fa2_recipes.models.towers import without_towers
 
 _SCORER_MODULE = "modeling_reward"

@@ -7,8 +7,8 @@ from peft import LoraConfig
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from fa2_recipes import console
-from fa2_recipes.parallel.loading import gathered
+from fa2_recipes.parallel.shard_loading import gathered
+from fa2_recipes.terminal import console
 
 _NEIGHBOURS = 32
 # Tokens that never came up in training get the same updates, and end as near copies of each other. The cosine of

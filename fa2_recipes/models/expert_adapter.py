@@ -7,10 +7,10 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from fa2_recipes import console
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.model import require
 from fa2_recipes.models import experts
+from fa2_recipes.terminal import console
 
 TARGET = "experts"
 """The word in --lora_target_modules that names the stacks of experts."""

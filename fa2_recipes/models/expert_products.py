@@ -12,7 +12,7 @@ from bitsandbytes.functional import dequantize_4bit
 from torch import Tensor, nn
 from torch.nn.functional import grouped_mm, pad
 
-from fa2_recipes import internals
+from fa2_recipes.inspection import internals
 from fa2_recipes.models import experts
 
 Lora = tuple[str, Tensor, Tensor, float]

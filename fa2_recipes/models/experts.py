@@ -15,7 +15,7 @@ from bitsandbytes.functional import QuantState
 from peft.tuners.lora.layer import ParamWrapper
 from torch import nn
 
-from fa2_recipes.architecture import largest
+from fa2_recipes.inspection.architecture import largest
 
 _STACKS = ("gate_up_proj", "up_proj", "down_proj")
 _ROUTERS = ("gate", "router", "shared_expert_gate")

@@ -9,11 +9,11 @@ from transformers import BitsAndBytesConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.base import get_keys_to_not_convert
 
-from fa2_recipes import hardware
 from fa2_recipes.models import four_bit_values
 from fa2_recipes.models.checkpoint import Checkpoint, renamer
-from fa2_recipes.parallel.loading import gathered
+from fa2_recipes.parallel.shard_loading import gathered
 from fa2_recipes.precision.policy import four_bit_layers
+from fa2_recipes.system import hardware
 
 
 def nf4(skeleton: PreTrainedModel, spared: list[str]) -> BitsAndBytesConfig:

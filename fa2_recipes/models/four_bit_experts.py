@@ -15,10 +15,10 @@ from bitsandbytes.nn import Params4bit
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from fa2_recipes import hardware
-from fa2_recipes.architecture import overridden
+from fa2_recipes.inspection.architecture import overridden
 from fa2_recipes.models import experts
 from fa2_recipes.models.experts import Stack
+from fa2_recipes.system import hardware
 
 _BLOCK = 64
 

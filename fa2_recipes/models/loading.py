@@ -8,13 +8,14 @@ from peft import LoraConfig
 from torch import Tensor
 from transformers import PreTrainedModel, set_seed
 
-from fa2_recipes import console, hardware, hub, identity, parallel
+from fa2_recipes import parallel
 from fa2_recipes.attention import choice
 from fa2_recipes.attention.interface import packing_obstacle
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.objective import SCORE, TOKENS, Head
 from fa2_recipes.data.tokens.special import embedding_rows
 from fa2_recipes.errors import InputError, first_line
+from fa2_recipes.lookup import hub
 from fa2_recipes.models import (
     adapter_weights,
     adapters,
@@ -31,6 +32,9 @@ from fa2_recipes.models import (
 )
 from fa2_recipes.models.stored_adapter import StoredAdapter
 from fa2_recipes.precision.policy import four_bit_layers
+from fa2_recipes.stored import identity
+from fa2_recipes.system import hardware
+from fa2_recipes.terminal import console
 
 
 def load(config: TrainConfig, dtype: torch.dtype, *, reward: bool = False) -> PreTrainedModel:

@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fa2_recipes import hub
 from fa2_recipes.errors import InputError
+from fa2_recipes.lookup import hub
 
 # In version 4, other classes are missing or rebuild the tokenizer in their own way. The generic one takes it as saved.
 _SAME_IN_BOTH = ("GPT2Tokenizer", "Qwen2Tokenizer", "GemmaTokenizer")

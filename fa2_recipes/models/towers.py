@@ -13,8 +13,8 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from fa2_recipes import hub
-from fa2_recipes.internals import attention_of, set_attention
+from fa2_recipes.inspection.internals import attention_of, set_attention
+from fa2_recipes.lookup import hub
 from fa2_recipes.models.checkpoint import Checkpoint, renamer
 
 # Not chat_template.json: a processor would prefer it to the template that the run trained with.

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fa2_recipes.errors import InputError
-from fa2_recipes.parallel.loading import gathered
+from fa2_recipes.parallel.shard_loading import gathered
 
 
 def tables(model: PreTrainedModel) -> dict[str, Any]:

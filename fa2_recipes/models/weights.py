@@ -10,12 +10,13 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, GenerationConfig, PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from fa2_recipes import console, hub
 from fa2_recipes.attention.interface import without_misleading_warnings
 from fa2_recipes.config.objective import Head
 from fa2_recipes.errors import InputError, first_line
+from fa2_recipes.lookup import hub
 from fa2_recipes.models import classes, expert_products, experts, four_bit, four_bit_experts, stored_forms, towers
 from fa2_recipes.models.checkpoint import Checkpoint, one_at_a_time, require_readable
+from fa2_recipes.terminal import console
 
 
 def usual_attention(architecture: Any) -> str | None:

@@ -8,11 +8,12 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from fa2_recipes import parallel, processes
+from fa2_recipes import parallel
 from fa2_recipes.batching.sequences import Row
 from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.execution.heads import Scores
 from fa2_recipes.execution.planned import PlannedForward
+from fa2_recipes.system import processes
 
 _FILE = "reference.json"
 

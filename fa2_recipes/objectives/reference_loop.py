@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import nn
 
-from fa2_recipes import console
 from fa2_recipes.batching.sequences import Row
 from fa2_recipes.batching.splitting import Step
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.errors import InputError
 from fa2_recipes.execution import route
 from fa2_recipes.objectives.reference import Reference
+from fa2_recipes.terminal import console
 from fa2_recipes.training.trl_loop import TrlLoop
 
 

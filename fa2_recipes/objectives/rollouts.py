@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from datasets import Dataset
 
-from fa2_recipes import meter, processes
 from fa2_recipes.batching.sequences import Row
 from fa2_recipes.batching.steps import Steps, longest
 from fa2_recipes.config.model import require
 from fa2_recipes.errors import GuardError
+from fa2_recipes.generation.answering import Answer, generate, positions
 from fa2_recipes.generation.engine import Engine
 from fa2_recipes.generation.requests import Sampling
-from fa2_recipes.generation.text import Answer, generate, positions
 from fa2_recipes.precision.audit import Audit
 from fa2_recipes.rollouts import watch
+from fa2_recipes.system import processes
+from fa2_recipes.terminal import meter
 from fa2_recipes.training.trl_loop import TrlLoop
 
 

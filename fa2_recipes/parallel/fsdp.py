@@ -13,10 +13,10 @@ from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from fa2_recipes import hardware, processes
-from fa2_recipes.parallel import files, loading, sharding
+from fa2_recipes.parallel import files, shard_loading, sharding
 from fa2_recipes.parallel.strategy import Rename, Strategy
 from fa2_recipes.precision.policy import four_bit_layers, four_bit_stacks
+from fa2_recipes.system import hardware, processes
 
 
 class Fsdp(Strategy):
@@ -41,7 +41,7 @@ class Fsdp(Strategy):
         )
         mesh = init_device_mesh(hardware.device().type, (processes.count(),))
         for module, weights in sharding.units(model).items():
-            loading.make_whole(weights, own_rows_only=True)
+            shard_loading.make_whole(weights, own_rows_only=True)
             for _, layer in four_bit_layers(module):
                 if not isinstance(layer.weight, dtensor.DTensor):
                     # FSDP shards floating-point tensors only. The bytes stay as they are.

@@ -7,8 +7,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from fa2_recipes import internals, processes
-from fa2_recipes.architecture import base_of
+from fa2_recipes.inspection import internals
+from fa2_recipes.inspection.architecture import base_of
+from fa2_recipes.system import processes
 
 
 def units(model: nn.Module) -> dict[nn.Module, list[nn.Parameter]]:

@@ -10,8 +10,8 @@ from accelerate import Accelerator
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from fa2_recipes import hardware, processes
-from fa2_recipes.parallel import files, loading, sharding
+from fa2_recipes.parallel import files, shard_loading, sharding
+from fa2_recipes.system import hardware, processes
 
 Rename = Callable[[dict[str, Tensor], nn.Module], dict[str, Tensor]]
 """Gives the weights of an older checkpoint the names that they have in the model now."""
@@ -39,7 +39,7 @@ class Strategy:
 
     def loading(self) -> AbstractContextManager[None]:
         """Wraps reading the weights, then attaching the adapter. Sharded weights are placeholders until `wrap`."""
-        return loading.in_shards() if self.shards_weights and processes.count() > 1 else nullcontext()
+        return shard_loading.in_shards() if self.shards_weights and processes.count() > 1 else nullcontext()
 
     def wrap(self, model: nn.Module, accelerator: Accelerator, dtype: torch.dtype) -> None:
         """Prepares `model` in place, before its first forward pass."""

@@ -15,11 +15,11 @@ from accelerate import Accelerator
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from fa2_recipes import hardware, processes
-from fa2_recipes.architecture import base_of
 from fa2_recipes.errors import InputError
-from fa2_recipes.parallel import files, loading, sharding
+from fa2_recipes.inspection.architecture import base_of
+from fa2_recipes.parallel import files, shard_loading, sharding
 from fa2_recipes.parallel.strategy import Rename, Strategy
+from fa2_recipes.system import hardware, processes
 
 _TAG = "zero"
 
@@ -119,7 +119,7 @@ class Zero3(Zero2):
         # Accelerate's name for the CPU is `cpu:0`, and a move to that would copy each placeholder at its whole size.
         model.to(hardware.device())
         # The path is checked and the memory planned before DeepSpeed starts, since that hides the weights' shapes.
-        self._until_started.enter_context(loading.gathering_in_forward(model))
+        self._until_started.enter_context(shard_loading.gathering_in_forward(model))
 
 
 class _ZeroOptimizer(torch.optim.Optimizer):
@@ -142,7 +142,7 @@ class _ZeroOptimizer(torch.optim.Optimizer):
         exact: dict[nn.Parameter, tuple[Tensor, torch.Size]] = {}
         partitioned: Any = None
         for weight in model.parameters():
-            loading.make_whole([weight])
+            shard_loading.make_whole([weight])
             if weight.requires_grad and dtype != torch.float32:
                 exact[weight] = sharding.rows(weight.detach().flatten()).to("cpu", copy=True), weight.shape
             if stage == 3:

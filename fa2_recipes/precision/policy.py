@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from fa2_recipes import console, hardware, internals
-from fa2_recipes.architecture import overridden
 from fa2_recipes.errors import InputError
+from fa2_recipes.inspection import internals
+from fa2_recipes.inspection.architecture import overridden
+from fa2_recipes.system import hardware
+from fa2_recipes.terminal import console
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 PURE_HALF = (

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fa2_recipes import processes
+from fa2_recipes.system import processes
 
 _SAMPLE = 4096
 

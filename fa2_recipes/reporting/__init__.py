@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from fa2_recipes import console, records
 from fa2_recipes.reporting import history, page, scores
+from fa2_recipes.stored import records
+from fa2_recipes.terminal import console
 
 
 def write_report(folder: Path) -> None:

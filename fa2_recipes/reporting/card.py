@@ -7,13 +7,14 @@ from pathlib import Path, PurePath
 import jinja2
 import yaml
 
-from fa2_recipes import console, records
 from fa2_recipes.config.data import is_jinja
 from fa2_recipes.config.method import METHODS
 from fa2_recipes.config.objective import Head, Objective
 from fa2_recipes.config.recipes import OBJECTIVES
 from fa2_recipes.reporting import card_edits, facts, findings, history
 from fa2_recipes.reporting.history import History
+from fa2_recipes.stored import records
+from fa2_recipes.terminal import console
 
 NAME = "README.md"
 # The card as it was generated, which tells the user's edits from our text.

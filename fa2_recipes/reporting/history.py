@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fa2_recipes import records
 from fa2_recipes.config import Objective, recipes
 from fa2_recipes.config.method import METHODS, Method
 from fa2_recipes.errors import InputError
+from fa2_recipes.stored import records
 
 Points = list[tuple[int, float]]
 

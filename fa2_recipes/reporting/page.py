@@ -7,9 +7,9 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from fa2_recipes import console
 from fa2_recipes.reporting import charts, facts, findings, groups, scores
 from fa2_recipes.reporting.history import History, finite
+from fa2_recipes.terminal import console
 
 NAME = "report.html"
 _SIGNATURE = b'<meta name="generator" content="fa2_recipes">'

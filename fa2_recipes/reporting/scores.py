@@ -8,8 +8,8 @@ from typing import Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from fa2_recipes import records
 from fa2_recipes.reporting.history import History
+from fa2_recipes.stored import records
 
 SCORES = "held_out_scores.json"
 """The last comparison of the tuned model with its base: the object of `eval --json`, with the tuned `step`."""

@@ -51,7 +51,7 @@ class Parameters:
 
 
 @dataclasses.dataclass
-class Outcome:
+class CallOutcome:
     """What came of one call."""
 
     scores: list[float | str | None] | str = ""
@@ -69,16 +69,16 @@ class Outcome:
 
 
 @dataclasses.dataclass
-class Call:
+class FunctionCall:
     function: Callable[..., Any]
     keywords: dict[str, Any]
     """The values under `LOGGERS` are filled in here."""
     file: Path | None = None
 
 
-def run(calls: Sequence[Call], seed: int | None, busy: Busy) -> list[Outcome]:
+def run(calls: Sequence[FunctionCall], seed: int | None, busy: Busy) -> list[CallOutcome]:
     """Calls plain functions in turn on this thread, and then awaits the async ones side by side, as TRL does."""
-    outcomes, awaitables = [Outcome() for _ in calls], {}
+    outcomes, awaitables = [CallOutcome() for _ in calls], {}
     # Standard output is kept for --json.
     with redirect_stdout(sys.stderr), _seeded(seed), ExitStack() as stack:
         stack.enter_context(chdir(os.curdir))
@@ -112,7 +112,7 @@ def told(error: BaseException, file: Path | None) -> str:
 
 
 @contextmanager
-def _caught(call: Call, outcome: Outcome) -> Iterator[None]:
+def _caught(call: FunctionCall, outcome: CallOutcome) -> Iterator[None]:
     try:
         yield
     except Abandoned:
@@ -121,7 +121,7 @@ def _caught(call: Call, outcome: Outcome) -> Iterator[None]:
         outcome.error = told(error, call.file)
 
 
-async def _awaited(result: Awaitable[Any], call: Call, outcome: Outcome) -> None:
+async def _awaited(result: Awaitable[Any], call: FunctionCall, outcome: CallOutcome) -> None:
     with _caught(call, outcome):
         outcome.scores = _plain(await result)
 

@@ -16,8 +16,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from types import ModuleType
 
-from fa2_recipes import console
 from fa2_recipes.rollouts import calls
+from fa2_recipes.terminal import console
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,10 +79,10 @@ def _described(target: Target) -> Description:
     return Description("", list(functions), parameters, files)
 
 
-def _called(asked: Sequence[tuple[Target, bytes]], seed: int | None, busy: calls.Busy) -> list[calls.Outcome]:
+def _called(asked: Sequence[tuple[Target, bytes]], seed: int | None, busy: calls.Busy) -> list[calls.CallOutcome]:
     # Each function gets its own copy of the keywords.
     made = [
-        calls.Call(getattr(_imported(one.file, one.version), one.name), pickle.loads(keywords), one.file)
+        calls.FunctionCall(getattr(_imported(one.file, one.version), one.name), pickle.loads(keywords), one.file)
         for one, keywords in asked
     ]
     return calls.run(made, seed, busy)

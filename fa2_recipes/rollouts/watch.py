@@ -14,9 +14,9 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
 
-from fa2_recipes import console, meter
 from fa2_recipes.errors import Stopped
 from fa2_recipes.rollouts.calls import Abandoned
+from fa2_recipes.terminal import console, meter
 
 T = TypeVar("T")
 

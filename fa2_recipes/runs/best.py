@@ -9,9 +9,11 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from fa2_recipes import console, processes, records
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.errors import InputError, did_you_mean
+from fa2_recipes.stored import records
+from fa2_recipes.system import processes
+from fa2_recipes.terminal import console
 
 
 class BestStep(TrainerCallback):

@@ -8,11 +8,11 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from fa2_recipes import identity, migration
 from fa2_recipes.config import TrainConfig, trl_fields
 from fa2_recipes.config.fields import key_values
 from fa2_recipes.config.recipes import OBJECTIVES, recorded
 from fa2_recipes.runs.settings import ONLY_LOGGING
+from fa2_recipes.stored import identity, migration
 
 Record = dict[str, Any]
 

@@ -6,15 +6,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fa2_recipes import hub, processes, records
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.model import require
 from fa2_recipes.data import Prepared, Question
 from fa2_recipes.evaluation import held_out, intervals, kept, limits, metrics, training_rows
 from fa2_recipes.evaluation.grading import Grader
+from fa2_recipes.lookup import hub
 from fa2_recipes.reporting import groups, scores
 from fa2_recipes.runs.best import BestStep
-from fa2_recipes.runs.scoring import Scoring
+from fa2_recipes.runs.held_out_answers import Scoring
+from fa2_recipes.stored import records
+from fa2_recipes.system import processes
 
 
 class Evaluations:

@@ -9,13 +9,14 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from fa2_recipes import console, records
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.data import Prepared
 from fa2_recipes.errors import InputError, Stopped
 from fa2_recipes.reporting import card
 from fa2_recipes.reporting.scores import SCORES
 from fa2_recipes.runs import comparison, storage
+from fa2_recipes.stored import records
+from fa2_recipes.terminal import console
 
 LOCK, REPLACED = ".lock", ".replaced"
 _ELSEWHERE = "Give another --output_dir"

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from transformers import DefaultFlowCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from fa2_recipes import console, processes
 from fa2_recipes.errors import GuardError, Stopped
 from fa2_recipes.rollouts import watch
 from fa2_recipes.runs.signals import Signals
+from fa2_recipes.system import processes
+from fa2_recipes.terminal import console
 from fa2_recipes.training.checkpoints import Checkpoints
 from fa2_recipes.training.loop import StepLoop
 

@@ -9,10 +9,12 @@ import torch.distributed as dist
 from accelerate import PartialState
 from transformers import TrainingArguments
 
-from fa2_recipes import console, hardware, parallel, processes
+from fa2_recipes import parallel
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.fields import key_values
 from fa2_recipes.errors import InputError
+from fa2_recipes.system import hardware, processes
+from fa2_recipes.terminal import console
 
 
 def join(config: TrainConfig) -> bool:

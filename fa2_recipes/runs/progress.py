@@ -15,8 +15,10 @@ from typing import Any
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
-from fa2_recipes import console, processes, records
 from fa2_recipes.runs import storage
+from fa2_recipes.stored import records
+from fa2_recipes.system import processes
+from fa2_recipes.terminal import console
 
 _SECONDS_BETWEEN_LINES = 15
 _LENGTH = "completions/mean_length"

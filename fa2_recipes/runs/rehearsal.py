@@ -11,7 +11,7 @@ import torch
 from transformers import Trainer, get_scheduler
 from transformers.trainer_optimizer import is_optimizer_factory
 
-from fa2_recipes import hardware
+from fa2_recipes.system import hardware
 
 # What TRL, transformers and the optimizers' libraries raise for a setting that they cannot use.
 REFUSALS = (ValueError, TypeError, LookupError, ArithmeticError, AssertionError, ImportError, RuntimeError)

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from fa2_recipes import console
 from fa2_recipes.batching.sequences import Row
 from fa2_recipes.config.model import require
 from fa2_recipes.data import Prepared, Question
@@ -14,8 +13,9 @@ from fa2_recipes.errors import InputError
 from fa2_recipes.evaluation import grading, metrics
 from fa2_recipes.evaluation.metrics import functions
 from fa2_recipes.evaluation.metrics.metric import Attempt
-from fa2_recipes.generation.text import Answer
+from fa2_recipes.generation.answering import Answer
 from fa2_recipes.objectives.rollouts import Rewards, Verdict
+from fa2_recipes.terminal import console
 
 _warn_once = functools.cache(console.warn)
 

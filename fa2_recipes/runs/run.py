@@ -18,7 +18,7 @@ import torch.distributed as dist
 from transformers import PrinterCallback
 from transformers.utils import logging as transformers_logging
 
-from fa2_recipes import console, hardware, hub, processes, records, reporting
+from fa2_recipes import reporting
 from fa2_recipes.config import TrainConfig, recipes
 from fa2_recipes.config.model import require
 from fa2_recipes.data import Prepared
@@ -27,11 +27,12 @@ from fa2_recipes.errors import InputError, Stopped
 from fa2_recipes.evaluation.metrics import Given
 from fa2_recipes.execution import preflight
 from fa2_recipes.export import upload
+from fa2_recipes.lookup import hub
 from fa2_recipes.models import portable, stored_forms
 from fa2_recipes.precision.audit import Audit, check_weights
 from fa2_recipes.reporting import card
 from fa2_recipes.rollouts import worker
-from fa2_recipes.runs import comparison, launch, recognition, settings, storage, summary
+from fa2_recipes.runs import closing, comparison, launch, recognition, settings, storage
 from fa2_recipes.runs.evaluations import Evaluations
 from fa2_recipes.runs.folder import REPLACED, RunFolder
 from fa2_recipes.runs.guards import Checkpointing, FiniteGuard
@@ -39,6 +40,9 @@ from fa2_recipes.runs.progress import Reporter, ScheduleNote
 from fa2_recipes.runs.rewards import RowRewards
 from fa2_recipes.runs.sampled import Sampled
 from fa2_recipes.runs.signals import Signals
+from fa2_recipes.stored import records
+from fa2_recipes.system import hardware, processes
+from fa2_recipes.terminal import console
 from fa2_recipes.training import machine
 
 
@@ -195,7 +199,7 @@ class Run:
             self._on_first(lambda: self._publish(staging, trainer))
         self._on_first(self._write_pages)
         if processes.rank() == 0:
-            summary.show(self.output_dir, self._record)
+            closing.show(self.output_dir, self._record)
         self._holding_signals.close()
         if number := self._signals.anywhere():
             raise Stopped(f"got {signal.Signals(number).name} as it was finishing. The run is whole.", 128 + number)
@@ -286,7 +290,7 @@ class Run:
             if path.name in self._record["files"] and staging / path.name not in written:
                 path.unlink()
                 self._record["files"].remove(path.name)
-        self._record["status"] = summary.status(self.output_dir)
+        self._record["status"] = closing.status(self.output_dir)
         self._write_record()
         records.flush(self.output_dir)
         self._folder.drop_replaced()
@@ -300,7 +304,7 @@ class Run:
         self._record["audit"] = list(
             {row["check"]: row for row in self._record["audit"] + self._audit.results}.values()
         )
-        self._record["results"] |= summary.figures(self.output_dir, self._record["results"].get("best"))
+        self._record["results"] |= closing.figures(self.output_dir, self._record["results"].get("best"))
         records.write_run(self.output_dir, self._record)
 
     def _write_pages(self) -> None:
@@ -311,7 +315,7 @@ class Run:
 def _recipe_checksum(config: TrainConfig) -> str | None:
     """Of a copied recipe's file. A notebook has none, and the package's own recipes change with each release."""
     recipe = Path(getattr(sys.modules.get(type(config).__module__), "__file__", None) or "").resolve()
-    is_copy = recipe.is_file() and not recipe.is_relative_to(Path(records.__file__).resolve().parent)
+    is_copy = recipe.is_file() and not recipe.is_relative_to(Path(__file__).resolve().parents[1])
     return records.checksum(recipe) if is_copy else None
 
 

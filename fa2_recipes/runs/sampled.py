@@ -8,11 +8,13 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
-from fa2_recipes import console, processes, records
 from fa2_recipes.errors import GuardError
 from fa2_recipes.objectives.rollouts import AnsweredRow
 from fa2_recipes.reporting import groups, scores
 from fa2_recipes.runs import storage
+from fa2_recipes.stored import records
+from fa2_recipes.system import processes
+from fa2_recipes.terminal import console
 
 
 class Sampled(TrainerCallback):

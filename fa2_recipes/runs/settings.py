@@ -12,13 +12,14 @@ from typing import Any
 from pydantic import PydanticSchemaGenerationError, TypeAdapter, ValidationError
 from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
 
-from fa2_recipes import console, hardware, processes
 from fa2_recipes.config import Objective, TrainConfig, trl_fields
 from fa2_recipes.config.fields import key_values
 from fa2_recipes.config.lora import LoraFlags
 from fa2_recipes.data import Prepared
 from fa2_recipes.errors import InputError, all_at_once, did_you_mean, first_line
 from fa2_recipes.runs import rehearsal
+from fa2_recipes.system import hardware, processes
+from fa2_recipes.terminal import console
 
 # TRL checks these choices only once it trains.
 _CHOICES = {

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from fa2_recipes import processes
+from fa2_recipes.system import processes
 
 # A closed terminal, Ctrl-\, and the warnings that schedulers send before a job's time is up.
 _OTHERS = ("SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGALRM")

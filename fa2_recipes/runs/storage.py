@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fa2_recipes import processes, records
 from fa2_recipes.errors import GuardError, first_line
+from fa2_recipes.stored import records
+from fa2_recipes.system import processes
 
 STAGING = ".staging"
 _NO_ROOM = re.compile("No space left|quota exceeded|File too large|file write failed|unexpected pos|iostream error")

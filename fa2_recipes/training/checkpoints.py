@@ -12,11 +12,12 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import Trainer
 from typing_extensions import override
 
-from fa2_recipes import console, processes
 from fa2_recipes.errors import GuardError
 from fa2_recipes.models.adapter_names import fit_weights
 from fa2_recipes.parallel.files import read_weights as read_weights
 from fa2_recipes.precision.updates import trained_tensors
+from fa2_recipes.system import processes
+from fa2_recipes.terminal import console
 from fa2_recipes.training import model_files
 from fa2_recipes.training.loop import StepLoop
 

@@ -14,7 +14,6 @@ from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput
 from typing_extensions import override
 
-from fa2_recipes import console, processes
 from fa2_recipes.batching.sequences import Row
 from fa2_recipes.batching.splitting import MicroBatch, Step, scored_tokens
 from fa2_recipes.batching.steps import Steps
@@ -23,6 +22,8 @@ from fa2_recipes.config.objective import Objective
 from fa2_recipes.errors import GuardError
 from fa2_recipes.execution.planned import PlannedForward
 from fa2_recipes.parallel.strategy import Strategy
+from fa2_recipes.system import processes
+from fa2_recipes.terminal import console
 
 WEIGHT = "weight of "
 """Begins the name of a share that the metric of the remaining name is divided by, once both are added up."""

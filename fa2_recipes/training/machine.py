@@ -3,7 +3,8 @@
 import torch
 from trl.kernels import chunked_logprob
 
-from fa2_recipes import console, hardware
+from fa2_recipes.system import hardware
+from fa2_recipes.terminal import console
 
 
 def prepare() -> None:

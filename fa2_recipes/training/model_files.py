@@ -14,11 +14,11 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils import logging as transformers_logging
 
-from fa2_recipes import processes
-from fa2_recipes.architecture import overridden
+from fa2_recipes.inspection.architecture import overridden
 from fa2_recipes.models import adapter_weights
 from fa2_recipes.parallel import files
 from fa2_recipes.parallel.strategy import Strategy
+from fa2_recipes.system import processes
 
 
 def save_adapter(model: PeftModel, strategy: Strategy, folder: Path) -> None:

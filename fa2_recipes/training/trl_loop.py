@@ -10,12 +10,14 @@ from torch import Tensor, nn
 from transformers import Trainer
 from typing_extensions import override
 
-from fa2_recipes import architecture, console, parallel
+from fa2_recipes import parallel
 from fa2_recipes.batching.sequences import Row
 from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.errors import InputError
 from fa2_recipes.execution.heads import Scores
+from fa2_recipes.inspection import architecture
+from fa2_recipes.terminal import console
 from fa2_recipes.training.checkpoints import Checkpoints
 
 _NEED_LOGITS = ("compute_metrics", "preprocess_logits_for_metrics")

@@ -7,10 +7,11 @@ import tiny
 import torch
 from transformers import GenerationConfig
 
-from fa2_recipes import cli, hardware, models, precision, sft
+from fa2_recipes import cli, models, precision, sft
 from fa2_recipes.execution.forward import Forward
 from fa2_recipes.execution.route import ForwardSettings
 from fa2_recipes.generation.engine import Engine
+from fa2_recipes.system import hardware
 
 
 def engine_of(folder, dtype=torch.float32, settings=None, **flags):

@@ -7,9 +7,9 @@ import torch
 from bitsandbytes.functional import quantize_4bit
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
-from fa2_recipes import hardware
 from fa2_recipes.generation import sampler
 from fa2_recipes.generation.requests import Request, Sampling
+from fa2_recipes.system import hardware
 
 pytest.importorskip("triton")
 

@@ -6,9 +6,9 @@ import tiny
 import torch
 from generating import engine_of, prompts, stock_answer
 
-from fa2_recipes import hardware
+from fa2_recipes.generation.answering import generate
 from fa2_recipes.generation.requests import Sampling
-from fa2_recipes.generation.text import generate
+from fa2_recipes.system import hardware
 
 
 def test_a_prompt_near_the_last_position_does_not_cut_the_other_answers(model_of):

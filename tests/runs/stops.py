@@ -20,7 +20,8 @@ import tiny
 import trl
 from run_helpers import assert_same_run
 
-from fa2_recipes import cli, records, sft
+from fa2_recipes import cli, sft
+from fa2_recipes.stored import records
 
 STEPS = 16
 # The signal, where the output goes, and whether that is closed first.

@@ -9,8 +9,9 @@ import pytest
 import tiny
 from run_helpers import assert_same_run, contents, names
 
-from fa2_recipes import dpo, records, sft
+from fa2_recipes import dpo, sft
 from fa2_recipes.errors import InputError, Stopped
+from fa2_recipes.stored import records
 
 
 @pytest.mark.parametrize("damage", ["truncate", "flip", "remove"])

@@ -12,10 +12,11 @@ import tiny
 from run_helpers import assert_same_run, contents
 from safetensors.torch import load_file, save_file
 
-from fa2_recipes import chat, cli, dpo, identity, merge, records, sft
+from fa2_recipes import chat, cli, dpo, merge, sft
 from fa2_recipes import eval as evaluation
 from fa2_recipes.errors import InputError
 from fa2_recipes.runs import Run
+from fa2_recipes.stored import identity, records
 
 
 def call(command, **flags):

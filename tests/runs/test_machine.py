@@ -6,7 +6,8 @@ import pytest
 import torch
 from trl.kernels import chunked_logprob
 
-from fa2_recipes import hardware, sft
+from fa2_recipes import sft
+from fa2_recipes.system import hardware
 from fa2_recipes.training import machine
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="pretends that the GPU is unusable")

@@ -4,8 +4,9 @@ import dataclasses
 
 import pytest
 
-from fa2_recipes import data, dpo, grpo, migration, reward
+from fa2_recipes import data, dpo, grpo, reward
 from fa2_recipes.runs import comparison
+from fa2_recipes.stored import migration
 
 PAIR = {"prompt": "the cat", "chosen": "red", "rejected": "a dog"}
 

@@ -12,10 +12,11 @@ import torch
 from filelock import FileLock
 from run_helpers import assert_same_run, contents, names
 
-from fa2_recipes import cli, dpo, records, sft
+from fa2_recipes import cli, dpo, sft
 from fa2_recipes import eval as evaluation
 from fa2_recipes.errors import GuardError, InputError
 from fa2_recipes.runs import guards
+from fa2_recipes.stored import records
 from fa2_recipes.training.loop import Outcome
 
 

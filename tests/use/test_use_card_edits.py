@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from fa2_recipes import export, merge, records, sft
+from fa2_recipes import export, merge, sft
 from fa2_recipes.reporting import card
 from fa2_recipes.reporting.card_edits import carry_over
+from fa2_recipes.stored import records
 
 LICENCE = "\n## Licence\n\nMIT, © Ana.\n\n```text\nKeep this notice.\n```\n"
 

@@ -7,12 +7,13 @@ import tiny
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from fa2_recipes import chat, console, merge, sft
+from fa2_recipes import chat, merge, sft
 from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.errors import InputError
-from fa2_recipes.inference.conversation import Conversation
-from fa2_recipes.inference.saved import SavedModel
-from fa2_recipes.inference.variants import TUNED, Variants
+from fa2_recipes.evaluation.conversation import Conversation
+from fa2_recipes.terminal import console
+from fa2_recipes.trained.saved import SavedModel
+from fa2_recipes.trained.variants import TUNED, Variants
 
 HOSTILE = "\x1b[2J[bold]x[/bold]\x07"
 

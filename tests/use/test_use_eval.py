@@ -7,9 +7,10 @@ import pytest
 import tiny
 
 from fa2_recipes import eval as evaluate
-from fa2_recipes import records, sft
+from fa2_recipes import sft
 from fa2_recipes.errors import InputError
 from fa2_recipes.evaluation import intervals, kept
+from fa2_recipes.stored import records
 
 
 def value(result, model, figure):

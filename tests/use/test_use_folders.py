@@ -68,7 +68,7 @@ def test_each_command_names_the_fault_and_leaves_nothing(run_of, tmp_path, capsy
 def test_reports_and_refusals_need_no_torch(run_of, tmp_path):
     script = (
         "import sys; from fa2_recipes import chat, doctor, eval, merge, report\n"
-        "from fa2_recipes.inference.saved import OpenFlags, SavedModel\n"
+        "from fa2_recipes.trained.saved import OpenFlags, SavedModel\n"
         "SavedModel(OpenFlags(run=sys.argv[1]))\n"
         "report.main(report.Config(run=(sys.argv[1],), output=sys.argv[2]))\n"
         "sys.exit('torch' in sys.modules)"

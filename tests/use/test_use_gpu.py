@@ -6,7 +6,9 @@ import tiny
 import torch
 from transformers import AutoModelForCausalLM
 
-from fa2_recipes import chat, data, doctor, hardware, merge, records
+from fa2_recipes import chat, data, doctor, merge
+from fa2_recipes.stored import records
+from fa2_recipes.system import hardware
 
 pytestmark = pytest.mark.gpu
 BF16 = dict(precision="bf16")

@@ -9,13 +9,14 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, BitsAndBytesConfig
 
-from fa2_recipes import merge, precision, records
+from fa2_recipes import merge, precision
 from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.errors import GuardError, InputError
 from fa2_recipes.export import destination, merging
 from fa2_recipes.export.drift import Probe
-from fa2_recipes.inference.saved import SavedModel
-from fa2_recipes.inference.variants import Variants
+from fa2_recipes.stored import records
+from fa2_recipes.trained.saved import SavedModel
+from fa2_recipes.trained.variants import Variants
 
 IDS = torch.arange(3, 43).view(2, 20)
 NF4 = dict(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)

@@ -16,7 +16,7 @@ from fa2_recipes.errors import InputError
 from fa2_recipes.evaluation import metrics
 from fa2_recipes.evaluation.grading import Grader
 from fa2_recipes.evaluation.metrics.metric import Attempt
-from fa2_recipes.generation.text import Answer
+from fa2_recipes.generation.answering import Answer
 
 ASKED = [{"role": "user", "content": "the cat"}]
 

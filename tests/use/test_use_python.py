@@ -4,10 +4,11 @@ import inspect
 
 import pytest
 
-from fa2_recipes import chat, records
+from fa2_recipes import chat
 from fa2_recipes.errors import InputError
 from fa2_recipes.evaluation import open_run
-from fa2_recipes.evaluation.model import TrainedModel
+from fa2_recipes.evaluation.trained_model import TrainedModel
+from fa2_recipes.stored import records
 
 CHAT = [{"role": "user", "content": "the a over near dog"}]
 

@@ -13,9 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from fa2_recipes import records, report, reporting
+from fa2_recipes import report, reporting
 from fa2_recipes.errors import InputError
 from fa2_recipes.reporting import card, charts, findings, history, page
+from fa2_recipes.stored import records
 
 HOSTILE = (
     '"><script>alert(1)</script> [bold]x[/] \x1b[2J ![a](http://x.invalid/a.png) | `c` **b** {{ 7 * 7 }}\n# h \u202e'

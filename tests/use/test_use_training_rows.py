@@ -15,12 +15,14 @@ from pyarrow import parquet
 from test_stored import FLAGS, FORMATS, unpack
 
 from fa2_recipes import eval as evaluate
-from fa2_recipes import meter, records, sft
+from fa2_recipes import sft
 from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.errors import InputError
 from fa2_recipes.evaluation import held_out, kept
-from fa2_recipes.inference.saved import SavedModel
 from fa2_recipes.reporting.scores import SCORES
+from fa2_recipes.stored import records
+from fa2_recipes.terminal import meter
+from fa2_recipes.trained.saved import SavedModel
 
 BRIEF = dict(metric="exact_match", max_new_tokens=3)
 NEW = ["owl one cat,red,0", "owl two dog,green,1", "owl three bird,green,2"]

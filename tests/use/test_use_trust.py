@@ -10,11 +10,12 @@ import torch
 import torch.distributed.checkpoint as dcp
 from jobs import needs_deepspeed
 
-from fa2_recipes import chat, export, merge, records, sft
+from fa2_recipes import chat, export, merge, sft
 from fa2_recipes import eval as evaluate
 from fa2_recipes.errors import InputError
 from fa2_recipes.evaluation import open_run
 from fa2_recipes.parallel import files, zero
+from fa2_recipes.stored import records
 
 TOKENIZER = """
 from transformers import PreTrainedTokenizerFast

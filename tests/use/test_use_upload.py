@@ -13,7 +13,7 @@ import stand_in_hub
 from huggingface_hub import constants
 
 from fa2_recipes import export, merge, sft
-from fa2_recipes.config.upload import UploadFlags
+from fa2_recipes.config.upload_flags import UploadFlags
 from fa2_recipes.errors import GuardError, InputError, Stopped
 from fa2_recipes.export import published, upload
 

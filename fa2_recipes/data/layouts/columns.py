@@ -53,7 +53,7 @@ _BOOKKEEPING = re.compile(
 
 
 @dataclass(frozen=True)
-class Layout:
+class ColumnLayout:
     name: str
     columns: dict[str, str]
     """The column of each role."""
@@ -162,7 +162,7 @@ class Columns:
             if role not in self._met and column not in self._optional:
                 raise InputError(f"No row uses --columns {role}={column}.", "Check the column's name and its role.")
 
-    def _layout(self, names: tuple[str, ...], unanswered: bool = False) -> Layout:
+    def _layout(self, names: tuple[str, ...], unanswered: bool = False) -> ColumnLayout:
         """`unanswered` says that the row's messages end before the answer, which must then be in a column."""
         found: dict[str, list[str]] = {}
         for name in sorted(names, key=lambda name: fold(name) in _FALLBACKS):
@@ -191,7 +191,7 @@ class Columns:
         unused = tuple(name for name in others if name not in (*verdicts, *options))
         if "prompt" in roles:
             self._refuse_near_misses([name for name in unused if name in strangers], columns)
-        return Layout(title, columns, unused, verdicts, options, tuple(filter(self._is_media, unused)))
+        return ColumnLayout(title, columns, unused, verdicts, options, tuple(filter(self._is_media, unused)))
 
     def _refuse_near_misses(self, unused: Sequence[str], columns: dict[str, str]) -> None:
         parts = {"input": "input", "instruction": "input", "context": "context", "system": "system"}

@@ -5,16 +5,16 @@ from typing import Any
 
 from fa2_recipes.data.layouts import masks, material, media, messages, parts, tools
 from fa2_recipes.data.layouts.cells import checked, folded, text, unspell
-from fa2_recipes.data.layouts.columns import Columns, Layout, example, is_answer
-from fa2_recipes.data.readers.classes import ClassName
+from fa2_recipes.data.layouts.columns import ColumnLayout, Columns, example, is_answer
+from fa2_recipes.data.readers.class_labels import ClassName
 from fa2_recipes.data.readers.shapes import is_chat, is_message
-from fa2_recipes.data.rows import BadRow, Chat, Dropped, Findings, Message, Row
+from fa2_recipes.data.rows import BadRow, Chat, Dropped, Findings, Message, Record
 
 _SPELLED_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value|messages)["']\s*:""")
 _HAS_SPEAKER = re.compile(r"""["'](role|from)["']\s*:""")
 
 
-def record(row: Row) -> dict[str, Any]:
+def record(row: Record) -> dict[str, Any]:
     """A row's cells by the name of their column. Raises BadRow."""
     if isinstance(row.value, BadRow):
         raise row.value
@@ -28,7 +28,7 @@ def record(row: Row) -> dict[str, Any]:
 class Reading:
     """One row and its layout, from which a shape makes its example. Raises BadRow, and its methods also Dropped."""
 
-    def __init__(self, row: Row, columns: Columns, found: Findings) -> None:
+    def __init__(self, row: Record, columns: Columns, found: Findings) -> None:
         self.found = found
         found.good_if = columns.good_if
         self.record = columns.wanted.unfold(record(row))
@@ -44,7 +44,7 @@ class Reading:
         if any(isinstance(cell, ClassName) and cell.number < 0 for cell in (*self.cells.values(), *judged)):
             raise Dropped("no label")
 
-    def _recognise(self, columns: Columns) -> Layout:
+    def _recognise(self, columns: Columns) -> ColumnLayout:
         try:
             # A table that mixes layouts has nulls in the columns of the others.
             layout = columns.layout(tuple(name for name, cell in self.record.items() if cell is not None))

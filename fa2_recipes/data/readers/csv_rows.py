@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from fa2_recipes.data.readers.decode import TextFile
-from fa2_recipes.data.rows import MAX_CHARACTERS, BadRow, Row
+from fa2_recipes.data.rows import MAX_CHARACTERS, BadRow, Record
 
 _TITLE_LINES = 30
 _FENCE = re.compile(r"\s*(```|~~~)\w*\s*")
@@ -15,7 +15,7 @@ _RULE = re.compile(r"\|?(\s*:?-{3,}:?\s*(\||$)){2,}")
 _QUOTE_FIX = 'Put double quotes around a cell that holds a separator, a quote or a line break, and write a quote as "".'
 
 
-class Header(NamedTuple):
+class CsvHeader(NamedTuple):
     line: int
     separator: str
     names: list[str]
@@ -25,7 +25,7 @@ class Header(NamedTuple):
     """A space follows each separator, so it is no part of the cells."""
 
 
-def find_header(head: str, known: Callable[[str], bool]) -> Header:
+def find_header(head: str, known: Callable[[str], bool]) -> CsvHeader:
     """The first line that names two known columns, or else the likeliest one. Lines above it are titles."""
     candidates = []
     for number, line in enumerate(head.split("\n", _TITLE_LINES)[:_TITLE_LINES], 1):
@@ -33,11 +33,11 @@ def find_header(head: str, known: Callable[[str], bool]) -> Header:
             cells = next(csv.reader([line[:50_000]], delimiter=separator, skipinitialspace=True), [])
             names = [cell.strip() for cell in cells]
             spaced = 0 < line.count(separator) == line.count(separator + " ")
-            candidates.append(Header(number, separator, names, sum(map(known, names)), spaced))
+            candidates.append(CsvHeader(number, separator, names, sum(map(known, names)), spaced))
     return max(candidates, key=lambda header: (min(header.known, 2), min(sum(map(bool, header.names)), 2)))
 
 
-def read(file: TextFile, header: Header, known: Callable[[str], bool]) -> Iterator[Row]:
+def read(file: TextFile, header: CsvHeader, known: Callable[[str], bool]) -> Iterator[Record]:
     names = header.names
     if twice := [name for name in names if known(name) and names.count(name) > 1]:
         raise BadRow(f"the header on line {header.line} names the column {twice[0]!r} twice", "Rename one of them.")
@@ -51,12 +51,12 @@ def read(file: TextFile, header: Header, known: Callable[[str], bool]) -> Iterat
             continue
         elif len(cells) < width or "".join(cells[width:]).strip():
             cause = f"the row has {len(cells)} cell{'s' * (len(cells) > 1)}, and the header names {width} columns"
-            yield Row(row.number, BadRow(cause, _QUOTE_FIX))
+            yield Record(row.number, BadRow(cause, _QUOTE_FIX))
         else:
-            yield Row(row.number, {name: cell for name, cell in zip(names, cells, strict=False) if name}, flat=True)
+            yield Record(row.number, {name: cell for name, cell in zip(names, cells, strict=False) if name}, flat=True)
 
 
-def _is_unquoted_tsv(file: TextFile, header: Header) -> bool:
+def _is_unquoted_tsv(file: TextFile, header: CsvHeader) -> bool:
     """Many tools write TSV without quoting, so that a quote is a character like any other."""
     return (
         header.separator == "\t"
@@ -65,7 +65,7 @@ def _is_unquoted_tsv(file: TextFile, header: Header) -> bool:
     )
 
 
-def _records(file: TextFile, header: Header, quoted: bool) -> Iterator[Row]:
+def _records(file: TextFile, header: CsvHeader, quoted: bool) -> Iterator[Record]:
     def lines() -> Iterator[str]:
         for number, line in enumerate(islice(file.lines(), header.line, None), header.line + 1):
             if isinstance(line, BadRow):
@@ -80,11 +80,11 @@ def _records(file: TextFile, header: Header, quoted: bool) -> Iterator[Row]:
     while True:
         number = header.line + reader.line_num + 1
         try:
-            yield Row(number, next(reader))
+            yield Record(number, next(reader))
         except StopIteration:
             return
         except csv.Error as error:
             if header.line + reader.line_num > number:
                 # Skipping this as one row would lose all the rows that the open quote has swallowed.
                 raise BadRow(f"a quote in the row on line {number} is not closed properly", _QUOTE_FIX) from error
-            yield Row(number, BadRow("a quoted cell does not end at its closing quote", _QUOTE_FIX))
+            yield Record(number, BadRow("a quoted cell does not end at its closing quote", _QUOTE_FIX))

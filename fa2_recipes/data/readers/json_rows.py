@@ -10,7 +10,7 @@ from typing import IO, Any
 from fa2_recipes.data.readers import shapes
 from fa2_recipes.data.readers.decode import TextFile
 from fa2_recipes.data.readers.sources import Source
-from fa2_recipes.data.rows import MAX_CHARACTERS, BadRow, Row, too_deep, too_large
+from fa2_recipes.data.rows import MAX_CHARACTERS, BadRow, Record, too_deep, too_large
 from fa2_recipes.errors import InputError
 
 _COMMENT = r"(?:#|//).*|(?:```|~~~)[^\n{[]*|/\*(?s:.*?)\*/"
@@ -21,7 +21,7 @@ _WRAPPER_DEPTH = 3
 _SKETCHED_KEYS = 200
 
 
-class Number(float):
+class JsonNumber(float):
     """A number that remembers its spelling, so that the answer 1.50 is not trained as 1.5."""
 
     def __init__(self, typed: str) -> None:
@@ -39,8 +39,8 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 _DECODER = json.JSONDecoder(
-    parse_float=Number,
-    parse_constant=lambda word: None if word == "NaN" else Number(word),
+    parse_float=JsonNumber,
+    parse_constant=lambda word: None if word == "NaN" else JsonNumber(word),
     object_pairs_hook=_object,
     strict=False,
 )
@@ -83,7 +83,7 @@ def _line(line: str) -> Any:
         return error if (strict := _strict(line)) == line else _line(strict)
 
 
-def read(source: Source, file: TextFile, known: Callable[[str], bool]) -> Iterator[Row]:
+def read(source: Source, file: TextFile, known: Callable[[str], bool]) -> Iterator[Record]:
     """`known` tells a column's name from a wrapper's key."""
     first = list(islice((line for line in file.head.split("\n") if not _SPACE.fullmatch(line)), 3))
     whole = [isinstance(_line(line), dict | list) for line in first]
@@ -93,7 +93,7 @@ def read(source: Source, file: TextFile, known: Callable[[str], bool]) -> Iterat
     source.split.refuse(source.name)
     for number, line in enumerate(file.lines(), 1):
         if isinstance(line, BadRow) or not _SPACE.fullmatch(line):
-            yield Row(number, line if isinstance(line, BadRow) else _line(line))
+            yield Record(number, line if isinstance(line, BadRow) else _line(line))
 
 
 class _Scanner:
@@ -182,7 +182,7 @@ class _Scanner:
             return {key: value for index, (key, value) in enumerate(pairs) if index < _SKETCHED_KEYS}
         return self.value()
 
-    def rows(self, path: tuple[str, ...]) -> Iterator[Row]:
+    def rows(self, path: tuple[str, ...]) -> Iterator[Record]:
         """The members of the list or object that the keys in `path` lead to."""
         if path:
             for key in self.members():
@@ -194,10 +194,10 @@ class _Scanner:
         opened, by_line = self.line, True
         for count, _ in enumerate(self.members(), 1):
             by_line = self.line > opened if count == 1 else by_line
-            yield Row(self.line, self.value()) if by_line else Row(count, self.value(), "row")
+            yield Record(self.line, self.value()) if by_line else Record(count, self.value(), "row")
 
 
-def _document(source: Source, file: TextFile, known: Callable[[str], bool]) -> Iterator[Row]:
+def _document(source: Source, file: TextFile, known: Callable[[str], bool]) -> Iterator[Record]:
     with file.open() as text:
         sketch = _Scanner(source.name, text).sketch()
     paths = shapes.row_lists(sketch, known, one_a_line=source.suffix in (".jsonl", ".ndjson"))
@@ -212,5 +212,5 @@ def _document(source: Source, file: TextFile, known: Callable[[str], bool]) -> I
             if paths and kind == ("[" if isinstance(sketch, list) else "{"):
                 yield from scanner.rows(paths[0])
             else:  # It may be a whole table, so only its cells have a limit.
-                yield from shapes.by_column(Row(scanner.line, scanner.value(limit=math.inf)), known)
+                yield from shapes.by_column(Record(scanner.line, scanner.value(limit=math.inf)), known)
             scanner.take(",")

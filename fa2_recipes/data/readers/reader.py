@@ -9,10 +9,10 @@ from pathlib import Path
 import datasets
 import pyarrow as pa
 
-from fa2_recipes.data.readers import classes, csv_rows, json_rows, memory, tables
+from fa2_recipes.data.readers import class_labels, csv_rows, in_memory, json_rows, tables
 from fa2_recipes.data.readers.decode import TextFile, open_bytes
 from fa2_recipes.data.readers.sources import Source
-from fa2_recipes.data.rows import BadRow, Row
+from fa2_recipes.data.rows import BadRow, Record
 from fa2_recipes.errors import InputError, first_line
 
 _FORMATS = "Give JSON Lines, JSON, CSV, TSV or Parquet, or name a plain text file .txt."
@@ -28,22 +28,22 @@ class Reader:
         self.text: TextFile | None = None
         self._classes: dict[str, list[str]] = {}
         if isinstance(source.content, datasets.Dataset):
-            self._classes = classes.names_in(source.content.features.arrow_schema)
+            self._classes = class_labels.names_in(source.content.features.arrow_schema)
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Iterator[Record]:
         name, content = self.source.name, self.source.content
         try:
             for row in (
-                self._file(content) if isinstance(content, Path) else memory.read(content, self.used, self.every)
+                self._file(content) if isinstance(content, Path) else in_memory.read(content, self.used, self.every)
             ):
-                yield classes.named(row, self._classes) if self._classes else row
+                yield class_labels.named(row, self._classes) if self._classes else row
         except BadRow as error:
             raise InputError(f"Cannot read {name}: {error.cause}.", error.fix) from error
         except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
             fix = "Give its --encoding." if isinstance(error, UnicodeError) else "Check that the file is whole."
             raise InputError(f"Cannot read {name}: {first_line(error).rstrip('.')}.", fix) from error
 
-    def _file(self, path: Path) -> Iterator[Row]:
+    def _file(self, path: Path) -> Iterator[Record]:
         with open_bytes(path) as binary:
             magic = binary.read(6)
             binary.seek(0)
@@ -51,13 +51,13 @@ class Reader:
                 self.source.split.refuse(self.source.name)
                 self.format = "Parquet" if magic.startswith(b"PAR1") else "Arrow"
                 rows, schema = tables.file_rows(binary, magic, self.used, self.every)
-                self._classes = classes.names_in(schema)
+                self._classes = class_labels.names_in(schema)
                 yield from rows
                 return
         self.text = TextFile(path, self.source.encoding)
         yield from self._text(self.text) if self.text.head.strip() else ()
 
-    def _text(self, file: TextFile) -> Iterator[Row]:
+    def _text(self, file: TextFile) -> Iterator[Record]:
         head, suffix = file.head, self.source.suffix
         if head.startswith("version https://git-lfs"):
             raise BadRow("it is a Git LFS pointer, without the data", "Fetch the data with `git lfs pull`.")
@@ -80,12 +80,12 @@ class Reader:
         return _text_rows(file, paragraphs)
 
 
-def _text_rows(file: TextFile, paragraphs: bool) -> Iterator[Row]:
+def _text_rows(file: TextFile, paragraphs: bool) -> Iterator[Record]:
     held: list[str] = []
     for number, line in enumerate(chain(file.lines(), [""]), 1):
         if isinstance(line, BadRow):
             raise BadRow(f"on line {number}, {line.cause}", line.fix)
         if held and not (paragraphs and line.strip()):
-            yield Row(number - len(held), {"text": "".join(held).removesuffix("\n")})
+            yield Record(number - len(held), {"text": "".join(held).removesuffix("\n")})
             held = []
         held += [line] if line.strip() else []

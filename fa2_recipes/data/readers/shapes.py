@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fa2_recipes.data.rows import Row
+from fa2_recipes.data.rows import Record
 
 Known = Callable[[str], bool]
 Keys = tuple[str, ...]
@@ -48,7 +48,7 @@ def row_lists(document: Any, known: Known, one_a_line: bool) -> list[Keys]:
     return search(document, known, ()) or search(document, lambda _: True, ())
 
 
-def by_column(row: Row, known: Known) -> Iterator[Row]:
+def by_column(row: Record, known: Known) -> Iterator[Record]:
     """The rows of a table that is stored by column, as pandas and datasets write it. Any other row as it is."""
     table = row.value if isinstance(row.value, dict) else {}
     columns = list(table.values())
@@ -59,6 +59,6 @@ def by_column(row: Row, known: Known) -> Iterator[Row]:
         plain = {name: not isinstance(column[0], dict) for name, column in zip(table, columns, strict=True)}
         if plain and (all(plain.values()) or any(plain[name] for name in plain if known(name))):
             rows = (dict(zip(table, cells, strict=True)) for cells in zip(*columns, strict=True))
-            yield from (Row(count, cells, "row") for count, cells in enumerate(rows, 1))
+            yield from (Record(count, cells, "row") for count, cells in enumerate(rows, 1))
             return
     yield row

@@ -11,10 +11,10 @@ from typing import Any
 
 import datasets
 
-from fa2_recipes import hub_errors
 from fa2_recipes.config.data import InMemory
 from fa2_recipes.data import cache_folder
 from fa2_recipes.errors import InputError, did_you_mean, first_line
+from fa2_recipes.lookup import hub_errors
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".txt")
 _NOT_DATA = re.compile(r"[._~].*|(readme|licen[cs]e|notice|requirements|dataset_infos?)(\..*)?", re.IGNORECASE)

@@ -8,14 +8,14 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fa2_recipes.data.rows import Row
+from fa2_recipes.data.rows import Record
 
 Used = Callable[[str], bool]
 """Which columns to read. With `every`, the others are read too, but for those that hold images or sound."""
 _BATCH = 256
 
 
-def file_rows(binary: IO[bytes], magic: bytes, used: Used, every: bool) -> tuple[Iterator[Row], pa.Schema]:
+def file_rows(binary: IO[bytes], magic: bytes, used: Used, every: bool) -> tuple[Iterator[Record], pa.Schema]:
     if magic.startswith(b"PAR1"):
         file = pq.ParquetFile(binary)
         schema = file.schema_arrow
@@ -29,7 +29,7 @@ def file_rows(binary: IO[bytes], magic: bytes, used: Used, every: bool) -> tuple
     return _numbered((row for part in parts for row in _spell_floats(part).to_pylist()), schema, every), schema
 
 
-def dataset_rows(rows: datasets.Dataset, used: Used, every: bool) -> Iterator[Row]:
+def dataset_rows(rows: datasets.Dataset, used: Used, every: bool) -> Iterator[Record]:
     """Read through the data set's features, which decode JSON columns. Images and sound stay bytes."""
     schema = rows.features.arrow_schema
     rows = rows.select_columns(wanted(schema, used, every))
@@ -49,10 +49,10 @@ def _is_binary(field: pa.Field) -> bool:
     return "binary" in str(field.type)
 
 
-def _numbered(rows: Any, schema: pa.Schema, every: bool) -> Iterator[Row]:
+def _numbered(rows: Any, schema: pa.Schema, every: bool) -> Iterator[Record]:
     unread = dict.fromkeys(() if every else schema.names, "")
     for number, row in enumerate(rows, 1):
-        yield Row(number, unread | {name: _without_padding(cell) for name, cell in row.items()}, "row")
+        yield Record(number, unread | {name: _without_padding(cell) for name, cell in row.items()}, "row")
 
 
 def _without_padding(value: Any) -> Any:

@@ -4,7 +4,7 @@ from typing import Any
 
 from fa2_recipes.data.shapes.chats import Chats
 from fa2_recipes.data.shapes.labelled import Labelled
-from fa2_recipes.data.shapes.pairs import Pairs
+from fa2_recipes.data.shapes.paired import Pairs
 from fa2_recipes.data.shapes.prompts import Prompts
 from fa2_recipes.data.shapes.shape import Shape
 

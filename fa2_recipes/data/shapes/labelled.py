@@ -10,7 +10,7 @@ from fa2_recipes.data.layouts import labels
 from fa2_recipes.data.layouts.columns import Header, Wanted
 from fa2_recipes.data.layouts.examples import Reading, require_last_answer
 from fa2_recipes.data.rows import Chat, Findings, Pair
-from fa2_recipes.data.shapes import chats, pairs
+from fa2_recipes.data.shapes import chats, paired
 from fa2_recipes.data.shapes.shape import Flags, Ids, Shape, Texts, Tokens, room_after
 from fa2_recipes.data.tokens.render import Rendering
 
@@ -21,7 +21,7 @@ _TOLERATED = 4 / 3
 def recognise(header: Header) -> tuple[str, Sequence[str]]:
     found, named = header.found, header.named
     if "rejected" in found and "label" not in named:
-        return pairs.recognise(header)
+        return paired.recognise(header)
     if label := labels.column_among(header.unnamed):
         found.setdefault("label", [label])
     needs = {"prompt": ("messages", "prompt", "input"), "answer": ("messages", "answer"), "label": ("label",)}
@@ -43,7 +43,7 @@ class Labelled(Shape[Chat | Pair]):
 
     def example(self, reading: Reading) -> Chat | Pair:
         if "rejected" in reading.cells:
-            return pairs.read(reading)
+            return paired.read(reading)
         chat = reading.answered()
         chat.messages = reading.completed(chat.messages)
         chat.label = labels.read(reading.cells["label"], reading.layout.columns["label"], reading.found)
@@ -60,7 +60,7 @@ class Labelled(Shape[Chat | Pair]):
         if texts.label is not None:
             return [self._row(sequences[0], texts.label)]
         # A pair that cannot teach DPO would give two rows that contradict each other, so it is dropped here too.
-        pairs.row_of(sequences, self.max_length)
+        paired.row_of(sequences, self.max_length)
         return [self._row(sequences[0], True), self._row(sequences[1], False)]
 
     def describe(self, kept: Flags, train: Flags, held_out: Flags) -> tuple[dict[str, Any], list[str]]:

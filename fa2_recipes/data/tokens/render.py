@@ -7,7 +7,7 @@ earlier answers otherwise than the model generates them, and then --train_on tur
 from collections.abc import Iterable
 
 from fa2_recipes.data.rows import Chat, Dropped, Findings, Message, Pair, Prompt
-from fa2_recipes.data.tokens import history as earlier
+from fa2_recipes.data.tokens import earlier_turns as earlier
 from fa2_recipes.data.tokens import omissions, variables
 from fa2_recipes.data.tokens.marks import MARK, marked, shared_start
 from fa2_recipes.data.tokens.template import Setting, Template

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from fa2_recipes import hub
 from fa2_recipes.config.model import ModelConfig
 from fa2_recipes.data.tokens import added
 from fa2_recipes.data.tokens import tokenizer as loading
+from fa2_recipes.lookup import hub
 
 
 def embedding_rows(config: ModelConfig) -> tuple[list[int], int]:

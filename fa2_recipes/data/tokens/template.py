@@ -12,7 +12,7 @@ import jinja2
 from fa2_recipes.data.rows import BadRow, Findings, Message
 from fa2_recipes.data.tokens import variables as template_variables
 from fa2_recipes.data.tokens.added import named
-from fa2_recipes.data.tokens.calls import Calls
+from fa2_recipes.data.tokens.call_rendering import Calls
 from fa2_recipes.data.tokens.encode import BREAK
 from fa2_recipes.data.tokens.ends import Ends
 from fa2_recipes.data.tokens.marks import MARK, TAG, any_of, marked, shared_start

@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-from fa2_recipes import hub
 from fa2_recipes.config.data import is_jinja
 from fa2_recipes.config.model import ModelConfig
 from fa2_recipes.data.tokens import added, end_token, system, variables, wrapping
 from fa2_recipes.data.tokens.template import Template
 from fa2_recipes.errors import InputError
+from fa2_recipes.lookup import hub
 
 PLAIN = (
     "{% for message in messages %}"

@@ -1,14 +1,14 @@
 """The figures of `eval` that need no generation. Each objective that has its own has a file here."""
 
 from fa2_recipes.config.objective import Objective
-from fa2_recipes.evaluation.figures.dpo import ImplicitRewards
-from fa2_recipes.evaluation.figures.kto import Separation
-from fa2_recipes.evaluation.figures.reference_free import OwnLoss
-from fa2_recipes.evaluation.figures.reward import Rewards
+from fa2_recipes.evaluation.figures.implicit_rewards import ImplicitRewards
+from fa2_recipes.evaluation.figures.own_loss import OwnLoss
+from fa2_recipes.evaluation.figures.ranking import Ranking
 from fa2_recipes.evaluation.figures.scorer import Scorer
-from fa2_recipes.evaluation.figures.sft import TextLoss
+from fa2_recipes.evaluation.figures.separation import Separation
+from fa2_recipes.evaluation.figures.text_loss import TextLoss
 
-_SCORERS = {scorer.__name__: scorer for scorer in (TextLoss, ImplicitRewards, OwnLoss, Separation, Rewards)}
+_SCORERS = {scorer.__name__: scorer for scorer in (TextLoss, ImplicitRewards, OwnLoss, Separation, Ranking)}
 
 
 def scorer_of(objective: Objective) -> type[Scorer]:

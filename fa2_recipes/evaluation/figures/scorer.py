@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 
 import torch
 
-from fa2_recipes import meter
 from fa2_recipes.batching.sequences import Row
 from fa2_recipes.batching.steps import row_of
 from fa2_recipes.errors import GuardError
 from fa2_recipes.evaluation import intervals
 from fa2_recipes.execution.forward import Forward
+from fa2_recipes.terminal import meter
 
 Figures = dict[str, intervals.Figure]
 Labels = dict[str, tuple[str, str]]

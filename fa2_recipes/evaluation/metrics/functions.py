@@ -12,12 +12,13 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from fa2_recipes import console, records
 from fa2_recipes.config.model import require
 from fa2_recipes.errors import InputError, did_you_mean
 from fa2_recipes.evaluation.metrics.metric import Attempt, Metric, Scores
 from fa2_recipes.rollouts import calls, watch, worker
 from fa2_recipes.rollouts.serving import Target
+from fa2_recipes.stored import records
+from fa2_recipes.terminal import console
 
 if TYPE_CHECKING:
     from fa2_recipes.data import Question
@@ -134,7 +135,7 @@ class _Function:
         found |= {key: [one.question.columns.get(name) for one in attempts] for name, key in self._columns.items()}
         return {name: value for name, value in found.items() if self.parameters.take(name)}
 
-    def checked(self, outcome: calls.Outcome, attempts: Sequence[Attempt]) -> Scored:
+    def checked(self, outcome: calls.CallOutcome, attempts: Sequence[Attempt]) -> Scored:
         if outcome.error:
             raise self._failure(outcome.error, attempts)
         if isinstance(scores := outcome.scores, str) or len(scores) != len(attempts):
@@ -167,11 +168,11 @@ def _scored(functions: Sequence[_Function], attempts: Sequence[Attempt]) -> list
     return [function.checked(outcome, attempts) for function, outcome in zip(functions, outcomes, strict=True)]
 
 
-def _outcomes(functions: Sequence[_Function], attempts: Sequence[Attempt]) -> list[calls.Outcome]:
+def _outcomes(functions: Sequence[_Function], attempts: Sequence[Attempt]) -> list[calls.CallOutcome]:
     """Calls each function once: those of files in the worker process, and the others here."""
     wait = watch.Wait()
     trainer = wait.watch.trainer
-    found: dict[_Function, calls.Outcome] = {}
+    found: dict[_Function, calls.CallOutcome] = {}
     state = trainer.state if trainer else SimpleNamespace(global_step=1, max_steps=1, epoch=1.0, log_history=[])
     seed = trainer and zlib.crc32(ascii((trainer.args.seed, state.global_step, attempts[0].ids)).encode())
     apart = [one for one in functions if isinstance(one.target, Target)]
@@ -189,7 +190,7 @@ def _outcomes(functions: Sequence[_Function], attempts: Sequence[Attempt]) -> li
             wait.busy = [one.title for one in apart]
             found |= zip(apart, worker.ask((asked, seed), wait, partial(note, apart)), strict=True)
         if here:
-            made = [calls.Call(one.target, _copied(one.keywords(attempts, state))) for one in here]
+            made = [calls.FunctionCall(one.target, _copied(one.keywords(attempts, state))) for one in here]
             found |= zip(here, wait.interrupting(partial(calls.run, made, seed, partial(note, here))), strict=True)
     except watch.Overdue as error:
         cause = f"The {' and the '.join(wait.busy)} gave no scores in {wait.watch.seconds:g} s for {_rows(attempts)}."

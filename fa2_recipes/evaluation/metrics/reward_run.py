@@ -6,15 +6,15 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from fa2_recipes import records
 from fa2_recipes.config.model import require
 from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.config.scoring import score_name
 from fa2_recipes.evaluation.metrics.metric import Attempt, Metric, Scores
-from fa2_recipes.inference.saved import SavedModel
+from fa2_recipes.stored import records
+from fa2_recipes.trained.saved import SavedModel
 
 if TYPE_CHECKING:
-    from fa2_recipes.inference.variants import Variants
+    from fa2_recipes.trained.variants import Variants
 
 
 def of_folder(folder: str, flag: str, trust_remote_code: bool) -> Metric:
@@ -32,7 +32,7 @@ class _Judge:
 
     @cached_property
     def _variants(self) -> "Variants":
-        from fa2_recipes.inference.variants import Variants, compute_dtype
+        from fa2_recipes.trained.variants import Variants, compute_dtype
 
         with _same_random_state():
             return Variants(self._run, compute_dtype(self._run, "auto"))
@@ -47,7 +47,7 @@ class _Judge:
     def score(self, attempts: Sequence[Attempt]) -> Scores:
         from fa2_recipes.batching.sequences import Row, TokenSequence
         from fa2_recipes.evaluation.figures.scorer import totals
-        from fa2_recipes.inference.variants import TUNED
+        from fa2_recipes.trained.variants import TUNED
 
         rows = [Row([TokenSequence.of(ids)]) for ids in self._sequences(attempts)]
         with self._variants.use(TUNED) as forward:
@@ -56,7 +56,7 @@ class _Judge:
     def _sequences(self, attempts: Sequence[Attempt]) -> list[list[int]]:
         """Each chat in the reward model's own template and tokens, which need not be those of the model it judges."""
         from fa2_recipes import data
-        from fa2_recipes.generation.text import positions
+        from fa2_recipes.generation.answering import positions
 
         limit, sequences = positions(self._variants.model), []
         for one in attempts:
@@ -77,7 +77,7 @@ def _same_random_state() -> Iterator[None]:
     import numpy as np
     import torch
 
-    from fa2_recipes import hardware
+    from fa2_recipes.system import hardware
 
     python, numpy, device = random.getstate(), np.random.get_state(), hardware.device()
     with torch.random.fork_rng([device] if device.type == "cuda" else []):

@@ -8,9 +8,9 @@
 from types import ModuleType
 from typing import Any
 
-from fa2_recipes.models.stored_forms import fp8, mxfp4
+from fa2_recipes.models.stored_forms import fp8_blocks, mxfp4
 
-_BY_METHOD = {"fp8": fp8, "mxfp4": mxfp4}
+_BY_METHOD = {"fp8": fp8_blocks, "mxfp4": mxfp4}
 
 
 def named_by(settings: dict[str, Any] | None) -> ModuleType | None:

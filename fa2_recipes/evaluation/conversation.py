@@ -1,0 +1,53 @@
+"""One model's side of a chat: its history, and its streamed answers."""
+
+from fa2_recipes import data
+from fa2_recipes.errors import InputError
+from fa2_recipes.generation.answering import positions
+from fa2_recipes.generation.requests import Sampling
+from fa2_recipes.terminal import console
+from fa2_recipes.trained.variants import Variants
+
+
+class Conversation:
+    def __init__(self, variants: Variants, name: str, system: str | None) -> None:
+        self.name = name
+        self._variants = variants
+        self._system = [{"role": "system", "content": system}] if system else []
+        self.turns: list[dict[str, str]] = []
+
+    def reply(self, text: str, max_new_tokens: int, temperature: float) -> None:
+        """Prints the answer to `text` on standard output as it is generated."""
+        question = {"role": "user", "content": text}
+        prompt = self._prompt(question, max_new_tokens)
+        try:
+            sampling = Sampling(temperature=temperature)
+            (answer,) = self._variants.generate([self.name], [prompt], max_new_tokens, sampling, stream=_show)[
+                self.name
+            ]
+        finally:
+            print(flush=True)
+        if not answer.ended:
+            console.say("cut off", f"after {len(answer.ids)} tokens; --max_new_tokens sets the limit", "dim")
+        # Templates, like the training data, have no place for an empty answer.
+        if answer.text.strip():
+            self.turns += [question, {"role": "assistant", "content": answer.text}]
+
+    def _prompt(self, question: dict[str, str], max_new_tokens: int) -> list[int]:
+        limit = positions(self._variants.model)
+        room = min(max_new_tokens, limit // 2)
+        for first in range(0, len(self.turns) + 1, 2):
+            prompt = data.prompt_ids(self._variants.tokenizer, [*self._system, *self.turns[first:], question])
+            if len(prompt) + room <= limit:
+                break
+        if len(prompt) >= limit:
+            raise InputError(
+                f"The prompt has {len(prompt):,} tokens, and the model {limit:,} positions.", "Shorten it."
+            )
+        if first:
+            console.say("history", f"the oldest {first} messages are dropped, to fit {limit:,} positions", "dim")
+            del self.turns[:first]
+        return prompt
+
+
+def _show(text: str) -> None:
+    print(console.plain(text), end="", flush=True)

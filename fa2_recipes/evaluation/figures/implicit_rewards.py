@@ -1,0 +1,24 @@
+"""DPO: an answer's reward is beta times the rise of its log-probability over the reference's."""
+
+from typing import Any
+
+from fa2_recipes.evaluation.figures import pair_figures
+from fa2_recipes.evaluation.figures.scorer import Figures, Scorer, totals
+from fa2_recipes.execution.forward import Forward
+
+
+class ImplicitRewards(Scorer):
+    labels = pair_figures.LABELS
+
+    def measure(self, name: str, forward: Forward) -> Figures:
+        self.scores[name] = pair_figures.paired(totals(forward, self.rows))
+        return pair_figures.likelihood(self.scores[name])
+
+    def against(self, tuned: str, reference: str) -> Figures:
+        beta, both = self.flags.get("beta", 0.1), zip(self.scores[tuned], self.scores[reference], strict=True)
+        return pair_figures.preference([(beta * (now[0] - then[0]), beta * (now[1] - then[1])) for now, then in both])
+
+    @staticmethod
+    def note(result: dict[str, Any]) -> str:
+        reference = result["reference"]
+        return f"Accuracy, margin and loss are DPO's, with {reference} as the reference." if reference else ""

@@ -1,1 +1,0 @@
-"""Opens a trained model, generates with it, and scores token sequences."""

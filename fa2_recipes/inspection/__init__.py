@@ -1,0 +1,1 @@
+"""Reads sizes and private settings off transformers' models."""

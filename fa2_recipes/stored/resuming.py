@@ -1,0 +1,53 @@
+"""Finds the run that a training command goes on with, for what must be known before its folder is opened."""
+
+import dataclasses
+import glob
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from fa2_recipes.config import TrainConfig
+from fa2_recipes.config.model import ModelConfig
+from fa2_recipes.errors import InputError
+from fa2_recipes.stored import records
+from fa2_recipes.terminal import console
+
+
+def earlier_runs(config: ModelConfig, base: str) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """The folders and the records of the runs that the command may go on with."""
+    if not isinstance(config, TrainConfig):
+        return
+    # The default folder is named after the recipe, which the flags do not say.
+    default = sorted(Path("runs").glob(f"*-{glob.escape(Path(base).name)}"))
+    for folder in [Path(config.output_dir).expanduser()] if config.output_dir else default:
+        with suppress(InputError):
+            record = records.read_run(folder)
+            is_ours = config.output_dir or record["config"].get("data") == list(config.data)
+            begun_so = record["config"].get("overwrite") and record["status"] != "finished"
+            if is_ours and (begun_so or not config.overwrite):
+                yield folder, record
+
+
+def keep_flags(config: ModelConfig, base: str, rows: str) -> None:
+    """Gives the flags that the command leaves out the values that its run began with, where the default has changed."""
+    if not isinstance(config, TrainConfig):
+        return
+    for folder, record in earlier_runs(config, base):
+        can_go_on = record["status"] == "finished" or records.checkpoints(folder)
+        if can_go_on and record["data"].get("task") == rows and _is_same_recipe(config, record["config"]):
+            for name, value in record.get("kept_flags", {}).items():
+                now = getattr(config, name)
+                is_left_out = now == config.auto_method if name == "method" else now is None
+                if is_left_out and now != value:
+                    console.say("run", f"{folder} keeps --{name} {value}, the default when it began")
+                    setattr(config, name, value)
+                    config.kept_from = str(folder)
+            return
+
+
+def _is_same_recipe(config: TrainConfig, flags: dict[str, Any]) -> bool:
+    """Tells recipes that read the same rows apart by the flags that they add. A later release may add more."""
+    shared = {field.name for field in dataclasses.fields(TrainConfig)}
+    ours, theirs = {field.name for field in dataclasses.fields(config)} - shared, flags.keys() - shared
+    return theirs <= ours and bool(theirs) == bool(ours)

@@ -1,0 +1,1 @@
+"""What a command shows its user: messages, tables and progress. Needs no torch."""

@@ -1,0 +1,1 @@
+"""Opens a stored run or an adapter as the model that was trained."""
