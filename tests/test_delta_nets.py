@@ -290,7 +290,7 @@ def test_the_text_model_of_a_multimodal_checkpoint(flags_for, tmp_path, family):
 
 @pytest.mark.parametrize("family", [FAMILY, pytest.param("qwen3_next", marks=pytest.mark.slow)])
 def test_without_triton_the_rows_are_still_packed(flags_for, model_of, monkeypatch, family):
-    monkeypatch.setattr(route, "_triton_obstacle", lambda: "it is not installed")
+    monkeypatch.setattr(route, "triton_obstacle", lambda: "it is not installed")
     flags = flags_for(sft, model=model_of(family), method="full", trainer_args=["router_aux_loss_coef=0"])
     trainer = tiny.trainer_of(sft, **flags)
     assert trainer.forward.route.path == "packed"
