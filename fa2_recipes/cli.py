@@ -124,6 +124,7 @@ def parse(config_class: type[C], argv: Sequence[str] | None = None, description:
     )
     if hasattr(config, "typed_flags"):
         config.typed_flags = frozenset(flags)
+        config.command_flags = reader.command_flags  # type: ignore[attr-defined]
     if reader.borrows_max_length:
         config.borrows_max_length = True  # type: ignore[attr-defined]
     return config
@@ -138,9 +139,11 @@ class _Reader:
         self._report = porting.Report()
         self._problems = self._report.problems
         self.borrows_max_length = False
+        self.command_flags = frozenset[str]()
 
     def read(self, words: Sequence[str]) -> Flags:
         command = self._command(words)
+        self.command_flags = frozenset(command.flags)
         file = self._file(command.flags.pop("config")) if "config" in command.flags else Given()
         self.borrows_max_length = bool(file.trl) and command.flags.keys() & {"model", "max_length"} == {"model"}
         published_configs.adopt(file, command, self._report)
@@ -156,6 +159,9 @@ class _Reader:
             self._problems.append(("--data is empty.", NAME_DATA))
         if command.flags.get("eval_data") == []:
             self._problems.append(("--eval_data is empty.", "Name the rows, or leave it out."))
+        # As from a shell variable that is not set.
+        for name in (name for name in ("adapter", "chat_template") if command.flags.get(name) == [""]):
+            self._problems.append((f"--{name} is empty.", "Name one, or leave the flag out."))
         if self._trl:
             porting.translate(flags, file, command, self._report)
         for name in filter(self._types.__contains__, flags):

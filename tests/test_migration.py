@@ -5,6 +5,7 @@ finished and has its checkpoints. The `base` has 8,192 positions, and one row of
 """
 
 import json
+import os
 import shlex
 import shutil
 import tarfile
@@ -124,6 +125,16 @@ def test_a_run_that_would_change_says_why_and_how_to_go_on(name, cause):
     words = shlex.split(failure.value.fix.partition("further with ")[2])
     assert words[:2] == ["--adapter", f"{name}/checkpoint-2"]
     assert again(name, model=None, adapter=words[1], output_dir="next", max_steps=1).series("loss")
+
+
+def test_a_finished_run_whose_rows_are_now_read_otherwise_stays_finished_until_they_are_edited():
+    before = contents("rated")
+    with pytest.raises(Stopped, match="already finished, by an earlier release") as stop:
+        again("rated")
+    assert stop.value.exit_code == 0 and contents("rated") == before
+    os.utime("rated.jsonl", (0, Path("rated/run.json").stat().st_mtime + 1))
+    with pytest.raises(InputError, match="cannot go on"):
+        again("rated")
 
 
 def test_without_its_margins_a_reward_run_goes_on_as_it_began():

@@ -95,6 +95,29 @@ def test_a_setting_for_a_part_that_the_run_lacks_is_named(built, capsys, recipe,
     assert capsys.readouterr().err.rpartition(": ")[2].replace(",", "").split() == idle.split()
 
 
+def test_a_typed_lora_flag_is_refused_if_the_run_will_have_another_adapter(train, tmp_path):
+    start = str(train(sft, "start", method="lora", max_steps=1, lora_r=4, lora_target_modules="q_proj").folder)
+    with pytest.raises(InputError, match="--lora_r cannot take effect: --adapter keeps"):
+        train(dpo, adapter=start, lora_r=16)
+
+    def check(words):
+        settings.refuse_contradictions(cli.parse(sft.Config, ["--model", "m", *words.split()]))
+
+    for words in ("--use_dora", "--lora_modules_to_save lm_head", "--lora_target_modules q_proj,v_proj"):
+        for other in (f"--adapter {start}", "--method full"):
+            with pytest.raises(InputError, match=f"{words.split()[0]} cannot take effect"):
+                check(f"{other} {words}")
+    check(f"--adapter {start} --lora_r 4 --lora_alpha 32 --lora_dropout 0 --lora_target_modules q_proj")
+    (tmp_path / "lora.yaml").write_text("lora_r: 64")
+    check(f"--config {tmp_path / 'lora.yaml'} --method full")
+
+
+@pytest.mark.parametrize("flag", ["--adapter", "--chat_template"])
+def test_an_empty_name_is_refused(flag):
+    with pytest.raises(InputError, match=f"{flag} is empty"):
+        cli.parse(dpo.Config, ["--model", "m", flag, ""])
+
+
 def test_it_changes_no_weight_and_stays_off_the_card(train):
     usual = dict(max_steps=2, method="lora", eval_fraction=0, weight_decay=0.125)
     plain, run = train(dpo, "plain", **usual), train(dpo, lora_dropout=0.25, **usual)

@@ -62,6 +62,8 @@ class TrainConfig(UploadFlags, ScoringFlags, LoraFlags, DataConfig):
 
     # No field: the names that a command line or its file gave, even if with the default value.
     typed_flags = frozenset[str]()
+    # No field: those of them that the command line itself gave.
+    command_flags = frozenset[str]()
     # No field: what `auto` became, or "" if the method was given.
     auto_method = ""
     # No field: the folder of the run whose earlier defaults this config has taken, if it has.

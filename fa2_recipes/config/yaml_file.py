@@ -46,7 +46,7 @@ class _Loader(yaml.SafeLoader):
                 problem = f"the key {name!r} is repeated from line {lines[name]}"
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark, note="Keep one of the two.")
             lines[name] = key.start_mark.line + 1
-            if value.value == "" and value.tag.endswith(":null"):
+            if value.value == "" and value.tag.endswith(":null") and name != "data":  # That one is refused.
                 console.warn(f"The key {name!r} on line {lines[name]} has no value, so it keeps its default.")
         return super().construct_mapping(node, deep)
 

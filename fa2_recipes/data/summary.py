@@ -91,8 +91,6 @@ def warnings(part: Summary, max_length: int) -> list[str]:
     for name in dict.fromkeys(name for source in part["sources"] for name in source["unused_columns"]):
         if _ABOUT_REASONING.search(name):
             lines.append(f"The column {name!r} is not used. To train it as reasoning, give --columns reasoning=COLUMN")
-        if name in ("enable_thinking", "reasoning_effort"):
-            lines.append(f"The column {name!r} is not used. Put it into an object in a column chat_template_kwargs")
     lines += dropped_lines(part)
     if typed := part["control_tokens"]:
         total, met = sum(typed["met"].values()), sorted(typed["met"], key=typed["met"].get, reverse=True)

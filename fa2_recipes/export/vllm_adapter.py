@@ -68,6 +68,9 @@ def write(run: SavedModel, folder: Path) -> list[str]:
 
     with torch.device("meta"):
         model = adapters.attach(base, lora)
+    owners = {stack.owner for _, stack in experts.all_stacks(model) if stack.adapter}
+    is_whole = all(stack.adapter for _, stack in experts.all_stacks(model) if stack.owner in owners)
+    require(is_whole, f"{run.name} has LoRA on only some projections of an expert, which vLLM cannot serve.", _MERGE)
     lora = model.peft_config["default"]
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)}
     if len({(layer.r["default"], layer.scaling["default"]) for layer in layers.values()} | {_usual(lora)}) > 1:

@@ -20,7 +20,8 @@ Record = dict[str, Any]
 _MAY_CHANGE = {"output_dir", "overwrite", "max_memory", "report_to", "save_steps", "allow_changed_base"}
 _MAY_CHANGE |= {"push_to_hub", "hub_model_id", "hub_private_repo", "reward_timeout"}
 # What these name is compared itself: the rows' tokens, the adapter's weights and the base's files.
-_MAY_CHANGE |= {"data", "eval_data", "encoding", "chat_template", "adapter", "model", "revision", "good_if", "columns"}
+_ROWS = ("data", "eval_data", "encoding", "chat_template", "good_if", "columns")
+_MAY_CHANGE |= {*_ROWS, "adapter", "model", "revision"}
 _LENGTH = {"max_steps", "num_train_epochs"}
 
 
@@ -56,6 +57,11 @@ def _references(summary: Record) -> str:
 
 def has_same_length(earlier: Record, record: Record) -> bool:
     return all(earlier["config"][flag] == record["config"][flag] for flag in _LENGTH)
+
+
+def names_same_rows(earlier: Record, record: Record) -> bool:
+    now = json.loads(json.dumps(record["config"], default=str))
+    return all((earlier["config"].get(flag) or None) == (now[flag] or None) for flag in _ROWS)
 
 
 def obstacle(earlier: Record, record: Record) -> str:

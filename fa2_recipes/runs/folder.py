@@ -1,6 +1,7 @@
 """Decides whether a folder may be used for a run: afresh, to resume, or not at all."""
 
 import fnmatch
+import os
 import re
 import shlex
 import shutil
@@ -127,6 +128,9 @@ class RunFolder:
         is_done = comparison.has_same_length(earlier, record) or comparison.planned_steps(record) == steps
         if finished and is_done and earlier["data"].get("fingerprint") == record["data"]["fingerprint"]:
             raise Stopped(f"{self.path} is already finished. --overwrite trains it again.", 0)
+        if finished and is_done and self._has_same_files(earlier, record):
+            cause = f"{self.path} is already finished, by an earlier release that read its data otherwise."
+            raise Stopped(f"{cause} --overwrite trains it again, on the rows as they are read now.", 0)
         for step, path in records.checkpoints(self.path):
             if (damage := records.checkpoint_damage(path)) is None:
                 self._check_release(earlier, record, self.path if finished else path)
@@ -142,6 +146,14 @@ class RunFolder:
                 f"Next time give --save_steps, which keeps the last checkpoint. For now, {self._further(self.path)}",
             )
         return None
+
+    def _has_same_files(self, earlier: dict[str, Any], record: dict[str, Any]) -> bool:
+        """Whether the command names its data as the run did, and no file of it was written after the run."""
+        files = [source.content for source in self._rows.sources]
+        files += [Path(name) for name in [self.config.chat_template] if name and os.path.isfile(name)]  # noqa: PTH113
+        ended = (self.path / records.RUN).stat().st_mtime
+        are_older = all(isinstance(file, Path) and file.stat().st_mtime <= ended for file in files)
+        return are_older and comparison.names_same_rows(earlier, record)
 
     def _check_release(self, earlier: dict[str, Any], record: dict[str, Any], weights: Path) -> None:
         if obstacle := comparison.obstacle(earlier, record):

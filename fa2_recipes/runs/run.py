@@ -120,6 +120,7 @@ class Run:
         self._record["results"]["learning_rate"] = fields.get("learning_rate")
         if self._resume is None:
             settings.refuse_unread(config_class(**fields))
+            settings.refuse_contradictions(self._config)
         self._record["results"]["without_effect"] = settings.pass_over(self._config, config_class, fields)
         return fields
 

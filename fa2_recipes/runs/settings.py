@@ -17,6 +17,7 @@ from fa2_recipes.config.fields import key_values
 from fa2_recipes.config.lora import LoraFlags
 from fa2_recipes.data import Prepared
 from fa2_recipes.errors import InputError, all_at_once, did_you_mean, first_line
+from fa2_recipes.lookup import hub
 from fa2_recipes.runs import rehearsal
 from fa2_recipes.system import hardware, processes
 from fa2_recipes.terminal import console
@@ -118,6 +119,27 @@ def refuse_unread(args: Any) -> None:
         raise InputError(cause, f"Leave it out, or take one of: {', '.join(_SMOOTHED)}.")
     if unread := rehearsal.unread_optim_args(args):
         raise InputError(f"--optim {args.optim.value} does not read --optim_args {','.join(unread)}.", "Leave it out.")
+
+
+def refuse_contradictions(config: TrainConfig) -> None:
+    """Refuses the LoRA flags of the command line that ask for another adapter than the run will have.
+
+    Those of a file are passed over, since --method or --adapter may be meant to overrule it.
+    """
+    if config.chosen_method.has_adapter and not config.adapter:
+        return
+    stored = hub.adapter_settings(config.adapter) if config.adapter else {}
+    reason = "--adapter keeps its own settings" if config.adapter else "--method full trains no adapter"
+    merge = " For an adapter of another shape, `merge` this one and give the result as --model."
+    for name in sorted(config.command_flags & inspect.get_annotations(LoraFlags).keys()):
+        value, own = getattr(config, name), stored.get(name, stored.get(name.removeprefix("lora_")))
+        if isinstance(value, tuple):
+            layers = f"all-linear {own} {stored.get('target_parameters')}" if stored else ""
+            is_met = all(part in layers for word in value for part in word.split(","))
+        else:
+            is_met = (value or None) == (own or None)
+        if not is_met:
+            raise InputError(f"--{name} cannot take effect: {reason}.", "Leave it out." + merge * bool(stored))
 
 
 def pass_over(config: TrainConfig, config_class: type, settings: dict[str, Any]) -> list[str]:

@@ -86,12 +86,18 @@ def test_a_column_of_variables_goes_before_the_flag(prepare, refusal):
     model, row = stock_model("gptoss"), {"prompt": "Q", "answer": "A"}
     rows = [row, row | {"chat_template_kwargs": {"reasoning_effort": "low"}}, row | {"reasoning_effort": "low"}]
     prepared = prepare(rows, model=model, chat_template_kwargs=("reasoning_effort=high",))
-    assert [text.partition("Reasoning: ")[2].split()[0] for text in texts(prepared)] == ["high", "low", "high"]
-    assert "'reasoning_effort' is not used" in prepared.summary["warnings"][0]
+    assert [text.partition("Reasoning: ")[2].split()[0] for text in texts(prepared)] == ["high", "low", "low"]
+    assert "Reasoning: medium" in texts(prepare(rows[2:], model=model, columns=("reasoning_effort=none",)))[0]
     sheet = 'prompt,answer,chat_template_kwargs\nQ,A,\nQ,A,"{""reasoning_effort"": ""low""}"\n'
     assert ["Reasoning: low" in text for text in texts(prepare(sheet, "a.csv", model=model))] == [False, True]
     assert "Did you mean reasoning_effort?" in refusal(model=model, chat_template_kwargs=("reasoning_efort=low",))
     assert "does not take" in prepare(rows[:2]).summary["warnings"][0]
+
+
+def test_a_column_of_its_own_turns_thinking_off_for_a_row(prepare):
+    sheet = "prompt,Enable Thinking\nQ,FALSE\nR,true\nS,\n"
+    prepared = prepare(sheet, "a.csv", "grpo", model=stock_model("qwen3"))
+    assert ["</think>" in prepared.tokenizer.decode(ids) for ids in prepared.kept["prompt_ids"]] == [True, False, False]
 
 
 @pytest.mark.parametrize("template", ["qwen3_5_nothink", "gemma4_v10"])

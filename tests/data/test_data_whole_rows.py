@@ -56,10 +56,19 @@ def test_each_recipe_joins_them_from_a_table(prepare, task, row):
         ({"documents": [{"title": "Pears", "text": "They grow.", "id": 4}]}, "Pears\nThey grow.\n\n{}"),
         ({"context": ["Pears grow.", "Oaks too."]}, "{}\n\nPears grow.\n\nOaks too."),
         ({"options": {"temperature": 0.7}, "a": 1, "b": 2, "c": 3, "contest": "spring"}, "{}"),
+        ({"document": "Fruit guide 2.pdf"}, "{}"),
+        ({"paragraph": 12}, "{}"),
+        ({"body": "4711"}, "4711\n\n{}"),
     ],
 )
 def test_documents_join_and_other_columns_do_not(prepare, more, prompt):
     assert asked(prepare([ASKED | more])) == prompt.format(ASKED["question"])
+
+
+def test_the_columns_that_a_chat_was_made_from_are_not_added_to_it(prepare):
+    question, story = "Write of one:\n(1) oak\n(2) pear", "A pear fell.\nThe end."
+    row = {"messages": [user(question), assistant(story)], "story": story, "choices": ["oak", "pear"]}
+    assert asked(prepare([row])) == question
 
 
 def test_a_role_can_be_left_out(prepare):

@@ -51,10 +51,9 @@ def foreign(folder, base, **settings):
         ("llama", dict(target_modules="all-linear", rank_pattern={"q_proj": 12}, alpha_pattern={"up_proj": 3})),
         ("qwen3_moe", dict(target_modules="all-linear")),
         ("qwen3_5_moe_text", dict(target_modules=["q_proj"], target_parameters=BOTH_STACKS)),
-        ("qwen3_moe", dict(target_modules=["q_proj"], target_parameters=["mlp.experts.down_proj"])),
         ("mixtral", dict(target_modules=["q_proj"], target_parameters=BOTH_STACKS)),
     ],
-    ids=["rslora", "patterns", "all of the experts", "no tower", "part of the experts", "experts under other names"],
+    ids=["rslora", "patterns", "all of the experts", "no tower", "experts under other names"],
 )
 def test_the_keys_are_the_checkpoints_and_the_sum_is_pefts(command, model_of, tmp_path, family, settings):
     model = foreign(tmp_path / "theirs", model_of(family), **settings)
@@ -64,6 +63,13 @@ def test_the_keys_are_the_checkpoints_and_the_sum_is_pefts(command, model_of, tm
     base, merged = multimodal.tensors(model_of(family)), multimodal.tensors(tmp_path / "merged")
     wanted = {key: merged[key] - value for key, value in base.items() if not torch.equal(merged[key], value)}
     assert tiny.distance(updates(tmp_path / "out"), wanted) < 1e-4
+
+
+@pytest.mark.parametrize(("family", "stack"), [("qwen3_moe", BOTH_STACKS[1]), ("gpt_oss", BOTH_STACKS[0])])
+def test_lora_on_a_part_of_each_expert_is_refused(command, model_of, tmp_path, family, stack):
+    foreign(tmp_path / "theirs", model_of(family), target_modules=["q_proj"], target_parameters=[stack])
+    with pytest.raises(InputError, match=r"only some projections of an expert.*\n.*merge"):
+        command(export, run=tmp_path / "theirs", format="adapter", output_dir=tmp_path / "out")
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "glm4_moe"])

@@ -127,12 +127,13 @@ def test_choice_reads_other_lists_of_options():
 def test_choice_learns_from_all_references_where_indices_start():
     asked = data.Question("line 1", [{"role": "user", "content": "1 + 1?\nA. 1\nB. 2\nC. 5"}], None, {}, {}, [], [])
 
-    def scores(*references):
-        (metric,), rows = metrics.load(["choice"]), [Attempt(asked, one, "B") for one in references]
+    def scores(*references, reply="B"):
+        (metric,), rows = metrics.load(["choice"]), [Attempt(asked, one, reply) for one in references]
         metric.check(rows)
         return metric.score(rows)
 
     assert (scores("0", "1", "2"), scores("1", "2", "3"), scores("1", "2", "5")) == ([0, 1, 0],) * 3
+    assert scores("0", "1", "2", reply="0") == [1, 0, 0]
     with pytest.raises(InputError, match="whether the first is 0 or 1"):
         scores("0", "3")
 

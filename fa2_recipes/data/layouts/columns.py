@@ -30,6 +30,8 @@ ROLES = {
     ),
     "tools": ("tools", "functions", "tool_config"),
     "chat_template_kwargs": ("chat_template_kwargs",),
+    "enable_thinking": (),
+    "reasoning_effort": (),
     "text": ("text",),
 }
 _ROLE_OF = {name.replace("_", ""): role for role, names in ROLES.items() for name in (role, *names)}
@@ -41,7 +43,9 @@ _FALLBACKS = {
     "systeminstruction": ("system",),
     **dict.fromkeys(("rejectedanswer", "rejectedmessages", "rejectedoutput", "rejectedcompletion"), ("rejected",)),
 }
-SETTINGS = ("tools", "chat_template_kwargs")
+VARIABLES = ("enable_thinking", "reasoning_effort")
+"""The chat template's variables that may have a column of their own."""
+SETTINGS = ("tools", "chat_template_kwargs", *VARIABLES)
 MATERIAL = ("context", "document", "choices")
 QUESTION = ("system", "history", "prompt", "input", *MATERIAL)
 _NONE = "none"
@@ -143,7 +147,7 @@ class Columns:
         self._named_role = {fold(column): role for role, column in self.named.items()}
         own = (fold(name) for names in wanted.own_roles.values() for name in names)
         # A file may as well keep its rows under "documents" or "body", so these names do not show what is a row.
-        telling = (name for name, role in _ROLE_OF.items() if role not in ("document", "choices"))
+        telling = (name for name, role in _ROLE_OF.items() if role not in ("document", "choices", *VARIABLES))
         self._known = {*telling, *self._named_role, *own}
         self._met: set[str] = set()
         self.layout = lru_cache(maxsize=1024)(self._layout)

@@ -5,7 +5,7 @@ from typing import Any
 
 from fa2_recipes.data.layouts import masks, material, media, messages, parts, tools
 from fa2_recipes.data.layouts.cells import checked, folded, text, unspell
-from fa2_recipes.data.layouts.columns import ColumnLayout, Columns, example, is_answer
+from fa2_recipes.data.layouts.columns import VARIABLES, ColumnLayout, Columns, example, is_answer
 from fa2_recipes.data.readers.class_labels import ClassName
 from fa2_recipes.data.readers.shapes import is_chat, is_message
 from fa2_recipes.data.rows import BadRow, Chat, Dropped, Findings, Message, Record
@@ -121,13 +121,14 @@ class Reading:
         return messages.conversation(cell, what, self.found)
 
     def _variables(self) -> dict[str, Any]:
+        own = {role: said for role in VARIABLES if (said := self.text(role).strip())}
         if not (cell := self.cells.get("chat_template_kwargs")):
-            return {}
+            return own
         what = self.name("chat_template_kwargs")
         cell = unspell(cell.strip() or "{}", what) if isinstance(cell, str) else cell
         if not isinstance(cell, dict):
             raise BadRow(f"{what} is not an object", 'Write it as {"enable_thinking": false}.')
-        return {key: value for key, value in checked(cell, what).items() if value is not None}
+        return own | {key: value for key, value in checked(cell, what).items() if value is not None}
 
     def continued(self, prompt: list[Message], role: str) -> list[Message]:
         """The whole chat that ends in the answer in `role`, which may repeat the prompt."""
@@ -174,12 +175,22 @@ class Reading:
         roles, at = (("document", "context"), asked[0]) if "messages" in cells else (("document",), asked[-1])
         for role in roles:
             part = material.document(cells.get(role), self.name(role))
-            if not all(line.strip() in said for line in part.split("\n")):
+            if all(line.strip() in said for line in part.split("\n")):
+                continue
+            column = self.layout.columns[role]
+            if (role == "document" and material.is_citation(column, part)) or self._is_answer_in_chat(part):
+                self.found.unused_columns.append(column)
+            else:
                 chat[at]["content"] = f"{part}\n\n{chat[at]['content']}"
         options = {material.choice_label(name): self.record[name] for name in self.layout.options}
         if part := material.choices(options or cells.get("choices"), self.name("choices"), said):
             chat[asked[-1]]["content"] += f"\n\n{part}"
         return chat
+
+    def _is_answer_in_chat(self, part: str) -> bool:
+        """A table that was turned into chats may have kept the column that their answers came from."""
+        turns = self._messages("messages") if "messages" in self.cells else []
+        return any(turn["role"] == "assistant" and turn["content"].strip() == part for turn in turns)
 
     def _with_system(self, chat: list[Message]) -> list[Message]:
         if (cell := self.cells.get("system")) is None:

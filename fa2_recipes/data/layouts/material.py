@@ -6,13 +6,14 @@ from contextlib import suppress
 from string import ascii_uppercase
 from typing import Any
 
-from fa2_recipes.data.layouts.cells import checked, first, folded, text, unspell
+from fa2_recipes.data.layouts.cells import checked, first, fold, folded, text, unspell
 from fa2_recipes.data.rows import BadRow
 
 # One column for each choice: A, B, C; option_a, option_b; choice1, choice2; opa, opb.
 _CHOICE_COLUMN = re.compile(r"([A-J])|(?i:(?:option|choice|opt?)[\s_-]?([a-j]|\d))")
 _LABEL = re.compile(r"\(?([A-Za-z]|\d{1,2})\)?")
 _LETTERED = re.compile(r"\s*\(?([A-Za-z])\s*[.):]\s*(.*)", re.DOTALL)
+_CITATION = re.compile(r"\d{1,9}|https?://\S+|[\w./ -]{1,100}\.(pdf|docx?|txt|md|html?)", re.IGNORECASE)
 
 
 def choice_label(column: str) -> str:
@@ -45,6 +46,11 @@ def document(cell: Any, what: str) -> str:
     return _joined(checked(cell, what), what)
 
 
+def is_citation(column: str, document: str) -> bool:
+    """Whether a cell only says where its row comes from: a number, an address or a file's name. No `body` does."""
+    return fold(column) in ("document", "documents", "article", "paragraph") and bool(_CITATION.fullmatch(document))
+
+
 def _joined(value: Any, what: str) -> str:
     if isinstance(value, dict):
         fields = folded(value)
@@ -62,7 +68,9 @@ def choices(cell: Any, what: str, question: str) -> str:
         return "" if cell.strip() in question else text(cell, what).strip()
     labelled = [(text(label, what), text(said, what).strip()) for label, said in _labelled(cell)]
     shown = [(label, said) for label, said in labelled if said]
-    if all(re.search(rf"\b{re.escape(label)}\W+{re.escape(said)}", question) for label, said in shown):
+    # The question may label them in its own way.
+    patterns = (rf"\b({re.escape(label)}\W+|([A-Za-z]|\d\d?)[.):]\s+){re.escape(said)}" for label, said in shown)
+    if all(re.search(pattern, question) for pattern in patterns):
         return ""
     return "\n".join(f"{label}. {said}" for label, said in shown)
 

@@ -111,4 +111,9 @@ class _Key:
 
     def score(self, attempts: Sequence[Attempt]) -> Scores:
         rights = ((one, self.right(one)) for one in attempts)
-        return [float(picked(one.reply, _options(one)) in right) if right else None for one, right in rights]
+        return [float(self._is_right(one, right)) if right else None for one, right in rights]
+
+    def _is_right(self, attempt: Attempt, right: set[str]) -> bool:
+        label = picked(attempt.reply, _options(attempt))
+        # A model that was trained on references that are indices answers with one.
+        return label in right if label else attempt.reply.strip() == attempt.reference
