@@ -45,14 +45,11 @@ def main(config: Config) -> None:
     fix = f"`fa2-recipes eval --run {config.run} --data PAIRS` scores pairs with it."
     require(run.objective.head.writes_text, f"{config.run} is a reward model, which writes no text.", fix)
 
-    import torch
-
     from fa2_recipes.evaluation.conversation import Conversation
     from fa2_recipes.trained.variants import BASE, TUNED, Variants, compute_dtype
 
     variants = Variants(run, compute_dtype(run, config.precision), config.chat_template_kwargs)
     sides = [Conversation(variants, name, config.system) for name in ((BASE, TUNED) if config.compare else (TUNED,))]
-    torch.seed()  # Loading set the run's seed, and samples should differ from one call to the next.
     for text in _typed() if config.prompt is None else [config.prompt]:
         if config.prompt is None and text == "/new":
             for side in sides:

@@ -1,5 +1,7 @@
 """Packing and splitting, for any rows."""
 
+import time
+
 import numpy as np
 import torch
 from hypothesis import given
@@ -69,3 +71,12 @@ def test_processes_get_like_numbers_of_tokens():
     loads = [sum(size(batch.rows, True) for batch in share) for share in split(rows, 2048, True, 4)]
 
     assert max(loads) < 1.03 * min(loads)
+
+
+def test_the_rows_of_a_whole_evaluation_are_split_in_little_more_than_linear_time():
+    rng = np.random.default_rng(0)
+    rows = [row_of({"prompt_ids": [at], "completion_ids": [1] * rng.integers(600, 900)}) for at in range(4000)]
+    began = time.process_time()
+    (batches,) = split(rows, 2048, True)
+
+    assert len(batches) < 2300 and time.process_time() - began < 10

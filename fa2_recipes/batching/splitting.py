@@ -1,5 +1,6 @@
 """Splits a step's rows among the processes, and each process's rows into micro-batches."""
 
+import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
@@ -103,7 +104,7 @@ def _parts(rows: list[Row], capacity: int, packed: bool, processes: int) -> list
             parts = (part for group in spread for part in group if len(part) > 1)
             if all(shared + sum(costs[unit] for unit in part) <= capacity for part in parts):
                 break
-            count += 1
+            count += 1 + count // 16
         return [[_rows_of(part) for part in group] for group in spread]
     costs = {(row,): row.length for row in rows}
     return [_by_width(_rows_of(share), capacity) for share in _balanced(list(costs), costs, processes)]
@@ -138,11 +139,11 @@ def _rows_of(units: list[Unit]) -> list[Row]:
 def _balanced(units: list[Unit], costs: dict[Unit, int], count: int) -> list[list[Unit]]:
     """Gives each unit, longest first, to the lightest of `count` groups."""
     groups: list[list[Unit]] = [[] for _ in range(count)]
-    loads = [0] * count
+    loads = [(0, at) for at in range(count)]
     for unit in sorted(units, key=costs.__getitem__, reverse=True):
-        lightest = loads.index(min(loads))
+        load, lightest = loads[0]
         groups[lightest].append(unit)
-        loads[lightest] += costs[unit]
+        heapq.heapreplace(loads, (load + costs[unit], lightest))
     return groups
 
 

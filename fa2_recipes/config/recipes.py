@@ -142,7 +142,7 @@ GRPO = Objective(
     answers=8,
     answer_tokens=256,
 )
-REWARD = Objective("reward", rows="dpo", head=SCORE, title="Reward modelling", scorer="Rewards")
+REWARD = Objective("reward", rows="dpo", head=SCORE, title="Reward modelling", scorer="Ranking")
 OBJECTIVES: dict[str, Objective] = {one.name: one for one in (SFT, DPO, KTO, GRPO, REWARD, ORPO, SIMPO)}
 
 Name = Literal["sft", "dpo", "kto", "grpo", "reward"]

@@ -91,7 +91,8 @@ class PlannedForward(Forward):
         """After running out of memory on `rows`: takes a plan that needs less, or raises if there is none."""
         gc.collect()
         torch.cuda.empty_cache()
-        tokens = max(size(batch.rows, self.packed) for batch in self.step(rows).batches)
+        # As one process would split them, so that all processes take the same plan.
+        tokens = max(size(batch.rows, self.packed) for batch in self.split(rows)[1][0])
         host = self.plan.host
         floor = memory.least(self.footprint, self.workload, host)
         if self.plan.budget <= floor:

@@ -42,4 +42,4 @@ def _forward(projection: Projection, loader: buffers.Loader, x: Tensor) -> Tenso
         wide = Wide.empty(rows, len(rows), projection.inputs, projection.spare, projection.dtype)
         wide.values.copy_(rows)
         projection.lower(wide, memo)
-        return projection.forward(wide, memo).view(*x.shape[:-1], -1)
+        return projection.forward(wide, memo).view(*x.shape[:-1], projection.outputs)

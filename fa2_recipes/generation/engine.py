@@ -1,5 +1,7 @@
 """Generates with a `Forward`'s model: the same weights, the same fp32 adapter and the same arithmetic."""
 
+import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -43,7 +45,6 @@ class Engine:
         """`replays` records the decoding steps as CUDA graphs. The weights must then stay where they are."""
         self.forward, self._replays = forward, replays
         self.runner: Runner | None = None
-        self._has_named_threshold = False
         self.obstacle: str | None = None
         """Why the fallback is taken. It is known after the first call."""
 
@@ -54,15 +55,19 @@ class Engine:
         if not requests:
             return
         self._settle(requests[0].ids)
-        # Past its threshold a model rescales its rotary embedding for the whole batch, so such a request goes alone.
-        long = [one for one in requests if len(one.ids) + one.left > (self.forward.threshold or np.inf)]
-        if long and not self._has_named_threshold:
-            self._has_named_threshold = True
-            reason = f"past {self.forward.threshold:,} tokens this model rescales its rotary embedding"
-            console.say("generation", f"one at a time by transformers' generate for the longest answers, as {reason}")
-        for one in long:
+        # Past its threshold a model rescales its rotary embedding for the whole batch, so there a request goes alone.
+        threshold = self.forward.threshold or sys.maxsize
+        beyond = {one: min(len(one.ids) + one.left - threshold, one.left) for one in requests}
+        for one, count in beyond.items():
+            one.left -= max(count, 0)
+        self._together([one for one in requests if not one.has_ended], sampling, progress)
+        for one in (one for one, count in beyond.items() if count > 0 and not one.stopped):
+            _say_once(f"past {threshold:,} tokens an answer goes on alone, as this model rescales its rotary embedding")
+            one.left = beyond[one]
             fallback.generate(self.forward, [one], sampling, progress)
-        requests, fused = [one for one in requests if not one.has_ended], self.forward.fused
+
+    def _together(self, requests: list[Request], sampling: Sampling, progress: Progress) -> None:
+        fused = self.forward.fused
         if self.obstacle or fused is None:
             fallback.generate(self.forward, requests, sampling, progress)
         elif all(one.adapted for one in requests) or fused.holds_adapter():
@@ -148,3 +153,8 @@ class Engine:
         gap = float((wanted - torch.tensor([value for one in requests for value in one.log_probs])).abs().mean())
         is_right = gap <= _TOLERANCE[self.forward.dtype.itemsize]
         return None if is_right else f"the engine failed its self-check, as its log-probabilities are off by {gap:.2g}"
+
+
+@functools.cache
+def _say_once(text: str) -> None:
+    console.say("generation", text)

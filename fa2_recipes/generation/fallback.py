@@ -1,5 +1,6 @@
 """Generates with transformers' `generate` in padded batches, for the models that the engine's runner does not cover."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -38,7 +39,7 @@ def generate(
         while waiting:
             count = min(max(room // _row_bytes(forward, waiting[0]), 1), _MOST_ROWS[hardware.device().type])
             # A prompt near the model's last position has a lower limit, and must not be padded past that position.
-            batch = [one for one in waiting[:count] if (one.left, one.adapted) == (waiting[0].left, waiting[0].adapted)]
+            batch = list(next(itertools.groupby(waiting[:count], lambda one: (one.left, one.adapted)))[1])
             del waiting[: len(batch)]
             try:
                 with nullcontext() if batch[0].adapted else model.disable_adapter():

@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, set_seed
+from transformers import PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from fa2_recipes import data, precision
@@ -178,18 +178,19 @@ class Variants:
     def _load(self, name: str, revision: str | None) -> PreTrainedModel:
         run = self.run
         # A reward model's new head gets the values that it had at the start of training.
-        set_seed(run.flags.get("seed", 0))
-        model, new_head = weights.read(
-            name,
-            revision=revision,
-            trust_remote_code=run.trust_remote_code,
-            # An adapter fits the weights as training rounded and quantized them, whatever they compute in now.
-            dtype=DTYPES[run.precision] if run.method.has_adapter else self._dtype or torch.float32,
-            device=hardware.device() if self._dtype or run.method.quantizes_base else "cpu",
-            head=run.objective.head,
-            quantize=run.method.quantizes_base,
-            old_experts=run.flags.get("method") == "qlora" and bool(run.record.get("old_experts")),
-        )
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(run.flags.get("seed", 0))
+            model, new_head = weights.read(
+                name,
+                revision=revision,
+                trust_remote_code=run.trust_remote_code,
+                # An adapter fits the weights as training rounded and quantized them, whatever they compute in now.
+                dtype=DTYPES[run.precision] if run.method.has_adapter else self._dtype or torch.float32,
+                device=hardware.device() if self._dtype or run.method.quantizes_base else "cpu",
+                head=run.objective.head,
+                quantize=run.method.quantizes_base,
+                old_experts=run.flags.get("method") == "qlora" and bool(run.record.get("old_experts")),
+            )
         if new_head and name != run.base:
             raise InputError(f"{name} lacks its score head.", "Restore it from a copy.")
         if not run.method.has_adapter:

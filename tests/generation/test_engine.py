@@ -160,7 +160,7 @@ def test_a_prompt_past_a_rotary_threshold_changes_no_other_answer(model_of):
     folder = tiny.save_model(
         model_of("llama") + "-long", "phi3", rope_parameters=rope, original_max_position_embeddings=20
     )
-    engine, asked = engine_of(folder), prompts()[2:]
+    engine, asked = engine_of(folder), [*prompts()[2:], prompts()[0][:15]]
 
     assert [one.drawn for one in written(engine, asked)] == [stock_answer(engine, one, LIMIT) for one in asked]
     assert engine.obstacle is None and len(asked[0]) > 20 > len(asked[1]) + LIMIT

@@ -3,6 +3,7 @@
 import inspect
 
 import pytest
+import torch
 
 from fa2_recipes import chat
 from fa2_recipes.errors import InputError
@@ -56,3 +57,9 @@ def test_a_reward_model_scores_and_writes_nothing(run_of):
     assert model.evaluate(pair)["models"]["tuned"]["margin"]["value"] == pytest.approx(chosen - rejected, abs=1e-5)
     with pytest.raises(InputError, match="writes no text"):
         model.generate("the cat")
+
+
+def test_opening_a_run_leaves_the_callers_seed_alone(routed):
+    torch.manual_seed(1234)
+    open_run(routed).generate("the bird", max_new_tokens=2, base=True)
+    assert torch.initial_seed() == 1234

@@ -12,4 +12,4 @@ _SCORERS = {scorer.__name__: scorer for scorer in (TextLoss, ImplicitRewards, Ow
 
 
 def scorer_of(objective: Objective) -> type[Scorer]:
-    return _SCORERS.get(objective.scorer, Scorer)
+    return _SCORERS[objective.scorer] if objective.scorer else Scorer

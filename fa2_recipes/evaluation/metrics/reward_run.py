@@ -1,8 +1,6 @@
 """A finished `reward` run as a scorer: an answer's score is what that model gives the chat that ends in it."""
 
-import random
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -34,8 +32,7 @@ class _Judge:
     def _variants(self) -> "Variants":
         from fa2_recipes.trained.variants import Variants, compute_dtype
 
-        with _same_random_state():
-            return Variants(self._run, compute_dtype(self._run, "auto"))
+        return Variants(self._run, compute_dtype(self._run, "auto"))
 
     def checksums(self) -> dict[str, str]:
         weights = sorted(self._run.folder.glob("*model*.safetensors"))
@@ -69,18 +66,3 @@ class _Judge:
             )
             require(len(ids) <= limit, cause, "Allow shorter prompts or answers, or take a longer reward model.")
         return sequences
-
-
-@contextmanager
-def _same_random_state() -> Iterator[None]:
-    """Opening a run sets the seeds to its own, and the run that is training must not notice."""
-    import numpy as np
-    import torch
-
-    from fa2_recipes.system import hardware
-
-    python, numpy, device = random.getstate(), np.random.get_state(), hardware.device()
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        yield
-    random.setstate(python)
-    np.random.set_state(numpy)
