@@ -71,6 +71,14 @@ def test_the_columns_that_a_chat_was_made_from_are_not_added_to_it(prepare):
     assert asked(prepare([row])) == question
 
 
+def test_an_answer_is_not_trained_without_the_result_that_it_rests_on(prepare):
+    seen = {"role": "observation", "content": "-3 C"}
+    rows = [ASKED, {"messages": [user("Coat?"), assistant("Action: weather"), seen, assistant("Yes, it is -3.")]}]
+    assert prepare(rows).summary["kept"] == 2
+    dropped = prepare(rows, model=make_model("phi3", "phi3")).summary["dropped"]
+    assert list(dropped) == ["the chat template cannot write a tool's result"]
+
+
 def test_a_role_can_be_left_out(prepare):
     assert asked(prepare([ASKED | {"body": "X"}], columns=("document=none",))) == ASKED["question"]
 

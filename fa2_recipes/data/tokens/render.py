@@ -152,6 +152,8 @@ class Rendering:
         omitted = set(omissions.of_prompt(history, setting.tools, prompt))
         if {omissions.LOST_CALL, omissions.LOST_RESULT} <= omitted:  # The answer would come from nowhere.
             raise Dropped(_NO_CALL)
+        if omissions.LOST_RESULT in omitted and not any("tool_calls" in turn for turn in history):
+            raise Dropped("the chat template cannot write a tool's result")
         self._note(omitted)
         return prompt
 
