@@ -57,7 +57,7 @@ def prepare(config: DataConfig, task: Rows) -> Prepared:
     loaded, origin = tokenizer.load(config, architecture)
     max_length, limit = _max_length(config, architecture.get_text_config())
     shape = SHAPES[task](Template(loaded), max_length, config.train_on)
-    vocabulary = max(special.vocabulary_size(loaded, architecture), adapter_files.token_rows(config.adapter))
+    vocabulary = special.vocabulary_size(loaded, architecture)
 
     kept, record = _read(config, train_sources, shape, vocabulary, held_out=False)
     warnings = summary.warnings(record, max_length)
@@ -212,7 +212,8 @@ def _read(
         fix += ", or add --allow_most_dropped to go on with the rest." if len(table) else "."
         amount = f"Over half of the {rows(record['read'])}" if len(table) else "All rows"
         raise InputError(f"{amount} of {name} are dropped:{reasons}", fix)
-    if facts["top_id"] >= vocabulary:
+    # Only then are the adapter's weights fetched, which may hold more rows.
+    if facts["top_id"] >= vocabulary and facts["top_id"] >= adapter_files.token_rows(config.adapter):
         token = shape.template.tokenizer.convert_ids_to_tokens(facts["top_id"])
         cause = f"The rows use the token {token} (id {facts['top_id']}), and the model has {vocabulary:,} embeddings."
         raise InputError(cause, "Use the model's own tokenizer and template, or resize its embeddings first.")
