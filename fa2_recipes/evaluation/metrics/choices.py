@@ -18,6 +18,7 @@ _VERDICT = re.compile(
     r"(?i)\b(?:answer|(?:correct|right|best) (?:option|choice))\W{0,3}(?: is\b| would be\b|:)\W{0,3}?:?"
 )
 _DECORATION = re.compile(r"\\text\w*|[*${}`]")
+_DENIED = re.compile(r"(?i:\bnot|n't) (?:option )?\(?[A-Z]\b|\b[A-Z]\)? is (?:wrong|incorrect|not (?:correct|right))")
 _SENTENCE_END = re.compile(r"(?<=\w\w)[.!?]\s|\n|,? (?:not|because|since|as|while|but)\b")
 
 
@@ -66,7 +67,7 @@ def _named(part: str, options: Options) -> set[str]:
         if said and said not in options and text.has_value(part, said):
             by_text.add(label)
             part = re.sub(re.escape(said), "…", part, flags=re.IGNORECASE)
-    return {label for label in options if text.has_label(part, label)} or by_text
+    return {label for label in options if text.has_label(_DENIED.sub("", part), label)} or by_text
 
 
 def _options(attempt: Attempt) -> Options:

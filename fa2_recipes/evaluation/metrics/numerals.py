@@ -8,6 +8,8 @@ from fractions import Fraction
 
 _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
 _UNITS = "[kcdm]m|m|ft|in|yd|mi|s|feet|inch(?:es)?|met(?:er|re)s?|units?"
+_PRODUCTS = "abc?|ac|bc|xyz?|xz|yz|mn|pq|[bgr]h|lwh?|mgh"
+_SHORT_SCALES = {"thousand": "[kK]", "million": "M|m", "billion": "B|bn"}
 _SPELLINGS = [
     (re.compile(pattern), plain)
     for pattern, plain in (
@@ -18,6 +20,13 @@ _SPELLINGS = [
         (r"\\(?:left|right|displaystyle|!)|\^\s*\{?\\circ\}?|°|\*\*(?!\d)|(?<!\d)\*\*", ""),
         (r"<<[^<>]*>>|\A- (?=[\d.,]+\Z)", ""),  # GSM8K's calculations, and a bullet.
         (r"\\([$%])", r"\1"),
+        # $2k is money, unless it goes on as a formula.
+        *(
+            (rf"([$€£¥]\d[\d.,]*)(?:{short})\b(?![$^_]| ?[-+=*\\<>])", rf"\1 {scale}")
+            for scale, short in _SHORT_SCALES.items()
+        ),
+        (r"(?<=\d)x(?= (?:[a-z]{3,}er|more|less|as \w+ as|speedup|increase)\b)", " times"),
+        (r"(?<![\d,])([1-9]\d?),(\d\d),(?:(\d\d),)?(\d{3})(?!,?\d)", r"\1\2\3\4"),  # India's lakhs and crores.
         (rf"(?<![^\W\d])({_UNITS})\s*\^\s*(?:-?[23]|\{{-?[23]\}})(?!\d)", " units"),
         (r"\\[cdt]?frac\s*(?:\{\s*(-?\d+)\s*\}|(\d))\s*(?:\{\s*(\d+)\s*\}|(\d))", r" \1\2/\3\4"),
         (r"(?<![\w)])- (?=\d+/)", "-"),
@@ -40,7 +49,7 @@ _NUMBER = re.compile(
 _SCALES = {None: 0, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _MOST_DIGITS = 1000
 
-_WORD = r"(?<![\\\w{])(?!(?:sqrt|pi|sin|cos|tan|log|ln|exp)\b|[a-z]{2,3}[\^_])[^\W\d_]{2,}"
+_WORD = rf"(?<![\\\w{{])(?!(?:sqrt|pi|sin|cos|tan|log|ln|exp|{_PRODUCTS})\b|[a-z]{{2,3}}[\^_])[^\W\d_]{{2,}}"
 _PROSE = re.compile(rf"{_WORD}|[\u3040-\u9fff\uac00-\ud7af]")
 _REMARK = re.compile(rf" +(?!(?:and|or|to|times|plus|minus|over|out)\b){_WORD}(?!.*\b(?:and|or) \d)")
 _BREAK = re.compile(rf"{_PROSE.pattern}|\n|[.:?](?:\s|$)|\$|\\[][()]|=|\\approx|≈")
@@ -50,7 +59,17 @@ _BEFORE = re.compile(
     r"(?:[+*\xd7·/÷]|\\times|\\cdot)"
     r"|(?:[\d)}] |(?:\b|\d)[a-z] |\\pi ?|[)}]|\d[a-z])-|[(\[{][-\d\s.,/]+,)[ {(]*\Z"
 )
-_AFTER = re.compile(r"\}? ?(?:\^|√|\\?(?:sqrt|pi)\b|\\(?:[cdt]?frac|log|ln|sin|cos|tan)|[+*/] ?[a-z\\]\b)|[xyi]\b")
+_AFTER = re.compile(
+    r"\}? ?(?:\^|√|\\?(?:sqrt|pi)\b|\\(?:[cdt]?frac|log|ln|sin|cos|tan)|[+*/] ?[a-z\\]\b)"
+    rf"|(?:[abinqrtxyz]| ?(?:{_PRODUCTS}))\b"
+)
+_MEASURES = "[kcdm]m|[km]g|m[lLs]|ft|in|yd|mi|lbs?|oz|hrs?|yrs?|[ap]m|st|nd|rd|th|sq|cc|min|sec|mph|kmph"
+_UNIT = re.compile(
+    rf"(?:(?<=[\w}})])(?:\\[,;: ]|[\s~])*(?:\\(?:text|mbox)\{{[^{{}}]*\}}|(?<![a-z])(?:{_MEASURES}|m(?=/s))\b)"
+    r"|(?<=[\d})])(?: [a-z]{4,})+)(?:/(?:[a-z]+|\\text\{\w+\}))?(?:\^\{?-?\d\}?)?[\s.]*\Z"
+)
+# One of these letters is a unit only after a single term that has no other.
+_LETTER_UNIT = re.compile(r"\A(-?(?:\\[a-z]+\b|[^a-zA-Z+=-])+?)\s*[mgshlL](?:\^\{?[23]\}?)?\Z")
 
 
 @dataclass(frozen=True)
@@ -107,8 +126,14 @@ def without_remarks(answer: str) -> str:
     return first[0] if first and is_remark else answer
 
 
+def without_unit(formula: str) -> str:
+    """A formula in LaTeX without the unit at its end. Variables stay, as in 3ab."""
+    return _LETTER_UNIT.sub(r"\1", _UNIT.sub("", formula)).strip() or formula
+
+
 def is_formula(text: str) -> bool:
-    """Whether `text` is one line without words, but for those that join the items of a list."""
+    """Whether `text` is one line without words, but for those that join the items of a list or scale a number."""
+    text = re.sub(r"(?<=\d) ?(?:\\text\{)? ?(?:thousand|[mb]illion|trillion)\b\}?", "", text)
     text = re.sub(r"(?<=[\d)$}]),? (?:and|or) (?!\d+/)", ",", text.strip())
     return "\n" not in text and not _PROSE.search(text) and not re.match(r"[A-Za-z]:", text)
 
@@ -121,7 +146,13 @@ def in_latex(text: str) -> str:
     text = re.sub(r"(?<=\d)\\[,; ](?=\d{3}(?!\d))", "", text)
     text = re.sub(r"(?<=\d)\*\*(-?\d+)", r"^{\1}", text)
     text = re.sub(r"π|(?<![\\a-zA-Z])pi\b", r"\\pi ", text)
-    return text.replace("\N{MINUS SIGN}", "-").replace("\N{FRACTION SLASH}", "/")
+    return with_plain_signs(text).replace("\N{FRACTION SLASH}", "/")
+
+
+def with_plain_signs(text: str) -> str:
+    """`text` with - for each minus, and a space before it in the scripts that put none between words."""
+    text = re.sub("[\N{MINUS SIGN}\N{EN DASH}]", "-", text)
+    return re.sub(r"(?<=[\u3040-\u9fff\uac00-\ud7af])-(?=\d)", " -", text)
 
 
 def _respelled(text: str) -> str:

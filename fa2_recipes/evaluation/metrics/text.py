@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from fa2_recipes.evaluation.metrics import final_answer
+from fa2_recipes.evaluation.metrics import final_answer, numerals
 
 # Letters and digits of the Latin, Greek and Cyrillic scripts. Many others put no spaces around a word.
 _IN_WORD = r"[^\W_\u0530-\u1dff\u2000-\U0010ffff]"
@@ -39,17 +39,18 @@ def has_value(text: str, value: str) -> bool:
     start += _NOT_BEFORE_DIGITS if value[0].isdigit() else r"(?<!\d)" if value[0] in "-." else ""
     start += _NO_SIGN if re.match(r"[$€£¥]?\d", value) else ""
     start += r"(?<!\d )" if re.match(r"\d+/\d|0\d\d\b", value) else ""
-    end += _NOT_AFTER_DIGITS if value[-1].isdigit() else r"(?!\+\+|[+#](?!\w)|\.[a-z]|['\u2019]t\b)"
+    end += _NOT_AFTER_DIGITS if value[-1].isdigit() else r"(?!\+\+|[+#](?!\w)|\.[a-z]|'t\b)"
     start += r"(?<![a-z]-)" if value[0].isalpha() else ""
-    return bool(re.search(start + re.escape(value) + end, _spaced(text).casefold()))
+    zeros = r"(?:\.00?)?" if value.isdigit() else ""
+    return bool(re.search(start + re.escape(value) + zeros + end, _spaced(text).casefold()))
 
 
 def has_label(text: str, label: str) -> bool:
     """Whether `label` stands alone, in its own case. The words "A" and "I" in "A cat" and "I think" do not count."""
     text = re.sub(r"(?:(?:^|(?<=[.!?]\s))A|\bI|\ba) (?!(?:is|and|or|because)\b)(?=[^\W\d])", "", _spaced(text))
-    alone = rf"(?<!{_IN_WORD})(?<!\w[-.'\u2019])(?<!°){re.escape(label)}(?!{_IN_WORD}|[+#]|[-.'\u2019]\w)"
+    alone = rf"(?<!{_IN_WORD})(?<!\w[-.'])(?<!°){re.escape(label)}(?!{_IN_WORD}|[+#]|[-.']\w)"
     return bool(re.search(alone, text))
 
 
 def _spaced(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").split())
+    return " ".join(numerals.with_plain_signs(unicodedata.normalize("NFKC", text)).replace("\u2019", "'").split())

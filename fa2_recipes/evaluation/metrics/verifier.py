@@ -12,9 +12,12 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, lru_cache
+from typing import Any
 
 from fa2_recipes.errors import GuardError
+from fa2_recipes.evaluation.metrics import numerals
 
 CPU_SECONDS = 5.0
 _lock = threading.Lock()
@@ -65,16 +68,21 @@ def serve() -> None:
     from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse, verify
 
     logging.disable()
-    targets = [LatexExtractionConfig(boxed_match_priority=0), ExprExtractionConfig()]
+    # Math-Verify takes many variables for units, and so 3ab for 3.
+    keeping = replace(LatexExtractionConfig().normalization_config, units=False)
+    targets = [LatexExtractionConfig(boxed_match_priority=0, normalization_config=keeping), ExprExtractionConfig()]
+
+    def read(text: str) -> list[Any]:
+        # Where the final answer cannot be parsed, no other number may take its place.
+        mode = "first_match" if "\\boxed" in text else "any_match"
+        found = parse(text, targets, extraction_mode=mode, parsing_timeout=0)
+        formula = str(found[-1]).strip() if found else ""
+        return found if (bare := numerals.without_unit(formula)) == formula else read(f"\\boxed{{{bare}}}")
+
     for line in sys.stdin:
         *texts, places, seconds = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, seconds)
-        # Where the final answer cannot be parsed, no other number may take its place.
-        modes = ["first_match" if "\\boxed" in text else "any_match" for text in texts]
-        answer, reference = (
-            parse(text, targets, extraction_mode=mode, parsing_timeout=0)
-            for text, mode in zip(texts, modes, strict=True)
-        )
+        answer, reference = map(read, texts)
         verdict = verify(reference, answer, float_rounding=places, timeout_seconds=0)
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(verdict, flush=True)
