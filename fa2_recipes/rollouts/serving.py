@@ -15,9 +15,13 @@ from importlib import util
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from fa2_recipes.rollouts import calls
 from fa2_recipes.terminal import console
+
+_set_aside: dict[Path, dict[str, ModuleType]] = {}
+"""For the folder of each imported file: its modules whose names another folder is using. The last is in use."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,32 +70,55 @@ def _end_with(parent: int) -> None:
 
 def _described(target: Target) -> Description:
     try:
+        _enter(target.file.parent)
         module = _imported(target.file, target.version)
         functions = {name: value for name, value in vars(module).items() if callable(value)}
         parameters = calls.Parameters.of(functions[target.name]) if target.name in functions else None
     except BaseException as error:  # noqa: BLE001 (the user's code may raise anything)
         return Description(calls.told(error, target.file))
-    folder, files = target.file.parent, [target.file]
-    for name, other in list(sys.modules.items()):
-        stem, file = folder.joinpath(*name.split(".")), getattr(other, "__dict__", {}).get("__file__")
-        if file in (f"{stem}.py", str(stem / "__init__.py")) and not name.startswith("fa2_recipes"):
-            files.append(Path(file))
-    return Description("", list(functions), parameters, files)
+    return Description("", list(functions), parameters, [target.file, *_neighbours(target.file.parent).values()])
+
+
+def _neighbours(folder: Path) -> dict[str, Path]:
+    """The modules that were imported from `folder`, with their files."""
+    found = {}
+    for name, module in list(sys.modules.items()):
+        stem, file = f"{folder}/{name.replace('.', '/')}", getattr(module, "__dict__", {}).get("__file__")
+        if file in (f"{stem}.py", f"{stem}/__init__.py") and not name.startswith("fa2_recipes"):
+            found[name] = Path(file)
+    return found
+
+
+def _enter(folder: Path) -> None:
+    """As for a script, `folder` comes first on the path. Another's modules make way for those that it has too."""
+    if list(_set_aside)[-1:] == [folder]:
+        return
+    sys.path[:] = [str(folder), *(one for one in sys.path if one != str(folder))]
+    own = {path.stem for path in folder.iterdir() if path.suffix == ".py" or path.is_dir()}
+    for other, kept in _set_aside.items():
+        tops = {name.partition(".")[0] for name in _neighbours(other) if other != folder} & own
+        kept |= {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in tops}
+    sys.modules.update(_set_aside.pop(folder, {}))
+    _set_aside[folder] = {}
 
 
 def _called(asked: Sequence[tuple[Target, bytes]], seed: int | None, busy: calls.Busy) -> list[calls.CallOutcome]:
+    for target, _ in asked:
+        # A process that has replaced a crashed one imports first, as that may draw random numbers.
+        _enter(target.file.parent)
+        _imported(target.file, target.version)
     # Each function gets its own copy of the keywords.
-    made = [
-        calls.FunctionCall(getattr(_imported(one.file, one.version), one.name), pickle.loads(keywords), one.file)
-        for one, keywords in asked
-    ]
+    made = [calls.FunctionCall(functools.partial(_call, one), pickle.loads(given), one.file) for one, given in asked]
     return calls.run(made, seed, busy)
+
+
+def _call(target: Target, /, **keywords: Any) -> Any:
+    _enter(target.file.parent)
+    return getattr(_imported(target.file, target.version), target.name)(**keywords)
 
 
 @functools.cache
 def _imported(file: Path, version: str) -> ModuleType:
-    """As for a script, the file's folder comes first on the path and stays there."""
-    sys.path.insert(0, str(file.parent))
     # Under its own name if that is free, since a process that `multiprocessing` spawns imports it by name.
     is_free = file.stem.isidentifier() and file.stem not in {*sys.modules, *sys.stdlib_module_names}
     name = file.stem if is_free else f"_function_{hashlib.sha256(bytes(file) + version.encode()).hexdigest()[:12]}"
