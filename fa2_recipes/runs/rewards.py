@@ -1,6 +1,7 @@
 """The rewards of a GRPO run. They are the scorers of `eval --metric`, given the text behind each row."""
 
 import functools
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,7 +29,7 @@ class RowRewards(Rewards):
         self.names = [metric.name for metric in self._scorers]
         # A step asks for each prompt's question once for every answer to it.
         self._question = functools.lru_cache(1024)(lambda **place: rows.text.of(place))
-        self._check_references(_References(rows))
+        self._checksum = self._check_references(_References(rows))
 
     def question(self, row: Row) -> Question:
         return self._question(source=row.origin.source, record=row.origin.record)
@@ -58,11 +59,12 @@ class RowRewards(Rewards):
         return verdicts
 
     def record(self, earlier: dict[str, Any], step: int) -> dict[str, Any]:
-        """The rewards' entries in the `results` of run.json. Says if their files differ from those in `earlier`.
+        """The rewards' entries in the `results` of run.json. Says if their files or references differ from `earlier`.
 
         `step` is the one that the run goes on from, or 0.
         """
         now = {metric.name: functions.checksums(metric) for metric in self._scorers}
+        now["--data"] = {"what the rewards read in the data": self._checksum}
         before, edits = earlier.get("reward_checksums", {}), earlier.get("reward_edits", [])
         changed = {
             file
@@ -79,19 +81,27 @@ class RowRewards(Rewards):
             console.warn(f"{names} was edited since step {step:,}. The new reward scores from step {step + 1:,} on")
         return {"rewards": self.names, "reward_checksums": now, "reward_edits": edits}
 
-    def _check_references(self, rows: Sequence[Attempt]) -> None:
+    def _check_references(self, rows: Sequence[Attempt]) -> str:
+        """Returns a checksum of the references, and of the columns that a reward can ask for."""
         fix = "Name the column that holds them with --columns answer=COLUMN, or take another reward."
         for metric in self._scorers:
             metric.check(rows)
             cause = f"--reward {metric.name} needs references that hold {metric.needs}, and none does."
             require(any(map(metric.fits, rows)), f"{cause} {_example(rows[0])}", fix)
-        # tool_call also scores a reference in words, where any call is wrong.
-        unfit = ((at, row) for at, row in enumerate(rows) if not any(metric.fits(row) for metric in self._scorers))
-        if unscored := [at for at, row in unfit if all(metric.score([row]) == [None] for metric in self._scorers)]:
+        unscored, checksum, reads = [], 0, functools.cache(self.reads)
+        for at, row in enumerate(rows):
+            cells = sorted((name, cell) for name, cell in row.question.columns.items() if reads(name))
+            checksum = zlib.crc32(ascii((row.reference, cells)).encode(), checksum)
+            is_fit = any(metric.fits(row) for metric in self._scorers)
+            # tool_call also scores a reference in words, where any call is wrong.
+            if not is_fit and all(metric.score([row]) == [None] for metric in self._scorers):
+                unscored.append(at)
+        if unscored:
             needs = " or ".join(dict.fromkeys(metric.needs for metric in self._scorers))
             cause = f"--reward needs references that hold {needs}, and {len(unscored):,} of {len(rows):,} do not."
             fix = "Mend or remove those rows, or add a reward for them."
             raise InputError(f"{cause} {_example(rows[unscored[0]])}", fix)
+        return f"{checksum:08x}"
 
 
 class _References(Sequence[Attempt]):
