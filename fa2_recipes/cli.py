@@ -17,7 +17,7 @@ from fa2_recipes.config import fields, hints, porting, published_configs, trl_fi
 from fa2_recipes.config.data import NAME_DATA
 from fa2_recipes.config.fields import key_values
 from fa2_recipes.config.porting import Flags, Given
-from fa2_recipes.errors import GuardError, InputError, RecipeError, Stopped
+from fa2_recipes.errors import GuardError, InputError, RecipeError, Stopped, all_at_once
 from fa2_recipes.terminal import console
 
 __all__ = ["parse", "run"]
@@ -103,25 +103,38 @@ def _loop(path: str) -> InputError:
 def parse(config_class: type[C], argv: Sequence[str] | None = None, description: str | None = None) -> C:
     """Builds `config_class` from `argv` and from the YAML file that `--config` names. Flags win."""
     words = list(sys.argv[1:] if argv is None else argv)
-    annotations = typing.get_type_hints(config_class)
-    types = {field.name: annotations[field.name] for field in dataclasses.fields(config_class)}  # type: ignore[arg-type]
-    flags: Flags = {}
-    reader = _Reader(types)
-    if {"-h", "--help"} & set(words):
-        words = ["--help"]
-    else:
-        flags = reader.read(words)
-        _check_links(flags)
-        words = [word for name, values in flags.items() for word in _spell(name, values, types[name])]
+    types = _types(config_class)
     usage = "--config FILE.yaml holds the same keys as the flags, and flags win."
     usage += " The flags and keys of TRL's scripts work too." * ("trainer_args" in types)
-    config = tyro.cli(
-        config_class,
-        args=words,
-        description=f"{description or ''}\n\n{usage}",
-        use_underscores=True,
-        config=(tyro.conf.FlagConversionOff,),
-    )
+
+    def build(flags: Flags) -> C:
+        return tyro.cli(
+            config_class,
+            args=[word for name, values in flags.items() for word in _spell(name, values, types.get(name))],
+            description=f"{description or ''}\n\n{usage}",
+            use_underscores=True,
+            config=(tyro.conf.FlagConversionOff,),
+        )
+
+    if {"-h", "--help"} & set(words):
+        return build({"help": []})
+    # A command may also take the file of another, and then uses the keys that it has itself.
+    has_file = any(word.partition("=")[0] == "--config" for word in words)
+    reader = _Reader(_types(getattr(config_class, "takes_file_of", config_class)) | types if has_file else types)
+    flags = reader.read(words)
+    if others := sorted(flags.keys() - types.keys()):
+        reader.report.pass_over("only training reads them", others)
+    flags = {name: values for name, values in flags.items() if name in types}
+    if reader.report.problems:
+        reader.report.problems += _refusals(config_class, build, flags)
+    reader.report.show()
+    _check_links(flags)
+    try:
+        config = build(flags)
+    except InputError as error:
+        if (error.cause, error.fix) in (found := _refusals(config_class, build, flags)):
+            raise all_at_once(found) from error
+        raise
     if hasattr(config, "typed_flags"):
         config.typed_flags = frozenset(flags)
         config.command_flags = reader.command_flags  # type: ignore[attr-defined]
@@ -130,14 +143,41 @@ def parse(config_class: type[C], argv: Sequence[str] | None = None, description:
     return config
 
 
+def _types(config_class: Any) -> dict[str, Any]:
+    annotations = typing.get_type_hints(config_class)
+    return {field.name: annotations[field.name] for field in dataclasses.fields(config_class)}
+
+
+def _refusals(config_class: Any, build: Callable[[Flags], object], flags: Flags) -> list[tuple[str, str]]:
+    """What the checks of a Config have against `flags`. It stops at its first, so it is built again without those."""
+    types, found = _types(config_class), list[tuple[str, str]]()
+    flags = {name: values for name, values in flags.items() if fields.is_plain(types[name])}
+    unset = (one for one in dataclasses.fields(config_class) if one.default is one.default_factory)
+    needed = {one.name for one in unset}
+    while needed <= flags.keys():
+        try:
+            build(flags)
+            break
+        except InputError as error:
+            named = set(re.findall(r"--(\w+)", error.cause))
+            if any(word.startswith(f"{error.cause.split()[0]}=") for word in flags.get("trainer_args", ())):
+                named = {"trainer_args"}
+            if not named & flags.keys():
+                break
+            # One that names a default may only follow from a flag that was misspelt or is left out here.
+            found += [(error.cause, error.fix)] if named <= flags.keys() else []
+            flags = {name: values for name, values in flags.items() if name not in named}
+    return found
+
+
 class _Reader:
     """Reads the command line and the file, and reports all their unknown and refused names together."""
 
     def __init__(self, types: dict[str, Any]) -> None:
         self._types = types
         self._trl = trl_fields.known(types) if "trainer_args" in types else set()
-        self._report = porting.Report()
-        self._problems = self._report.problems
+        self.report = porting.Report()
+        self._problems = self.report.problems
         self.borrows_max_length = False
         self.command_flags = frozenset[str]()
 
@@ -146,10 +186,10 @@ class _Reader:
         self.command_flags = frozenset(command.flags)
         file = self._file(command.flags.pop("config")) if "config" in command.flags else Given()
         self.borrows_max_length = bool(file.trl) and command.flags.keys() & {"model", "max_length"} == {"model"}
-        published_configs.adopt(file, command, self._report)
+        published_configs.adopt(file, command, self.report)
         self._problems += porting.refusals(Given({}, file.trl | command.trl))
         for given in (file, command):
-            with self._report.noting():
+            with self.report.noting():
                 porting.move_to_words(given)
         flags = file.flags | command.flags
         for name in _BY_KEY & file.flags.keys() & command.flags.keys():
@@ -163,11 +203,10 @@ class _Reader:
         for name in (name for name in ("adapter", "chat_template") if command.flags.get(name) == [""]):
             self._problems.append((f"--{name} is empty.", "Name one, or leave the flag out."))
         if self._trl:
-            porting.translate(flags, file, command, self._report)
+            porting.translate(flags, file, command, self.report)
         for name in filter(self._types.__contains__, flags):
-            with self._report.noting():
+            with self.report.noting():
                 _spell(name, flags[name], self._types[name])
-        self._report.show()
         return flags
 
     def _command(self, words: Sequence[str]) -> Given:
@@ -210,7 +249,7 @@ class _Reader:
                     (f"The key {key!r} in {paths[0]} repeats {keys[name]!r}.", "Keep one of the two.")
                 )
             elif name in self._types:
-                with self._report.noting():
+                with self.report.noting():
                     given.flags[name] = yaml_file.flag_words(name, value, self._types[name])
             elif name in self._trl and (text := yaml_file.trl_word(name, value)) != "None":
                 given.trl[name] = text

@@ -9,7 +9,7 @@ from typing import Any
 
 from rich.text import Text
 
-from fa2_recipes import cli
+from fa2_recipes import cli, plan
 from fa2_recipes.config import DataConfig
 from fa2_recipes.config.model import require
 from fa2_recipes.config.objective import Rows
@@ -37,6 +37,9 @@ class Config(DataConfig):
     """How many rows to show."""
     json: bool = False
     """Print every kept row as one JSON object a line instead."""
+
+    # No field: with --config, the keys of every recipe and of TRL's scripts are taken too.
+    takes_file_of = plan.Config
 
     def __post_init__(self) -> None:
         super().__post_init__()
