@@ -145,8 +145,8 @@ UNSUPPORTED |= GRPO_UNSUPPORTED
 UNUSED |= _GRPO_UNUSED
 FORWARDED |= _GRPO_FORWARDED
 CHOICES |= _GRPO_CHOICES
-# Keys of earlier TRL releases, of open-r1 and of the alignment handbook. published.py and porting.py read the first
-# ones. The others name a machine, a service or a kernel, or belong to a reward that is refused, and are passed over.
+# Keys of earlier TRL releases, of open-r1 and of the alignment handbook. The first ones are translated. The others
+# name a machine, a service or a kernel, or belong to a reward that is refused, and are passed over.
 PUBLISHED = {
     *("warmup_ratio", "dataset_prompt_column", "text_column", "dataset_mixer", "dataset_mixture", "dataset_splits"),
     *("dataset_configs", "tokenizer_name_or_path", "num_processes", "hub_model_revision"),

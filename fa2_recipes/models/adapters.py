@@ -88,13 +88,14 @@ def new(config: TrainConfig, skeleton: PreTrainedModel) -> LoraConfig:
         layers = [name for name, module in modules.items() if isinstance(module, kinds) and module is not head]
         if any(modules.get(name) is head for name in targets if name in modules):
             raise InputError("TRL cannot train LoRA on the output head.", "Use --lora_modules_to_save lm_head.")
-        for target in (one for one in targets if has_experts and one in _IN_EXPERTS and not _matches(one, layers)):
+        ends = {name.rpartition(".")[2] for name in layers}
+        for target in (one for one in targets if has_experts and one in _IN_EXPERTS and one not in ends):
             cause = f"--lora_target_modules names {target!r}, which this model has only inside its stacks of experts."
             raise InputError(cause, f"Write `{expert_adapter.TARGET}` in place of the names of their projections.")
         _check_names("lora_target_modules", targets, layers + [expert_adapter.TARGET] * has_experts)
         if has_experts and expert_adapter.is_ruled_out(config):
             # In some families PEFT takes a short name such as `down_proj` for the experts' too.
-            targets = [name for name in layers if any(_matches(target, [name]) for target in targets)]
+            targets = [name for name in layers if vocabulary.is_among(name, targets)]
     owners = [name for name, module in modules.items() if next(module.parameters(), None) is not None]
     _check_names("lora_modules_to_save", whole, owners)
     tied = [name for name, module in modules.items() if module in (head, skeleton.get_input_embeddings())]
@@ -108,7 +109,7 @@ def new(config: TrainConfig, skeleton: PreTrainedModel) -> LoraConfig:
         target_modules="all-linear" if targets == ["all-linear"] else targets,
         exclude_modules=unfit if unfit and targets == ["all-linear"] else None,
         modules_to_save=whole or None,
-        ensure_weight_tying=is_tied and any(_matches(name, tied) for name in whole),
+        ensure_weight_tying=is_tied and any(vocabulary.is_among(name, whole) for name in tied),
         **on_experts,
     )
 
@@ -131,15 +132,11 @@ def _unfit_layers(skeleton: PreTrainedModel) -> list[str]:
     ]
 
 
-def _matches(target: str, names: list[str]) -> bool:
-    return any(name == target or name.endswith(f".{target}") for name in names)
-
-
 def _check_names(flag: str, targets: list[str], names: list[str]) -> None:
     """PEFT complains only when no target at all matches."""
     known = sorted({last for name in names if not (last := name.rpartition(".")[2]).isdigit()} - {""})
     for target in targets:
-        if not _matches(target, names):
+        if not any(vocabulary.is_among(name, [target]) for name in names):
             fix = f"{did_you_mean(target, known)} This model has: {', '.join(known)}."
             raise InputError(f"--{flag} names {target!r}, which matches no such module.", fix.strip())
 

@@ -2,13 +2,13 @@
 
 import functools
 import json
-import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import patch_environment
 from bitsandbytes.functional import QuantState
 from safetensors import safe_open
 from torch import Tensor
@@ -24,7 +24,6 @@ from fa2_recipes.models import four_bit_values, stored_forms
 from fa2_recipes.stored import identity
 
 _QUANT_STATE = ".quant_state."
-_IN_TURN = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
 class Checkpoint:
@@ -131,14 +130,9 @@ def one_at_a_time() -> Iterator[None]:
 
     transformers has a switch for the first, and none for the second.
     """
-    switch = os.environ.get(_IN_TURN)
-    os.environ[_IN_TURN] = "1"
-    try:
-        with overridden((modeling_utils, "caching_allocator_warmup", lambda *_: None)):
-            yield
-    finally:
-        del os.environ[_IN_TURN]
-        os.environ |= {} if switch is None else {_IN_TURN: switch}
+    no_warmup = modeling_utils, "caching_allocator_warmup", lambda *_: None
+    with patch_environment(HF_DEACTIVATE_ASYNC_LOAD="1"), overridden(no_warmup):
+        yield
 
 
 def require_readable(name: str, revision: str | None) -> None:

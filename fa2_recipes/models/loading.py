@@ -61,7 +61,7 @@ def load(config: TrainConfig, dtype: torch.dtype, *, reward: bool = False) -> Pr
             _trainable(copy.deepcopy(empty), lora, tokens, stored)
     set_seed(config.seed)
     with strategy.loading():
-        model = _base(config, dtype, stock_attention, head, strategy.load_device(method.quantizes_base))
+        model = _base(config, dtype, stock_attention, head)
     # Again, because loading draws more or fewer random numbers with the method and the device.
     set_seed(config.seed)
     with strategy.loading():
@@ -151,10 +151,8 @@ def _check_quantization(config: TrainConfig, stored: dict[str, Any] | None) -> N
         raise InputError(cause, "Take --method qlora, or name the model that it was made from.")
 
 
-def _base(
-    config: TrainConfig, dtype: torch.dtype, attention: str | None, head: Head, device: torch.device
-) -> PreTrainedModel:
-    quantize = config.chosen_method.quantizes_base
+def _base(config: TrainConfig, dtype: torch.dtype, attention: str | None, head: Head) -> PreTrainedModel:
+    quantize, device = config.chosen_method.quantizes_base, hardware.device()
     in_8_bits = not quantize and config.frozen_products == "fp8"
     model, new_head = weights.read(
         hub.base_name(config),

@@ -60,17 +60,17 @@ def train_rows(lora: LoraConfig, model: PreTrainedModel, ids: list[int]) -> None
     for name, table in found.items():
         # PEFT gives a tied head the embeddings' rows by itself.
         owners.setdefault(table.weight, name)
-    whole = {table.weight for name, table in found.items() if _is_among(name, lora.modules_to_save)}
+    whole = {table.weight for name, table in found.items() if is_among(name, lora.modules_to_save)}
     earlier = lora.trainable_token_indices or {}
     if not isinstance(earlier, dict):
         earlier = {next(iter(found)): earlier}
     indices = dict(earlier)
     for name in (name for weight, name in owners.items() if weight not in whole):
-        if _is_among(name, lora.target_modules):
+        if is_among(name, lora.target_modules):
             cause = f"PEFT cannot train single rows of {name} beside LoRA on that layer, "
             cause += "as --special_tokens or an end token that the base never learnt needs."
             raise InputError(cause, "Take it out of --lora_target_modules, or move it to --lora_modules_to_save.")
-        key = next((key for key in earlier if _is_among(name, [key])), name)
+        key = next((key for key in earlier if is_among(name, [key])), name)
         indices[key] = list(dict.fromkeys([*earlier.get(key, ()), *ids]))
     lora.trainable_token_indices = indices or None
 
@@ -95,5 +95,6 @@ def with_mean_rows(weight: Tensor, size: int) -> Tensor:
     return torch.cat([weight, mean.expand(size - len(weight), *weight.shape[1:])])
 
 
-def _is_among(name: str, targets: Any) -> bool:
+def is_among(name: str, targets: Any) -> bool:
+    """Whether a list of PEFT's `targets`, which are ends of names, selects the module `name`."""
     return not isinstance(targets, str) and any(f".{name}".endswith(f".{target}") for target in targets or ())

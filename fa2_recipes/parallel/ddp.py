@@ -1,7 +1,6 @@
 """DistributedDataParallel: each process holds the whole model. This is also the strategy of a single process."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 from accelerate import Accelerator
 from torch import nn
@@ -12,8 +11,6 @@ from fa2_recipes.parallel.strategy import Strategy
 class Ddp(Strategy):
     name = "ddp"
 
-    @contextmanager
-    def micro_batch(self, model: nn.Module, accelerator: Accelerator, is_last: bool) -> Iterator[None]:
+    def micro_batch(self, model: nn.Module, accelerator: Accelerator, is_last: bool) -> AbstractContextManager[None]:
         # The gradients are averaged once a step.
-        with nullcontext() if is_last else accelerator.no_sync(model):
-            yield
+        return nullcontext() if is_last else accelerator.no_sync(model)

@@ -1,7 +1,7 @@
 """What a strategy does for a run, in the order in which it is asked: load, wrap, backward, clip, save, restore."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -33,10 +33,6 @@ class Strategy:
     def check(self, dtype: torch.dtype | None = None) -> None:
         """Raises `InputError` if the strategy cannot run on this machine, or in `dtype`."""
 
-    def load_device(self, quantize: bool) -> torch.device:
-        """Where the weights are read to."""
-        return hardware.device()
-
     def loading(self) -> AbstractContextManager[None]:
         """Wraps reading the weights, then attaching the adapter. Sharded weights are placeholders until `wrap`."""
         return shard_loading.in_shards() if self.shards_weights and processes.count() > 1 else nullcontext()
@@ -50,10 +46,9 @@ class Strategy:
         """The module to call and the optimizer to step, or None to leave both to the Trainer."""
         return None
 
-    @contextmanager
-    def micro_batch(self, model: nn.Module, accelerator: Accelerator, is_last: bool) -> Iterator[None]:
+    def micro_batch(self, model: nn.Module, accelerator: Accelerator, is_last: bool) -> AbstractContextManager[None]:
         """Wraps the forward and the backward pass of one micro-batch. `is_last` marks the last of a step."""
-        yield
+        return nullcontext()
 
     def generating(self, model: nn.Module) -> AbstractContextManager[None]:
         """Wraps `model.generate`, which does not pass through the forward hooks of a PEFT model itself."""

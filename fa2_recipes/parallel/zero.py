@@ -4,8 +4,8 @@ Through accelerate, DeepSpeed steps inside the last backward pass, before any gu
 """
 
 import pickle
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
@@ -48,10 +48,9 @@ class Zero2(Strategy):
         self._zero = _ZeroOptimizer(model, create(), self.stage, dtype, max_norm)
         return self._zero.engine, self._zero
 
-    @contextmanager
-    def micro_batch(self, model: nn.Module, accelerator: Accelerator, is_last: bool) -> Iterator[None]:
+    def micro_batch(self, model: nn.Module, accelerator: Accelerator, is_last: bool) -> AbstractContextManager[None]:
         self._is_last = is_last
-        yield
+        return nullcontext()
 
     def backward(self, loss: Tensor, accelerator: Accelerator) -> None:
         self._zero.engine.set_gradient_accumulation_boundary(self._is_last)

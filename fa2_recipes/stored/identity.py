@@ -1,6 +1,7 @@
 """Finds the base model of a stored run by what it holds, wherever it lies now. Needs no torch."""
 
 import functools
+import os
 import re
 import zlib
 from collections.abc import Iterator
@@ -88,7 +89,8 @@ def locate(folder: Path, record: Record) -> str:
     tails += [Path(typed)] if (typed := record["config"].get("model")) else []
     homes = dict.fromkeys([*folder.absolute().parents, *folder.resolve().parents])
     found = (path.resolve() for path in (recorded, *(home / tail for home in homes for tail in tails)))
-    places = [str(path) for path in dict.fromkeys(found) if _holds_model(path) and path != folder.resolve()]
+    others = (path for path in dict.fromkeys(found) if path != folder.resolve())
+    places = [str(path) for path in others if os.path.isfile(path / "config.json")]  # noqa: PTH113 (never raises)
     if not places:
         fix = "Put it back, or name its new place with --model."
         raise InputError(f"The base model of {folder} was in {recorded}, which is gone.", fix)
@@ -145,9 +147,3 @@ def reading(path: Path) -> Iterator[BinaryIO]:
     except OSError as error:
         fix = "Make the file readable, or name a copy of the model with --model."
         raise InputError(f"Cannot read {path}: {error.strerror}.", fix) from error
-
-
-def _holds_model(path: Path) -> bool:
-    with suppress(OSError):
-        return (path / "config.json").is_file()
-    return False

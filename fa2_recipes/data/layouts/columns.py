@@ -207,7 +207,8 @@ class Columns:
                 raise BadRow(f"the column {name!r} may be a part of the question", fix)
 
     def _is_verdict(self, name: str) -> bool:
-        return self.wanted.has_verdicts and (masks.is_verdict(name) or fold(name) in self.good_if)
+        """Whether a column may say that its row is not to be trained, as the `label` of thumbs-up data does."""
+        return self.wanted.has_verdicts and (fold(name) in masks.KEYS or fold(name) in self.good_if)
 
     def _is_media(self, name: str) -> bool:
         return "image" not in self.vacant and media.is_column(name)

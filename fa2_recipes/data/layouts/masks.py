@@ -46,11 +46,6 @@ def _masks(name: str, value: Any, what: str, found: Findings) -> bool:
     return False
 
 
-def is_verdict(column: str) -> bool:
-    """Whether a column may say that its row is not to be trained, as the `label` of thumbs-up data does."""
-    return fold(column) in KEYS
-
-
 def check_verdict(column: str, value: Any, answer: str, found: Findings) -> None:
     """Raises Dropped for a row that is marked as bad. A label that only repeats the `answer` may be a class."""
     key, word, meaning = fold(column), labels.word(value), labels.meaning(value)

@@ -3,32 +3,25 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-_NAMED = "tokens_in_data"
-_ENDS = "added_end_tokens"
+from tokenizers import AddedToken
+
+NAMED = "tokens_in_data"
+ENDS = "added_end_tokens"
 
 
 def named(tokenizer: Any) -> list[str]:
     """The tokens that --special_tokens has named, in this run or in the one that saved the tokenizer."""
-    return list(tokenizer.init_kwargs.get(_NAMED, ()))
+    return list(tokenizer.init_kwargs.get(NAMED, ()))
 
 
 def ends(tokenizer: Any) -> list[str]:
     """The ends of a turn that the chat template writes and the base's tokenizer lacks."""
-    return list(tokenizer.init_kwargs.get(_ENDS, ()))
+    return list(tokenizer.init_kwargs.get(ENDS, ()))
 
 
 def listings(tokenizer: Any) -> dict[str, list[str]]:
     """Both lists, as settings for another tokenizer."""
-    return {_NAMED: named(tokenizer), _ENDS: ends(tokenizer)}
-
-
-def add_named(tokenizer: Any, tokens: Sequence[str]) -> None:
-    if tokens:
-        _add(tokenizer, tokens, _NAMED)
-
-
-def add_end(tokenizer: Any, token: str) -> None:
-    _add(tokenizer, [token], _ENDS)
+    return {NAMED: named(tokenizer), ENDS: ends(tokenizer)}
 
 
 def reveal(tokenizer: Any, stops: Collection[str]) -> None:
@@ -36,8 +29,6 @@ def reveal(tokenizer: Any, stops: Collection[str]) -> None:
 
     `stops` stay special, and so do BOS, EOS and the pad token.
     """
-    from tokenizers import AddedToken
-
     shown = set(named(tokenizer)) - {*stops, *tokenizer.special_tokens_map.values()}
     hidden = [token for token in tokenizer.added_tokens_decoder.values() if token.special and token.content in shown]
     tokenizer.extra_special_tokens = [token for token in tokenizer.extra_special_tokens if token not in shown]
@@ -47,9 +38,8 @@ def reveal(tokenizer: Any, stops: Collection[str]) -> None:
     )
 
 
-def _add(tokenizer: Any, tokens: Sequence[str], listing: str) -> None:
-    from tokenizers import AddedToken
-
+def add(tokenizer: Any, tokens: Sequence[str], listing: str) -> None:
+    """Adds those of `tokens` that are new, and lists all of them under `NAMED` or `ENDS`."""
     added, vocabulary = tokenizer.get_added_vocab(), tokenizer.get_vocab()
     # A word of the ordinary vocabulary keeps its id, and decoding must not skip it.
     new = (AddedToken(one, special=one not in vocabulary, normalized=False) for one in tokens if one not in added)

@@ -17,6 +17,6 @@ def complete(tokenizer: Any) -> str:
         edit_template(tokenizer, lambda source: source.removesuffix("\n") + _EOS)
         return f"it ends no turn with a token, so {tokenizer.eos_token} is put after the last answer"
     if (end := template.ends.tokens[0]) not in template.controls:
-        added.add_end(tokenizer, end)
+        added.add(tokenizer, [end], added.ENDS)
         return f"it ends a turn with {end}, which is added to the model's tokens"
     return ""

@@ -56,7 +56,8 @@ def load(config: ModelConfig, architecture: Any) -> tuple[Any, str]:
     pairs = getattr(config, "chat_template_kwargs", ())
     variables.set_defaults(tokenizer, variables.parse(pairs))
     origin += f", with {' '.join(pairs)}" * bool(pairs)
-    added.add_named(tokenizer, getattr(config, "special_tokens", ()))
+    if named := getattr(config, "special_tokens", ()):
+        added.add(tokenizer, named, added.NAMED)
     if config.adds_end_token and (change := end_token.complete(tokenizer)):
         origin += f"; {change}"
     if added.named(tokenizer):
