@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from rich import progress
 
+from fa2_recipes.config.data import DataConfig
 from fa2_recipes.data import questions
 from fa2_recipes.data.layouts import labels
 from fa2_recipes.data.layouts.columns import Columns
@@ -42,19 +43,9 @@ class _Rendered(NamedTuple):
 class Builder:
     """Reads `sources` once. Its facts name a source by index, so they hold for the same content under any name."""
 
-    def __init__(
-        self,
-        sources: Sequence[Source],
-        columns: Columns,
-        shape: Shape[Any],
-        *,
-        skip_bad: bool,
-        cuts: bool,
-        longest_prompt: int | None = None,
-    ) -> None:
-        """Unless it `cuts`, a row that is longer than the shape's `max_length` is left out."""
-        self.sources, self.columns, self.shape, self.skip_bad, self.cuts = sources, columns, shape, skip_bad, cuts
-        self._longest_prompt = longest_prompt
+    def __init__(self, sources: Sequence[Source], columns: Columns, shape: Shape[Any], config: DataConfig) -> None:
+        """Without --max_length, a row that is longer than the shape's `max_length` is left out, and not cut."""
+        self.sources, self.columns, self.shape, self.config = sources, columns, shape, config
         self._doubts: dict[str, tuple[str, str]] = {}
         self._classes: set[str] = set()
         self.facts: dict[str, Any] = {
@@ -135,7 +126,7 @@ class Builder:
         except Dropped as reason:
             self._count("dropped", str(reason), index, row.number)
         except BadRow as error:
-            if not self.skip_bad:
+            if not self.config.skip_bad_rows:
                 skip = " --skip_bad_rows goes on without such rows." if about["rows"] > 1 else ""
                 where = f"{self.sources[index].name} {row.unit} {row.number}"
                 raise InputError(f"{where}: {error.cause}.", error.fix + skip) from error
@@ -157,10 +148,12 @@ class Builder:
         for origin, texts, found in batch:
             ids, limit = [next(encoded) for _ in texts.sequences], self.shape.max_length
             try:
-                if not (self.cuts or texts.is_raw) and any(sum(map(len, pieces)) > limit for pieces in ids):
+                if not (self.config.max_length or texts.is_raw) and any(
+                    sum(map(len, pieces)) > limit for pieces in ids
+                ):
                     raise Dropped(f"{TOO_LONG} of {limit:,} tokens")
                 made = self.shape.tokens(texts, ids, found)
-                if self._longest_prompt and any(len(tokens.columns[0]) > self._longest_prompt for tokens in made):
+                if (most := self.config.max_prompt_length) and any(len(tokens.columns[0]) > most for tokens in made):
                     raise Dropped("the prompt is longer than --max_prompt_length")
             except Dropped as reason:
                 self._count("dropped", str(reason), origin.source, origin.line)

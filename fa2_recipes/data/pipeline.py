@@ -174,13 +174,10 @@ def _read(
     config: DataConfig, found: list[Source], shape: Shape[Any], vocabulary: int, *, held_out: bool
 ) -> tuple[pa.Table, Summary]:
     """The kept rows of `found`, from the cache if they are there."""
-
-    columns, cuts = Columns(shape.wanted, config.columns, config.good_if), config.max_length is not None
+    columns = Columns(shape.wanted, config.columns, config.good_if)
 
     def write(path: Path) -> cache.Facts:
-        facts = Builder(
-            found, columns, shape, skip_bad=config.skip_bad_rows, cuts=cuts, longest_prompt=config.max_prompt_length
-        ).write(path)
+        facts = Builder(found, columns, shape, config).write(path)
         if not held_out and any(about["layouts"] for about in facts["sources"]):
             columns.require_named()
         return facts
@@ -189,7 +186,7 @@ def _read(
         shape.task,
         shape.max_length,
         shape.train_on,
-        cuts,
+        config.max_length,
         config.max_prompt_length,
         config.columns,
         config.good_if,
