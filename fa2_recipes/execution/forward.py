@@ -10,7 +10,6 @@ from peft import PeftModel
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from fa2_recipes import parallel
 from fa2_recipes.attention import choice
 from fa2_recipes.attention.interface import packed_attention, without_misleading_warnings
 from fa2_recipes.batching.packing import ModelInput
@@ -165,9 +164,8 @@ class Forward:
     def adding_before_rounding(self) -> AbstractContextManager[None]:
         """Inside, stock LoRA layers keep a young adapter as the blocks do. For passes without a gradient."""
         self.check()
-        is_covered = self.fused is not None and self.fused.is_whole and self.route.fuses_head
-        is_sharded = parallel.named(self.settings.strategy).shards_weights
-        if is_covered or is_sharded or self.dtype == torch.float32 or route.triton_obstacle():
+        # ZeRO-3 gathers a weight only for the module that holds it.
+        if self.dtype == torch.float32 or self.settings.strategy == "zero3" or route.triton_obstacle():
             return nullcontext()
         from fa2_recipes.fused import lone_layers
 

@@ -3,7 +3,8 @@
 PEFT adds LoRA's term to an output that is rounded already. In half precision most of a young adapter is lost there.
 """
 
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 
 import torch
 from peft.tuners.lora import LoraLayer
@@ -27,18 +28,17 @@ def forwards(model: nn.Module, dtype: torch.dtype) -> Forwards:
         for one in layers
         if one.rank and not any(uncovered([one]))
     ]
-    loaders = buffers.loaders([[one] for one in projections], dtype, hardware.device()) if projections else []
-    return {
-        one.members[0].module: partial(_forward, one, loader) for one, loader in zip(projections, loaders, strict=True)
-    }
+    # The buffer is made at the first call. Where blocks cover every layer, there is none.
+    loaders = cache(lambda: buffers.loaders([[one] for one in projections], dtype, hardware.device()))
+    return {one.members[0].module: partial(_forward, one, loaders, at) for at, one in enumerate(projections)}
 
 
-def _forward(projection: Projection, loader: buffers.Loader, x: Tensor) -> Tensor:
+def _forward(projection: Projection, loaders: Callable[[], list[buffers.Loader]], at: int, x: Tensor) -> Tensor:
     (layer,), rows, memo = projection.members, x.flatten(0, -2), Memo(masks=None)
     if layer.module.disable_adapters:
         return layer.base(x)
     with torch.autocast(x.device.type, enabled=False):
-        loader.load(refresh=True)
+        loaders()[at].load(refresh=True)
         wide = Wide.empty(rows, len(rows), projection.inputs, projection.spare, projection.dtype)
         wide.values.copy_(rows)
         projection.lower(wide, memo)

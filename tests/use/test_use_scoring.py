@@ -210,6 +210,18 @@ def test_two_processes_give_the_answers_and_the_best_weights_of_one(flags_for, t
         assert tiny.distance(run.weights, alone[method].weights) < 1e-3
 
 
+@pytest.mark.slow
+def test_in_bf16_sharded_weights_give_the_answers_of_whole_ones(flags_for, tickets, tmp_path):
+    flags = dict(data=tickets, eval_fraction=0.09, metric="contains", max_new_tokens=2, precision="bf16", max_steps=2)
+    names = ("ddp", "fsdp")
+    launch(
+        tmp_path, [{"recipe": sft.__name__, "flags": flags_for(sft, one, strategy=one, **flags)} for one in names], 2
+    )
+    whole, sharded = (records.read_steps(tmp_path / one / scores.ANSWERS)[-1] for one in names)
+
+    assert whole["step"] == 2 and sharded == whole
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("method", ["qlora", "full"])
 def test_on_a_gpu_training_and_eval_give_the_same_score(train, tickets, evaluated, method):
