@@ -88,3 +88,13 @@ def test_the_margins_on_the_evidence_page_are_stored():
         printed = [float(text.replace("\N{MINUS SIGN}", "-")) for text in re.split(r" \(| to ", row["Margin"][:-1])]
         assert printed == pytest.approx([found["margin"][key] for key in ("value", "low", "high")], abs=0.005)
         assert row["Chosen preferred"] == "{value:.0%} ({low:.0%} to {high:.0%})".format(**found["accuracy"])
+
+
+def test_the_figures_of_generation_are_stored():
+    for row in rows_of("docs/speed.md", "Seconds a step"):
+        cell = CELLS[row["Cell"].strip("`")]
+        assert row["Seconds a step"] == f"{cell['seconds_per_step']:.2f}"
+        assert row["Gap"] == f"{max(cell['sampler_gap']):.3f}"
+    stored = json.loads((RESULTS / "generation.json").read_text())
+    for row in rows_of("docs/speed.md", "On an H100"):
+        assert row["Tokens per second"] == f"{stored[row['On an H100'].strip('`')]['tokens_per_second']:,.0f}"
