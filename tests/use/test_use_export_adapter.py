@@ -154,7 +154,7 @@ def test_what_vllm_would_drop_is_refused(command, model_of, tmp_path, settings, 
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--format", "gguf"], "git clone"),
+        (["--format", "gguf"], "Clone and build"),
         (["--format", "gguf", "--llama_cpp", "."], "holds no convert_hf_to_gguf.py"),
         (["--format", "adapter", "--quantize", "Q4_K_M"], "no effect"),
     ],
