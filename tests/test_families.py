@@ -73,11 +73,11 @@ def test_experts_that_stay_in_full_width_are_named(train, model_of, capsys):
 
 def test_rows_that_rescale_the_rotary_embedding_change_no_other_row(flags_for, tmp_path):
     rope = dict(rope_type="longrope", rope_theta=1e4, short_factor=[1.0] * 24, long_factor=[2.0] * 24)
-    model = tiny.save_model(tmp_path / "model", "phi3", rope_parameters=rope, original_max_position_embeddings=60)
+    model = tiny.save_model(tmp_path / "model", "phi3", rope_parameters=rope, original_max_position_embeddings=40)
     trainer = tiny.trainer_of(sft, **flags_for(sft, model=model))
     tiny.wake(trainer.model)
     together = tiny.step_of(trainer, 16)
-    assert {row.length > 62 for row in trainer.outcome.rows} == {False, True}
+    assert {row.length > 42 for row in trainer.outcome.rows} == {False, True}
     trainer.forward.use(dataclasses.replace(trainer.forward.plan, capacity=1))
     tiny.assert_same_step(together, tiny.step_of(trainer, 16))
 

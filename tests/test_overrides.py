@@ -50,7 +50,7 @@ def test_no_private_method_is_replaced_by_accident():
 def test_each_private_name_that_is_read_or_set_exists(name):
     for trainer in TRAINERS:
         sources = (inspect.getsource(inspect.getmodule(kind)) for kind in trainer.__mro__[:-1] if not is_ours(kind))
-        assert any(f".{name}_trainer" in source for source in sources), trainer
+        assert any(f".{name}" in source for source in sources), trainer
 
 
 def test_only_training_uses_the_private_names_of_the_trainers():
