@@ -1,6 +1,6 @@
-"""Starts, asks and ends the process in which the functions of users' files run.
+"""Starts, asks and ends the processes that score answers: that of users' files, and that of Math-Verify.
 
-That process has its own session, so Ctrl-C does not reach a checker that it started, and one signal ends them all.
+Such a process has its own session, so Ctrl-C does not reach a checker that it started, and one signal ends them all.
 """
 
 import atexit
@@ -16,24 +16,57 @@ from fa2_recipes.rollouts.calls import Busy
 from fa2_recipes.rollouts.watch import TICK, Wait
 
 # Not `multiprocessing`: a fork cannot use the GPU, and a spawned process runs the user's script again.
-_START = (
-    "import sys; sys.path[:] = sys.argv[2:]; from fa2_recipes.rollouts.serving import serve; serve(int(sys.argv[1]))"
-)
+_START = "import sys; sys.path[:] = sys.argv[2:]; from {} import serve; serve(int(sys.argv[1]))"
 # One of these is meant for the whole job, whichever of its processes it reaches.
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _SECONDS_TO_EXIT = 3
-
-_running: dict[int, tuple[subprocess.Popen[bytes], Connection]] = {}
-"""By the id of the process that started it, so that a fork starts its own."""
 
 
 class Crashed(Exception):
     """The process has ended. The message says how, as in "with SIGSEGV"."""
 
 
+class Worker:
+    """A Python process that runs `serve(descriptor)` of `module`, with the interpreter's `options`."""
+
+    def __init__(self, module: str, *options: str) -> None:
+        self._command = [sys.executable, *options, "-c", _START.format(module)]
+        self._running: dict[int, tuple[subprocess.Popen[bytes], Connection]] = {}
+        """By the id of the process that started it, so that a fork starts its own."""
+
+    def started(self) -> tuple[subprocess.Popen[bytes], Connection]:
+        """The process and the connection to it. It is started if it is not running."""
+        if os.getpid() not in self._running:
+            ours, theirs = Pipe()
+            with theirs:
+                command = [*self._command, str(theirs.fileno()), *map(str, sys.path)]
+                # What it prints goes to standard error, since standard output is kept for --json.
+                process = subprocess.Popen(command, stdout=2, pass_fds=[theirs.fileno()], start_new_session=True)
+            self._running[os.getpid()] = process, ours
+            atexit.register(self.close)
+        return self._running[os.getpid()]
+
+    def close(self, seconds: float = _SECONDS_TO_EXIT) -> None:
+        """Ends the process, after it has had `seconds` to exit by itself."""
+        if running := self._running.pop(os.getpid(), None):
+            process, connection = running
+            connection.close()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(seconds)
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            atexit.unregister(self.close)
+
+
+# -B: Python would take a file that is edited within a second for unchanged, and run its cached code.
+_OF_FILES = Worker("fa2_recipes.rollouts.serving", "-uB")
+close = _OF_FILES.close
+
+
 def ask(request: Any, wait: Wait, busy: Busy = lambda _: None) -> Any:
     """The answer of `serving.serve` to one request. If none comes, the process is ended with all that it started."""
-    process, connection = _running.get(os.getpid()) or _start()
+    process, connection = _OF_FILES.started()
     is_answered = False
     try:
         with suppress(EOFError, ConnectionError):
@@ -57,28 +90,3 @@ def ask(request: Any, wait: Wait, busy: Busy = lambda _: None) -> Any:
     finally:
         if not is_answered:
             close(seconds=0)
-
-
-def close(seconds: float = _SECONDS_TO_EXIT) -> None:
-    """Ends the process, after it has had `seconds` to exit by itself. The next request starts another."""
-    if running := _running.pop(os.getpid(), None):
-        process, connection = running
-        connection.close()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(seconds)
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-        atexit.unregister(close)
-
-
-def _start() -> tuple[subprocess.Popen[bytes], Connection]:
-    ours, theirs = Pipe()
-    with theirs:
-        # -B: Python would take a file that is edited within a second for unchanged, and run its cached code.
-        command = [sys.executable, "-uBc", _START, str(theirs.fileno()), *map(str, sys.path)]
-        # What it prints goes to standard error, since standard output is kept for --json.
-        process = subprocess.Popen(command, stdout=2, pass_fds=[theirs.fileno()], start_new_session=True)
-    _running[os.getpid()] = process, ours
-    atexit.register(close)
-    return process, ours

@@ -81,7 +81,7 @@ def test_a_hard_answer_is_wrong_and_costs_the_next_one_nothing(monkeypatch):
         patch.setattr(verifier, "CPU_SECONDS", 0.5)
         assert other_thread.submit(score, "math", r"\boxed{9^{9^{9^{9}}}}", "2").result(timeout=30) == 0
     assert score("math", r"\boxed{\sqrt{9}}", "3") == 1
-    os.kill(verifier._child().pid, signal.SIGTERM)
+    os.kill(verifier._worker.started()[0].pid, signal.SIGTERM)
     assert score("math", r"\boxed{\sqrt{16}}", "4") == 1
 
 

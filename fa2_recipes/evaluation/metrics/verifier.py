@@ -4,23 +4,21 @@ Math-Verify's own time limits work only on the main thread, take over SIGALRM, a
 gives to others. The child's limit is one of CPU time, at which the system ends it.
 """
 
-import atexit
-import json
 import logging
 import signal
-import subprocess
-import sys
 import threading
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import lru_cache
+from multiprocessing.connection import Connection
 from typing import Any
 
 from fa2_recipes.errors import GuardError
 from fa2_recipes.evaluation.metrics import numerals
+from fa2_recipes.rollouts.worker import Worker
 
 CPU_SECONDS = 5.0
-_lock = threading.Lock()
+_lock, _worker = threading.Lock(), Worker(__name__)
 
 
 @lru_cache(maxsize=1024)
@@ -32,39 +30,21 @@ def equal(answer: str, reference: str, places: int) -> bool:
     with _lock:
         # A scheduler may signal every process of a job. That says nothing about the answer, so it is asked again.
         for _ in range(2):
-            child, reply = _child(), ""
-            assert child.stdin and child.stdout
+            (child, connection), verdict = _worker.started(), None
             try:
-                with suppress(BrokenPipeError):
-                    child.stdin.write(json.dumps([answer, reference, places, CPU_SECONDS]).encode() + b"\n")
-                    child.stdin.flush()
-                    reply = child.stdout.readline().decode()
+                with suppress(EOFError, ConnectionError):
+                    connection.send((answer, reference, places, CPU_SECONDS))
+                    verdict = connection.recv()
             finally:
-                if not reply:
-                    _child.cache_clear()
-                    _end(child)
-            if reply or child.returncode == -signal.SIGPROF:
-                return reply == "True\n"
+                if verdict is None:
+                    _worker.close(seconds=0)
+            if verdict is not None or child.returncode == -signal.SIGPROF:
+                return bool(verdict)
     raise GuardError(f"Math-Verify's process ended with code {child.returncode}.", "Run `pip install -U math-verify`.")
 
 
-@cache
-def _child() -> "subprocess.Popen[bytes]":
-    """It has a session of its own, so that Ctrl-C does not reach it."""
-    command = [sys.executable, "-c", f"import sys; sys.path = {sys.path!r}; import {__name__} as own; own.serve()"]
-    child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
-    atexit.register(_end, child)
-    return child
-
-
-def _end(child: "subprocess.Popen[bytes]") -> None:
-    child.kill()
-    with suppress(BrokenPipeError), child:
-        atexit.unregister(_end)
-
-
-def serve() -> None:
-    """The child's loop: a line of JSON in, and a verdict out."""
+def serve(descriptor: int) -> None:
+    """The child's loop: the arguments of `equal` and its time limit in, and a verdict out."""
     from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse, verify
 
     logging.disable()
@@ -79,10 +59,11 @@ def serve() -> None:
         formula = str(found[-1]).strip() if found else ""
         return found if (bare := numerals.without_unit(formula)) == formula else read(f"\\boxed{{{bare}}}")
 
-    for line in sys.stdin:
-        *texts, places, seconds = json.loads(line)
-        signal.setitimer(signal.ITIMER_PROF, seconds)
-        answer, reference = map(read, texts)
-        verdict = verify(reference, answer, float_rounding=places, timeout_seconds=0)
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        print(verdict, flush=True)
+    with Connection(descriptor) as parent, suppress(EOFError, ConnectionError):
+        while True:
+            *texts, places, seconds = parent.recv()
+            signal.setitimer(signal.ITIMER_PROF, seconds)
+            answer, reference = map(read, texts)
+            verdict = verify(reference, answer, float_rounding=places, timeout_seconds=0)
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            parent.send(verdict)
