@@ -21,7 +21,6 @@ from fa2_recipes.config.trl_fields import SAMPLER_GAP
 from fa2_recipes.errors import GuardError, InputError
 from fa2_recipes.generation.answering import Answer
 from fa2_recipes.objectives import rollouts
-from fa2_recipes.objectives.rollouts import Rollout
 
 PROMPTS, GROUP, LIMIT = 3, 4, 9
 LETTERS, EVEN, SAME = (f"{grpo_rewards.__file__}:{name}" for name in ("letters", "even", "same"))
@@ -50,8 +49,7 @@ def answer_alike(ours):
     answers = fixed_answers()
     log_probs = [[-5.7] * len(ids) for ids in answers]
     ours._sampled = lambda *_: [
-        Rollout(Answer.of(ours.processing_class, ids, [2], values))
-        for ids, values in zip(answers, log_probs, strict=True)
+        Answer.of(ours.processing_class, ids, [2], values) for ids, values in zip(answers, log_probs, strict=True)
     ]
 
 

@@ -5,16 +5,18 @@ import json
 import os
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tiny
 import trl
+from datasets import Dataset
 from trl import rewards as trl_rewards
 
 from fa2_recipes import data, grpo
 from fa2_recipes import eval as evaluate
 from fa2_recipes.errors import GuardError, InputError, Stopped
-from fa2_recipes.evaluation import grading, metrics
+from fa2_recipes.evaluation import grading, kept, metrics
 from fa2_recipes.evaluation.metrics import functions
 from fa2_recipes.generation.answering import Answer
 from fa2_recipes.objectives import rollouts
@@ -58,7 +60,14 @@ def test_chat_rows_give_messages_and_text_rows_give_text(attempts, tokenizer):
     assert (chat["prompts"], text["prompts"], text["completions"]) == ([ASKED] * 2, ["the cat"] * 2, [THOUGHT, CUT])
     assert chat["replies"] == text["replies"] == ["blue", ""]
     assert tokenizer.batch_decode(chat["completion_ids"]) == [f"{THOUGHT}<|im_end|>", CUT]
-    assert given(attempts(is_chat=None, prompt=ASKED))["prompts"] == [ASKED] * 2
+
+
+@pytest.mark.parametrize(("prompt", "is_chat"), [(ASKED, True), ("the cat", False)])
+def test_the_cells_of_a_row_that_an_earlier_release_kept_tell_whether_it_is_a_chat(attempts, tmp_path, prompt, is_chat):
+    fields = vars(attempts(prompt=prompt)[0].question)
+    earlier = SimpleNamespace(**{name: fields[name] for name in fields.keys() - {"accepted", "unused", "is_chat"}})
+    kept.write(tmp_path, Dataset.from_list([{"line": 1}]), [earlier])
+    assert kept.read(tmp_path)[1][0].is_chat is is_chat
 
 
 def test_trls_own_functions_score_as_in_trl(attempts):

@@ -59,7 +59,7 @@ def test_each_reward_folder_has_its_own_neighbours(tmp_path):
     finally:
         worker.close()
     assert scores == [[112, 223], [113, 224]]
-    assert all("helper.py" in functions.checksums(one) for one in loaded)
+    assert all("helper.py" in one.checksums() for one in loaded)
 
 
 @pytest.fixture(scope="module")

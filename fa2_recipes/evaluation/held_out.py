@@ -1,8 +1,7 @@
 """The rows that `eval` scores: those that the run held out, or those of other data."""
 
-import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -105,18 +104,10 @@ def _of_copy(
     if KEY in rows[0]:
         keys = [row.pop(KEY) for row in rows]
     else:
-        questions = [replace(one, accepted=_listed(one)) for one in questions]
         asked = {one.where: prompt_keys(Prompt(one.messages, None))[-1] for one in questions}
         keys = [asked.get(place, 0) for place in places]
     trained = _trained(run, np.array(keys, np.uint64), places, questions, may_overlap=_may_overlap(run))
     return Rows(rows, questions, _HELD_OUT, True, *trained)
-
-
-def _listed(question: data.Question) -> list[str]:
-    """The items of a reference that was a list. An earlier release stored only its JSON, beside the row's cells."""
-    lists = (cell for cell in question.columns.values() if isinstance(cell, list))
-    found = next((cell for cell in lists if json.dumps(cell, ensure_ascii=False) == question.reference["content"]), [])
-    return question.accepted or [str(item) for item in found if isinstance(item, str | int | float)]
 
 
 def _may_overlap(run: SavedModel) -> bool:

@@ -11,6 +11,7 @@ from datasets import Dataset
 from pyarrow import parquet
 
 from fa2_recipes.data import Question
+from fa2_recipes.data.readers.shapes import is_chat
 from fa2_recipes.stored import records
 
 TOKENS, QUESTIONS = FILES = "held_out_tokens.parquet", "held_out_rows.parquet"
@@ -44,6 +45,15 @@ def read(folder: Path) -> tuple[list[dict[str, Any]], list[Question]] | None:
         rows, stored = (
             parquet.ParquetFile(folder / name, page_checksum_verification=True).read().to_pylist() for name in FILES
         )
-        return rows, [Question(**json.loads(one.pop("row")), **one) for one in stored]
+        return rows, [Question(**_upgraded(json.loads(one.pop("row"))), **one) for one in stored]
     except (OSError, ValueError, KeyError, TypeError):
         return None
+
+
+def _upgraded(fields: dict[str, Any]) -> dict[str, Any]:
+    """An earlier release did not store whether a row is a chat, or the items of a listed reference. Its cells tell."""
+    cells, reference = fields["columns"].values(), fields["reference"].get("content")
+    lists = (cell for cell in cells if isinstance(cell, list) and "accepted" not in fields)
+    listed = next((cell for cell in lists if json.dumps(cell, ensure_ascii=False) == reference), [])
+    accepted = [str(item) for item in listed if isinstance(item, str | int | float)]
+    return {"is_chat": any(map(is_chat, cells)), "accepted": accepted} | fields

@@ -13,6 +13,7 @@ from fa2_recipes.config import TrainConfig, recipes, trl_fields
 from fa2_recipes.config.model import require
 from fa2_recipes.config.trl_fields import SAMPLER_GAP
 from fa2_recipes.errors import InputError
+from fa2_recipes.inspection.architecture import overridden
 from fa2_recipes.objectives import advantages
 from fa2_recipes.objectives.reference import Start
 from fa2_recipes.objectives.rollouts import AnsweredRow, Rewards, Rollout, RolloutLoop, require_room
@@ -43,13 +44,11 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
         args.scale_rewards = {"true": "group", "false": "none"}.get(args.scale_rewards, args.scale_rewards)
         # The run prints the samples. TRL would make a folder and a table for its own.
         self.prints_samples, args.log_completions = args.log_completions, False
+        placeholders = [self.rewards.score] * len(self.rewards.names)
         # With a beta, TRL's constructor would load a second model or copy the adapter.
-        beta, args.beta = args.beta, 0.0
-        try:
-            placeholders = [self.rewards.score] * len(self.rewards.names)
+        with overridden((args, "beta", 0.0)):
             super().__init__(model, args, recipe=recipe, **kwargs | {"reward_funcs": placeholders})
-        finally:
-            self.beta = args.beta = beta
+        self.beta = args.beta
         self.current_gradient_accumulation_steps = 1
 
     def start(self) -> None:
@@ -68,7 +67,7 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
     def answered(self, rows: list[Row]) -> tuple[list[Row], dict[str, float]]:
         with self.losing_no_step(InputError):
             groups = self.groups(rows)
-            values = [[[torch.nan if v is None else v for v in one.verdict.scores] for one in some] for some in groups]
+            values = [[[torch.nan if v is None else v for v in one.scores] for one in some] for some in groups]
             scores, weights = torch.tensor(values, dtype=torch.float64), self.reward_weights.double()
             totals, relative = advantages.of(scores, weights, self.args)
             self._check_size(rows, scores, relative)
@@ -155,7 +154,7 @@ def _logged(rollouts: list[Rollout]) -> dict[str, float]:
     """The mean of what the rewards gave to `log_metric` under each name."""
     values: dict[str, list[float]] = {}
     for one in rollouts:
-        for name, some in one.verdict.metrics.items():
+        for name, some in one.metrics.items():
             values.setdefault(f"logged/{name}" if _OWN_METRICS.fullmatch(name) else name, []).extend(some)
     shares = (counted(name, sum(some) / len(some), len(some) / len(rollouts)) for name, some in values.items())
     return {name: value for share in shares for name, value in share.items()}

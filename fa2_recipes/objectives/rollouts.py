@@ -2,7 +2,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -24,9 +24,10 @@ from fa2_recipes.training.trl_loop import TrlLoop
 
 
 @dataclasses.dataclass
-class Verdict:
-    """What the rewards made of one answer."""
+class Rollout:
+    """One sampled answer, and what the rewards made of it."""
 
+    answer: Answer
     scores: list[float | None] = dataclasses.field(default_factory=list)
     """One for each reward, or None where it does not apply."""
     extras: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -41,20 +42,12 @@ class Rewards(ABC):
     names: list[str]
 
     @abstractmethod
-    def score(self, prompts: Sequence[Row], answers: Sequence[Answer]) -> list[Verdict]:
-        """One verdict for each answer. Raises InputError if a reward fails, and Signalled after a signal."""
+    def score(self, prompts: Sequence[Row], answers: Sequence[Answer]) -> list[Rollout]:
+        """One rollout for each answer. Raises InputError if a reward fails, and Signalled after a signal."""
 
     @abstractmethod
     def where(self, prompt: Row) -> str:
         """As in "sums.csv line 17"."""
-
-
-@dataclasses.dataclass
-class Rollout:
-    """One sampled answer."""
-
-    answer: Answer
-    verdict: Verdict = dataclasses.field(default_factory=Verdict)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -93,27 +86,21 @@ class RolloutLoop(TrlLoop):
         return [shares[at % len(shares)][at // len(shares)] for at in range(len(prompts))]
 
     def _own_groups(self, prompts: list[Row]) -> list[list[Rollout]]:
-        """Those of every Nth prompt. With sharded weights, all N processes generate for all prompts together."""
-        is_training, sharded = self.model.training, self.strategy.shards_weights
+        """Those of every Nth prompt."""
+        is_training = self.model.training
         size = self.num_generations if is_training else self.num_generations_eval
-        own = range(processes.rank(), len(prompts), processes.count())
-        places = range(len(prompts)) if sharded else own
         # Every evaluation draws the same random numbers, so that two of them differ only by the model.
         step = self.state.global_step + 1 if is_training else 0
         seeds = [
-            (self.args.seed, step, prompts[at].origin.source, prompts[at].origin.record, at, answer)
-            for at in places
+            (self.args.seed, step, row.origin.source, row.origin.record, at, answer)
+            for at, row in enumerate(prompts)
             for answer in range(size)
         ]
-        ids = [prompts[at].sequences[0].ids.tolist() for at in places for _ in range(size)]
         with self._generating():
-            written = iter(self._sampled(ids, seeds))
-        groups = {at: [next(written) for _ in range(size)] for at in places}
-        asked, rollouts = [prompts[at] for at in own for _ in range(size)], [one for at in own for one in groups[at]]
-        verdicts = self.rewards.score(asked, [one.answer for one in rollouts]) if rollouts else []
-        for rollout, verdict in zip(rollouts, verdicts, strict=True):
-            rollout.verdict = verdict
-        return [groups[at] for at in own]
+            answers = self._sampled([row.sequences[0].ids.tolist() for row in prompts], size, seeds)
+        asked = [row for row in prompts[processes.rank() :: processes.count()] for _ in range(size)]
+        rollouts = self.rewards.score(asked, answers) if answers else []
+        return [rollouts[at : at + size] for at in range(0, len(rollouts), size)]
 
     @contextmanager
     def _generating(self) -> Iterator[None]:
@@ -125,24 +112,35 @@ class RolloutLoop(TrlLoop):
             self.model.eval()
             yield
 
-    def _sampled(self, prompts: list[list[int]], seeds: Sequence[Sequence[int]]) -> list[Rollout]:
+    def _sampled(self, prompts: list[list[int]], size: int, seeds: Sequence[Sequence[int]]) -> list[Answer]:
         args, limit = self.args, self.objective.answer_tokens
         sampling = Sampling((), args.temperature, args.top_k, args.top_p, args.min_p, args.repetition_penalty)
         try:
-            with followed("sampling", len(prompts), self.strategy.shards_weights) as progress:
-                answers = generate(
-                    self.engine, self.processing_class, prompts, limit, sampling, seeds=seeds, progress=progress
-                )
+            return own_answers(self, self.engine, "sampling", prompts, limit, size, sampling, seeds)
         except torch.OutOfMemoryError as error:
             cause = f"Sampling the answers of step {self.state.global_step + 1} ran out of memory."
             raise GuardError(cause, "Free the GPU, raise --max_memory, or lower --max_completion_length.") from error
-        return list(map(Rollout, answers))
 
 
-@contextmanager
-def followed(label: str, answers: int, sharded: bool) -> Iterator[Callable[[float], None]]:
-    """Yields the `progress` of a generation. It shows how far that is, and ends it at a signal."""
-    signalled = watch.CURRENT.get().signalled
+def own_answers(
+    trainer: TrlLoop,
+    engine: Engine,
+    label: str,
+    prompts: list[list[int]],
+    limit: int,
+    size: int = 1,
+    sampling: Sampling | None = None,
+    seeds: Sequence[Sequence[int]] = (),
+) -> list[Answer]:
+    """`size` answers to every Nth prompt. With sharded weights, all N processes generate for all prompts together.
+
+    It shows how far it is under `label`, and raises `Signalled` at a signal. `seeds` has one for each answer of all.
+    """
+    signalled, sharded = watch.CURRENT.get().signalled, trainer.strategy.shards_weights
+    every = range(len(prompts) * size)
+    own = [at for at in every if at // size % processes.count() == processes.rank()]
+    places = every if sharded else own
+    ids, seeds = [prompts[at // size] for at in places], [seeds[at] for at in places if seeds]
 
     def progress(left: float) -> None:
         show(left)
@@ -150,5 +148,6 @@ def followed(label: str, answers: int, sharded: bool) -> Iterator[Callable[[floa
         if number := max(processes.gather(signalled())) if sharded else signalled():
             raise watch.Signalled(number)
 
-    with meter.showing(label, answers) as show:
-        yield progress
+    with meter.showing(label, len(ids)) as show:
+        answers = generate(engine, trainer.processing_class, ids, limit, sampling, seeds=seeds, progress=progress)
+    return [answers[at] for at in own] if sharded else answers

@@ -10,9 +10,9 @@ import torch
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.errors import GuardError, InputError
 from fa2_recipes.evaluation.grading import Grader
-from fa2_recipes.generation.answering import Answer, generate
+from fa2_recipes.generation.answering import Answer
 from fa2_recipes.generation.engine import Engine
-from fa2_recipes.objectives.rollouts import followed
+from fa2_recipes.objectives.rollouts import own_answers
 from fa2_recipes.reporting import scores
 from fa2_recipes.rollouts.watch import Signalled
 from fa2_recipes.runs import storage
@@ -33,14 +33,11 @@ class Scoring:
     def measure(self, trainer: Any) -> dict[str, float]:
         """Each metric's score for the weights as they are now. A failure loses no step."""
         with trainer.losing_no_step(InputError, GuardError):
-            return self._measure(trainer)
-
-    def _measure(self, trainer: Any) -> dict[str, float]:
-        shares = processes.together(lambda: self._own_answers(trainer))
-        # The run stops here if a process has left early for a signal.
-        trainer.control = trainer.callback_handler.on_prediction_step(trainer.args, trainer.state, trainer.control)
-        answers = [shares[at % len(shares)][at // len(shares)] for at in range(len(self._grader.prompts))]
-        return processes.on_first(lambda: self._graded(answers, trainer.state.global_step))
+            shares = processes.together(lambda: self._own_answers(trainer))
+            # The run stops here if a process has left early for a signal.
+            trainer.control = trainer.callback_handler.on_prediction_step(trainer.args, trainer.state, trainer.control)
+            answers = [shares[at % len(shares)][at // len(shares)] for at in range(len(self._grader.prompts))]
+            return processes.on_first(lambda: self._graded(answers, trainer.state.global_step))
 
     def compare(self, step: int) -> None:
         """Writes how the answers at `step` differ from those before training, for the report."""
@@ -58,21 +55,15 @@ class Scoring:
             records.write_whole(self._folder / scores.SCORES, json.dumps(result | self._grader.compare(graded)))
 
     def _own_answers(self, trainer: Any) -> list[Answer]:
-        """The answers to every Nth prompt. With sharded weights, all N processes work on all prompts together."""
-        own, sharded = slice(processes.rank(), None, processes.count()), trainer.strategy.shards_weights
-        prompts = self._grader.prompts if sharded else self._grader.prompts[own]
-        rounding = trainer.forward.adding_before_rounding()
         try:
-            with followed("held out", len(prompts), sharded) as progress, torch.no_grad(), rounding:
+            with torch.no_grad(), trainer.forward.adding_before_rounding():
                 # A new engine, so that the graphs of its large batches are freed for the next training step.
-                engine = Engine(trainer.forward)
-                answers = generate(engine, trainer.processing_class, prompts, self._limit, progress=progress)
+                return own_answers(trainer, Engine(trainer.forward), "held out", self._grader.prompts, self._limit)
         except Signalled:
             return []
         except torch.OutOfMemoryError as error:
             cause = f"Generating the answers for --metric ran out of memory after step {trainer.state.global_step}."
             raise GuardError(cause, "Free the GPU, or raise --max_memory.") from error
-        return answers[own] if sharded else answers
 
     def _graded(self, answers: list[Answer], step: int) -> dict[str, float]:
         graded = self._grader.grade(answers)

@@ -15,7 +15,7 @@ from fa2_recipes.evaluation import grading, metrics
 from fa2_recipes.evaluation.metrics import functions
 from fa2_recipes.evaluation.metrics.metric import Attempt
 from fa2_recipes.generation.answering import Answer
-from fa2_recipes.objectives.rollouts import Rewards, Verdict
+from fa2_recipes.objectives.rollouts import Rewards, Rollout
 from fa2_recipes.terminal import console
 
 _warn_once = functools.cache(console.warn)
@@ -41,29 +41,29 @@ class RowRewards(Rewards):
     def where(self, prompt: Row) -> str:
         return self.question(prompt).where
 
-    def score(self, prompts: Sequence[Row], answers: Sequence[Answer]) -> list[Verdict]:
+    def score(self, prompts: Sequence[Row], answers: Sequence[Answer]) -> list[Rollout]:
         attempts = grading.attempts(self._tokenizer, [self.question(row) for row in prompts], answers)
-        verdicts = [Verdict() for _ in attempts]
+        rollouts = [Rollout(answer) for answer in answers]
         for name, scored in zip(self.names, functions.score_all(self._scorers, attempts), strict=True):
-            for verdict, score in zip(verdicts, scored.scores, strict=True):
-                verdict.scores.append(score)
+            for rollout, score in zip(rollouts, scored.scores, strict=True):
+                rollout.scores.append(score)
             for metric, numbers in scored.metrics.items():
-                verdicts[0].metrics.setdefault(metric, []).extend(numbers)
+                rollouts[0].metrics.setdefault(metric, []).extend(numbers)
             for column, values in scored.extras.items():
-                if len(values) != len(verdicts):
+                if len(values) != len(rollouts):
                     _warn_once(f"{name} gave log_extra too few or too many values of {column!r}, so they are not saved")
                     continue
-                key = f"{name}/{column}" if column in verdicts[0].extras else column
-                for verdict, value in zip(verdicts, values, strict=True):
-                    verdict.extras[key] = value
-        return verdicts
+                key = f"{name}/{column}" if column in rollouts[0].extras else column
+                for rollout, value in zip(rollouts, values, strict=True):
+                    rollout.extras[key] = value
+        return rollouts
 
     def record(self, earlier: dict[str, Any], step: int) -> dict[str, Any]:
         """The rewards' entries in the `results` of run.json. Says if their files or references differ from `earlier`.
 
         `step` is the one that the run goes on from, or 0.
         """
-        now = {metric.name: functions.checksums(metric) for metric in self._scorers}
+        now = {metric.name: metric.checksums() for metric in self._scorers}
         now["--data"] = {"what the rewards read in the data": self._checksum}
         before, edits = earlier.get("reward_checksums", {}), earlier.get("reward_edits", [])
         changed = {

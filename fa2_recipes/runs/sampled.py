@@ -86,9 +86,9 @@ class Sampled(TrainerCallback):
             "ended": rollout.answer.ended,
             "tokens": len(rollout.answer.drawn),
             "reward": _reward(row),
-            "rewards": dict(zip(self._trainer.rewards.names, rollout.verdict.scores, strict=True)),
+            "rewards": dict(zip(self._trainer.rewards.names, rollout.scores, strict=True)),
             "advantage": row.values["advantage"],
-            "extra": rollout.verdict.extras,
+            "extra": rollout.extras,
         }
 
 

@@ -12,8 +12,8 @@ from jobs import launch, needs_deepspeed, seen_by
 
 from fa2_recipes import data, dpo, reward, sft
 from fa2_recipes.errors import InputError, Stopped
+from fa2_recipes.objectives import rollouts
 from fa2_recipes.reporting import history, page, scores
-from fa2_recipes.runs import held_out_answers
 from fa2_recipes.stored import records
 
 # Gives the next value of a list at each evaluation, and may stop the run there.
@@ -112,7 +112,7 @@ def test_a_resumed_run_picks_and_stops_as_an_unbroken_one(scripted):
 
 
 def test_a_signal_does_not_wait_for_the_answers_and_that_evaluation_is_made_up(scripted, monkeypatch):
-    generate, calls = held_out_answers.generate, []
+    generate, calls = rollouts.generate, []
 
     def signalled(*args, **options):
         calls.append("begun")
@@ -122,7 +122,7 @@ def test_a_signal_does_not_wait_for_the_answers_and_that_evaluation_is_made_up(s
         calls.append("done")
         return answers
 
-    monkeypatch.setattr(held_out_answers, "generate", signalled)
+    monkeypatch.setattr(rollouts, "generate", signalled)
     with pytest.raises(Stopped, match="after step 2"):
         scripted(VALUES, load_best_model_at_end=True, max_steps=3)
     assert calls[-1] == "begun"

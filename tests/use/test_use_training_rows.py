@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -96,8 +96,9 @@ def test_rows_of_a_stored_run_count_also_for_a_run_that_goes_on_from_it(number, 
 def test_a_list_of_references_in_an_earlier_releases_copy_is_still_a_list(run):
     without_hashes(run)
     rows, questions = kept.read(run)
-    listed = dict(reference={"content": '["red", "é"]'}, columns={"answer": ["red", "é"]}, unused=[])
-    kept.write(run, Dataset.from_list(rows), [replace(one, **listed) for one in questions])
+    listed = dict(reference={"content": '["red", "é"]'}, columns={"answer": ["red", "é"]})
+    fields = {name: value for name, value in vars(questions[0]).items() if name not in ("accepted", "unused")}
+    kept.write(run, Dataset.from_list(rows), [SimpleNamespace(**fields | listed)])
     assert held_out.of_run(SavedModel(OpenFlags(run=str(run))), []).questions[0].accepted == ["red", "é"]
 
 
@@ -147,7 +148,8 @@ def test_eval_shows_progress_in_a_pipe_and_ends_at_the_first_ctrl_c(run_of, tick
     model = model_of("llama", max_position_embeddings=2**16)
     run = shutil.copytree(run_of("sft", model=model, max_steps=1, learning_rate=1e-6), tmp_path / "run")
     script = (
-        "from fa2_recipes import cli, eval, meter; meter.SECONDS_BETWEEN_LINES = 1; cli.run(eval.main, eval.Config)"
+        "from fa2_recipes import cli, eval; from fa2_recipes.terminal import meter; "
+        "meter.SECONDS_BETWEEN_LINES = 1; cli.run(eval.main, eval.Config)"
     )
     flags = tiny.argv(run=run, data=tickets, metric="contains", max_new_tokens=60_000)
     with subprocess.Popen([sys.executable, "-c", script, *flags], stderr=subprocess.PIPE, text=True) as process:

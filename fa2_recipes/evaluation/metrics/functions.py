@@ -58,8 +58,7 @@ def from_file(file: str, name: str, flag: str) -> Metric:
     require(not found.error, f"Importing {file} for --{flag} fails: {found.error}", "Mend the file.")
     fix = did_you_mean(name, found.functions) or _SIGNATURE.format(name)
     require(found.parameters is not None, f"{file} has no function {name!r}.", fix)
-    own = _Function(target, name, flag, found.parameters, found.files)
-    return Metric(name, own, check=own.check, reads=own.parameters.take)
+    return _Function(target, name, flag, found.parameters, found.files).metric()
 
 
 def of_function(function: Callable[..., Any], name: str, flag: str) -> Metric:
@@ -70,13 +69,7 @@ def of_function(function: Callable[..., Any], name: str, flag: str) -> Metric:
     name = getattr(inner, "__name__", type(inner).__name__) if inner is not function else name
     module = inspect.getmodule(inner)
     files = [path for path in [Path(getattr(module, "__file__", None) or "")] if path.is_file()]
-    own = _Function(function, name, flag, calls.Parameters.of(function), files)
-    return Metric(name, own, check=own.check, reads=own.parameters.take)
-
-
-def checksums(metric: Metric) -> dict[str, str]:
-    """Of the files with a function's code or a reward run's weights, by their names. Empty for a built-in metric."""
-    return metric.score.checksums if isinstance(metric.score, _Function) else metric.checksums()
+    return _Function(function, name, flag, calls.Parameters.of(function), files).metric()
 
 
 def score_all(metrics: Sequence[Metric], attempts: Sequence[Attempt]) -> list[Scored]:
@@ -89,7 +82,7 @@ def score_all(metrics: Sequence[Metric], attempts: Sequence[Attempt]) -> list[Sc
 def completion_of(tokenizer: Any, question: "Question", ids: list[int]) -> Any:
     """An answer as TRL's trainer decodes it: text for a row of text, and a list of one message for a chat."""
     text = tokenizer.decode(ids, skip_special_tokens=True)
-    if not _is_chat(question):
+    if not question.is_chat:
         return text
     if getattr(tokenizer, "response_template", None) or getattr(tokenizer, "response_schema", None):
         from trl.chat_template_utils import parse_response
@@ -103,9 +96,12 @@ class _Function:
         """`target` is a `Target` or a function."""
         self.target, self._name, self.parameters, self._none = target, name, parameters, _NONE[flag]
         self.title = f"{flag} {target.file.name}:{name}" if isinstance(target, Target) else f"{flag} {name}"
-        self.checksums = {str(file.relative_to(files[0].parent)): records.checksum(file) for file in files}
+        self._checksums = {str(file.relative_to(files[0].parent)): records.checksum(file) for file in files}
         self._columns: dict[str, str] = {}
         """The keyword of each column that any row has had."""
+
+    def metric(self) -> Metric:
+        return Metric(self._name, self, check=self.check, reads=self.parameters.take, checksums=self._checksums.copy)
 
     def __call__(self, attempts: Sequence[Attempt]) -> Scores:
         return _scored([self], attempts)[0].scores
@@ -151,7 +147,7 @@ class _Function:
 
     def _failure(self, error: str, attempts: Sequence[Attempt]) -> InputError:
         """Finds the row by calling the function on one at a time."""
-        form = "lists of messages" if _is_chat(attempts[0].question) else "text"
+        form = "lists of messages" if attempts[0].question.is_chat else "text"
         fix = f"Mend the function. These rows' prompts are {form}, and so are its completions. {self._none}"
         with suppress(InputError):
             for attempt in attempts:
@@ -211,15 +207,8 @@ def _copied(keywords: dict[str, Any]) -> dict[str, Any]:
     return {name: value if name == "trainer_state" else copy.deepcopy(value) for name, value in keywords.items()}
 
 
-def _is_chat(question: "Question") -> bool:
-    """The rows that earlier releases stored do not say, so their cells tell."""
-    from fa2_recipes.data.readers.shapes import is_chat
-
-    return any(map(is_chat, question.columns.values())) if question.is_chat is None else question.is_chat
-
-
 def _prompt_of(question: "Question") -> Any:
-    if _is_chat(question):
+    if question.is_chat:
         return question.messages
     return next((turn["content"] for turn in reversed(question.messages) if turn["role"] == "user"), "")
 

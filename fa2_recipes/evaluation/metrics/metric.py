@@ -45,7 +45,7 @@ class Metric:
     reads: Callable[[str], bool] = lambda _: False
     """Whether it can ask for the column of this name."""
     checksums: Callable[[], dict[str, str]] = dict
-    """Of the files that decide its scores, by their names, unless it is a user's function."""
+    """Of the files that decide its scores, by their names: a function's code, or a reward run's weights."""
 
 
 def of_texts(
