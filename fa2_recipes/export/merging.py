@@ -1,7 +1,6 @@
 """Writes a model with its adapter merged in. One weight at a time is fp32, and one shard at a time is in memory."""
 
 import copy
-import json
 import re
 from collections.abc import Iterator
 from itertools import groupby
@@ -28,6 +27,7 @@ from fa2_recipes.precision.policy import dtype_name, frozen_weights
 from fa2_recipes.reporting import card
 from fa2_recipes.trained.saved import SavedModel
 from fa2_recipes.trained.variants import Variants
+from fa2_recipes.training.model_files import write_index
 
 SHARD_BYTES = 2 * 10**9
 _LAYER = re.compile(r".*?\.\d+\.")
@@ -178,33 +178,25 @@ def _stored(name: str, weight: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 
 def _write_shards(folder: Path, blank: Any, weights: Iterator[tuple[str, Tensor]], shard_bytes: int) -> None:
-    shards: list[list[str]] = []
+    shards: list[Path] = []
     held: dict[str, Tensor] = {}
-    total = 0
 
     def flush(**untouched: Tensor) -> None:
         # Under the names of the published checkpoints, which other tools expect.
         named = {name: value.contiguous() for name, value in revert_weight_conversion(blank, held).items()} | untouched
-        save_file(named, folder / f"{len(shards)}.safetensors", metadata={"format": "pt"})
-        shards.append(list(named))
+        shards.append(folder / f"{len(shards)}.safetensors")
+        save_file(named, shards[-1], metadata={"format": "pt"})
         held.clear()
 
     # A layer stays in one shard, because renaming may join or split its weights.
     for _, layer in groupby(weights, key=lambda item: found[0] if (found := _LAYER.match(item[0])) else item[0]):
         if sum(value.nbytes for value in held.values()) >= shard_bytes:
             flush()
-        for name, value in layer:
-            held[name] = value
-            total += value.nbytes
-    untouched = towers.untouched(blank)
-    total += sum(value.nbytes for value in untouched.values())
-    flush(**untouched)
+        held.update(layer)
+    flush(**towers.untouched(blank))
 
-    places: dict[str, str] = {}
-    for number, names in enumerate(shards):
-        file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors"
-        (folder / f"{number}.safetensors").rename(folder / file)
-        places |= dict.fromkeys(names, file)
+    names = [f"model-{number + 1:05}-of-{len(shards):05}.safetensors" for number in range(len(shards))]
     if shards[1:]:
-        index = {"metadata": {"total_size": total}, "weight_map": places}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+        write_index(folder, [path.rename(folder / name) for path, name in zip(shards, names, strict=True)])
+    else:
+        shards[0].rename(folder / "model.safetensors")

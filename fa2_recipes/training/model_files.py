@@ -2,8 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 from peft import PeftModel
@@ -43,7 +42,10 @@ def save_whole(model: PreTrainedModel, strategy: Strategy, folder: Path) -> None
     paths = [folder / f"model-{index + 1:05}-of-{len(pieces):05}.safetensors" for index in range(len(pieces))]
     # `save_pretrained` refuses the stray sampling settings that many published models have.
     plain = [(model, "generation_config", GenerationConfig())] if model.can_generate() else []
-    with overridden(*plain), _without_progress_bars():
+    with overridden(*plain), ExitStack() as stack:
+        if transformers_logging.is_progress_bar_enabled():
+            stack.callback(transformers_logging.enable_progress_bar)
+        transformers_logging.disable_progress_bar()
         for index, names in enumerate(pieces):
             state = _with_tied_names(model, strategy.collect({name: tensors[name] for name in names}))
             if processes.rank() == 0 and len(pieces) == 1:
@@ -57,7 +59,7 @@ def save_whole(model: PreTrainedModel, strategy: Strategy, folder: Path) -> None
     if processes.rank() == 0 and len(pieces) > 1:
         shutil.copytree(folder / ".piece", folder, dirs_exist_ok=True)
         shutil.rmtree(folder / ".piece")
-        _write_index(folder, paths)
+        write_index(folder, paths)
     if processes.rank() == 0 and model.can_generate():
         model.generation_config.to_json_file(folder / "generation_config.json")
 
@@ -69,18 +71,13 @@ def _with_tied_names(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Te
     return state | {name: state[first[weight]] for name, weight in named if first[weight] in state}
 
 
-def _write_index(folder: Path, paths: list[Path]) -> None:
-    places = {key: path.name for path in paths for key in safe_open(path, "pt").keys()}  # noqa: SIM118
-    index = {"metadata": {"total_size": sum(path.stat().st_size for path in paths)}, "weight_map": places}
+def write_index(folder: Path, paths: list[Path]) -> None:
+    """Writes the file that tells transformers which of `paths` holds each weight."""
+    places, total = dict[str, str](), 0
+    for path in paths:
+        places |= dict.fromkeys(safe_open(path, "pt").keys(), path.name)
+        with path.open("rb") as file:
+            # The tensors follow the header, which follows its length in 8 bytes.
+            total += path.stat().st_size - 8 - int.from_bytes(file.read(8), "little")
+    index = {"metadata": {"total_size": total}, "weight_map": places}
     (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
-
-
-@contextmanager
-def _without_progress_bars() -> Iterator[None]:
-    was_enabled = transformers_logging.is_progress_bar_enabled()
-    transformers_logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            transformers_logging.enable_progress_bar()
