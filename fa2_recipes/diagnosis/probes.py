@@ -1,4 +1,7 @@
-"""The child process of `doctor`. Each probe does real work, and an error that it raises ends the process."""
+"""The child process of `doctor`. Each probe does real work, and an error that it raises ends the process.
+
+The probe of PyTorch is the first, so a failure to import it here counts as that probe's.
+"""
 
 import dataclasses
 import importlib
@@ -6,25 +9,21 @@ import importlib.util
 import json
 import os
 import sys
-from typing import Any
+
+import torch
 
 from fa2_recipes.diagnosis.checks import MARK, PROBES, Check
+from fa2_recipes.system import hardware
 
 _HEAD_SIZE = 64
 
 
 def _torch() -> Check:
-    import torch
-
     build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU only"
     return Check("torch", "ok", f"{torch.__version__}, built for {build}")
 
 
 def _device() -> Check:
-    import torch
-
-    from fa2_recipes.system import hardware
-
     if unusable := hardware.unusable_gpu():
         return Check("device", "FAILED", *unusable)
     error = _product_error(torch.float32)
@@ -40,10 +39,7 @@ def _device() -> Check:
 
 
 def _bf16() -> Check:
-    import torch
-
     from fa2_recipes.precision.policy import dtype_name
-    from fa2_recipes.system import hardware
 
     if not hardware.has_native_bf16():
         return Check("bf16", "absent", f"not native here, so --precision auto takes {dtype_name(_dtype())}")
@@ -57,12 +53,10 @@ def _libraries() -> Check:
 
 
 def _bitsandbytes() -> Check:
-    import torch
     from bitsandbytes.functional import dequantize_4bit
     from bitsandbytes.nn import Linear4bit
 
     from fa2_recipes.precision.policy import dtype_name, set_compute_dtype
-    from fa2_recipes.system import hardware
 
     layer = Linear4bit(128, 128, bias=False, quant_type="nf4")
     original = layer.weight.data.to(hardware.device(), copy=True)
@@ -78,10 +72,6 @@ def _bitsandbytes() -> Check:
 
 
 def _triton() -> Check:
-    import torch
-
-    from fa2_recipes.system import hardware
-
     if hardware.device().type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
         return Check("triton", "absent", "its kernels need a GPU, so plain PyTorch stands in")
     if hardware.device().type == "cuda" and (obstacle := hardware.triton_obstacle()):
@@ -106,7 +96,6 @@ def _attention(backend: str) -> Check:
     from fa2_recipes.attention import choice
     from fa2_recipes.attention.backends import Options
     from fa2_recipes.precision.policy import dtype_name
-    from fa2_recipes.system import hardware
 
     is_flash = "flash" in backend
     obstacle = (choice.kernel_obstacle if is_flash else choice.trial)(backend, _dtype(), _HEAD_SIZE, Options())
@@ -120,31 +109,23 @@ def _attention(backend: str) -> Check:
     return Check(backend, "FAILED", obstacle, PROBES[backend])
 
 
-def _dtype() -> Any:
+def _dtype() -> torch.dtype:
     """What --precision auto takes."""
-    import torch
-
-    from fa2_recipes.system import hardware
-
     if hardware.has_native_bf16():
         return torch.bfloat16
     return torch.float16 if hardware.device().type == "cuda" else torch.float32
 
 
-def _random(*shape: int, dtype: Any) -> Any:
-    import torch
-
-    from fa2_recipes.system import hardware
-
+def _random(*shape: int, dtype: torch.dtype) -> torch.Tensor:
     return torch.randn(*shape).to(hardware.device(), dtype)
 
 
-def _product_error(dtype: Any) -> float:
+def _product_error(dtype: torch.dtype) -> float:
     left, right = _random(32, 64, dtype=dtype), _random(64, 32, dtype=dtype)
     return _error((left @ right).cpu(), left.cpu().double() @ right.cpu().double())
 
 
-def _error(found: Any, wanted: Any) -> float:
+def _error(found: torch.Tensor, wanted: torch.Tensor) -> float:
     return float((found.detach().double() - wanted.detach().double()).norm() / wanted.detach().double().norm())
 
 

@@ -7,8 +7,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from contextvars import ContextVar
 from pathlib import Path
 from types import FrameType
@@ -50,15 +50,6 @@ class Watch:
 
 
 CURRENT = ContextVar("watch", default=Watch())  # noqa: B039 (it is frozen)
-
-
-@contextmanager
-def watching(watch: Watch) -> Iterator[None]:
-    token = CURRENT.set(watch)
-    try:
-        yield
-    finally:
-        CURRENT.reset(token)
 
 
 class Wait:

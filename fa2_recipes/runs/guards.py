@@ -87,11 +87,13 @@ class Checkpointing(TrainerCallback):
     def watching(self) -> Iterator[None]:
         """Wraps the training. A signal then ends any sampling or scoring at once, and that step is not trained."""
         seconds = getattr(self._trainer.recipe, "reward_timeout", math.inf)
+        before = watch.CURRENT.set(watch.Watch(lambda: self._signals.number, seconds, self._trainer))
         try:
-            with watch.watching(watch.Watch(lambda: self._signals.number, seconds, self._trainer)):
-                yield
+            yield
         except watch.Signalled as signalled:
             self._stop_on(signalled.number)
+        finally:
+            watch.CURRENT.reset(before)
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
         # A resumed Trainer would save and evaluate as often as the checkpoint says, not as the flags now do.

@@ -257,11 +257,7 @@ class Run:
         preflight.check_memory(self._config, self._config.recipe_objective.under(self._config), datasets)
 
     def _on_first(self, action: Any) -> None:
-        def write() -> None:
-            with storage.writing(self.output_dir):
-                action()
-
-        processes.on_first(write)
+        processes.on_first(storage.writing(self.output_dir)(action))
 
     @contextmanager
     def _checkpoint(self, trainer: Any, step: int) -> Iterator[Path]:

@@ -1,7 +1,7 @@
 """Saves and restores a trainer's state at the moments and in the places that a run chooses."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from transformers import Trainer
 from typing_extensions import override
 
 from fa2_recipes.errors import GuardError
+from fa2_recipes.inspection.architecture import overridden
 from fa2_recipes.models.adapter_names import fit_weights
 from fa2_recipes.parallel.files import read_weights as read_weights
 from fa2_recipes.precision.updates import trained_tensors
@@ -84,24 +85,17 @@ class Checkpoints(StepLoop):
 
     @override
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        if self.staged_checkpoint is None:
-            self._write_checkpoint(Path(self.args.output_dir), model, trial)
+        step, staged = self.state.global_step, self.staged_checkpoint
+        if staged and self.saved_step == step:
             return
-        if self.saved_step != self.state.global_step:
-            with self.staged_checkpoint(self.state.global_step) as staging:
-                self._write_checkpoint(staging, model, trial)
-            self.saved_step = self.state.global_step
-
-    def _write_checkpoint(self, parent: Path, model: nn.Module, trial: Any) -> None:
-        self._staging = parent
-        if self.strategy.shards_weights:
-            # The fused blocks' dense layer makes room for what is gathered.
-            self.forward.release()
-        try:
+        place = staged(step) if staged else nullcontext(Path(self.args.output_dir))
+        with place as parent, overridden((self, "_staging", parent)):
+            if self.strategy.shards_weights:
+                # The fused blocks' dense layer makes room for what is gathered.
+                self.forward.release()
             # Past TRL's override, which would put its own model card in the run folder.
             Trainer._save_checkpoint(self, model, trial)
-        finally:
-            self._staging = None
+        self.saved_step = step
 
     @override
     def _get_output_dir(self, trial: Any) -> str:
