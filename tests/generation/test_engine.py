@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fa2_recipes.batching.sequences import Row, TokenSequence
 from fa2_recipes.errors import GuardError
 from fa2_recipes.generation.decoding_step import DecodingStep
+from fa2_recipes.generation.engine import Engine
 from fa2_recipes.generation.requests import Request, Sampling
 from fa2_recipes.models import families
 
@@ -221,5 +222,13 @@ def test_no_family_reads_a_value_on_the_host_in_a_step(model_of, family, monkeyp
     for name in ("attend", "scan"):
         monkeypatch.setattr(DecodingStep, name, unwatched(getattr(DecodingStep, name)))
     monkeypatch.setattr(engine.runner, "step", step)
-    written(engine, prompts(), Sampling(temperature=1.0, top_k=5, top_p=0.9, min_p=0.1, repetition_penalty=1.1))
+    written(engine, prompts(), Sampling(temperature=1.0, top_k=5, min_p=0.1, repetition_penalty=1.1))
     assert "mm" in seen and not {"_local_scalar_dense", "nonzero", "lift_fresh", "masked_select"} & set(seen)
+
+
+@pytest.mark.gpu
+def test_a_step_with_every_filter_is_replayed_and_draws_the_same(model_of):
+    engine = engine_of(model_of("llama"))
+    sampling = Sampling(temperature=1.0, top_k=5, top_p=0.9, min_p=0.1, repetition_penalty=1.1)
+    replayed, launched = (written(one, prompts(), sampling) for one in (engine, Engine(engine.forward, replays=False)))
+    assert engine.runner.replayed and [one.drawn for one in replayed] == [one.drawn for one in launched]
