@@ -204,7 +204,7 @@ def test_no_family_reads_a_value_on_the_host_in_a_step(model_of, family, monkeyp
         is_on = True
 
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            seen.extend([func.__name__.split(".")[0]] * self.is_on)
+            seen.extend([func.__name__, func.__name__.split(".")[0]] * self.is_on)
             return func(*args, **kwargs or {})
 
     def unwatched(method):
@@ -222,8 +222,10 @@ def test_no_family_reads_a_value_on_the_host_in_a_step(model_of, family, monkeyp
     for name in ("attend", "scan"):
         monkeypatch.setattr(DecodingStep, name, unwatched(getattr(DecodingStep, name)))
     monkeypatch.setattr(engine.runner, "step", step)
-    written(engine, prompts(), Sampling(temperature=1.0, top_k=5, min_p=0.1, repetition_penalty=1.1))
-    assert "mm" in seen and not {"_local_scalar_dense", "nonzero", "lift_fresh", "masked_select"} & set(seen)
+    written(engine, prompts(), Sampling(temperature=1.0, top_k=5, top_p=0.9, min_p=0.1, repetition_penalty=1.1))
+    assert "mm" in seen and not {"_local_scalar_dense", "nonzero", "masked_select"} & set(seen)
+    # A tensor made from a Python value is copied from the host, unless it only fills a slice.
+    assert seen.count("lift_fresh.default") == seen.count("fill_.Tensor")
 
 
 @pytest.mark.gpu
