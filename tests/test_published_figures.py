@@ -94,7 +94,7 @@ def test_the_figures_of_generation_are_stored():
     for row in rows_of("docs/speed.md", "Seconds a step"):
         cell = CELLS[row["Cell"].strip("`")]
         assert row["Seconds a step"] == f"{cell['seconds_per_step']:.2f}"
-        assert row["Gap"] == f"{max(cell['sampler_gap']):.3f}"
+        assert row["Gap"] == (f"{max(cell['sampler_gap']):.3f}" if cell["sampler_gap"] else "")
     stored = json.loads((RESULTS / "generation.json").read_text())
     for row in rows_of("docs/speed.md", "On an H100"):
         assert row["Tokens per second"] == f"{stored[row['On an H100'].strip('`')]['tokens_per_second']:,.0f}"
