@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import tyro
 
-from fa2_recipes.config import fields, hints, porting, published_configs, trl_fields, yaml_file
+from fa2_recipes.config import fields, hints, porting, published_configs, recipes, trl_fields, yaml_file
 from fa2_recipes.config.data import NAME_DATA
 from fa2_recipes.config.fields import key_values
 from fa2_recipes.config.porting import Flags, Given
@@ -120,7 +120,8 @@ def parse(config_class: type[C], argv: Sequence[str] | None = None, description:
         return build({"help": []})
     # A command may also take the file of another, and then uses the keys that it has itself.
     has_file = any(word.partition("=")[0] == "--config" for word in words)
-    reader = _Reader(_types(getattr(config_class, "takes_file_of", config_class)) | types if has_file else types)
+    source = getattr(config_class, "takes_file_of", config_class) if has_file else config_class
+    reader = _Reader(_types(source) | types, recipes.foreign_fields(getattr(source, "recipe_objective", None)))
     flags = reader.read(words)
     if others := sorted(flags.keys() - types.keys()):
         reader.report.pass_over("only training reads them", others)
@@ -173,9 +174,9 @@ def _refusals(config_class: Any, build: Callable[[Flags], object], flags: Flags)
 class _Reader:
     """Reads the command line and the file, and reports all their unknown and refused names together."""
 
-    def __init__(self, types: dict[str, Any]) -> None:
+    def __init__(self, types: dict[str, Any], foreign: set[str]) -> None:
         self._types = types
-        self._trl = trl_fields.known(types) if "trainer_args" in types else set()
+        self._trl = trl_fields.known(types) - foreign if "trainer_args" in types else set()
         self.report = porting.Report()
         self._problems = self.report.problems
         self.borrows_max_length = False

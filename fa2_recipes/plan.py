@@ -10,6 +10,7 @@ from typing import Literal
 from fa2_recipes import cli, dpo, grpo, kto
 from fa2_recipes.config import TrainConfig, recipes
 from fa2_recipes.config.model import check_again, require
+from fa2_recipes.config.objective import Objective
 from fa2_recipes.config.train import parse_size
 from fa2_recipes.errors import InputError
 from fa2_recipes.terminal import console
@@ -18,7 +19,7 @@ _CARDS = ("16GiB", "24GiB", "48GiB", "80GiB")
 
 
 @dataclass(kw_only=True)
-class Config(dpo.Config, grpo.Config, objective="sft"):
+class Config(dpo.Config, grpo.Config, objective=Objective("plan", rows="sft")):
     """It takes every recipe's flags, so a training command or its YAML file can be planned as it stands.
 
     The Config of the recipe that is planned checks them.

@@ -8,7 +8,7 @@ import trl
 import yaml
 
 from fa2_recipes import cli, dpo, grpo, kto, plan, reward, sft
-from fa2_recipes.config import trl_fields
+from fa2_recipes.config import TrainConfig, recipes, trl_fields
 from fa2_recipes.errors import InputError
 
 TRL_CONFIGS = {sft: trl.SFTConfig, dpo: trl.DPOConfig, kto: trl.KTOConfig, reward: trl.RewardConfig}
@@ -34,6 +34,24 @@ def test_every_field_of_the_installed_trl_is_known(recipe):
     ours = names(recipe.Config)
     theirs = {name for name in names(TRL_CONFIGS[recipe], *SCRIPT_ARGUMENTS) if not name.startswith("vllm_")}
     assert theirs <= ours | trl_fields.known(ours) | trl_fields.RENAMED.keys()
+    assert not theirs & recipes.foreign_fields(recipe.Config.recipe_objective) - ours
+
+
+@pytest.mark.parametrize("stated", [{"objective": "dpo"}, {}])
+def test_a_copied_recipe_takes_trls_fields_whichever_flags_it_keeps(stated):
+    @dataclasses.dataclass(kw_only=True)
+    class Config(TrainConfig, **stated):
+        beta: float = 0.1
+
+    words = ["--model", "m", "--data", "d", "--ld_alpha", "0.5"]
+    assert cli.parse(Config, words).trainer_args == ("ld_alpha=0.5",)
+    with pytest.raises(InputError, match="belongs to the dpo recipe"):
+        cli.parse(sft.Config, words)
+
+
+def test_plan_takes_the_fields_of_every_recipe():
+    words = ["--model", "m", "--data", "d", "--ld_alpha", "0.5", "--top_p", "0.9"]
+    assert cli.parse(plan.Config, words).trainer_args == ("ld_alpha=0.5", "top_p=0.9")
 
 
 def test_each_listed_field_exists_and_has_one_fate():

@@ -46,6 +46,8 @@ class Objective:
 
     flags: tuple[str, ...] = ()
     """The flags that it adds. Their values are converted to the types that the recipe's Config gives them."""
+    trl_only: frozenset[str] = frozenset()
+    """The fields that its config in TRL has, and those of the other objectives lack."""
     check: Callable[[Any], None] = lambda config: None
     """Takes the recipe's Config, and raises InputError for flags that cannot be trained with."""
     vary: Callable[["Objective", Any], "Objective"] = lambda objective, settings: objective

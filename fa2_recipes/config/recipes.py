@@ -111,6 +111,7 @@ DPO = Objective(
     title="Direct preference optimization",
     needs_reference=True,
     flags=tuple(trl_fields.DPO_FLAGS),
+    trl_only=frozenset(trl_fields.DPO_ONLY),
     check=_check_dpo,
     vary=lambda objective, settings: OBJECTIVES.get(free_loss(settings) or "", objective),
     per_token_metrics={"entropy": (0, 1), "mean_token_accuracy": (0,), "logits/chosen": (0,), "logits/rejected": (1,)},
@@ -135,6 +136,7 @@ GRPO = Objective(
     rows="grpo",
     title="Group relative policy optimization",
     flags=tuple(trl_fields.GRPO_FLAGS),
+    trl_only=frozenset(trl_fields.GRPO_ONLY),
     check=_check_grpo,
     vary=_with_sampling,
     best_metric="reward",
@@ -147,6 +149,13 @@ OBJECTIVES: dict[str, Objective] = {one.name: one for one in (SFT, DPO, KTO, GRP
 
 Name = Literal["sft", "dpo", "kto", "grpo", "reward"]
 """The objectives that have a recipe, which is the command of the same name."""
+
+
+def foreign_fields(objective: Objective | None) -> set[str]:
+    """The fields of TRL that belong to other objectives. For one that is not ours, only `Run.settings` can tell."""
+    if objective is None or objective is not OBJECTIVES.get(objective.name):
+        return set()
+    return {name for other in OBJECTIVES.values() for name in other.trl_only} - objective.trl_only
 
 
 def recorded(record: dict[str, Any]) -> Objective:

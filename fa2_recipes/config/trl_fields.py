@@ -198,10 +198,9 @@ _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = _by_field(
 
 
 def known(flags: Collection[str]) -> set[str]:
-    """The fields of TRL that a recipe with these `flags` takes besides them."""
+    """The fields of any of TRL's configs that can be given besides these `flags`."""
     names = {*DECIDED, *UNSUPPORTED, *UNUSED, *FORWARDED, *PUBLISHED} - {*flags, *RENAMED}
-    names -= set() if GRPO_FLAGS.issubset(flags) else GRPO_ONLY
-    return names if DPO_FLAGS.issubset(flags) else names - DPO_ONLY
+    return names if "reward" in flags else names - {"reward_funcs"}
 
 
 def is_unused(name: str) -> bool:
