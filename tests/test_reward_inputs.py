@@ -14,6 +14,7 @@ from fa2_recipes.rollouts import worker
 from fa2_recipes.runs.rewards import RowRewards
 
 VARIABLES = [
+    (r"\boxed{0.\overline{3}}", "3"), (r"\boxed{0.\overline{3}}", "0.3"),
     ("3ab", "3"), ("The answer is 3ab.", "3"), (r"\boxed{3}", "3ab"), (r"\boxed{5c}", "5d"), ("It is 2n.", "2"),
     (r"\boxed{\pi r^2 h}", r"\pi r^2"), (r"\boxed{\frac{1}{2}bc}", "1/2"), (r"\boxed{4x+3t}", "4x+3"),
     (r"\boxed{2+3m}", "5"), (r"\boxed{2\pi rh}", r"2\pi"), ("It costs $1.5M.", "1.5"), ("It is $2k$.", "2000"),
@@ -22,6 +23,7 @@ EQUAL = [
     (r"\boxed{3ab}", "3ba"), (r"\boxed{3m+2}", "2+3m"), (r"\boxed{5cm}", "5"), (r"\boxed{10 m/s}", "10"),
     (r"\boxed{3\sqrt{2}\text{ cm}^2}", r"3\sqrt{2}"), (r"\boxed{3\sqrt{2} m}", r"3\sqrt{2}"), (r"\boxed{9 figs}", "9"),
     ("It costs $1.5M.", "1500000"), ("#### $40k", "40000"), (r"\boxed{1.5\text{ million}}", "1500000"),
+    (r"\boxed{0.\overline{3}}", "1/3"), (r"It is $-1.1\overline{6}$.", "-7/6"), ("2/11", r".\overline{18}"),
     ("It is 3x faster.", "3"), ("1,00,000", "100000"), ("答案是-5", "-5"), ("It is \N{EN DASH}5.", "-5"),
 ]  # fmt: skip
 
@@ -35,6 +37,11 @@ def test_a_variable_is_no_unit_and_a_unit_is_no_variable(scorer):
 def test_contains_reads_signs_zeros_and_apostrophes():
     assert not any(text.contains(reply, "8") for reply in ("答案是-8", "It is \N{EN DASH}8", "8.05", "8.000"))
     assert text.contains("It is $8.00.", "8") and text.contains("It is O\u2019Brien", "O'Brien")
+
+
+def test_contains_reads_thousands_with_or_without_commas():
+    assert text.contains("It is $1,000.00.", "1000") and text.contains("12000 cats", "12,000 cats")
+    assert not any(text.contains(reply, "1000") for reply in ("21,000", "1,000,000", "1,000.5", "-1,000", "1,0000"))
 
 
 def test_an_option_that_is_denied_is_not_picked():

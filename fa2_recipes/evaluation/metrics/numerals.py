@@ -145,6 +145,7 @@ def in_latex(text: str) -> str:
     text = re.sub(r"(?:√|(?<![\\a-z])sqrt)(?:\(([^()]*)\)|(\d+|[a-z]))", r"\\sqrt{\1\2}", text)
     text = re.sub(r"(?<=\d)\\[,; ](?=\d{3}(?!\d))", "", text)
     text = re.sub(r"(?<=\d)\*\*(-?\d+)", r"^{\1}", text)
+    text = re.sub(r"(?<!\d)(\d{0,20})\.(\d{0,20})\\(?:overline|bar) ?(?:\{(\d{1,20})\}|(\d))", _repeating, text)
     text = re.sub(r"π|(?<![\\a-zA-Z])pi\b", r"\\pi ", text)
     return with_plain_signs(text).replace("\N{FRACTION SLASH}", "/")
 
@@ -153,6 +154,13 @@ def with_plain_signs(text: str) -> str:
     """`text` with - for each minus, and a space before it in the scripts that put none between words."""
     text = re.sub("[\N{MINUS SIGN}\N{EN DASH}]", "-", text)
     return re.sub(r"(?<=[\u3040-\u9fff\uac00-\ud7af])-(?=\d)", " -", text)
+
+
+def _repeating(found: re.Match[str]) -> str:
+    """The fraction that a decimal with repeating digits stands for."""
+    period = found[3] or found[4]
+    value = (int(found[1] + found[2] or 0) + Fraction(int(period), 10 ** len(period) - 1)) / 10 ** len(found[2])
+    return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
 
 
 def _respelled(text: str) -> str:

@@ -11,6 +11,7 @@ _IN_WORD = r"[^\W_\u0530-\u1dff\u2000-\U0010ffff]"
 _NOT_AFTER_DIGITS = r"(?![.,/:^]\d| \d+/\d)(?!(?<!\d{4}) \d{3}\b)"
 _NOT_BEFORE_DIGITS = r"(?<!\d[.,/:])(?<!\^)(?<!\^\{)(?<!sqrt\{)(?<!√)(?<!(?<![\w.])\.)"
 _NO_SIGN = r"(?<!(?<![\w)%-])-)(?<!(?<![\w)%-])-[$€£¥])"
+_GROUPED = re.compile(r"(?<!\d)(?<!\d[.,])[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
 _NUMERIC = re.compile(r"[-+$€£¥]*[\d.,/ ]*\d%?")
 
 
@@ -41,8 +42,9 @@ def has_value(text: str, value: str) -> bool:
     start += r"(?<!\d )" if re.match(r"\d+/\d|0\d\d\b", value) else ""
     end += _NOT_AFTER_DIGITS if value[-1].isdigit() else r"(?!\+\+|[+#](?!\w)|\.[a-z]|'t\b)"
     start += r"(?<![a-z]-)" if value[0].isalpha() else ""
+    value, text = (_GROUPED.sub(lambda found: found[0].replace(",", ""), one) for one in (value, _spaced(text)))
     zeros = r"(?:\.00?)?" if value.isdigit() else ""
-    return bool(re.search(start + re.escape(value) + zeros + end, _spaced(text).casefold()))
+    return bool(re.search(start + re.escape(value) + zeros + end, text.casefold()))
 
 
 def has_label(text: str, label: str) -> bool:
