@@ -80,7 +80,7 @@ def trial(backend: str, dtype: torch.dtype, head_size: int, options: Options) ->
     device = hardware.device()
     layout = Layout([9, 4], [np.arange(9), np.r_[:5, 9:13]], device)
     results = []
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
+    with hardware.same_random_state(), torch.enable_grad():
         inputs = [torch.randn(13, heads, head_size, device=device, dtype=dtype).requires_grad_() for heads in (4, 2, 2)]
         query, key, value = inputs
         for name in (backend, "eager"):

@@ -97,7 +97,7 @@ class Forward:
         """
         if not self._is_checked:
             self._is_checked = True
-            with torch.random.fork_rng([hardware.device()] if hardware.device().type == "cuda" else []):
+            with hardware.same_random_state():
                 selfcheck.settle(self, list(rows) or [Row([TokenSequence.of(range(3, 51))])], compares_blank)
 
     def everywhere(self, value: Any) -> list[Any]:

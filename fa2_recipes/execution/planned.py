@@ -55,7 +55,7 @@ class PlannedForward(Forward):
         host = min(processes.gather(hardware.offload_memory()))
         hardware.limit_memory(self.budget)
         device = hardware.device()
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with hardware.same_random_state():
             rows = as_trained(fetch(datasets[0], range(min(2, len(datasets[0])))), self.objective)[:2]
             wants_fp8 = self.route.fp8
             # FP8's rounding would hide a wrong description from the self-check.

@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 import sysconfig
+from contextlib import AbstractContextManager
 from typing import Any
 
 import psutil
@@ -25,6 +26,11 @@ def device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+
+
+def same_random_state() -> AbstractContextManager[None]:
+    """Afterwards PyTorch draws the random numbers that it would have drawn before."""
+    return torch.random.fork_rng([device()] if device().type == "cuda" else [])
 
 
 def processes_per_device() -> int:

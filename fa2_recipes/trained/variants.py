@@ -65,12 +65,14 @@ class Variants:
         self._engines: dict[Any, Engine] = {}
         self._whole_base: PreTrainedModel | None = None
         self._adapter: StoredAdapter | None = None
-        if not run.needs_base:
-            self.model = self._cast(self._load(str(run.folder), None))
-        elif not run.method.has_adapter:
-            self.model = self._cast(self._from_checkpoint())
-        else:
-            self.model = self._cast(self._with_adapter())
+        # Loading sets the seed and draws from it, which a run that is training must not notice.
+        with hardware.same_random_state():
+            if not run.needs_base:
+                self.model = self._cast(self._load(str(run.folder), None))
+            elif not run.method.has_adapter:
+                self.model = self._cast(self._from_checkpoint())
+            else:
+                self.model = self._cast(self._with_adapter())
         arithmetic = f" in {dtype_name(dtype)}" if dtype else ""
         console.say("model", f"{run.name}: {run.task}, {run.method.name} on {run.base}{arithmetic}")
         if not run.record and not run.method.quantizes_base:
@@ -167,8 +169,9 @@ class Variants:
                     self.run.check_code(
                         ModelConfig(model=self.run.base, revision=self.run.revision, trust_remote_code=trusted)
                     )
-                base = self._load(self.run.base, self.run.revision)
-                vocabulary.resize(base, self.model.config.get_text_config().vocab_size)
+                with hardware.same_random_state():
+                    base = self._load(self.run.base, self.run.revision)
+                    vocabulary.resize(base, self.model.config.get_text_config().vocab_size)
                 self._whole_base = self._cast(base)
             yield self._whole_base
         else:
@@ -178,19 +181,18 @@ class Variants:
     def _load(self, name: str, revision: str | None) -> PreTrainedModel:
         run = self.run
         # A reward model's new head gets the values that it had at the start of training.
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(run.flags.get("seed", 0))
-            model, new_head = weights.read(
-                name,
-                revision=revision,
-                trust_remote_code=run.trust_remote_code,
-                # An adapter fits the weights as training rounded and quantized them, whatever they compute in now.
-                dtype=DTYPES[run.precision] if run.method.has_adapter else self._dtype or torch.float32,
-                device=hardware.device() if self._dtype or run.method.quantizes_base else "cpu",
-                head=run.objective.head,
-                quantize=run.method.quantizes_base,
-                old_experts=run.flags.get("method") == "qlora" and bool(run.record.get("old_experts")),
-            )
+        torch.default_generator.manual_seed(run.flags.get("seed", 0))
+        model, new_head = weights.read(
+            name,
+            revision=revision,
+            trust_remote_code=run.trust_remote_code,
+            # An adapter fits the weights as training rounded and quantized them, whatever they compute in now.
+            dtype=DTYPES[run.precision] if run.method.has_adapter else self._dtype or torch.float32,
+            device=hardware.device() if self._dtype or run.method.quantizes_base else "cpu",
+            head=run.objective.head,
+            quantize=run.method.quantizes_base,
+            old_experts=run.flags.get("method") == "qlora" and bool(run.record.get("old_experts")),
+        )
         if new_head and name != run.base:
             raise InputError(f"{name} lacks its score head.", "Restore it from a copy.")
         if not run.method.has_adapter:

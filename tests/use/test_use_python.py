@@ -60,6 +60,6 @@ def test_a_reward_model_scores_and_writes_nothing(run_of):
 
 
 def test_opening_a_run_leaves_the_callers_seed_alone(routed):
-    torch.manual_seed(1234)
+    before = torch.manual_seed(1234).get_state()
     open_run(routed).generate("the bird", max_new_tokens=2, base=True)
-    assert torch.initial_seed() == 1234
+    assert torch.get_rng_state().equal(before)
