@@ -148,6 +148,8 @@ def test_eval_shows_progress_in_a_pipe_and_ends_at_the_first_ctrl_c(run_of, tick
     model = model_of("llama", max_position_embeddings=2**16)
     run = shutil.copytree(run_of("sft", model=model, max_steps=1, learning_rate=1e-6), tmp_path / "run")
     script = (
+        # A background job of a shell ignores SIGINT, and so would this child of one.
+        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
         "from fa2_recipes import cli, eval; from fa2_recipes.terminal import meter; "
         "meter.SECONDS_BETWEEN_LINES = 1; cli.run(eval.main, eval.Config)"
     )
