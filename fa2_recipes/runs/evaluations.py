@@ -52,10 +52,15 @@ class Evaluations:
         """The names of the files with the rows and with the answers to them."""
         self.files += [training_rows.FILE, *[groups.FILE] * bool(config.recipe_objective.answers)]
 
-    def check(self, trainer: Any) -> None:
+    def check(self, trainer: Any, is_new: bool) -> None:
         if self._grader:
             cause = "--metric scores generated answers, and this model writes none."
             require(trainer.objective.head.writes_text, cause, "Leave it out.")
+            # A ZeRO run cannot change its strategy, so one that an earlier release began goes on as it was.
+            if is_new and self._config.strategy == "zero3" and self._config.chosen_method.has_adapter:
+                cause = "Under ZeRO-3 in bf16, --metric would score answers in which most of a young adapter is lost."
+                fix = "Take --strategy fsdp or zero2. Or leave --metric out, and give it to eval afterwards."
+                require(not trainer.args.bf16, cause, fix)
             limit = limits.choose(self._config.max_new_tokens, self._grader.questions, trainer.objective.answer_tokens)
             self._scoring = Scoring(self._config, self._grader, self._folder, limit)
 

@@ -149,7 +149,7 @@ class Run:
         # Before the first forward pass, which a wrong dtype would crash with a message of its own.
         check_weights(trainer.model, trainer.args)
         trainer.start()
-        self._evaluations.check(trainer)
+        self._evaluations.check(trainer, is_new=not self._resume)
         step, checkpoint = self._resume or (None, None)
         self._record["hardware"], self._record["objective"] = hardware.describe(), trainer.objective.record()
         if trainer.objective.name in get_args(recipes.Name) and self._record["task"] not in recipes.OBJECTIVES:

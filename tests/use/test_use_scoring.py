@@ -234,3 +234,11 @@ def test_on_a_gpu_training_and_eval_give_the_same_score(train, tickets, evaluate
     )
     assert result["differences"]["base"]["exact_match"]["low"] > 0
     assert {weight.dtype for weight in run.weights.values()} == {torch.float32}
+
+
+@pytest.mark.slow
+def test_zero3_refuses_a_metric_that_would_lose_the_adapter(flags_for, tickets, tmp_path):
+    needs_deepspeed("zero3")
+    flags = dict(data=tickets, eval_fraction=0.09, metric="contains", precision="bf16", method="lora", max_steps=1)
+    with pytest.raises(AssertionError, match="most of a young adapter is lost"):
+        launch(tmp_path, [{"recipe": sft.__name__, "flags": flags_for(sft, "run", strategy="zero3", **flags)}], 1)
