@@ -84,12 +84,13 @@ def test_a_score_head_gives_one_score_for_each_sequence(model_of, fast):
 
 
 @pytest.mark.parametrize(
-    ("other", "shared"), [(Media(8, "cat"), 19), (Media(8, "dog"), 8), (Media(6, "cat"), 6), (None, 8)]
+    ("other", "shared"), [(Media(8, 2, "cat"), 19), (Media(8, 2, "dog"), 8), (Media(6, 2, "cat"), 6), (None, 8)]
 )
 def test_equal_tokens_with_different_media_share_nothing_from_there_on(other, shared):
     text = TokenSequence.of(PROMPT, [4, 5])
     first, second = (
-        dataclasses.replace(text, media=(Media(4, "logo"), *filter(None, [one]))) for one in (Media(8, "cat"), other)
+        dataclasses.replace(text, media=(Media(4, 2, "logo"), *filter(None, [one])))
+        for one in (Media(8, 2, "cat"), other)
     )
     rows = [Row([first]), Row([second])]
     places = Packed(rows, torch.device("cpu")).places

@@ -4,21 +4,43 @@ import hashlib
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from fa2_recipes.data.tokens import IGNORED
 
 
+class Content(Protocol):
+    """An image that is read from its file only when it is asked for. Both methods are safe in a thread."""
+
+    @property
+    def grid(self) -> tuple[int, int, int] | None:
+        """The image's row of `image_grid_thw`, if the model's processor gives that. It needs no decoding."""
+
+    def open(self) -> Any:
+        """The Pillow image as a person sees it: upright, and in RGB."""
+
+    def inputs(self) -> dict[str, Any]:
+        """The processor's tensors, on the CPU, for a batch of one row with only this image: `pixel_values` and so on."""
+
+
 @dataclass(frozen=True)
 class Media:
-    """Something other than text that the tokens from `start` on stand for, such as an image."""
+    """An image in a sequence. Its span holds every token that the model's processor writes for it, with the marks.
+
+    The tower's features go, in order, to the positions in the span that hold the config's image token.
+    """
 
     start: int
+    length: int
     digest: str
-    """Equal only for equal content."""
-    content: Any = field(default=None, compare=False)
+    """Equal only for equal bytes, and equal settings of the processor."""
+    content: Content = field(default=None, compare=False)  # type: ignore[assignment]
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.length
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,14 +55,20 @@ class TokenSequence:
     media: tuple[Media, ...] = ()
 
     @classmethod
-    def of(cls, prompt: Sequence[int] | np.ndarray, answer: Sequence[int] | np.ndarray = (), **values: Any) -> Self:
+    def of(
+        cls,
+        prompt: Sequence[int] | np.ndarray,
+        answer: Sequence[int] | np.ndarray = (),
+        media: Sequence[Media] = (),
+        **values: Any,
+    ) -> Self:
         """A prompt and its scored answer, as in `TokenSequence.of([5, 6], [7, 2], weights=[0.5, 1.0])`.
 
         Each of `values` has a number for each token of the answer. The prompt's tokens get 0.
         """
         ids = np.concatenate([np.asarray(part, np.int64) for part in (prompt, answer)])
         padded = {name: np.pad(np.asarray(one, np.float32), (len(prompt), 0)) for name, one in values.items()}
-        return cls(ids, np.arange(len(ids)) >= len(prompt), padded)
+        return cls(ids, np.arange(len(ids)) >= len(prompt), padded, tuple(media))
 
     @cached_property
     def labels(self) -> np.ndarray:
