@@ -23,6 +23,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks import stored
 from benchmarks.speed import shapes
 from fa2_recipes import data
+from fa2_recipes.batching.sequences import TokenSequence
 from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.evaluation import open_run
 from fa2_recipes.system import hardware
@@ -49,7 +50,8 @@ def of_shape(adapter: Path) -> dict:
     run = SavedModel(OpenFlags(run=str(adapter)))
     variants, rng = Variants(run, compute_dtype(run, "auto")), random.Random(0)
     texts = [" ".join(rng.choices(WORDS, k=rng.randint(50, 250))) for _ in range(500)]
-    prompts = [data.prompt_ids(variants.tokenizer, [{"role": "user", "content": text}]) for text in texts]
+    asked = [[{"role": "user", "content": text}] for text in texts]
+    prompts = [TokenSequence.of(data.prompt_ids(variants.tokenizer, chat)) for chat in asked]
 
     def timed(count: int, limit: int) -> dict:
         began = time.perf_counter()

@@ -1,6 +1,7 @@
 """One model's side of a chat: its history, and its streamed answers."""
 
 from fa2_recipes import data
+from fa2_recipes.batching.sequences import TokenSequence
 from fa2_recipes.errors import InputError
 from fa2_recipes.generation.answering import positions
 from fa2_recipes.generation.requests import Sampling
@@ -18,7 +19,7 @@ class Conversation:
     def reply(self, text: str, max_new_tokens: int, temperature: float) -> None:
         """Prints the answer to `text` on standard output as it is generated."""
         question = {"role": "user", "content": text}
-        prompt = self._prompt(question, max_new_tokens)
+        prompt = TokenSequence.of(self._prompt(question, max_new_tokens))
         try:
             sampling = Sampling(temperature=temperature)
             (answer,) = self._variants.generate([self.name], [prompt], max_new_tokens, sampling, stream=_show)[

@@ -5,6 +5,7 @@ from itertools import compress
 from statistics import fmean
 from typing import Any
 
+from fa2_recipes.batching.sequences import TokenSequence
 from fa2_recipes.evaluation import intervals, limits
 from fa2_recipes.evaluation.figures import scorer_of
 from fa2_recipes.evaluation.figures.scorer import Figures, Scorer
@@ -45,7 +46,8 @@ def evaluate(
             for part in parts:
                 part.measure(name, forward)
     with meter.showing("answering", len(names) * len(grader.prompts)) as show:
-        written = variants.generate(names, grader.prompts, limit, progress=show) if asked else {}
+        prompts = [TokenSequence.of(ids) for ids in grader.prompts]
+        written = variants.generate(names, prompts, limit, progress=show) if asked else {}
     for name in names:
         graded[name] = grader.grade(written[name]) if asked else []
         for part in parts:

@@ -49,8 +49,8 @@ class TrainedModel:
         self._check_lengths(ids, room=1)
         name = BASE if base else TUNED
         with meter.showing(name, len(ids)) as show:
-            sampling = Sampling(temperature=temperature)
-            answers = self._variants.generate([name], ids, max_new_tokens, sampling, progress=show)[name]
+            sampling, asked = Sampling(temperature=temperature), [TokenSequence.of(one) for one in ids]
+            answers = self._variants.generate([name], asked, max_new_tokens, sampling, progress=show)[name]
         return answers[0].text if is_one else [answer.text for answer in answers]
 
     def score(self, prompts: Prompt | Iterable[Prompt], answers: str | Iterable[str], *, base: bool = False) -> Any:

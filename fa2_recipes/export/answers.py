@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fa2_recipes import data
+from fa2_recipes.batching.sequences import TokenSequence
 from fa2_recipes.evaluation import kept
 from fa2_recipes.export.drift import in_fp32
 from fa2_recipes.export.llama_cpp import CONTEXT
@@ -54,8 +55,9 @@ def greedy(variants: Variants, asked: list[ProbeChat]) -> list[str]:
     """The tuned model's answers, computed in fp32."""
     if not asked:
         return []
+    prompts = [TokenSequence.of(chat.prompt) for chat in asked]
     with in_fp32(variants.model):
-        return [answer.text for answer in variants.generate([TUNED], [chat.prompt for chat in asked], TOKENS)[TUNED]]
+        return [answer.text for answer in variants.generate([TUNED], prompts, TOKENS)[TUNED]]
 
 
 def report(who: str, asked: list[ProbeChat], theirs: Sequence[str | None], trained: list[str]) -> float:

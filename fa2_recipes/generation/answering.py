@@ -9,6 +9,7 @@ import torch
 from transformers import TextStreamer
 
 from fa2_recipes import data
+from fa2_recipes.batching.sequences import TokenSequence
 from fa2_recipes.generation.engine import Engine
 from fa2_recipes.generation.requests import Request, Sampling
 
@@ -53,7 +54,7 @@ def positions(model: Any) -> int:
 def generate(
     engine: Engine,
     tokenizer: Any,
-    prompts: Sequence[list[int]],
+    prompts: Sequence[TokenSequence],
     max_new_tokens: int,
     sampling: Sampling | None = None,
     *,
@@ -67,7 +68,7 @@ def generate(
     Args:
         engine: Holds the model.
         tokenizer: Has the chat template, whose end of turn ends an answer.
-        prompts: Token ids. One that leaves the model no position gets an empty answer.
+        prompts: Their ids and media. One that leaves the model no position gets an empty answer.
         max_new_tokens: The most tokens in an answer.
         sampling: The temperature and the filters. Default: greedy.
         seeds: One for each prompt. Default: from PyTorch's random numbers.
@@ -79,8 +80,8 @@ def generate(
     sampling = replace(sampling or Sampling(), stops=tuple(stop_ids(model, tokenizer)))
     seed = int(torch.randint(2**62, ())) if sampling.temperature and not seeds else 0
     requests = [
-        Request(prompt, min(max_new_tokens, positions(model) - len(prompt)), seeds[at] if seeds else (seed, at))
-        for at, prompt in enumerate(prompts)
+        Request.of(one, min(max_new_tokens, positions(model) - len(one.ids)), seeds[at] if seeds else (seed, at))
+        for at, one in enumerate(prompts)
     ]
     for one, counts in zip(requests, adapted, strict=False):
         one.adapted = counts

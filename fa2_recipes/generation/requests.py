@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
+
+from fa2_recipes.batching.sequences import Media, TokenSequence
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Request:
     """False leaves the adapter out."""
     pauses: bool = False
     """Whether it keeps its cache when the answer ends, so that it can be given more tokens and go on."""
+    media: tuple[Media, ...] = ()
+    """The images among `ids`."""
     drawn: list[int] = field(default_factory=list)
     """The tokens that the model wrote, with any stop token."""
     log_probs: list[float] = field(default_factory=list)
@@ -47,6 +52,11 @@ class Request:
 
     def __post_init__(self) -> None:
         self.ids = list(self.ids)
+
+    @classmethod
+    def of(cls, prompt: TokenSequence, left: int, seed: Sequence[int] = (0,), **options: Any) -> Self:
+        """A request for an answer to `prompt`, with its images."""
+        return cls(prompt.ids.tolist(), left, seed, media=prompt.media, **options)
 
     @property
     def has_ended(self) -> bool:

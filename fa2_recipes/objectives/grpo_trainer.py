@@ -77,11 +77,12 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
         teaches[0] |= not any(teaches)
         answered: list[Row] = [
             AnsweredRow(
-                [TokenSequence.of(row.sequences[0].ids, one.answer.drawn, sampled=one.answer.log_probs)],
+                [TokenSequence.of(prompt.ids, one.answer.drawn, prompt.media, sampled=one.answer.log_probs)],
                 *(row.weight * teaches[at], row.origin, {"reward": reward, "advantage": advantage}, at),
                 rollout=one,
             )
             for at, (row, group) in enumerate(zip(rows, groups, strict=True))
+            for prompt in row.sequences
             for one, reward, advantage in zip(group, totals[at].tolist(), relative[at].tolist(), strict=True)
         ]
         rollouts = [one for group in groups for one in group]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 
-from fa2_recipes.batching.sequences import Row
+from fa2_recipes.batching.sequences import Row, TokenSequence
 from fa2_recipes.batching.steps import Steps, longest
 from fa2_recipes.config.model import require
 from fa2_recipes.errors import GuardError
@@ -97,7 +97,7 @@ class RolloutLoop(TrlLoop):
             for answer in range(size)
         ]
         with self._generating():
-            answers = self._sampled([row.sequences[0].ids.tolist() for row in prompts], size, seeds)
+            answers = self._sampled([row.sequences[0] for row in prompts], size, seeds)
         asked = [row for row in prompts[processes.rank() :: processes.count()] for _ in range(size)]
         rollouts = self.rewards.score(asked, answers) if answers else []
         return [rollouts[at : at + size] for at in range(0, len(rollouts), size)]
@@ -112,7 +112,7 @@ class RolloutLoop(TrlLoop):
             self.model.eval()
             yield
 
-    def _sampled(self, prompts: list[list[int]], size: int, seeds: Sequence[Sequence[int]]) -> list[Answer]:
+    def _sampled(self, prompts: list[TokenSequence], size: int, seeds: Sequence[Sequence[int]]) -> list[Answer]:
         args, limit = self.args, self.objective.answer_tokens
         sampling = Sampling((), args.temperature, args.top_k, args.top_p, args.min_p, args.repetition_penalty)
         try:
@@ -126,7 +126,7 @@ def own_answers(
     trainer: TrlLoop,
     engine: Engine,
     label: str,
-    prompts: list[list[int]],
+    prompts: Sequence[TokenSequence],
     limit: int,
     size: int = 1,
     sampling: Sampling | None = None,
@@ -140,7 +140,7 @@ def own_answers(
     every = range(len(prompts) * size)
     own = [at for at in every if at // size % processes.count() == processes.rank()]
     places = every if sharded else own
-    ids, seeds = [prompts[at // size] for at in places], [seeds[at] for at in places if seeds]
+    asked, seeds = [prompts[at // size] for at in places], [seeds[at] for at in places if seeds]
 
     def progress(left: float) -> None:
         show(left)
@@ -148,6 +148,6 @@ def own_answers(
         if number := max(processes.gather(signalled())) if sharded else signalled():
             raise watch.Signalled(number)
 
-    with meter.showing(label, len(ids)) as show:
-        answers = generate(engine, trainer.processing_class, ids, limit, sampling, seeds=seeds, progress=progress)
+    with meter.showing(label, len(asked)) as show:
+        answers = generate(engine, trainer.processing_class, asked, limit, sampling, seeds=seeds, progress=progress)
     return [answers[at] for at in own] if sharded else answers

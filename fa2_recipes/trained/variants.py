@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from fa2_recipes import data, precision
+from fa2_recipes.batching.sequences import TokenSequence
 from fa2_recipes.config.model import ModelConfig
 from fa2_recipes.data.tokens import special
 from fa2_recipes.errors import InputError
@@ -106,7 +107,7 @@ class Variants:
             yield engine.forward
 
     def generate(
-        self, names: Sequence[str], prompts: Sequence[list[int]], limit: int, *args: Any, **options: Any
+        self, names: Sequence[str], prompts: Sequence[TokenSequence], limit: int, *args: Any, **options: Any
     ) -> dict[str, list[answering.Answer]]:
         """The answers of each of the models that `names` has. The other arguments are those of `text.generate`.
 

@@ -6,9 +6,14 @@ import tiny
 import torch
 from generating import engine_of, prompts, stock_answer
 
-from fa2_recipes.generation.answering import generate
+from fa2_recipes.batching.sequences import TokenSequence
+from fa2_recipes.generation import answering
 from fa2_recipes.generation.requests import Sampling
 from fa2_recipes.system import hardware
+
+
+def generate(engine, tokenizer, asked, *args, **options):
+    return answering.generate(engine, tokenizer, [TokenSequence.of(ids) for ids in asked], *args, **options)
 
 
 def test_a_prompt_near_the_last_position_does_not_cut_the_other_answers(model_of):

@@ -104,7 +104,7 @@ def test_chat_and_eval_use_the_runs_template_variables(
     run, asked = train(sft, method=method, **flags).folder, []
 
     def noting(variants, names, prompts, *args, generate=Variants.generate, **options):
-        asked.extend([variants.tokenizer.decode(prompts[0])] * ("stream" in options))
+        asked.extend([variants.tokenizer.decode(prompts[0].ids)] * ("stream" in options))
         return generate(variants, names, prompts, *args, **options)
 
     monkeypatch.setattr(Variants, "generate", noting)
