@@ -110,7 +110,7 @@ class Family:
     """Each function takes the text model's config."""
 
     model_types: tuple[str, ...]
-    """Those of the text model. A multimodal wrapper needs no description of its own."""
+    """Those of the text model. A multimodal wrapper needs a `Vision` only for its images."""
     attention: Attention = Attention()
     delta_net: DeltaNet | None = None
     """What some layers have in place of attention."""
@@ -126,6 +126,26 @@ class Family:
     def mixer(self, layer: Any) -> Part:
         """The part of a decoder layer that mixes its tokens."""
         return self.delta_net if self.delta_net and hasattr(layer, self.delta_net.module) else self.attention
+
+
+@dataclass(frozen=True, kw_only=True)
+class Vision:
+    """How a multimodal model reads images. Each function takes the whole model's config."""
+
+    model_types: tuple[str, ...]
+    """Those of the wrapper."""
+    modules: tuple[str, ...] = ("vision_tower", "multi_modal_projector")
+    """The attributes of the base model that turn pixels into features: the tower, then its projector."""
+    merge_size: Callable[[Any], int] | None = None
+    """For a model whose positions have three axes: how many patches along each side of `grid` make one token."""
+    both_ways: Callable[[Any], tuple[str, ...]] = lambda _: ()
+    """The types of the text layers in which a run of image tokens attends to itself in both directions."""
+    deep_layers: Callable[[Any], int] = lambda _: 0
+    """After each of the first so many text layers, further features of the tower are added to the image's tokens."""
+    joins_features: bool = False
+    """Whether the wrapper takes the features of all images as one tensor, and not as one tensor for each."""
+    batches: Literal["any sizes", "equal sizes", "never"] = "equal sizes"
+    """Which images share one call of the tower, with the processor's tensors joined along their first dimension."""
 
 
 def config_of(layer: Any) -> Any:

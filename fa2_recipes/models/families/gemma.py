@@ -1,8 +1,9 @@
 """Gemma 2, 3 and 4, which have a norm on both sides of each part."""
 
 from dataclasses import replace
+from typing import Any
 
-from fa2_recipes.models.families.description import Attention, Experts, Family, LayerInput, Mlp, layer_window
+from fa2_recipes.models.families.description import Attention, Experts, Family, LayerInput, Mlp, Vision, layer_window
 
 _ATTENTION = Attention(norm_after="post_attention_layernorm", window=layer_window)
 
@@ -44,3 +45,15 @@ _GEMMA_4 = replace(
 )
 
 FAMILIES = [_GEMMA_2, _GEMMA_3, _GEMMA_4]
+
+
+def _sliding_layers(config: Any) -> tuple[str, ...]:
+    """The small sizes of Gemma 4 read an image causally."""
+    return ("sliding_attention",) if config.text_config.use_bidirectional_attention == "vision" else ()
+
+
+VISION = [
+    Vision(model_types=("gemma3",), both_ways=lambda _: ("full_attention", "sliding_attention"), joins_features=True),
+    Vision(model_types=("gemma4",), modules=("vision_tower", "embed_vision"), both_ways=_sliding_layers),
+    Vision(model_types=("gemma4_unified",), modules=("embed_vision",), both_ways=_sliding_layers),
+]

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fa2_recipes.models.families.description import Attention, Experts, Family, layer_window, model_window
+from fa2_recipes.models.families.description import Attention, Experts, Family, Vision, layer_window, model_window
 
 
 def _long_context_scale(module: Any, positions: Tensor) -> Tensor:
@@ -18,3 +18,6 @@ FAMILIES = [
     Family(model_types=("ministral",), attention=Attention(window=layer_window)),
     Family(model_types=("ministral3",), attention=Attention(window=model_window, query_scale=_long_context_scale)),
 ]
+
+# Its tower lays the images of a call end to end, under a mask that grows with the square of their patches.
+VISION = [Vision(model_types=("mistral3",), batches="never")]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fa2_recipes.models.families.description import Attention, DeltaNet, Experts, Family
+from fa2_recipes.models.families.qwen import QWEN_VISION
 
 
 def _regrouped(module: Any, qkvz: Tensor, ba: Tensor) -> tuple[Tensor, ...]:
@@ -29,3 +30,5 @@ _QWEN_3_NEXT = replace(
 )
 
 FAMILIES = [_QWEN_3_5, _QWEN_3_5_MOE, _QWEN_3_NEXT]
+
+VISION = [replace(QWEN_VISION, model_types=("qwen3_5", "qwen3_5_moe"))]
