@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
-COMMANDS := sft dpo kto grpo reward new preview plan doctor eval chat merge export report
+COMMANDS := sft dpo kto grpo reward sweep new preview plan doctor eval chat merge export report
 
 .PHONY: help install demo test test-slow test-gpu lint $(COMMANDS)
 
@@ -20,7 +20,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 $(COMMANDS): $(INSTALLED)
-	$(BIN)/python -m fa2_recipes.$@ $(if $(MODEL),--model "$(MODEL)") $(if $(DATA),--data "$(DATA)") $(ARGS)
+	$(BIN)/python -m fa2_recipes.$@ $(if $(filter sweep,$@),$(or $(RECIPE),sft)) $(if $(MODEL),--model "$(MODEL)") $(if $(DATA),--data "$(DATA)") $(ARGS)
 
 demo: $(INSTALLED)
 	$(BIN)/python -m fa2_recipes.sft --config recipes/demo-sft.yaml --overwrite

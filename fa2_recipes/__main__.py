@@ -12,6 +12,7 @@ COMMANDS = {
     "kto": "teach a model from answers labelled good or bad",
     "grpo": "teach a model from rewards for its own answers",
     "reward": "train a reward model on pairs",
+    "sweep": "train a recipe with several settings, and rank them",
     "new": "copy a recipe out, to edit",
     "preview": "show the rows as the model will see them",
     "plan": "show the memory needed and the settings that would be chosen",

@@ -32,6 +32,10 @@ class GuardError(RecipeError):
     exit_code = 3
 
 
+class DivergedError(GuardError):
+    """The loss, a gradient or the model's scores are not finite."""
+
+
 class Stopped(RecipeError):
     """The command ends early without a fault: a signal asked it to, or its work was done already."""
 

@@ -13,10 +13,11 @@ import pytest
 
 from fa2_recipes import cli
 from fa2_recipes.__main__ import COMMANDS
+from fa2_recipes.sweeping import trials
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-WITH_FLAGS = sorted(COMMANDS.keys() - {"new"})
+WITH_FLAGS = sorted(COMMANDS.keys() - {"new", "sweep"})
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -44,7 +45,7 @@ def test_every_command_parses(monkeypatch):
         # Another project's config is not in this repository, so only the flags beside it are read.
         if words[:1] == ["--config"] and words[1].startswith("alignment-handbook/"):
             words = words[2:]
-        cli.parse(module_of(name).Config, words)
+        trials.parse(words) if name == "sweep" else cli.parse(module_of(name).Config, words)
 
 
 def anchors_of(page):

@@ -107,8 +107,8 @@ MORE_FLAGS = {
 }
 # A module imports from its own line and from the lines below it.
 LAYERS = [
-    "__main__ sft dpo kto grpo reward new preview plan doctor eval chat merge report",
-    "fast",
+    "__main__ sft dpo kto grpo reward sweep new preview plan doctor eval chat merge report",
+    "fast sweeping",
     "runs evaluation export reporting diagnosis",
     "objectives",
     "rollouts",

@@ -61,6 +61,8 @@ class Objective:
     """The metrics that are means over tokens, and which of a row's sequences they count. The others are over rows."""
     best_metric: str = "loss"
     """What ranks its evaluations if no flag says so."""
+    rescaled_by: frozenset[str] = frozenset()
+    """The flags that change what its held-out figure measures, so that `sweep` cannot rank their values by it."""
     scorer: str = ""
     """The class in `evaluation/figures/` that gives its figures in `eval`."""
     figures: tuple[str, ...] = ()

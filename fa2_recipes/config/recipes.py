@@ -140,6 +140,7 @@ GRPO = Objective(
     check=_check_grpo,
     vary=_with_sampling,
     best_metric="reward",
+    rescaled_by=frozenset({"reward", "reward_weights", "temperature", "environment"}),
     figures=("kl", "reward", "reward_std", "frac_reward_zero_std"),
     answers=8,
     answer_tokens=256,

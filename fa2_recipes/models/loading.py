@@ -165,6 +165,7 @@ def _base(config: TrainConfig, dtype: torch.dtype, attention: str | None, head: 
         attention=attention,
         old_experts=hub.has_old_experts(config),
         sharded=parallel.named(config.strategy).shards_weights,
+        trains=not config.chosen_method.has_adapter,
     )
     if in_8_bits:
         eight_bit.move(model, device)

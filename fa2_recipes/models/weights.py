@@ -14,7 +14,16 @@ from fa2_recipes.attention.interface import without_misleading_warnings
 from fa2_recipes.config.objective import Head
 from fa2_recipes.errors import InputError, first_line
 from fa2_recipes.lookup import hub
-from fa2_recipes.models import classes, expert_products, experts, four_bit, four_bit_experts, stored_forms, towers
+from fa2_recipes.models import (
+    classes,
+    expert_products,
+    experts,
+    four_bit,
+    four_bit_experts,
+    shelf,
+    stored_forms,
+    towers,
+)
 from fa2_recipes.models.checkpoint import Checkpoint, one_at_a_time, require_readable
 from fa2_recipes.terminal import console
 
@@ -24,6 +33,7 @@ def usual_attention(architecture: Any) -> str | None:
     return "eager" if getattr(architecture.get_text_config(), "attn_logit_softcapping", None) else None
 
 
+@shelf.shared
 def read(
     name: str,
     *,
@@ -36,11 +46,13 @@ def read(
     attention: str | None = None,
     old_experts: bool = False,
     sharded: bool = False,
+    trains: bool = False,
 ) -> tuple[PreTrainedModel, bool]:
     """The model, and whether its reward head is new.
 
     `quantize` is NF4 with double quantization. It takes the experts and no router, or with `old_experts` what format 1
     took: the routers that are linear layers, and no experts. `sharded` says that each weight is cut down as it arrives.
+    `trains` says that the weights will change, so that a `Shelf` must not share them.
     """
     source = {"revision": revision, "trust_remote_code": trust_remote_code}
     # An adapter records this name, and must find its base from any working directory.

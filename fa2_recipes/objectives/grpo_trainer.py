@@ -58,7 +58,7 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         self.held_out_rewards: list[float] = []
-        """The mean reward of each prompt in this evaluation, the same on every process."""
+        """The mean reward of each prompt in this evaluation, the same on every process. NaN if it has none."""
         output = super().evaluation_loop(*args, **kwargs)
         # If no answer was scored, whatever ranks the evaluations must still find the name.
         output.metrics.setdefault(f"{kwargs.get('metric_key_prefix', 'eval')}_reward", torch.nan)
@@ -87,7 +87,7 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
         ]
         rollouts = [one for group in groups for one in group]
         if not self.model.training:
-            self.held_out_rewards += [mean for mean in totals.nanmean(1).tolist() if mean == mean]
+            self.held_out_rewards += totals.nanmean(1).tolist()
         metrics = advantages.metrics(scores, totals, self.rewards.names)
         return answered, metrics | _lengths(rollouts) | _logged(rollouts)
 

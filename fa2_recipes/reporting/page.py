@@ -15,8 +15,13 @@ NAME = "report.html"
 _SIGNATURE = b'<meta name="generator" content="fa2_recipes">'
 
 
-def render(runs: Sequence[History], new_scores: scores.Comparison | None = None) -> str:
-    """`new_scores` take the place of those in the folder of a single run."""
+def render(
+    runs: Sequence[History],
+    new_scores: scores.Comparison | None = None,
+    ranking: scores.Table | None = None,
+    remarks: Sequence[str] = (),
+) -> str:
+    """`new_scores` take the place of those in the folder of a single run. A sweep gives a `ranking` and `remarks`."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("fa2_recipes.reporting", "."),
         autoescape=True,
@@ -27,6 +32,8 @@ def render(runs: Sequence[History], new_scores: scores.Comparison | None = None)
     compared = [(run, found) for run in runs if (found := new_scores or scores.comparison(run))]
     return environment.get_template("report.html.jinja").render(
         runs=runs,
+        ranking=ranking,
+        remarks=remarks,
         describe=facts.description,
         findings=[(run, finding) for run in runs for finding in findings.of(run)],
         headline=_side_by_side(runs, lambda run: _headline(run, compared)),

@@ -15,6 +15,8 @@ SCORES = "held_out_scores.json"
 """The last comparison of the tuned model with its base: the object of `eval --json`, with the tuned `step`."""
 ANSWERS = "held_out_answers.jsonl"
 """A line for each evaluation in training, with its `step`, all `answers` and a few `samples`."""
+REWARDS = "held_out_rewards.jsonl"
+"""A line for each evaluation of sampled answers, with its `step` and the mean `rewards` of each held-out prompt."""
 
 M = TypeVar("M", bound=BaseModel)
 _CHARACTERS, _ROWS, _STEPS = 300, 20, 8

@@ -1,5 +1,6 @@
 """What a run does with its held-out rows besides their loss: keeps them, scores answers, and picks the best step."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from fa2_recipes.evaluation import held_out, intervals, kept, limits, metrics, t
 from fa2_recipes.evaluation.grading import Grader
 from fa2_recipes.lookup import hub
 from fa2_recipes.reporting import groups, scores
+from fa2_recipes.runs import storage
 from fa2_recipes.runs.best import BestStep
 from fa2_recipes.runs.held_out_answers import Scoring
 from fa2_recipes.stored import records
@@ -50,7 +52,7 @@ class Evaluations:
         self._scoring: Scoring | None = None
         self.files = [*kept.FILES * (rows.eval is not None), *[scores.ANSWERS] * bool(chosen)]
         """The names of the files with the rows and with the answers to them."""
-        self.files += [training_rows.FILE, *[groups.FILE] * bool(config.recipe_objective.answers)]
+        self.files += [training_rows.FILE, *[groups.FILE, scores.REWARDS] * bool(config.recipe_objective.answers)]
 
     def check(self, trainer: Any, is_new: bool) -> None:
         if self._grader:
@@ -73,8 +75,8 @@ class Evaluations:
             if "record" in rows.column_names:
                 rows = rows.add_column(held_out.KEY, self._rows.keys(rows), new_fingerprint=held_out.KEY)
             kept.write(self._folder, rows, [kept.trimmed(one, self._is_read) for one in self._questions])
-        if self._scoring:
-            records.rewind(self._folder / scores.ANSWERS, step)
+        for name in {scores.ANSWERS, scores.REWARDS} & {*self.files}:
+            records.rewind(self._folder / name, step)
 
     def _is_read(self, column: str) -> bool:
         return any(reads(column) for reads in self.readers)
@@ -86,7 +88,7 @@ class Evaluations:
         results.pop("best", None)
         results |= {"metrics": self.names, "stopped_early": False}
         trainer.add_callback(best)
-        trainer.more_metrics = lambda: _reward_interval(trainer) | (scoring.measure(trainer) if scoring else {})
+        trainer.more_metrics = lambda: self._rewards(trainer) | (scoring.measure(trainer) if scoring else {})
         try:
             yield
         finally:
@@ -97,9 +99,15 @@ class Evaluations:
             step = results["best"]["step"] if "best" in results else trainer.state.global_step
             processes.on_first(lambda: scoring.compare(step))
 
+    def _rewards(self, trainer: Any) -> dict[str, float]:
+        """Stores each held-out prompt's mean reward, and returns their 95% interval.
 
-def _reward_interval(trainer: Any) -> dict[str, float]:
-    """The 95% interval of the held-out reward. A prompt counts once, since its answers are not independent."""
-    rewards = trainer.held_out_rewards if trainer.objective.answers else []
-    figure = intervals.score(rewards) if rewards else {}
-    return {f"reward_{end}": figure[end] for end in ("low", "high") if end in figure}
+        A prompt counts once, since its answers are not independent.
+        """
+        if not (rewards := getattr(trainer, "held_out_rewards", [])):
+            return {}
+        line, path = {"step": trainer.state.global_step, "rewards": rewards}, self._folder / scores.REWARDS
+        processes.on_first(storage.writing(self._folder)(lambda: records.append_step(path, line)))
+        scored = [reward for reward in rewards if not math.isnan(reward)]
+        figure = intervals.score(scored) if scored else {}
+        return {f"reward_{end}": figure[end] for end in ("low", "high") if end in figure}

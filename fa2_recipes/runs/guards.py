@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import DefaultFlowCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from fa2_recipes.errors import GuardError, Stopped
+from fa2_recipes.errors import DivergedError, Stopped
 from fa2_recipes.rollouts import watch
 from fa2_recipes.runs.signals import Signals
 from fa2_recipes.system import processes
@@ -64,7 +64,7 @@ class FiniteGuard(TrainerCallback):
             return
         rows = [origin._asdict() for origin in sorted(row.origin for row in outcome.rows)]
         other = "--precision bf16 or fp32" if args.fp16 else "a lower --learning_rate"
-        raise GuardError(
+        raise DivergedError(
             f"At step {state.global_step + 1} {fault}. The weights were not touched, and the checkpoints are kept. "
             f"The step's rows: {', '.join(dict.fromkeys(map(self._where, rows)))}.",
             f"Look at those rows with `fa2-recipes preview`. If they are sound, start again with {other}.",

@@ -192,6 +192,7 @@ class Variants:
             device=hardware.device() if self._dtype or run.method.quantizes_base else "cpu",
             head=run.objective.head,
             quantize=run.method.quantizes_base,
+            trains=run.step is not None and not run.method.has_adapter,
             old_experts=run.flags.get("method") == "qlora" and bool(run.record.get("old_experts")),
         )
         if new_head and name != run.base:

@@ -8,7 +8,7 @@ import torch
 
 from fa2_recipes.batching.sequences import Row
 from fa2_recipes.batching.steps import row_of
-from fa2_recipes.errors import GuardError
+from fa2_recipes.errors import DivergedError
 from fa2_recipes.evaluation import intervals
 from fa2_recipes.execution.forward import Forward
 from fa2_recipes.terminal import meter
@@ -49,5 +49,7 @@ def totals(forward: Forward, rows: Sequence[Row]) -> list[float]:
         found = [values for some in forward.log_probs(rows, show) for values in some]
     scores = torch.stack([values.double().sum() for values in found]).tolist() if found else []
     if not all(map(math.isfinite, scores)):
-        raise GuardError("The model's scores are not finite.", "Take --precision fp32. If they stay so, it is damaged.")
+        raise DivergedError(
+            "The model's scores are not finite.", "Take --precision fp32. If they stay so, it is damaged."
+        )
     return scores

@@ -1,0 +1,1 @@
+"""The parts of `sweep`: its trials, how they are run, and how they are ranked."""

@@ -1,0 +1,154 @@
+"""Runs the trials of a sweep one after another, and keeps what is known of them in the sweep's folder."""
+
+import dataclasses
+import gc
+import json
+import shlex
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from fa2_recipes.config.model import require
+from fa2_recipes.errors import DivergedError, GuardError, InputError, Stopped
+from fa2_recipes.lookup import hub
+from fa2_recipes.models.shelf import Shelf
+from fa2_recipes.reporting import history, page
+from fa2_recipes.stored import records
+from fa2_recipes.sweeping import comparing
+from fa2_recipes.sweeping.ranking import Criterion, Ranking
+from fa2_recipes.sweeping.trials import Grid, Trial
+from fa2_recipes.terminal import console
+
+RECORD = "sweep.json"
+Outcome = dict[str, Any]
+"""A trial's `status` (finished, untrained, diverged or failed), and its `scores` or its `error`."""
+
+
+def run(grid: Grid) -> None:
+    """Trains the trials that are not done, ranks them all, and writes the page."""
+    first = grid.trials[0].config
+    base = "models" if {"model", "adapter"} & grid.tried.keys() else Path(hub.base_name(first)).resolve().name
+    folder = Path(first.output_dir or f"runs/sweep-{grid.recipe}-{base}").expanduser()
+    for trial in grid.trials:
+        trial.config.output_dir = str(folder / trial.folder_name)
+    criterion = comparing.criterion(grid)
+    fingerprints = comparing.prepare(grid, criterion)
+    lock = _claim(folder)
+    try:
+        _Series(grid, criterion, folder, fingerprints).run()
+    finally:
+        lock.release()
+
+
+def _claim(folder: Path) -> FileLock:
+    elsewhere, lock = "Give another --output_dir.", FileLock(folder / ".lock", timeout=0)
+    for name in (records.RUN, *([] if (folder / RECORD).exists() else [page.NAME])):
+        require(not (folder / name).exists(), f"{folder} holds a {name} that no sweep wrote.", elsewhere)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout as error:
+        raise InputError(f"Another command is using {folder}.", elsewhere) from error
+    except OSError as error:
+        raise InputError(f"Cannot write in {folder}: {error.strerror}.", elsewhere) from error
+    return lock
+
+
+class _Series:
+    def __init__(self, grid: Grid, criterion: Criterion, folder: Path, fingerprints: dict[Trial, str]) -> None:
+        self._grid, self._criterion, self._folder, self._shelf = grid, criterion, folder, Shelf()
+        self._commands = {
+            trial: json.dumps([dataclasses.asdict(trial.config), fingerprints[trial]], default=str)
+            for trial in grid.trials
+        }
+        earlier = records.read_optional(folder / RECORD)
+        # As in a single run, --overwrite starts anew unless it began the sweep that was stopped.
+        starts_anew = grid.trials[0].config.overwrite and earlier.get("status") == "finished"
+        self._outcomes: dict[str, Outcome] = {} if starts_anew else earlier.get("trials", {})
+
+    def run(self) -> None:
+        trials = self._grid.trials
+        for number, trial in enumerate(trials, start=1):
+            console.say("trial", f"{number} of {len(trials)}: {trial.name}", "bold magenta")
+            self._outcomes[trial.folder_name] = self._outcome(trial) | {
+                "values": trial.values,
+                "command": self._commands[trial],
+                "run": self._checksum(trial),
+            }
+            self._write({"status": "running"})
+        self._conclude({trial: self._outcomes[trial.folder_name] for trial in trials})
+
+    def _outcome(self, trial: Trial) -> Outcome:
+        known, folder = self._outcomes.get(trial.folder_name, {}), self._folder / trial.folder_name
+        is_same = (known.get("command"), known.get("run")) == (self._commands[trial], self._checksum(trial))
+        # A finished trial goes through its recipe again, which notices a changed base or a changed file of rewards.
+        if is_same and (known["status"] == "diverged" or (trial.config.overwrite and known["status"] != "failed")):
+            console.say("run", f"{folder} has {known['status']} already")
+            return known
+        try:
+            self._train(trial)
+            if records.read_run(folder)["status"] == "untrained":
+                return {"status": "untrained"}
+            if "scores" in known and known["run"] == self._checksum(trial) and is_same:
+                return known
+            with self._shelf.in_use(keeps=False):
+                return {"status": "finished", "scores": comparing.scores(folder, trial, self._criterion)}
+        except GuardError as error:
+            status = "diverged" if isinstance(error, DivergedError) else "failed"
+            console.warn(f"{trial.name} {status}, and the other trials go on. {error}")
+            return {"status": status, "error": error.cause}
+
+    def _train(self, trial: Trial) -> None:
+        # The last trial's trainer is held by reference cycles, and its memory must not count as this one's.
+        gc.collect()
+        if torch.cuda.is_available():
+            torch.cuda.reset_peak_memory_stats()
+        try:
+            with self._shelf.in_use():
+                self._grid.main(trial.config)
+        except Stopped as stop:
+            if stop.exit_code:
+                raise
+            console.say("run", stop.cause)
+        gc.collect()
+
+    def _conclude(self, outcomes: dict[Trial, Outcome]) -> None:
+        scores = {trial: one["scores"] for trial, one in outcomes.items() if "scores" in one}
+        fates = {trial: one["status"] for trial, one in outcomes.items() if trial not in scores}
+        ranking = Ranking(self._grid, self._criterion, scores, fates)
+        table, remarks = ranking.table(), ranking.remarks()
+        failed = [trial.name for trial, fate in fates.items() if fate == "failed"]
+        ranked = [
+            {"trial": one.folder_name, **ranking.figures[one], "difference": ranking.differences.get(one)}
+            for one in ranking.order
+        ]
+        about = {"ranked_by": self._criterion.name, "ranking": ranked, "remarks": remarks}
+        self._write({"status": "failed" if failed else "finished"} | about)
+        console.table(table.title, table.header, table.rows, stderr=False)
+        for remark in remarks:
+            console.terminal(stderr=False).print(console.plain(remark), soft_wrap=True)
+        folders = [self._folder / trial.folder_name for trial in (*ranking.order, *fates) if self._checksum(trial)]
+        if folders:
+            html = page.render(history.read_all(folders), ranking=table, remarks=remarks)
+            records.write_whole(self._folder / page.NAME, html, self._mode())
+            console.say("report", str(self._folder / page.NAME))
+        if failed or not scores:
+            cause = f"These trials failed: {'; '.join(failed)}." if failed else "No trial gave a trained model."
+            raise GuardError(cause, "The warnings above say why. Trials that are done are not trained again.")
+        best = shlex.quote(str(self._folder / ranking.order[0].folder_name))
+        console.say("next", f"python -m fa2_recipes.eval --run {best}")
+
+    def _checksum(self, trial: Trial) -> str | None:
+        """Changes whenever the trial's run does. None before it has begun."""
+        path = self._folder / trial.folder_name / records.RUN
+        return records.checksum(path) if path.is_file() else None
+
+    def _mode(self) -> int:
+        """What the sweep writes is as private as its runs are."""
+        return records.shared_mode(*self._folder.glob(f"*/{records.RUN}"))
+
+    def _write(self, about: dict[str, Any]) -> None:
+        record = {"recipe": self._grid.recipe, "tried": self._grid.tried} | about | {"trials": self._outcomes}
+        records.write_whole(self._folder / RECORD, json.dumps(record, indent=1), self._mode())
