@@ -1,7 +1,7 @@
 """Means and shares with their 95% intervals."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
 
 Figure = dict[str, float]
@@ -55,6 +55,42 @@ def difference(before: Sequence[float], after: Sequence[float]) -> Figure:
         half = _Z * math.sqrt((up + down - (up - down) ** 2) / count)
         figure |= {"low": max(up - down - half, -1.0), "high": min(up - down + half, 1.0)}
     return figure | {"better": better, "worse": worse}
+
+
+def paired(
+    scores: Mapping[str, Sequence[float | None]], weights: Sequence[float] = ()
+) -> tuple[dict[str, Figure], dict[str, dict[str, Figure]]]:
+    """Compares several models by their scores of the same rows. A row that any of them has no score for is left out.
+
+    Args:
+        scores: For each model, one score for each row.
+        weights: What each row counts in the mean, such as its tokens for a loss. Default: all count alike.
+
+    Returns:
+        Each model's score with the number of its `rows`, and for each model its `difference` from each other one.
+        Both are empty if no row is left.
+
+    Example:
+        figures, differences = paired({"a": [1, 0, 1], "b": [0, 0, 1]})
+        is_clearly_higher = differences["a"]["b"]["low"] > 0
+    """
+    rows = [at for at, row in enumerate(zip(*scores.values(), strict=True)) if None not in row]
+    kept = {name: [values[at] or 0.0 for at in rows] for name, values in scores.items() if rows}
+    counted = [weights[at] for at in rows] if weights else []
+
+    def change(before: list[float], after: list[float]) -> Figure:
+        changes = [new - old for old, new in zip(before, after, strict=True)]
+        return difference(before, after) | (_weighted(changes, counted) if counted else {})
+
+    figures = {name: _weighted(values, counted) if counted else score(values) for name, values in kept.items()}
+    differences = {name: {other: change(kept[other], kept[name]) for other in kept if other != name} for name in kept}
+    return {name: figure | {"rows": len(rows)} for name, figure in figures.items()}, differences
+
+
+def _weighted(values: Sequence[float], weights: Sequence[float]) -> Figure:
+    """The weighted mean. It is a ratio of two sums over the rows, and has the interval of the delta method."""
+    value, usual = fmean(values, weights), fmean(weights)
+    return mean([value + (one - value) * weight / usual for one, weight in zip(values, weights, strict=True)])
 
 
 def _student(freedom: int) -> float:
