@@ -62,6 +62,7 @@ def generate(
     adapted: Sequence[bool] = (),
     progress: Callable[[float], None] = lambda _: None,
     stream: Callable[[str], None] | None = None,
+    finished: Callable[[int, Answer], None] | None = None,
 ) -> list[Answer]:
     """One answer to each of any number of prompts.
 
@@ -75,6 +76,7 @@ def generate(
         adapted: For each prompt, whether the adapter counts. Default: it does for all.
         progress: Is called after every few tokens with the number of answers that are left. It may raise.
         stream: Gets the text of a single answer as it grows.
+        finished: Gets the place of a prompt and its answer as soon as that has ended, before `progress` is called.
     """
     model = engine.forward.base
     sampling = replace(sampling or Sampling(), stops=tuple(stop_ids(model, tokenizer)))
@@ -88,11 +90,23 @@ def generate(
     shares = {one: float(not one.has_ended) for one in requests}
     streamer, left, shown = stream and _Streamer(tokenizer, stream), sum(shares.values()), 0
 
+    places = {one: (at, one.left) for at, one in enumerate(requests)}
+    answers: dict[Request, Answer] = {}
+
+    def answer_of(one: Request) -> Answer:
+        if one not in answers:
+            answers[one] = Answer.of(tokenizer, one.drawn, sampling.stops, one.log_probs)
+        return answers[one]
+
     def follow(advanced: list[Request]) -> None:
         nonlocal left, shown
         for one in advanced:
             share = 0.0 if one.has_ended else one.left / max_new_tokens
             left, shares[one] = left + share - shares[one], share
+            at, limit = places[one]
+            # Not `has_ended`: the engine may write a long answer in two parts.
+            if finished and (one.stopped or len(one.drawn) == limit):
+                finished(at, answer_of(one))
             if streamer:
                 streamer.put(torch.tensor(one.drawn[shown : len(one.drawn) - one.stopped], dtype=torch.long))
                 shown = len(one.drawn)
@@ -101,7 +115,7 @@ def generate(
     engine.generate(requests, sampling, follow)
     if streamer:
         streamer.end()
-    return [Answer.of(tokenizer, one.drawn, sampling.stops, one.log_probs) for one in requests]
+    return [answer_of(one) for one in requests]
 
 
 class _Streamer(TextStreamer):

@@ -82,6 +82,15 @@ class SavedModel:
         return self.method.has_adapter or self.step is not None
 
     @property
+    def weights(self) -> tuple[str, str | None]:
+        """The name and the revision of the whole model, where that needs no base."""
+        return str(self.folder), None
+
+    @property
+    def description(self) -> str:
+        return f"{self.name}: {self.task}, {self.method.name} on {self.base}"
+
+    @property
     def is_as_finished(self) -> bool:
         """Whether this is the model that the run's report describes."""
         is_changed = self._given.allow_changed_base or self.method.name != self.flags.get("method")
@@ -128,6 +137,13 @@ class SavedModel:
             usual = self.record["data"].get("template_defaults", ())
             config.chat_template_kwargs = (*usual, *config.chat_template_kwargs)
         return config
+
+    def checksum(self) -> str:
+        """Changes when the weights do: the run's own, or those of the base that it needs."""
+        if not self.needs_base:
+            return _checksum(*self.weights)
+        own = sorted(self.folder.glob("adapter_*")) if self.method.has_adapter else [self.folder / records.MANIFEST]
+        return " ".join([*map(records.checksum, own), _checksum(self.base, self.revision)])
 
     def locate(self, name: str) -> str:
         """A path among the run's flags. It was relative to where the run was started, which may not be here."""
@@ -206,8 +222,12 @@ class SavedModel:
         # An adapter that names no task may also sit on a classifier, whose own head it left as it was.
         on_classifier = not settings.get("task_type") and "SequenceClassification" in str(config.get("architectures"))
         self.objective = REWARD if on_classifier or adapter_files.is_reward_model(str(self.folder)) else SFT
-        self.method = QLORA if _is_4_bit(config) else LORA
+        self.method = QLORA if self._describe_base(config) else LORA
+
+    def _describe_base(self, config: dict[str, Any]) -> bool:
+        """Takes the precision in which the base is stored. Returns whether it is stored in 4 bits."""
         self.precision = _PRECISIONS.get(config.get("dtype") or config.get("torch_dtype", ""), "bf16")
+        return _is_4_bit(config)
 
     def _find_adapters_base(self, named: str, revision: str | None) -> None:
         """Sets `base` and `revision`. An adapter records only a name, so another --model needs the same files."""
@@ -252,6 +272,13 @@ class SavedModel:
                     json.loads(path.read_bytes())
             except (OSError, ValueError, SafetensorError) as error:
                 raise InputError(f"{Path(self.name, name)} is damaged: {first_line(error)}.", fix) from error
+
+
+def _checksum(name: str, revision: str | None) -> str:
+    """A hash of a model's folder, or its commit on the Hub."""
+    if Path(name).is_dir():
+        return identity.checksum(Path(name))
+    return path.parent.name if (path := hub.find_file(name, "config.json", revision)) else ""
 
 
 def _is_4_bit(config: dict[str, Any]) -> bool:

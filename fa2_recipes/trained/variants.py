@@ -69,14 +69,14 @@ class Variants:
         # Loading sets the seed and draws from it, which a run that is training must not notice.
         with hardware.same_random_state():
             if not run.needs_base:
-                self.model = self._cast(self._load(str(run.folder), None))
+                self.model = self._cast(self._load(*run.weights))
             elif not run.method.has_adapter:
                 self.model = self._cast(self._from_checkpoint())
             else:
                 self.model = self._cast(self._with_adapter())
         arithmetic = f" in {dtype_name(dtype)}" if dtype else ""
-        console.say("model", f"{run.name}: {run.task}, {run.method.name} on {run.base}{arithmetic}")
-        if not run.record and not run.method.quantizes_base:
+        console.say("model", run.description + arithmetic)
+        if not run.record and run.method.has_adapter and not run.method.quantizes_base:
             console.say("base", "not quantized. If the adapter was trained with QLoRA, add --load_in_4bit")
 
     def find_start(self) -> bool:

@@ -26,9 +26,12 @@ class Reader:
         self.format = "data set"
         """How it was read, once reading has begun."""
         self.text: TextFile | None = None
+        self.schema: pa.Schema | None = None
+        """The types of the columns, where the source has such."""
         self._classes: dict[str, list[str]] = {}
         if isinstance(source.content, datasets.Dataset):
-            self._classes = class_labels.names_in(source.content.features.arrow_schema)
+            self.schema = source.content.features.arrow_schema
+            self._classes = class_labels.names_in(self.schema)
 
     def __iter__(self) -> Iterator[Record]:
         name, content = self.source.name, self.source.content
@@ -50,8 +53,8 @@ class Reader:
             if magic.startswith((b"PAR1\x15", b"ARROW1", b"\xff\xff\xff\xff")) or self.source.suffix == ".parquet":
                 self.source.split.refuse(self.source.name)
                 self.format = "Parquet" if magic.startswith(b"PAR1") else "Arrow"
-                rows, schema = tables.file_rows(binary, magic, self.used, self.every)
-                self._classes = class_labels.names_in(schema)
+                rows, self.schema = tables.file_rows(binary, magic, self.used, self.every)
+                self._classes = class_labels.names_in(self.schema)
                 yield from rows
                 return
         self.text = TextFile(path, self.source.encoding)

@@ -80,10 +80,16 @@ def _names_letter(reply: str, letter: str) -> bool:
     return picked(reply, _LETTERS) == letter
 
 
+def _agree(one: Attempt, other: Attempt) -> bool | None:
+    options = _options(one)
+    first, second = (picked(each.reply, options) or each.reply.strip() for each in (one, other))
+    return first == second if second in options or second.isdigit() else None
+
+
 def metric() -> Metric:
     key = _Key()
     needs = "the letter or the text of an option"
-    return Metric("choice", key.score, _names_letter, needs, fits=lambda one: bool(key.right(one)), check=key.check)
+    return Metric("choice", key.score, _names_letter, needs, lambda one: bool(key.right(one)), key.check, agree=_agree)
 
 
 class _Key:

@@ -46,6 +46,10 @@ class Metric:
     """Whether it can ask for the column of this name."""
     checksums: Callable[[], dict[str, str]] = dict
     """Of the files that decide its scores, by their names: a function's code, or a reward run's weights."""
+    has_zero: bool = True
+    """Whether a score of 0 or less marks a bad answer. A reward model's scores only rank answers."""
+    agree: Callable[[Attempt, Attempt], bool | None] | None = None
+    """Whether two answers to one row give the same result, for a vote. None if the second gives no result."""
 
 
 def of_texts(
@@ -66,4 +70,7 @@ def of_texts(
     def score(attempts: Sequence[Attempt]) -> Scores:
         return [outcome_of(one.reply, one) for one in attempts]
 
-    return Metric(name, score, compare, needs, lambda one: outcome_of("", one) is not None)
+    def agree(one: Attempt, other: Attempt) -> bool | None:
+        return compare(one.reply, other.reply)
+
+    return Metric(name, score, compare, needs, lambda one: outcome_of("", one) is not None, agree=agree)

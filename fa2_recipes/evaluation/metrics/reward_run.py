@@ -21,7 +21,7 @@ def of_folder(folder: str, flag: str, trust_remote_code: bool) -> Metric:
     cause = f"--{flag} {folder} was trained by {run.task}, so it gives no scores."
     require(not run.objective.head.writes_text, cause, "Name the --output_dir of a `reward` run.")
     judge = _Judge(run)
-    return Metric(score_name(folder), judge.score, check=judge.check, checksums=judge.checksums)
+    return Metric(score_name(folder), judge.score, check=judge.check, checksums=judge.checksums, has_zero=False)
 
 
 class _Judge:
