@@ -9,6 +9,7 @@ import accelerate.accelerator
 import pytest
 from transformers import configuration_utils, modeling_layers, modeling_utils, trainer
 from transformers.integrations import moe
+from transformers.models.qwen3_vl import modeling_qwen3_vl
 
 from fa2_recipes.inspection import internals
 
@@ -25,7 +26,15 @@ NAMES = private_names(internals.__file__)
 
 @pytest.mark.parametrize("name", sorted(NAMES))
 def test_each_name_exists(name):
-    modules = (configuration_utils, modeling_layers, modeling_utils, moe, trainer, accelerate.accelerator)
+    modules = (
+        configuration_utils,
+        modeling_layers,
+        modeling_qwen3_vl,
+        modeling_utils,
+        moe,
+        trainer,
+        accelerate.accelerator,
+    )
     assert any(re.search(rf"\b{name}\b", inspect.getsource(module)) for module in modules)
 
 

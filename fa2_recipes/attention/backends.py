@@ -1,9 +1,9 @@
-"""One causal attention over a `Layout`, from each kernel. The only module that imports flash-attn."""
+"""One attention over a `Layout`, from each kernel. The only module that imports flash-attn."""
 
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ class Options:
     dropout: float = 0.0
     sinks: Tensor | None = None
     """One more score for each head, which takes its share of the softmax and has no value."""
+    is_causal: bool = True
 
 
 def attend(backend: str, query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options) -> Tensor:
@@ -40,7 +41,13 @@ def attend_gathered(
     """For keys and values that are laid out by segment already."""
     if missing := unsupported(backend, options):
         raise NotImplementedError(f"{backend} has no {missing}")
-    return BACKENDS[backend](query, key, value, layout, options)
+    out = BACKENDS[backend](query, key, value, layout, options)
+    if (runs := layout.both_ways(options.window)) is None:
+        return out
+    # FlashAttention takes no mask, so the queries that also see ahead are computed again, by a call that is not causal.
+    places, apart = runs.apart
+    states = query.index_select(0, places), key.index_select(0, apart.index), value.index_select(0, apart.index)
+    return out.index_copy(0, places, BACKENDS[backend](*states, apart, replace(options, is_causal=False)))
 
 
 def attend_with_logsumexp(
@@ -69,7 +76,7 @@ def _flash_attn(query: Tensor, key: Tensor, value: Tensor, layout: Layout, optio
         *(query, key, value, layout.query_offsets, layout.key_offsets, layout.longest_query, layout.longest_key),
         dropout_p=options.dropout,
         softmax_scale=options.scale,
-        causal=True,
+        causal=options.is_causal,
         window_size=_window(layout, options),
         softcap=options.softcap or 0.0,
         **more,
@@ -96,7 +103,8 @@ def _varlen_attn() -> Callable[..., Any]:
 
 
 def _window(layout: Layout, options: Options) -> tuple[int, int]:
-    return (options.window - 1 if options.window and options.window < layout.longest_key else -1), 0
+    back = options.window - 1 if options.window and options.window < layout.longest_key else -1
+    return back, 0 if options.is_causal else -1
 
 
 def _by_segment(
@@ -117,15 +125,16 @@ def _by_segment(
     return torch.cat(outputs)
 
 
-def _visible(query: Tensor, key: Tensor, window: int | None) -> Tensor:
+def _visible(query: Tensor, key: Tensor, options: Options) -> Tensor:
     queries, keys = query.size(2), key.size(2)
-    mask = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries)
-    return mask.triu(keys - queries - window + 1) if window else mask
+    mask = torch.ones(queries, keys, dtype=torch.bool, device=query.device)
+    mask = mask.tril(keys - queries) if options.is_causal else mask
+    return mask.triu(keys - queries - options.window + 1) if options.window else mask
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-    square = query.size(2) == key.size(2) and (options.window or key.size(2)) >= key.size(2)
-    mask = None if square else _visible(query, key, options.window)
+    square = options.is_causal and query.size(2) == key.size(2) and (options.window or key.size(2)) >= key.size(2)
+    mask = None if square else _visible(query, key, options)
     return scaled_dot_product_attention(query, key, value, mask, options.dropout, square, scale=options.scale)
 
 
@@ -133,7 +142,7 @@ def _eager(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tenso
     scores = query @ key.mT * (options.scale or query.size(-1) ** -0.5)
     if options.softcap:
         scores = options.softcap * torch.tanh(scores / options.softcap)
-    scores = scores.masked_fill(~_visible(query, key, options.window), -torch.inf)
+    scores = scores.masked_fill(~_visible(query, key, options), -torch.inf)
     if options.sinks is not None:
         scores = torch.cat([scores, options.sinks[:, None, None].expand(*scores.shape[:3], 1)], dim=3)
     weights = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32))[..., : key.size(2)]

@@ -1,5 +1,7 @@
 """Which tokens of a packed micro-batch attend to which."""
 
+from collections.abc import Collection
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,7 @@ class Layout:
         self.key_offsets = upload(np.cumsum([0, *self.key_lengths], dtype=np.int32), device)
         self.longest_query, self.longest_key = max(self.query_lengths), max(self.key_lengths)
         self.shares_keys = in_cache or self.key_lengths != self.query_lengths
+        self._both_ways: dict[str, BothWays] = {}
         if self.shares_keys:
             index = np.concatenate(keys)
             self.index = upload(index, device)
@@ -33,12 +36,51 @@ class Layout:
             self.uses = upload(np.argsort(index, kind="stable"), device)
             self.use_offsets = upload(np.pad(np.bincount(index).cumsum(), (1, 0)), device)
 
+    def see_both_ways(self, places: np.ndarray, layer_types: Collection[str]) -> None:
+        """In layers of these types, each run of neighbours among the queries at `places` also sees its later tokens."""
+        self._both_ways = dict.fromkeys(layer_types, BothWays(self, places))
+
+    def both_ways(self, window: int | None) -> "BothWays | None":
+        """The runs that see both ways in a layer with this window, if there are any."""
+        return self._both_ways.get("sliding_attention" if window else "full_attention")
+
     def gather(self, states: torch.Tensor) -> torch.Tensor:
         """Keys or values by token, laid out by segment."""
         if not self.shares_keys:
             return states
         # An autograd function costs the host as much as a launch.
         return _Gather.apply(states, self) if states.requires_grad else states.index_select(0, self.index)
+
+
+class BothWays:
+    """Runs of queries, such as an image's tokens, that see each other in both directions.
+
+    A window still hides the keys that lie too far back, and none that lie ahead.
+    """
+
+    def __init__(self, layout: Layout, places: np.ndarray) -> None:
+        self._places, self._device = places, layout.device
+        self._query_offsets, self._key_offsets = (
+            np.cumsum([0, *one]) for one in (layout.query_lengths, layout.key_lengths)
+        )
+        begins = (np.diff(places, prepend=-2) > 1) | np.isin(places, self._query_offsets)
+        self._starts, self._lengths = places[begins], np.diff(np.flatnonzero(begins), append=len(places))
+
+    @cached_property
+    def reach(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """For each query: how many tokens of its run lie after it, and how many before. Our kernels read these."""
+        ahead, behind = np.zeros((2, self._query_offsets[-1]), np.int32)
+        behind[self._places] = self._places - np.repeat(self._starts, self._lengths)
+        ahead[self._places] = np.repeat(self._lengths - 1, self._lengths) - behind[self._places]
+        return upload(ahead, self._device), upload(behind, self._device)
+
+    @cached_property
+    def apart(self) -> tuple[torch.Tensor, Layout]:
+        """The runs' queries, and a segment for each run. Its `index` picks the gathered keys up to the run's end."""
+        segments = np.searchsorted(self._query_offsets, self._starts, side="right") - 1
+        ends = self._key_offsets[segments + 1] - self._query_offsets[segments + 1] + self._starts + self._lengths
+        keys = [np.arange(first, end) for first, end in zip(self._key_offsets[segments], ends, strict=True)]
+        return upload(self._places, self._device), Layout(self._lengths.tolist(), keys, self._device, in_cache=True)
 
 
 class _Gather(torch.autograd.Function):

@@ -1,14 +1,14 @@
 """Lays rows end to end, with each shared beginning there only once."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fa2_recipes.attention.layout import Layout, upload
-from fa2_recipes.batching.sequences import Row, TokenSequence
+from fa2_recipes.batching.sequences import Media, Row, TokenSequence
 from fa2_recipes.data.tokens import IGNORED
 
 # Borrowing keys costs a copy of all keys, which a BOS and a role header do not pay for.
@@ -19,6 +19,7 @@ def shared_length(earlier: TokenSequence, later: TokenSequence) -> int:
     """How many of its first tokens `later` can borrow from `earlier`: a pair's prompt, or a system turn.
 
     A position has one label, so the borrowing stops before the first position that predicts a token under the loss.
+    It takes an image whole or not at all, but for the last token of a prompt that ends with one.
     """
     length = int(min(earlier.scored[-1] + 1, later.scored[0], earlier.common_length(later)))
     return length if length >= _LEAST_SHARED else 0
@@ -40,6 +41,19 @@ def _arranged(rows: Sequence[Row]) -> list[tuple[int, TokenSequence, int]]:
     return arranged
 
 
+class Piece(NamedTuple):
+    """A sequence, and the range of its tokens that a pass computes. The earlier ones are borrowed or cached."""
+
+    ids: Sequence[int] | np.ndarray
+    media: Sequence[Media]
+    start: int
+    end: int
+
+
+def if_any_media(pieces: list[Piece]) -> list[Piece]:
+    return pieces if any(piece.media for piece in pieces) else []
+
+
 class ModelInput(Protocol):
     """The tokens of one packed forward pass, on the device: a `Packed`, or what the generation engine makes."""
 
@@ -49,6 +63,8 @@ class ModelInput(Protocol):
     """The places of the tokens whose hidden states are wanted."""
     layout: Any
     """A `Layout` or a `CachedLayout`."""
+    pieces: Sequence[Piece]
+    """What its tokens are, in order. Empty if no sequence has an image."""
 
 
 class Packed:
@@ -57,12 +73,13 @@ class Packed:
     def __init__(self, rows: Sequence[Row], device: torch.device) -> None:
         arranged = _arranged(rows)
         width = max(len(tokens.scored) for _, tokens, _ in arranged)
-        ids, positions, labels, slots = [], [], [], []
+        ids, positions, labels, slots, pieces = [], [], [], [], []
         keys: list[np.ndarray] = []
         total = 0
         for place, tokens, shared in arranged:
             end = int(tokens.scored[-1]) + 1
             ids.append(tokens.ids[shared:end])
+            pieces.append(Piece(tokens.ids, tokens.media, shared, end))
             labels.append(tokens.labels[shared + 1 : end + 1])
             positions.append(np.arange(shared, end))
             own = np.arange(total, total + end - shared)
@@ -71,6 +88,7 @@ class Packed:
             total += end - shared
         self.places = [keys[at] for at in sorted(range(len(keys)), key=lambda at: arranged[at][0])]
         """For each sequence in TRL's order, where its tokens lie."""
+        self.pieces: Sequence[Piece] = if_any_media(pieces)
         next_ids = np.concatenate(labels)
         self.input_ids = upload(np.concatenate(ids), device)[None]
         self.position_ids = upload(np.concatenate(positions), device)[None]

@@ -1,7 +1,7 @@
 """Attention's kernels for the fused blocks, with a backward pass that writes into the blocks' buffers."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -29,12 +29,16 @@ class Kernels:
     """The forward pass: one of the back ends, or `TRITON`."""
     own_backward: bool = False
     """Whether the backward pass is `ops.attention_backward`, and not the back end's."""
+    yields_images: bool = field(default=False, compare=False)
+    """Whether our kernels take over where an image's tokens see both ways. A back end needs two calls for that."""
 
     def __str__(self) -> str:
         mixed = self.own_backward and self.backend != TRITON
         return f"{self.backend} with its backward pass in Triton" if mixed else self.backend
 
     def forward(self, query: Tensor, key_value: Tensor, layout: Layout, options: Options) -> Tensor:
+        if self.yields_images and layout.both_ways(options.window):
+            return _OURS.forward(query, key_value, layout, options)
         key_value = layout.gather(key_value)
         if self.backend == TRITON or (self.own_backward and options.sinks is not None):
             return self._with_logsumexp(query, key_value, layout, options)[0]
@@ -45,6 +49,8 @@ class Kernels:
         self, query: Tensor, key_value: Tensor, layout: Layout, options: Options, parts: int = 1
     ) -> tuple[Tensor, Backward]:
         """A back end takes the heads in so many `parts`, as its backward pass makes several copies of its input."""
+        if self.yields_images and layout.both_ways(options.window):
+            return _OURS.with_backward(query, key_value, layout, options)
         key_value = layout.gather(key_value)
         backward: Backward
         if self.own_backward:
@@ -73,20 +79,24 @@ class Kernels:
         return attend_with_logsumexp(self.backend, query, key, value, layout, options)
 
 
+_OURS = Kernels(TRITON, own_backward=True)
+
+
 def choose(
     is_free: bool, backend: str, dtype: torch.dtype, head_size: int, softcap: float | None, has_sinks: bool
 ) -> Kernels:
     """The kernels for one layer. `backend` serves every layer, and does both passes unless the choice `is_free`."""
     device = hardware.device()
+    ours_suit = segments.suits(device, dtype, head_size)
     # The backward pass of FlashAttention's libraries cannot be told of sinks.
-    if not is_free or (has_sinks and not segments.suits(device, dtype, head_size)):
+    if not is_free or (has_sinks and not ours_suit):
         return Kernels(backend)
     if segments.is_faster(device, dtype, head_size):
-        return Kernels(TRITON, own_backward=True)
+        return _OURS
     for flash in [backend] if backend in FLASH else FLASH:
         if kernel_obstacle(flash, dtype, head_size, Options(softcap=softcap)) is None:
-            return Kernels(flash, own_backward=has_sinks)
-    return Kernels(TRITON, own_backward=True) if segments.suits(device, dtype, head_size) else Kernels(backend)
+            return Kernels(flash, own_backward=has_sinks, yields_images=ours_suit)
+    return _OURS if ours_suit else Kernels(backend)
 
 
 @wrap_torch_function(lambda query, key_value, *_: (query, key_value))

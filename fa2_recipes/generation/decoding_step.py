@@ -14,6 +14,7 @@ from torch import Tensor
 from fa2_recipes.attention.backends import Options
 from fa2_recipes.attention.cached import CachedLayout
 from fa2_recipes.attention.layout import upload
+from fa2_recipes.batching.image_tokens import ImageTokens
 from fa2_recipes.generation.requests import Sampling
 from fa2_recipes.generation.sampler import draw, require_finite, sample
 from fa2_recipes.generation.scheduler import Holding
@@ -27,26 +28,38 @@ from fa2_recipes.system import hardware
 
 MOST_STEPS = 16
 """The most steps between two looks of the host."""
-_FIELDS = 8
+_FIELDS = 9
 _DRAW = by_device(draw_kernel.kernel, draw)
 
 
 class DecodingStep(CachedLayout):
-    """`adapted` is None if the requests differ in it."""
+    """`adapted` is None if the requests differ in it. `images` is given for a model whose positions have three axes."""
 
     is_decoding = True
+    pieces = ()
 
-    def __init__(self, rows: int, adapted: bool | None, sampling: Sampling, vocabulary: int, store: Store) -> None:
+    def __init__(
+        self,
+        rows: int,
+        adapted: bool | None,
+        sampling: Sampling,
+        vocabulary: int,
+        store: Store,
+        images: ImageTokens | None = None,
+    ) -> None:
         device = hardware.device()
         self.layout, self._rows, self._sampling, self._store = self, rows, sampling, store
         # One copy from the host fills them all. The padding aligns each, as the kernels are compiled for.
         self._sizes = [rows + rows % 2] * _FIELDS + [max(rows // 2, 1) * TILE, 2, 2]
         self._numbers = torch.zeros(sum(self._sizes), dtype=torch.long, device=device)
         *fields, tiles, address, count = self._numbers.split(self._sizes)
-        self._tokens, positions, self._last, starts, shared, self._seats, active, flags = (one[:rows] for one in fields)
+        *fields, rotary = (one[:rows] for one in fields)
+        self._tokens, positions, self._last, starts, shared, self._seats, active, flags = fields
         self._pages = Pages(Movable(address, address[:1]), starts, positions, active, shared, tiles.view(-1, TILE))
         self._count, self.adapted = count[:1], flags[:, None] if adapted is None else adapted
-        self.input_ids, self.position_ids = self._tokens[None], positions[None]
+        # With three axes, the rotary position after an image lies below the token's place in the cache.
+        self._images = images
+        self.input_ids, self.position_ids = self._tokens[None], (rotary if images else positions)[None]
         self._offsets = torch.arange(rows + 1, device=device)
         self.scored = self._offsets[:-1]
         self._uniform, self._log_probs = torch.zeros(2, MOST_STEPS, rows, device=device)
@@ -61,11 +74,13 @@ class DecodingStep(CachedLayout):
         slots = upload(np.concatenate([held.slots for held in running]), device)
         numbers = np.zeros(sum(self._sizes), np.int64)
         *fields, tiles, address, _ = np.split(numbers, np.cumsum(self._sizes)[:-1])
-        tokens, positions, last, starts, shared, seats, active, flags = (one[: len(running)] for one in fields)
+        tokens, positions, last, starts, shared, seats, active, flags, rotary = (one[: len(running)] for one in fields)
         fields[5][:], tiles[:], address[0] = -1, -1, slots.data_ptr()
         for at, (held, one) in enumerate(zip(running, requests, strict=True)):
             tokens[at], positions[at], last[at] = one.ids[-1], held.computed, held.computed + one.left - 1
             seats[at], active[at], flags[at] = held.seat, 1, one.adapted
+        if self._images:
+            rotary[:] = positions - [self._images.lag(one.media) for one in requests]
         starts[1:] = np.cumsum([len(held.slots) for held in running[:-1]])
         for tile, (count, members) in zip(tiles.reshape(-1, TILE), _tiles(running, users), strict=False):
             tile[: len(members)], shared[members] = members, count
@@ -87,6 +102,8 @@ class DecodingStep(CachedLayout):
         self._tokens.copy_(chosen)
         pages.active.masked_fill_((chosen[:, None] == self._stops).any(1) | (pages.positions == self._last), 0)
         pages.positions.add_(pages.active)
+        if self._images:
+            self.position_ids.add_(pages.active)
         self._count.add_(1)
         if self._store.shape.per_request:
             self._seats.masked_fill_(pages.active == 0, -1)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from fa2_recipes import parallel
+from fa2_recipes.batching.image_tokens import placeholders
 from fa2_recipes.batching.sequences import Row, TokenSequence
 from fa2_recipes.errors import first_line
 from fa2_recipes.execution.forward import Forward
@@ -70,7 +71,13 @@ class Engine:
         fused = self.forward.fused
         if self.obstacle or fused is None:
             fallback.generate(self.forward, requests, sampling, progress)
-        elif all(one.adapted for one in requests) or fused.holds_adapter():
+            return
+        # The first decoding step reads the prompt's last token, and it takes no features of an image.
+        reserved = placeholders(self.forward.base.config)
+        if ending_in_an_image := [one for one in requests if one.media and one.ids[-1] in reserved]:
+            fallback.generate(self.forward, ending_in_an_image, sampling, progress)
+            requests = [one for one in requests if not one.has_ended]
+        if all(one.adapted for one in requests) or fused.holds_adapter():
             self._run(requests, sampling, progress)
         else:
             # Only the blocks' LoRA can be left out for single requests.
@@ -112,7 +119,9 @@ class Engine:
         """Chooses between the runner and the fallback, once."""
         if self.runner or self.obstacle:
             return
-        prompt = np.resize(ids[-_PROBE_TOKENS:], min(_PROBE_TOKENS, (self.forward.threshold or 2**30) // 2)).tolist()
+        reserved = placeholders(self.forward.base.config)
+        text = [token for token in ids if token not in reserved] or [0]
+        prompt = np.resize(text[-_PROBE_TOKENS:], min(_PROBE_TOKENS, (self.forward.threshold or 2**30) // 2)).tolist()
         self.forward.check([Row([TokenSequence.of(prompt)])])
         self.obstacle = self._obstacle() or self._fault(prompt)
         if self.obstacle:

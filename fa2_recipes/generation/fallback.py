@@ -14,7 +14,7 @@ from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 from fa2_recipes import parallel
 from fa2_recipes.execution.forward import Forward
 from fa2_recipes.generation.requests import Request, Sampling
-from fa2_recipes.generation.sampler import require_finite, sample
+from fa2_recipes.generation.sampler import barred_tokens, require_finite, sample, without
 from fa2_recipes.inspection import architecture, internals
 from fa2_recipes.precision.policy import without_input_copies
 from fa2_recipes.system import hardware, processes
@@ -61,20 +61,24 @@ def _generate(
     ids = torch.tensor([[pad] * (width - len(one.ids)) + one.ids for one in batch], device=hardware.device())
     mask = torch.tensor([[0] * (width - len(one.ids)) + [1] * len(one.ids) for one in batch], device=ids.device)
     ends = {"max_new_tokens": batch[0].left, "eos_token_id": list(sampling.stops) or None, "pad_token_id": pad}
-    model.generate(
-        input_ids=ids,
-        attention_mask=mask,
-        generation_config=GenerationConfig(**ends, use_cache=True, do_sample=False),
-        logits_processor=LogitsProcessorList([_Draw(batch, sampling, progress)]),
-        synced_gpus=sharded,
-    )
+    has_images = any(one.media for one in batch)
+    with forward.images.padded(batch, ids, left=True) if has_images else nullcontext({"input_ids": ids}) as inputs:
+        model.generate(
+            **inputs,
+            attention_mask=mask,
+            generation_config=GenerationConfig(**ends, use_cache=True, do_sample=False),
+            logits_processor=LogitsProcessorList([_Draw(batch, sampling, progress, barred_tokens(forward.base))]),
+            synced_gpus=sharded,
+        )
 
 
 class _Draw(LogitsProcessor):
     """Draws each request's token as the engine does, and leaves that token as the only possible one."""
 
-    def __init__(self, batch: list[Request], sampling: Sampling, progress: Callable[[list[Request]], None]) -> None:
-        self._batch, self._sampling, self._progress = batch, sampling, progress
+    def __init__(
+        self, batch: list[Request], sampling: Sampling, progress: Callable[[list[Request]], None], barred: Tensor
+    ) -> None:
+        self._batch, self._sampling, self._progress, self._barred = batch, sampling, progress, barred
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         uniform, seen = torch.from_numpy(np.concatenate([one.uniform(1) for one in self._batch])), None
@@ -82,7 +86,7 @@ class _Draw(LogitsProcessor):
             seen = torch.zeros_like(scores, dtype=torch.bool)
             for row, one in zip(seen, self._batch, strict=True):
                 row[one.ids] = True
-        chosen, log_probs = sample(scores, uniform.to(scores.device), seen, self._sampling)
+        chosen, log_probs = sample(without(scores, self._barred), uniform.to(scores.device), seen, self._sampling)
         drawn = zip(self._batch, chosen.tolist(), log_probs.tolist(), strict=True)
         advanced = [(one, token, value) for one, token, value in drawn if not one.has_ended]
         require_finite(np.array([value for _, _, value in advanced]))

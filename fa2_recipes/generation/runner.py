@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fa2_recipes.batching.image_tokens import ImageTokens
 from fa2_recipes.batching.packing import Packed
 from fa2_recipes.batching.sequences import Row, TokenSequence
 from fa2_recipes.execution.cache_shape import CacheShape
@@ -16,6 +17,7 @@ from fa2_recipes.generation import reading
 from fa2_recipes.generation.decoding_step import DecodingStep
 from fa2_recipes.generation.recording import Recorder
 from fa2_recipes.generation.requests import Sampling
+from fa2_recipes.generation.sampler import barred_tokens, without
 from fa2_recipes.generation.scheduler import Round
 from fa2_recipes.generation.store import Store
 from fa2_recipes.system import hardware
@@ -36,6 +38,9 @@ class Runner:
         """How many steps were replayed so far."""
         self.graphs: dict[Any, tuple[DecodingStep, Callable[[], None]]] = {}
         self._places: Any = None
+        self._barred = barred_tokens(forward.base)
+        images = ImageTokens.of(forward.base.config)
+        self._images = images if images and images.merge_size else None
 
     def refresh(self) -> None:
         """Before the first round on new weights."""
@@ -65,7 +70,7 @@ class Runner:
         rows = next(size for size in SIZES if size >= rows) if self.replays else rows
         key = rows, kinds.pop() if len(kinds) == 1 else None, sampling
         vocabulary = self._forward.base.get_output_embeddings().weight.size(0) if sampling.filters else 0
-        step, replay = self.graphs.get(key) or (DecodingStep(*key, vocabulary, self.store), None)
+        step, replay = self.graphs.get(key) or (DecodingStep(*key, vocabulary, self.store, self._images), None)
         step.load(work.running, users)
         for _ in range(steps):
             if replay:
@@ -84,11 +89,11 @@ class Runner:
         hidden = self._hidden(step)
         with self._autocast():
             logits = self._fused.logits(hidden)
-        step.advance(logits)
+        step.advance(without(logits, self._barred))
 
     def _hidden(self, tokens: Any) -> Tensor:
         forward = self._forward
-        with self._autocast(), self._fused.computing(tokens):
+        with self._autocast(), forward.computing(tokens):
             inputs = forward.inputs(tokens) | {"output_router_logits": False}
             return forward.base.get_decoder()(**inputs).last_hidden_state[0]
 

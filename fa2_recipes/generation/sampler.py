@@ -8,8 +8,22 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from fa2_recipes.attention.layout import upload
+from fa2_recipes.batching.image_tokens import placeholders
 from fa2_recipes.errors import GuardError
 from fa2_recipes.generation.requests import Sampling
+from fa2_recipes.system import hardware
+
+
+def barred_tokens(base: Any) -> Tensor:
+    """Those that are never drawn. In an answer, an image token would be read as part of an image that is not there."""
+    vocabulary = base.config.get_text_config().vocab_size
+    return upload(np.array([one for one in placeholders(base.config) if one < vocabulary], np.int64), hardware.device())
+
+
+def without(logits: Tensor, barred: Tensor) -> Tensor:
+    """Gives the `barred` tokens a probability of 0, in place."""
+    return logits.index_fill_(1, barred, -torch.inf) if len(barred) else logits
 
 
 def draw(logits: Tensor, uniform: Tensor, temperature: float) -> tuple[Tensor, Tensor]:

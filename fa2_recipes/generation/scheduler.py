@@ -138,7 +138,9 @@ class Scheduler:
         donor = next((held for held in reversed(self.running) if held.request.adapted == request.adapted), None)
         if donor is None:
             return None, 0
-        count = min(donor.computed, len(request.ids) - 1)
+        # The tokens of two images of one size are equal.
+        unlike = {*donor.request.media} ^ {*request.media}
+        count = min(donor.computed, len(request.ids) - 1, *(image.start for image in unlike))
         if donor.request.ids[:count] != request.ids[:count]:
             count = int(np.flatnonzero(np.array(donor.request.ids[:count]) != request.ids[:count])[0])
         is_whole = count == donor.computed == len(request.ids) - 1

@@ -53,4 +53,4 @@ class Session(Scheduler):
 
 
 def _alike(one: Request, other: Request) -> bool:
-    return one.adapted == other.adapted and one.ids == other.ids
+    return one.adapted == other.adapted and one.ids == other.ids and one.media == other.media

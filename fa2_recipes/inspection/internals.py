@@ -3,8 +3,8 @@
 tests/test_internals.py checks that each still exists.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -59,6 +59,16 @@ def activate_experts(experts: Any, rows: torch.Tensor) -> torch.Tensor:
 def finish_experts(experts: Any, rows: torch.Tensor, expert_ids: torch.Tensor) -> torch.Tensor:
     """What it does after them."""
     return experts._apply_post_expert_norm(rows, expert_ids) if experts.has_post_expert_norm else rows
+
+
+@contextmanager
+def adding_deep_features(decoder: Any, places: torch.Tensor) -> Iterator[None]:
+    """Inside, Qwen3-VL adds its further features at `places` of one row. Its own mask waits for the device."""
+    decoder._deepstack_process = lambda hidden, _, values: hidden.index_add(1, places, values[None].to(hidden.dtype))
+    try:
+        yield
+    finally:
+        del decoder._deepstack_process
 
 
 def has_autocast(model: Any) -> bool:

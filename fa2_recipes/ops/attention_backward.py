@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fa2_recipes.ops.segments import LOG2_E, Segments, load_keys, logits, tile, visible
+from fa2_recipes.ops.segments import LOG2_E, Segments, load_keys, logits, reach, tile, visible
 
 
 def kernel(
@@ -28,6 +28,7 @@ def kernel(
         *(query, query.stride(0), key_value, key_value.stride(0), d_out, logsumexp, dots),
         *(d_query, d_query.stride(0), d_key_value, d_key_value.stride(0)),
         *(segments.query_offsets, segments.key_offsets, tokens, key_blocks, blocks, scale, window, softcap),
+        *reach(segments, window),
         KEY_HEADS=key_heads,
         GROUP=heads // key_heads,
         SIZE=size,
@@ -47,7 +48,7 @@ def _dots(out, d_out, dots, tokens, HEADS: tl.constexpr, SIZE: tl.constexpr, ROW
 @triton.jit(do_not_specialize=["tokens", "key_blocks", "blocks", "window"])
 def _backward(  # type: ignore[no-untyped-def]
     query, query_stride, key_value, key_stride, d_out, logsumexp, dots, d_query, d_query_stride, d_key_value,
-    d_key_stride, query_offsets, key_offsets, tokens, key_blocks, blocks, scale, window, softcap,
+    d_key_stride, query_offsets, key_offsets, tokens, key_blocks, blocks, scale, window, softcap, ahead, behind,
     KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     per_block = tl.num_programs(0) // blocks
@@ -71,12 +72,18 @@ def _backward(  # type: ignore[no-untyped-def]
             end = queries
             if window is not None:
                 end = tl.minimum(queries, block * BLOCK + BLOCK + window - borrowed)
-            for start in range(tl.maximum(block * BLOCK - borrowed, 0) * GROUP, end * GROUP, BLOCK):
+            if behind is None:
+                earliest, lead = block * BLOCK - borrowed, 0
+            else:
+                own = key[:, None] - borrowed
+                lead = tl.load(behind + first_query + own, mask=(own >= 0) & (own < queries), other=0)
+                earliest = tl.min(own - lead)
+            for start in range(tl.maximum(earliest, 0) * GROUP, end * GROUP, BLOCK):
                 row = start + tl.arange(0, BLOCK)
                 q, dy, lse, dot = _rows(
                     query, query_stride, d_out, logsumexp, dots, row, queries, tokens, KEY_HEADS, GROUP, SIZE
                 )
-                seen = visible(row[None, :], key[:, None] - borrowed, window, GROUP)
+                seen = visible(row[None, :], key[:, None] - borrowed, lead, window, GROUP)
                 weights, capped = _weights(tl.dot(k, tl.trans(q)), scale, softcap, lse[None, :], seen)
                 dv = tl.dot(weights.to(dy.dtype), dy, dv)
                 dk = tl.dot((weights * capped * (tl.dot(v, tl.trans(dy)) - dot[None, :])).to(q.dtype), q, dk)
@@ -94,10 +101,15 @@ def _backward(  # type: ignore[no-untyped-def]
             oldest = 0
             if window is not None:
                 oldest = tl.maximum(first_row // GROUP + borrowed - window + 1, 0)
-            for start in range(oldest, tl.minimum((first_row + BLOCK - 1) // GROUP + borrowed + 1, keys), BLOCK):
+            if ahead is None:
+                newest, further = (first_row + BLOCK - 1) // GROUP, 0
+            else:
+                further = tl.load(ahead + first_query + token, mask=token < queries, other=0)
+                newest = tl.max(token + further)
+            for start in range(oldest, tl.minimum(newest + borrowed + 1, keys), BLOCK):
                 key = start + tl.arange(0, BLOCK)
                 k, v = load_keys(key_value, key_stride, key, keys, KEY_HEADS, SIZE)
-                seen = visible(row[:, None], key[None, :] - borrowed, window, GROUP)
+                seen = visible(row[:, None], key[None, :] - borrowed, further, window, GROUP)
                 weights, capped = _weights(tl.dot(q, tl.trans(k)), scale, softcap, lse[:, None], seen)
                 dq = tl.dot((weights * capped * (tl.dot(dy, tl.trans(v)) - dot[:, None])).to(k.dtype), k, dq)
             place = (first_query + token) * d_query_stride + (head * GROUP + row[:, None] % GROUP) * SIZE + column

@@ -1,7 +1,7 @@
 """FlashAttention-2's forward pass over segments.
 
-It serves on Hopper, and for what the installed kernels lack: heads of 512, and soft-capping. Its reference is eager
-attention.
+It serves on Hopper, and for what the installed kernels lack: heads of 512, soft-capping, and images whose tokens see
+each other both ways. Its reference is eager attention.
 """
 
 import torch
@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fa2_recipes.ops.segments import LOG2_E, Segments, is_faster, load_keys, logits, tile, visible
+from fa2_recipes.ops.segments import LOG2_E, Segments, is_faster, load_keys, logits, reach, tile, visible
 
 
 def kernel(
@@ -25,6 +25,7 @@ def kernel(
     _forward[(blocks * (len(segments.key_offsets) - 1) * key_heads,)](
         *(query, query.stride(0), key_value, key_value.stride(0), out, logsumexp),
         *(segments.query_offsets, segments.key_offsets, tokens, blocks, scale, window, softcap),
+        reach(segments, window)[0],
         KEY_HEADS=key_heads,
         GROUP=heads // key_heads,
         SIZE=size,
@@ -36,7 +37,7 @@ def kernel(
 @triton.jit(do_not_specialize=["tokens", "blocks", "window"])
 def _forward(  # type: ignore[no-untyped-def]
     query, query_stride, key_value, key_stride, out, logsumexp, query_offsets, key_offsets, tokens, blocks, scale,
-    window, softcap, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
+    window, softcap, ahead, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     per_block = tl.num_programs(0) // blocks
     block, segment = tl.program_id(0) // per_block, tl.program_id(0) % per_block // KEY_HEADS
@@ -65,12 +66,17 @@ def _forward(  # type: ignore[no-untyped-def]
                 top, mass, total = _added(logits(tl.dot(q, tl.trans(k)), scale, softcap)[0], v, top, mass, total)
         else:
             oldest = tl.maximum(first_row // GROUP + borrowed - window + 1, 0)
-        for start in range(oldest, tl.minimum((first_row + BLOCK - 1) // GROUP + borrowed + 1, keys), BLOCK):
+        if ahead is None:
+            newest, lead = (first_row + BLOCK - 1) // GROUP, 0
+        else:
+            lead = tl.load(ahead + token, mask=inside, other=0)[:, None]
+            newest = tl.max(row[:, None] // GROUP + lead)
+        for start in range(oldest, tl.minimum(newest + borrowed + 1, keys), BLOCK):
             key = start + tl.arange(0, BLOCK)
             k, v = load_keys(key_value, key_stride, key, keys, KEY_HEADS, SIZE)
             scores, _ = logits(tl.dot(q, tl.trans(k)), scale, softcap)
-            scores = tl.where(visible(row[:, None], key[None, :] - borrowed, window, GROUP), scores, -float("inf"))
-            top, mass, total = _added(scores, v, top, mass, total)
+            seen = visible(row[:, None], key[None, :] - borrowed, lead, window, GROUP)
+            top, mass, total = _added(tl.where(seen, scores, -float("inf")), v, top, mass, total)
         mass = tl.where(inside, mass, 1.0)
         place = ((token * KEY_HEADS * GROUP + own_head) * SIZE)[:, None] + column
         tl.store(out + place, total / mass[:, None], mask=inside[:, None])

@@ -25,6 +25,15 @@ class Segments(Protocol):
     longest_query: int
     longest_key: int
 
+    def both_ways(self, window: int | None) -> Any:
+        """None, or the runs of queries that see each other in both directions."""
+
+
+def reach(segments: Segments, window: int | None) -> tuple[Tensor | None, Tensor | None]:
+    """For each query, how many tokens of its run lie ahead and behind. None compiles the causal kernels."""
+    runs = segments.both_ways(window)
+    return runs.reach if runs else (None, None)
+
 
 def suits(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
     return device.type == "cuda" and tiles.suits(device, dtype) and head_size in (64, 128, 256, 512)
@@ -53,9 +62,9 @@ def load_keys(key_value, stride, key, keys, KEY_HEADS: tl.constexpr, SIZE: tl.co
 
 
 @triton.jit
-def visible(row, key, window, GROUP: tl.constexpr):  # type: ignore[no-untyped-def]
-    """`key` counts from the segment's first query."""
-    seen = row >= key * GROUP
+def visible(row, key, lead, window, GROUP: tl.constexpr):  # type: ignore[no-untyped-def]
+    """`key` counts from the segment's first query. It may lie `lead` tokens after the row's own."""
+    seen = row >= (key - lead) * GROUP
     if window is not None:
         seen &= row < (key + window) * GROUP
     return seen
