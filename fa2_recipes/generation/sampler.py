@@ -10,7 +10,7 @@ from transformers import LogitsProcessorList, MinPLogitsWarper, TopKLogitsWarper
 
 from fa2_recipes.attention.layout import upload
 from fa2_recipes.batching.image_tokens import placeholders
-from fa2_recipes.errors import GuardError
+from fa2_recipes.errors import DivergedError
 from fa2_recipes.generation.requests import Sampling
 from fa2_recipes.system import hardware
 
@@ -67,4 +67,4 @@ def sample(
 def require_finite(log_probs: np.ndarray) -> None:
     if not np.isfinite(log_probs).all():
         fix = "Take --precision fp32. If they stay so, its weights are damaged."
-        raise GuardError("The model's logits are not finite, so it cannot answer.", fix)
+        raise DivergedError("The model's logits are not finite, so it cannot answer.", fix)
