@@ -63,24 +63,22 @@ def main(config: Config) -> None:
     check_again(config)
     recipe = _recipe(config)
 
-    import torch
-
     from fa2_recipes import data
     from fa2_recipes.execution import memory, route
     from fa2_recipes.models.loading import trainable_skeleton
     from fa2_recipes.objectives.rollouts import require_room
-    from fa2_recipes.precision.policy import DTYPES
+    from fa2_recipes.precision.policy import to_plan_with
     from fa2_recipes.system import hardware
 
     objective = recipe.recipe_objective.under(recipe)
     rows = data.prepare(recipe, objective.rows)
     model = trainable_skeleton(recipe, objective.head)
-    way = route.choose(model, route.ForwardSettings.of(recipe, objective))
+    dtype = to_plan_with(config.precision)
+    way = route.choose(model, route.ForwardSettings.of(recipe, objective), dtype)
     console.say("path", str(way))
     datasets = [dataset for dataset in (rows.train, rows.eval) if dataset is not None]
     if objective.answers:
         require_room(model, datasets, objective.answer_tokens)
-    dtype = DTYPES.get(config.precision, torch.bfloat16)
     footprint, workload = memory.needs(model, recipe, objective, way, dtype, datasets, config.processes)
     least = memory.least(footprint, workload)
     parts = {

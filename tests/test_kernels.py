@@ -210,9 +210,16 @@ def test_lora_input(matrix, tokens, width, rank, activation):
 
 
 @pytest.mark.parametrize(("tokens", "width", "rank", "adapters"), [(5, 37, 5, 3), (1089, 144, 16, 2), (33, 64, 40, 1)])
-def test_lora_under_dropout(matrix, tokens, width, rank, adapters):
+@pytest.mark.parametrize("is_turing", [False, True])
+def test_lora_under_dropout(matrix, monkeypatch, tokens, width, rank, adapters, is_turing):
+    tokens = min(tokens, 9) if is_turing else tokens
     x, d_low, start = (matrix(count, tokens) for count in (width, rank * adapters, width))
-    needs_tiles(x)
+    if is_turing:
+        monkeypatch.setattr(tiles, "suits", lambda *_: False)
+        for name in ("_project", "_add_input_grad", "_a_grad"):
+            monkeypatch.delattr(lora_dropout, name)
+    else:
+        needs_tiles(x)
     a, masks = (
         torch.randn(rank * adapters, width, device=DEVICE).to(x.dtype),
         lora_dropout.Masks(2**31 - 5, 0.3, adapters),

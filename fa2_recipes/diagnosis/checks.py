@@ -17,7 +17,7 @@ MARK = "fa2_recipes probe: "
 REBUILD = "pip install --force-reinstall --no-deps --no-build-isolation --no-cache-dir flash-attn"
 _SECONDS = 300
 
-# In the order in which they run, each with its fix for a crash. flash-attn crashes most, so it comes last.
+# In the order in which they run, each with its fix for a crash. flash-attn crashes most, so it comes late.
 PROBES = {
     "torch": "Install a PyTorch build for this machine, as https://pytorch.org/get-started/locally/ says.",
     "device": "Check the driver with `nvidia-smi`, and that the PyTorch build supports this GPU.",
@@ -29,6 +29,7 @@ PROBES = {
     "sdpa": "Take --attention eager, or reinstall PyTorch.",
     "torch_flash": "Take --attention flash_attn or sdpa.",
     "flash_attn": f"Run `{REBUILD}`, or `pip uninstall flash-attn`: PyTorch has the same kernel.",
+    "choices": "Mend what failed above.",
 }
 # No recipe runs without these.
 NEEDED = ("torch", "device", "libraries", "bitsandbytes", "eager")

@@ -92,6 +92,30 @@ def _triton() -> Check:
     return _judged("triton", "a kernel runs forward and backward", _error(*results))
 
 
+def _choices() -> Check:
+    """What a run takes by default on this device, for a model with heads of the usual size."""
+    from fa2_recipes.attention import choice
+    from fa2_recipes.attention.backends import BACKENDS, Options
+    from fa2_recipes.precision.policy import dtype_name
+
+    device, dtype = hardware.device(), _dtype()
+    attention = next(one for one in BACKENDS if choice.kernel_obstacle(one, dtype, 128, Options()) is None)
+    blocks = "the fused blocks in plain PyTorch"
+    if device.type == "cuda" and (hardware.triton_obstacle() or not importlib.util.find_spec("triton")):
+        blocks = "the stock modules"
+    elif device.type == "cuda":
+        from fa2_recipes.ops import segments, tiles
+
+        attention = "Triton's" if segments.is_faster(device, dtype, 128) else attention
+        blocks = (
+            f"the fused blocks, with LoRA's products in {'their kernels' if tiles.suits(device, dtype) else 'cuBLAS'}"
+        )
+    found = [f"{dtype_name(dtype)} arithmetic", f"{attention} attention", blocks]
+    found += ["loss scaling, and fp32 for the large values of Gemma and GLM-4"] * (dtype == torch.float16)
+    found += [f"--frozen_products fp8 is {'available' if hardware.has_fp8() else 'not available'}"]
+    return Check("choices", "ok", "; ".join(found))
+
+
 def _attention(backend: str) -> Check:
     from fa2_recipes.attention import choice
     from fa2_recipes.attention.backends import Options
@@ -111,9 +135,9 @@ def _attention(backend: str) -> Check:
 
 def _dtype() -> torch.dtype:
     """What --precision auto takes."""
-    if hardware.has_native_bf16():
-        return torch.bfloat16
-    return torch.float16 if hardware.device().type == "cuda" else torch.float32
+    from fa2_recipes.precision.policy import automatic
+
+    return automatic()
 
 
 def _random(*shape: int, dtype: torch.dtype) -> torch.Tensor:
@@ -136,7 +160,8 @@ def _judged(name: str, found: str, error: float) -> Check:
 
 
 def main(names: list[str]) -> None:
-    own = {probe.__name__[1:]: probe for probe in (_torch, _device, _bf16, _libraries, _bitsandbytes, _triton)}
+    probes = _torch, _device, _bf16, _libraries, _bitsandbytes, _triton, _choices
+    own = {probe.__name__[1:]: probe for probe in probes}
     for name in names:
         check = own[name]() if name in own else _attention(name)
         # On a line of its own, whatever a library has printed.

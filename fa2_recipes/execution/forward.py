@@ -20,6 +20,7 @@ from fa2_recipes.execution import balancing, delta_nets, route, selfcheck
 from fa2_recipes.execution.heads import HEADS, Scores
 from fa2_recipes.execution.route import ForwardSettings
 from fa2_recipes.inspection import architecture, internals
+from fa2_recipes.models import overflow
 from fa2_recipes.precision.policy import four_bit_layers, without_input_copies
 from fa2_recipes.system import hardware
 
@@ -53,7 +54,9 @@ class Forward:
     ) -> None:
         self.model, self.base, self.dtype = model, architecture.base_of(model), dtype
         self.settings, self.budget = settings or ForwardSettings(), budget
-        self.head, self.route = HEADS[self.settings.head], route.choose(model, self.settings)
+        self.head, self.route = HEADS[self.settings.head], route.choose(model, self.settings, dtype)
+        if overflow.needs_care(self.base, dtype):
+            overflow.prevent(self.base)
         self.attention = choice.choose(self.settings.attention, self.base, dtype, self.packed)
         self.fused: FusedModel | None = None
         self.own_attention = self.settings.attention == "auto"

@@ -14,7 +14,7 @@ from fa2_recipes.config.objective import TOKENS, Head, Objective
 from fa2_recipes.errors import InputError
 from fa2_recipes.fused import coverage
 from fa2_recipes.inspection.architecture import base_of
-from fa2_recipes.models import families
+from fa2_recipes.models import families, overflow
 from fa2_recipes.system import hardware
 
 if TYPE_CHECKING:
@@ -56,10 +56,10 @@ class Route:
         return f"{_NAMES[self.path]}{', frozen products in FP8' * self.fp8}: {self.reason}"
 
 
-def choose(model: nn.Module, settings: ForwardSettings) -> Route:
+def choose(model: nn.Module, settings: ForwardSettings, dtype: torch.dtype = torch.bfloat16) -> Route:
     """The fastest path that covers the model. FP8 has no plainer path, so it is refused if that one does not."""
     base = base_of(model)
-    route, family = _fastest(base, settings), families.of(base.config)
+    route, family = _fastest(base, settings, dtype), families.of(base.config)
     if settings.frozen_products is None:
         return route
     if route.path != "fused" or family is None:
@@ -73,7 +73,7 @@ def no_fp8(reason: str) -> InputError:
     return InputError(f"This run cannot take FP8 products: {reason}.", "Leave --frozen_products out.")
 
 
-def _fastest(base: Any, settings: ForwardSettings) -> Route:
+def _fastest(base: Any, settings: ForwardSettings, dtype: torch.dtype) -> Route:
     if settings.has_trl_head and base.base_model is base:
         cause = f"TRL cannot train {type(base).__name__}: its `base_model_prefix` names no module below the head."
         raise InputError(cause, "Take a model of another family.")
@@ -88,6 +88,8 @@ def _fastest(base: Any, settings: ForwardSettings) -> Route:
         return Route("packed", f"the {text.model_type} family has no description for the fused blocks")
     if parallel.named(settings.strategy).owns_gradients:
         return Route("packed", f"the fused blocks do not run under --strategy {settings.strategy}")
+    if overflow.needs_care(base, dtype):
+        return Route("packed", f"{text.model_type} overflows fp16, so the stock modules keep its large values in fp32")
     if obstacle := triton_obstacle():
         return Route("packed", f"the fused blocks need Triton, and {obstacle}")
     layers = coverage.survey(base, family)

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from fa2_recipes.fused.linear import Linear
-from fa2_recipes.fused.projection import Grads, Memo, Projection, Wide, product
+from fa2_recipes.fused.projection import Grads, Memo, Projection, Wide
 from fa2_recipes.ops import lora_dropout
+from fa2_recipes.ops.tiles import product
 
 
 class DoraProjection(Projection):

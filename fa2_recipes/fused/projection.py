@@ -22,6 +22,7 @@ from fa2_recipes.fused.linear import Linear
 from fa2_recipes.ops import glu, lora_dropout, lora_input, rms_norm, tiles
 from fa2_recipes.ops.fp8 import Rounded
 from fa2_recipes.ops.lora_dropout import Masks
+from fa2_recipes.ops.tiles import product
 from fa2_recipes.system import hardware
 
 Grads = dict[Tensor, Tensor]
@@ -217,10 +218,3 @@ class Projection:
                 found += [a[first : first + rank], b[columns, first : first + rank]]
             first += rank
         return found
-
-
-def product(left: Tensor, right: Tensor) -> Tensor:
-    """A matrix product that stays in fp32 after its sum."""
-    if left.is_cuda and left.dtype != torch.float32:
-        return torch.mm(left, right, out_dtype=torch.float32)
-    return left.float() @ right.float()

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 Loaded = tuple[PreTrainedModel, bool]
 Reader = TypeVar("Reader", bound=Callable[..., Loaded])
+_DECISIVE = ("revision", "dtype", "head", "quantize", "old_experts")
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 

@@ -2,8 +2,11 @@
 
 Several adapters of one rank may read the same input `x`, each through a mask of its own. `a` holds their A matrices,
 one below the other, and `low` and `d_low` their low-rank images and those images' gradients, side by side.
+
+Where the small products inside a kernel do not suit the device, a kernel only drops, and PyTorch multiplies.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -11,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fa2_recipes.ops import tiles
 from fa2_recipes.ops.dispatch import by_device
 
 # A mask is a hash of the seed, the adapter, the row and the column. The steps are odd, and the two factors mix well.
@@ -73,6 +77,12 @@ def drop_kernel(x: Tensor, masks: Masks, adapter: int, out: Tensor) -> None:
 
 
 def project_kernel(x: Tensor, a: Tensor, masks: Masks, scale: float, low: Tensor) -> None:
+    if not tiles.suits(x.device, x.dtype):
+        for own, image, seen in zip(
+            a.chunk(masks.adapters), low.chunk(masks.adapters, 1), _seen(x, masks), strict=True
+        ):
+            image.copy_(torch.mm(seen, own.T).mul_(scale))
+        return
     shape = _shape(masks, len(a), x.size(1))
     _project[(-(-len(x) // 32) * masks.adapters,)](
         *(x, x.stride(0), a, a.stride(0), low, low.stride(0), len(x), *_arguments(masks, scale)),
@@ -83,6 +93,12 @@ def project_kernel(x: Tensor, a: Tensor, masks: Masks, scale: float, low: Tensor
 
 
 def add_input_grad_kernel(d_low: Tensor, a: Tensor, masks: Masks, dx: Tensor) -> None:
+    if not tiles.suits(dx.device, dx.dtype):
+        for index, (grad, own) in enumerate(zip(d_low.chunk(masks.adapters, 1), a.chunk(masks.adapters), strict=True)):
+            term = torch.mm(grad, own)
+            drop_kernel(term, masks, index, term)
+            dx += term
+        return
     _add_input_grad[(-(-len(dx) // 64) * -(-dx.size(1) // 128),)](
         *(d_low, d_low.stride(0), a, a.stride(0), dx, dx.stride(0), len(dx), *_arguments(masks)),
         ROWS=64,
@@ -92,6 +108,9 @@ def add_input_grad_kernel(d_low: Tensor, a: Tensor, masks: Masks, dx: Tensor) ->
 
 
 def a_grad_kernel(d_low: Tensor, x: Tensor, masks: Masks) -> Tensor:
+    if not tiles.suits(x.device, x.dtype):
+        pairs = zip(d_low.chunk(masks.adapters, 1), _seen(x, masks), strict=True)
+        return torch.cat([tiles.product(grad.T, seen) for grad, seen in pairs])
     tokens, width = x.shape
     sums = x.new_empty(-(-tokens // _PART), d_low.size(1), width, dtype=torch.float32)
     _a_grad[(-(-width // 64) * masks.adapters, len(sums))](
@@ -102,6 +121,14 @@ def a_grad_kernel(d_low: Tensor, x: Tensor, masks: Masks) -> Tensor:
         **_shape(masks, d_low.size(1), width),
     )
     return sums.sum(0)
+
+
+def _seen(x: Tensor, masks: Masks) -> Iterator[Tensor]:
+    """`x` as each adapter sees it, in one buffer."""
+    out = x.new_empty(x.shape)
+    for adapter in range(masks.adapters):
+        drop_kernel(x, masks, adapter, out)
+        yield out
 
 
 def _arguments(masks: Masks, scale: float = 1.0) -> tuple[int, int, float]:

@@ -3,6 +3,7 @@
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 RANK = 16
 """The highest rank of LoRA that they take. Its sums already fill the registers."""
@@ -15,6 +16,13 @@ def suits(device: torch.device, dtype: torch.dtype) -> bool:
     if device.type != "cuda":
         return True
     return dtype != torch.float32 and torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """A matrix product that stays in fp32 after its sum."""
+    if left.is_cuda and left.dtype != torch.float32:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return left.float() @ right.float()
 
 
 @triton.jit

@@ -25,12 +25,24 @@ def dtype_name(dtype: torch.dtype) -> str:
     return next((name for name, known in DTYPES.items() if known == dtype), str(dtype).removeprefix("torch."))
 
 
+def automatic() -> torch.dtype:
+    """What --precision auto takes on this machine."""
+    if hardware.has_native_bf16():
+        return torch.bfloat16
+    return torch.float16 if hardware.device().type == "cuda" else torch.float32
+
+
+def to_plan_with(precision: str) -> torch.dtype:
+    """The dtype that memory is counted in before a run. On a CPU, auto stands for the bf16 of most GPUs."""
+    return DTYPES.get(precision) or (automatic() if hardware.device().type == "cuda" else torch.bfloat16)
+
+
 def choose(precision: str = "auto") -> torch.dtype:
     """The compute dtype for `auto`, `bf16`, `fp16` or `fp32` on this machine. Prints the reason."""
     on_gpu, native, device = hardware.device().type == "cuda", hardware.has_native_bf16(), hardware.name()
     reason = "as asked"
     if precision == "auto":
-        precision = "bf16" if native else "fp16" if on_gpu else "fp32"
+        precision = dtype_name(automatic())
         reason = f"the {device} has {'' if native else 'no '}native bf16"
     elif precision not in DTYPES:
         cause = f"The precision {precision!r} is not offered. Nor is pure half precision. {PURE_HALF}"

@@ -54,7 +54,7 @@ def show(folder: Path, record: dict[str, Any]) -> None:
     if results["eval_before"] and results["eval_after"]:
         before, after = (held_out(results[name], results["metrics"]) for name in ("eval_before", "eval_after"))
         console.say("held out", f"before: {before}; after: {after}")
-    hardware.warn_of_unusable_gpu()
+    hardware.check_gpu()
     if results["steps"] <= _HANDFUL:
         fix = "Add rows, or raise --num_train_epochs or --max_steps"
         console.say("note", f"only {steps}, which is probably too few to learn much. {fix}", "bold yellow")

@@ -13,7 +13,7 @@ from transformers import DefaultFlowCallback, TrainerCallback, TrainerControl, T
 from fa2_recipes.errors import DivergedError, Stopped
 from fa2_recipes.rollouts import watch
 from fa2_recipes.runs.signals import Signals
-from fa2_recipes.system import processes
+from fa2_recipes.system import hardware, processes
 from fa2_recipes.terminal import console
 from fa2_recipes.training.checkpoints import Checkpoints
 from fa2_recipes.training.loop import StepLoop
@@ -63,11 +63,15 @@ class FiniteGuard(TrainerCallback):
         else:
             return
         rows = [origin._asdict() for origin in sorted(row.origin for row in outcome.rows)]
-        other = "--precision bf16 or fp32" if args.fp16 else "a lower --learning_rate"
+        fix = "Look at those rows with `fa2-recipes preview`. If they are sound, start again with a lower --learning_rate."
+        if args.fp16:
+            wider = "bf16 or fp32" if hardware.has_native_bf16() else "fp32"
+            fix = f"The model's values have probably passed the range of fp16. Start again with --precision {wider}"
+            fix += ", or with a lower --learning_rate." if state.global_step else "."
         raise DivergedError(
             f"At step {state.global_step + 1} {fault}. The weights were not touched, and the checkpoints are kept. "
             f"The step's rows: {', '.join(dict.fromkeys(map(self._where, rows)))}.",
-            f"Look at those rows with `fa2-recipes preview`. If they are sound, start again with {other}.",
+            fix,
         )
 
 

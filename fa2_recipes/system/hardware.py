@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib.util
 import math
 import os
 import platform
@@ -49,9 +50,13 @@ def has_native_bf16() -> bool:
     return any(features.get(feature) for feature in ("avx512_bf16", "amx_bf16"))
 
 
+def has_fp8() -> bool:
+    return device().type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device()) >= (8, 9)
+
+
 def require_fp8(dtype: torch.dtype) -> None:
     """Refuses `--frozen_products fp8` where the device has no such products for arithmetic in `dtype`."""
-    if device().type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device()) < (8, 9):
+    if not has_fp8():
         cause = f"FP8 products need an NVIDIA GPU of compute capability 8.9 or later, and this is the {name()}."
         raise InputError(cause, "Leave --frozen_products out, or take a GPU such as the RTX 4090, L4 or H100.")
     if dtype != torch.bfloat16:
@@ -123,11 +128,11 @@ def unusable_gpu() -> tuple[str, str] | None:
     """The cause and the fix, if this machine has an NVIDIA GPU that this build of PyTorch cannot compute on."""
     build = f"PyTorch {torch.__version__}"
     if torch.cuda.is_available():
-        major, minor = torch.cuda.get_device_capability(device())
-        built = [int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
-        if not built or 10 * major + minor >= min(built):
+        major, minor = capability = torch.cuda.get_device_capability(device())
+        if _has_kernels(capability):
             return None
-        return f"{build} has no kernels for the {name()} (compute capability {major}.{minor}).", _install("cu126")
+        cause = f"{build} has no kernels for the {name()} (compute capability {major}.{minor})."
+        return cause, _fix(float(f"{major}.{minor}"))
     if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1") or not shutil.which("nvidia-smi"):
         return None
     listing = _nvidia_smi("-L")
@@ -136,24 +141,19 @@ def unusable_gpu() -> tuple[str, str] | None:
     if not (gpu := re.match(r"GPU \d+: ([^(\n]+)", listing)):
         return None
     cause = f"This machine has a GPU, {gpu[1].strip()}, but {build}"
-    # CUDA 13 needs driver 580 and compute capability 7.5. CUDA 12.6 runs from driver 525, but not on Blackwell.
-    facts = re.search(
-        r"(\d+)\.[\d.]+, (\d+\.\d)", _nvidia_smi("--query-gpu=driver_version,compute_cap", "--format=csv")
-    )
-    driver, capability = (int(facts[1]), float(facts[2])) if facts else (525, 0.0)
-    fix = _install("cu130" if capability >= 10 or (driver >= 580 and capability >= 7.5) else "cu126")
-    if driver < (needed := 580 if capability >= 10 else 525):
-        fix = f"Update the NVIDIA driver from {driver} to {needed} or later. {fix}"
+    fix = _fix()
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         fix = f"Check CUDA_VISIBLE_DEVICES, which is {os.environ['CUDA_VISIBLE_DEVICES']}. If that is right: {fix}"
     reason = f"is built for CUDA {torch.version.cuda} and cannot use it" if torch.version.cuda else "is built for CPUs"
     return f"{cause} {reason}.", fix
 
 
-def warn_of_unusable_gpu() -> None:
-    if found := unusable_gpu():
-        outcome = "This command will fail." if torch.cuda.is_available() else "This runs on the CPU, many times slower."
-        console.alert("THE GPU IS NOT USED", f"{found[0]} {outcome}", f"Fix: {found[1]}")
+def check_gpu() -> None:
+    """Refuses a GPU on which every kernel would fail, and warns of one that PyTorch does not see."""
+    if (found := unusable_gpu()) and torch.cuda.is_available():
+        raise InputError(found[0], f"{found[1]} To run on the CPU, put CUDA_VISIBLE_DEVICES= before the command.")
+    if found:
+        console.alert("THE GPU IS NOT USED", f"{found[0]} This runs on the CPU, many times slower.", f"Fix: {found[1]}")
 
 
 @functools.cache
@@ -168,10 +168,33 @@ def triton_obstacle() -> str | None:
     return None
 
 
-def _install(build: str) -> str:
-    version = torch.__version__.partition("+")[0]
-    install = f"python -m uv pip install --reinstall-package torch --torch-backend {build} torch=={version}"
-    return f"Run `pip install uv && {install}`."
+def _has_kernels(capability: tuple[int, int]) -> bool:
+    """Machine code runs on the later GPUs of its own major version, and PTX on all later ones."""
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    return not built or any(
+        (int(major), int(minor)) <= capability and (kind == "compute" or int(major) == capability[0])
+        for kind, major, minor in built
+    )
+
+
+def _fix(capability: float = 0.0) -> str:
+    """How to get a build of PyTorch that suits the driver and the GPU."""
+    facts = re.search(
+        r"(\d+)\.[\d.]+, (\d+\.\d)", _nvidia_smi("--query-gpu=driver_version,compute_cap", "--format=csv")
+    )
+    driver, capability = int(facts[1]) if facts else None, capability or (float(facts[2]) if facts else 0.0)
+    # CUDA 13 needs driver 580 and compute capability 7.5. CUDA 12.6 runs from driver 525, but not on Blackwell.
+    takes_13 = capability >= 10 or ((driver or 0) >= 580 and capability >= 7.5)
+    # No version is pinned, since not every release has both builds. Those for CUDA 12.6 end with 2.14.
+    build, wanted = ("cu130", "'torch>=2.11'") if takes_13 else ("cu126", "'torch>=2.11,<2.15'")
+    # torchvision imports only beside the torch that it was built for.
+    wanted += " --reinstall-package torchvision torchvision" if importlib.util.find_spec("torchvision") else ""
+    fix = (
+        f"Run `pip install uv && python -m uv pip install --reinstall-package torch --torch-backend {build} {wanted}`."
+    )
+    if driver and driver < (needed := 580 if takes_13 else 525):
+        return f"Update the NVIDIA driver from {driver} to {needed} or later. {fix}"
+    return fix
 
 
 def _nvidia_smi(*arguments: str) -> str:

@@ -60,7 +60,7 @@ class Variants:
         self.tokenizer = data.load_tokenizer(run.data_config(chat_template_kwargs=variables))
         if not sys.stderr.isatty():
             transformers_logging.disable_progress_bar()
-        hardware.warn_of_unusable_gpu()
+        hardware.check_gpu()
         hardware.avoid_fragmentation()
         self._start: str | None = None
         self._engines: dict[Any, Engine] = {}

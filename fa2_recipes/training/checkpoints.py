@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import Trainer
 from typing_extensions import override
 
-from fa2_recipes.errors import GuardError
+from fa2_recipes.errors import DivergedError
 from fa2_recipes.inspection.architecture import overridden
 from fa2_recipes.models.adapter_names import fit_weights
 from fa2_recipes.parallel.files import read_weights as read_weights
@@ -75,7 +75,9 @@ class Checkpoints(StepLoop):
         own = [part.name for part in trained_tensors(self.model, self.optimizer) if not part.value().sum().isfinite()]
         if spoilt := [name for names in processes.gather(own) for name in names]:
             fix = "Start again with a lower --learning_rate. Earlier checkpoints are kept."
-            raise GuardError(f"{spoilt[0]} is not finite after step {self.state.global_step}; it was not saved.", fix)
+            raise DivergedError(
+                f"{spoilt[0]} is not finite after step {self.state.global_step}; it was not saved.", fix
+            )
 
     def save_extras(self, folder: Path) -> None:
         """For a subclass's own state. Runs on the first process."""

@@ -9,7 +9,7 @@ from fa2_recipes.terminal import console
 
 def prepare() -> None:
     """Call it before a model is loaded."""
-    hardware.warn_of_unusable_gpu()
+    hardware.check_gpu()
     if hardware.device().type == "cuda" and (obstacle := hardware.triton_obstacle()):
         console.warn(f"Triton is left out, which is slower, because {obstacle}. {hardware.COMPILER_FIX}")
         turn_off_triton()

@@ -122,6 +122,8 @@ class Family:
     activation: Callable[[Any], str] = lambda config: config.hidden_act
     logit_scale: Callable[[Any], float] = lambda _: 1.0
     logit_softcap: Callable[[Any], float | None] = lambda _: None
+    overflows_fp16: bool = False
+    """Whether its trained models have activations past 65,504. See `models/overflow.py`."""
 
     def mixer(self, layer: Any) -> Part:
         """The part of a decoder layer that mixes its tokens."""

@@ -14,6 +14,7 @@ _GEMMA_2 = Family(
     norm_offset=1.0,
     activation=lambda config: config.hidden_activation,
     logit_softcap=lambda config: config.final_logit_softcapping,
+    overflows_fp16=True,
 )
 _GEMMA_3 = replace(
     _GEMMA_2, model_types=("gemma3_text",), attention=replace(_ATTENTION, norms=("q_norm", "k_norm", None))
