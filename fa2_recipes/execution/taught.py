@@ -26,7 +26,7 @@ def settings_of(config: Any) -> route.ForwardSettings:
 def with_teacher(student: Footprint, teacher: nn.Module, weights: int, config: Any, dtype: torch.dtype) -> Footprint:
     """The memory of training beside `teacher`, which may be on the meta device and holds `weights` bytes of its own."""
     text, unit = base_of(teacher).config.get_text_config(), dtype.itemsize
-    way, units = route.choose(teacher, settings_of(config)), sizes.Units(unit, unit, 1.0)
+    way, units = route.choose(teacher, settings_of(config), dtype), sizes.Units(unit, unit, 1.0)
     if way.path == "fused":
         fused = route.fuse(teacher, way, dtype)
         layers, scratch = [layer.sizes(units) for layer in fused.layers], fused.buffer_bytes(0)

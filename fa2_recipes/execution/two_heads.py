@@ -34,7 +34,9 @@ class TwoHeads:
         self.width: int = min(one.base.config.get_text_config().vocab_size for one in (student, teacher))
         self.transforms = _transform(student.base, temperature), _transform(teacher.base, temperature)
         cause = "The student's head is stored in 4 bits, and the loss reads its weights."
-        require(not hasattr(student.base.get_output_embeddings().weight, "quant_state"), cause, "Name the 16-bit model.")
+        require(
+            not hasattr(student.base.get_output_embeddings().weight, "quant_state"), cause, "Name the 16-bit model."
+        )
         if families.of(teacher.base.config) is None:
             _check_transform(teacher)
 
@@ -71,7 +73,10 @@ class _Divergence(torch.autograd.Function):
         d_hidden = torch.empty_like(hidden) if of_hidden else None
         d_weight = torch.zeros_like(weight, dtype=torch.float32) if of_weight else None
         d_bias = weight.new_zeros(len(weight), dtype=torch.float32) if of_bias else None
-        weight, fields = weight[:width].to(hidden.dtype), hidden.new_empty(len(hidden), len(FIELDS), dtype=torch.float32)
+        weight, fields = (
+            weight[:width].to(hidden.dtype),
+            hidden.new_empty(len(hidden), len(FIELDS), dtype=torch.float32),
+        )
         compute, chunk = _operation(hidden)
         buffer = hidden.new_empty(min(chunk, len(hidden)), width)
         for start in range(0, len(hidden), chunk):

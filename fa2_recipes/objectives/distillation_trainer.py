@@ -63,13 +63,19 @@ class DistillationTrainer(TrlLoop, trl.DistillationTrainer):
         answers = [shares[at % len(shares)][at // len(shares)] for at in range(len(mix.prompts))]
         if self.prints_samples and step:
             asked = (self.processing_class.decode(one.ids[-64:], skip_special_tokens=True) for one in mix.prompts)
-            shown = [(prompt, one.text + " (cut off)" * (not one.ended)) for prompt, one in zip(asked, answers, strict=True)]
-            console.table(f"Step {step:,}", ("end of the prompt", "answer"), shown[: self.args.num_completions_to_print])
+            shown = [
+                (prompt, one.text + " (cut off)" * (not one.ended)) for prompt, one in zip(asked, answers, strict=True)
+            ]
+            console.table(
+                f"Step {step:,}", ("end of the prompt", "answer"), shown[: self.args.num_completions_to_print]
+            )
         rows = mix.answered(answers, self.forward.heads.width)
         # An evaluation weighs each step by its tokens, and these are means over answers.
         weight = len(answers) / scored_tokens(rows)
         lengths = counted("own_answers/mean_length", float(np.mean([len(one.drawn) for one in answers])), weight)
-        return rows, lengths | counted("own_answers/cut_off", float(np.mean([not one.ended for one in answers])), weight)
+        return rows, lengths | counted(
+            "own_answers/cut_off", float(np.mean([not one.ended for one in answers])), weight
+        )
 
     def share_of_loss(self, model: nn.Module, step: Step, batch: MicroBatch) -> tuple[Tensor, dict[str, float]]:
         found, tokens = self.forward.divergence(model, batch), scored_tokens(step.rows)

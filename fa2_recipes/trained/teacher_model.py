@@ -37,7 +37,9 @@ class TeacherModel:
                 SavedModel(OpenFlags(run=name, trust_remote_code=trust_remote_code))
             self.saved = UntunedModel(given, revision) if is_model else SavedModel(given)
         fix = "Leave it out, and name a folder that holds that revision."
-        require(not revision or (is_model and not folder.is_dir()), "--teacher_revision is for a model on the Hub.", fix)
+        require(
+            not revision or (is_model and not folder.is_dir()), "--teacher_revision is for a model on the Hub.", fix
+        )
         cause = f"The teacher {name} is a reward model, which gives no probabilities of tokens."
         require(self.saved.objective.head.writes_text, cause, "Name a language model, or give it to `grpo --reward`.")
 
@@ -80,7 +82,9 @@ def as_teacher() -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        cause, fix = (re.sub(r"--\w+", lambda flag: _OWN_FLAGS.get(flag[0], flag[0]), one) for one in (error.cause, error.fix))
+        cause, fix = (
+            re.sub(r"--\w+", lambda flag: _OWN_FLAGS.get(flag[0], flag[0]), one) for one in (error.cause, error.fix)
+        )
         if "--model" in fix:
             fix = "Put its base model back as it was, or give --teacher a merged model."
         raise InputError(f"--teacher: {cause}", fix) from error
