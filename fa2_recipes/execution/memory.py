@@ -1,7 +1,7 @@
 """Spends a memory budget on speed: how large a micro-batch is, and what is kept, recomputed, offloaded or tiled."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -28,6 +28,9 @@ _RECOMPUTING, _OFFLOADING_BESIDE, _OFFLOADING, _TILING = 0.4, 0.04, 0.3, 0.05
 _LEAST_WORK = 4e11
 # What each micro-batch costs beyond its tokens, in tokens: small products and launches; dequantizing twice.
 _LAUNCHING, _DEQUANTIZING = 400, 260
+
+Needs = Callable[..., tuple[Footprint, Workload]]
+"""`needs`, or a function with its arguments that also counts a teacher."""
 
 
 def gib(count: float) -> str:

@@ -36,6 +36,7 @@ class PlannedForward(Forward):
     ) -> None:
         super().__init__(model, dtype, route.ForwardSettings.of(config, objective, router_logits))
         self.config, self.objective = config, objective
+        self.needs: memory.Needs = memory.needs
         self._stock_layers = _checkpointable(self.base)
 
     @property
@@ -69,7 +70,7 @@ class PlannedForward(Forward):
             if self._scan():
                 console.say("delta net", str(self.delta))
             console.say("path", str(self.route))
-            self.footprint, self.workload = memory.needs(
+            self.footprint, self.workload = self.needs(
                 self.model, self.config, self.objective, self.route, self.dtype, datasets, processes.count()
             )
             most = FEW_TOKENS if device.type == "cpu" else 2**30
@@ -148,6 +149,10 @@ class PlannedForward(Forward):
             "planned_peak_memory": self.plan.highest(self.workload),
         }
 
+    def trial_loss(self, batch: MicroBatch) -> torch.Tensor:
+        """A loss that takes as much memory as the objective's, to try the plan with."""
+        return self.scores(self.model, batch)[self.head.field].mean()
+
     def _scan(self) -> bool:
         """Whether the model has delta nets that take a scan of our choice."""
         return self.packed and bool(self.delta.modules)
@@ -174,7 +179,7 @@ class PlannedForward(Forward):
                 weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
             self.arrange(batch)
             with self.running():
-                self.scores(self.model, batch)[self.head.field].mean().backward()
+                self.trial_loss(batch).backward()
             del state
         except torch.OutOfMemoryError:
             return False

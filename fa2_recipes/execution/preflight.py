@@ -11,11 +11,13 @@ from fa2_recipes.precision.policy import to_plan_with
 from fa2_recipes.system import hardware, processes
 
 
-def check_memory(config: TrainConfig, objective: Objective, datasets: list[Dataset]) -> None:
+def check_memory(
+    config: TrainConfig, objective: Objective, datasets: list[Dataset], count: memory.Needs = memory.needs
+) -> None:
     model = trainable_skeleton(config, objective.head)
     dtype = to_plan_with(config.precision)
     way = route.choose(model, route.ForwardSettings.of(config, objective), dtype)
-    needs = memory.needs(model, config, objective, way, dtype, datasets, processes.count())
+    needs = count(model, config, objective, way, dtype, datasets, processes.count())
     budget = parse_size(config.max_memory) if config.max_memory else min(processes.gather(hardware.available_memory()))
     host = min(processes.gather(hardware.offload_memory()))
     if budget < memory.least(*needs, host):

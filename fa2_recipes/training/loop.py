@@ -80,14 +80,17 @@ class StepLoop(Trainer):
         names = (name for name in totals if not name.startswith(WEIGHT))
         return {name: totals[name] / totals.get(WEIGHT + name, 1) for name in names}
 
+    def new_forward(self, dtype: torch.dtype) -> PlannedForward:
+        """The model's forward pass, before it is checked and planned."""
+        return PlannedForward(self.model, dtype, self.recipe, self.objective, getattr(self, "aux_loss_enabled", False))
+
     def start(self) -> None:
         """Shards, checks and plans. Not in the constructor, because the weights are final only after it."""
         if self._is_started:
             return
         self._is_started = True
         dtype = torch.bfloat16 if self.args.bf16 else torch.float16 if self.args.fp16 else torch.float32
-        router_logits = getattr(self, "aux_loss_enabled", False)
-        self.forward = PlannedForward(self.model, dtype, self.recipe, self.objective, router_logits)
+        self.forward = self.new_forward(dtype)
         self.forward.collate = self.collate or self.forward.collate
         self.strategy.wrap(self.model, self.accelerator, dtype)
         self._trainable = [weight for weight in self.model.parameters() if weight.requires_grad]
