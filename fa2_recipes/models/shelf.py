@@ -5,13 +5,16 @@ import functools
 import gc
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
 from transformers import PreTrainedModel
+
+from fa2_recipes.lookup import hub
 
 Loaded = tuple[PreTrainedModel, bool]
 Reader = TypeVar("Reader", bound=Callable[..., Loaded])
@@ -52,7 +55,11 @@ class Shelf:
     def take(self, read: Callable[..., Loaded], name: str, options: dict[str, Any]) -> Loaded:
         device, attention, trains = options["device"], options.get("attention"), options.get("trains", False)
         key = repr(
-            [name, *map(options.get, ("revision", "dtype", "head", "quantize")), bool(options.get("old_experts"))]
+            [
+                place_of(name, options.get("revision")),
+                *map(options.get, ("dtype", "head", "quantize")),
+                bool(options.get("old_experts")),
+            ]
         )
         # A new score head is drawn from the seed.
         key += "" if options["head"].writes_text else str(torch.initial_seed())
@@ -76,6 +83,16 @@ class Shelf:
 
 
 _CURRENT: ContextVar[Shelf | None] = ContextVar("shelf", default=None)
+
+
+def any_in_use() -> AbstractContextManager[None]:
+    """Inside, a shelf is in use: the one that is already, or else a new one."""
+    return nullcontext() if _CURRENT.get() else Shelf().in_use()
+
+
+def place_of(name: str, revision: str | None) -> Path | str:
+    """The folder with a model's files, however its name and its revision are written."""
+    return path.parent.resolve() if (path := hub.find_file(name, "config.json", revision)) else name
 
 
 def shared(read: Reader) -> Reader:
