@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 from fa2_recipes.config.model import require
 
-Rows = Literal["sft", "dpo", "kto", "grpo"]
-"""The shapes of rows, as `data.prepare` names them: single sequences, pairs, labelled answers, or prompts."""
+Rows = Literal["sft", "dpo", "kto", "grpo", "distill"]
+"""The shapes of rows, as `data.prepare` names them: single sequences, pairs, labelled answers, prompts, or
+single sequences mixed with prompts."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Objective:
     """What the report and the model card call it. Default: its name."""
     needs_reference: bool = False
     """Whether the loss compares the model with its state at the start."""
+    needs_teacher: bool = False
+    """Whether it compares the model with the one that --teacher names."""
     prepare: Callable[[Any], Any] = lambda row: row
     """Turns a `Row` as it was read into the one that the loss wants, as with other scored tokens or further values."""
 
