@@ -38,6 +38,10 @@ class Config(TrainConfig, objective="grpo"):
     """Above 0, the weight of a KL term that keeps the model close to its start. That takes one more pass."""
     loss_type: Loss = "dapo"
     """One of TRL's losses."""
+    advantage: Literal["grpo", "rloo"] = "grpo"
+    """grpo measures an answer against its group's mean and spread, and rloo against the mean of the group's others."""
+    max_refills: int = 0
+    """How often a step may sample answers to fresh prompts, in place of the groups whose rewards tie."""
 
 
 def main(config: Config) -> None:
@@ -53,6 +57,7 @@ def main(config: Config) -> None:
         rewards = run.rewards(config.reward)  # also takes functions of your own
         names = ("num_generations", "max_completion_length", "temperature", "beta", "loss_type")
         own = {name: getattr(config, name) for name in names} | {"reward_weights": list(config.reward_weights) or None}
+        own["scale_rewards"] = "none" if config.advantage == "rloo" else "group"
         rate = config.learning_rate or (1e-6 if config.method == "full" else 1e-5)
         settings = run.settings(GRPOConfig, learning_rate=rate, disable_dropout=True, **own)
         dtype = precision.choose(config.precision)

@@ -18,3 +18,8 @@ def same(completions, **_):
 def choosy(completion_ids, level, **_):
     """Leaves out some answers of each group, and all those to the rows of one level."""
     return [sum(ids) % 7 if one and len(ids) % 3 else None for ids, one in zip(completion_ids, level, strict=True)]
+
+
+def on_even_rows(level, **_):
+    """Ranks a group of four by their places. The groups of the other level tie."""
+    return [0 if one else at % 4 for at, one in enumerate(level)]

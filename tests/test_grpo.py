@@ -89,7 +89,7 @@ def assert_equals_trl(ours):
     loss, gradients, metrics = stock_step(ours)
     assert abs(loss) > 1e-5 and (metrics.get("kl", 0) > 1e-3) == bool(ours.beta)
     # Ours counts the groups that tie, however the rewards are scaled.
-    skipped = ("num_tokens", "terminated", "frac_reward_zero_std", "importance_sampling_ratio/mean")
+    skipped = ("num_tokens", "terminated", "frac_reward_zero_std", "importance_sampling_ratio/mean", "entropy_coef")
     metrics = {name: value for name, value in metrics.items() if not any(word in name for word in skipped)}
     tiny.step_of(ours, PROMPTS)
     if not all(row.weight for row in ours.outcome.rows):
@@ -119,6 +119,10 @@ def slow(**changes):
         dict(loss_type="dr_grpo", fast=False, temperature=1.3, scale_rewards="false", mask_truncated_completions=True),
         slow(loss_type="bnpo", mask_truncated_completions=True, beta=0.1, use_bias_correction_kl=False),
         slow(loss_type="cispo", multi_objective_aggregation="normalize_then_sum", family="starcoder2", beta=0.1),
+        dict(loss_type="grpo", entropy_coef=0.3, temperature=0.7, family="gemma2", mask_truncated_completions=True),
+        slow(entropy_coef=0.3, method="full"),
+        slow(entropy_coef=0.3, fast=False, temperature=1.3),
+        slow(entropy_coef=0.3, family="starcoder2"),
         slow(loss_type="sapo", beta=0.1),
         slow(loss_type="luspo", importance_sampling_level="sequence", beta=0.1),
         slow(loss_type="vespo", beta=0.1, temperature=0.7, family="starcoder2"),
@@ -288,7 +292,12 @@ def test_plan_refuses_the_answer_limit_that_the_run_would(model_of, rows_of):
     [
         *(dict(batch_size=12), dict(num_generations=1), dict(temperature=0), dict(beta=-1), dict(top_p=0)),
         *(dict(reward_weights="nan"), dict(reward_timeout=0), dict(max_completion_length=0)),
-        *(dict(num_iterations=2), dict(entropy_coef=0.1), dict(top_entropy_quantile=0.2)),
+        *(
+            dict(num_iterations=0),
+            dict(use_adaptive_entropy=True),
+            dict(max_refills=-1),
+            dict(top_entropy_quantile=0.2),
+        ),
         dict(beta=0.1, strategy="zero3", method="lora"),
     ],
     ids=str,

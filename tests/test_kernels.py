@@ -305,14 +305,19 @@ def test_log_softmax(matrix, width, scale, softcap, gradient):
     exact = softcap * (raw * scale / softcap).tanh() if softcap else raw
     all_log_probs = exact.log_softmax(1)
     log_probs = all_log_probs.gather(1, targets[:, None])[:, 0]
-    log_probs.sum().backward()
     entropy = -(all_log_probs.exp() * all_log_probs).sum(1)
+    shares = torch.tensor([[1, 0], [0, -1], [-1, 0.3], [0.2, 1], [0, 0]], device=DEVICE)
+    (mixed,) = torch.autograd.grad((torch.stack([log_probs, entropy], 1) * shares).sum(), raw, retain_graph=True)
+    log_probs.sum().backward()
     fields = (log_probs, entropy, exact.mean(1), (2 * all_log_probs).logsumexp(1), exact.argmax(1) == targets)
     for score in (log_softmax.reference, log_softmax.kernel):
         buffer, out = matrix(width).copy_(logits), torch.full((5, 5), torch.nan, device=DEVICE)
         score(buffer, targets, out, gradient, scale, softcap)
         torch.testing.assert_close(out, torch.stack(fields, dim=1).float(), atol=1e-4, rtol=1e-5)
         assert_close(buffer, raw.grad * log_softmax.GRADIENT_SCALE if gradient else logits)
+        if gradient:
+            score(buffer.copy_(logits), targets, out, gradient, scale, softcap, shares)
+            assert_close(buffer, mixed * log_softmax.GRADIENT_SCALE)
 
 
 @pytest.mark.parametrize("widths", [(64 * 67, 64, 192), (100, 64, 64)])

@@ -82,7 +82,7 @@ def refusals(given: Given) -> list[tuple[str, str]]:
 def translate(flags: Flags, file: Given, command: Given, report: Report) -> None:
     """Sets in `flags` what TRL's fields mean, and notes what became of each."""
     port = _Port(flags, file, command, report.lines)
-    for step in (_batch_size, _method, _precision, _attention, _strategy, _train_on, _held_out, _upload):
+    for step in (_batch_size, _rounds, _method, _precision, _attention, _strategy, _train_on, _held_out, _upload):
         with report.noting():
             step(port)
     if passed := [key for key in port.trl if key not in port.used | trl_fields.FORWARDED]:
@@ -141,6 +141,19 @@ def _batch_size(port: _Port) -> None:
     elif processes > 1 and "num_processes" not in port.trl:
         note += f", on {processes} processes"
     port.set("batch_size", [str(rows * processes)], *counts, "num_processes", note=note)
+
+
+def _rounds(port: _Port) -> None:
+    """TRL's steps_per_generation counts micro-batches, and ours counts optimizer steps."""
+    key, each = "steps_per_generation", port.trl.get("gradient_accumulation_steps", "1")
+    if key in port.trl and (count := _count("gradient_accumulation_steps", each)) > 1:
+        steps, rest = divmod(_count(key, port.trl[key]), count)
+        source = f"{key}={port.trl[key]} and gradient_accumulation_steps={each}"
+        if rest:
+            raise InputError(f"With {source}, a step would end within a sampled batch.", f"Give a multiple of {each}.")
+        words = [word for word in port.flags["trainer_args"] if not word.startswith(f"{key}=")]
+        port.flags["trainer_args"] = [*words, f"{key}={steps}"]
+        port.lines.append(f"--{key} {steps} for {source}")
 
 
 def _count(key: str, text: object) -> int:

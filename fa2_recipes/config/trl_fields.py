@@ -116,17 +116,12 @@ _GRPO_DECIDED = _by_field(
 )
 GRPO_UNSUPPORTED = _by_field(
     {
-        "Each step samples its own answers, and updates the model once. --batch_size sets how many there are.": (
-            "num_iterations steps_per_generation generation_batch_size"
-        ),
         "Use --temperature, --top_p, --top_k, --min_p and --repetition_penalty.": "generation_kwargs",
         "The head computes in the dtype of --precision.": "cast_lm_head_to_fp32",
         "TRL takes this quantile for each micro-batch, so the update would depend on the memory.": (
             "top_entropy_quantile"
         ),
-        "The fused head gives the entropy no gradient. To keep the answers varied, raise --beta or --temperature.": (
-            "entropy_coef use_adaptive_entropy"
-        ),
+        "The entropy's weight is fixed. Set it with --entropy_coef.": "use_adaptive_entropy",
         "The sampled answers stay in the run folder.": "log_completions_hub_repo",
     }
 )
@@ -135,6 +130,7 @@ _GRPO_UNUSED |= {"max_tool_calling_iterations", "use_vllm"}
 _GRPO_CHOICES = {"scale_rewards", "multi_objective_aggregation", "importance_sampling_level"}
 _GRPO_FORWARDED = {
     *(*_GRPO_CHOICES, "log_completions", "num_completions_to_print"),
+    *("num_iterations", "steps_per_generation", "generation_batch_size", "entropy_coef"),
     *("num_generations_eval", "top_p", "top_k", "min_p", "repetition_penalty", "use_bias_correction_kl"),
     *("epsilon", "epsilon_high", "delta", "sapo_temperature_neg", "sapo_temperature_pos", "off_policy_mask_threshold"),
     *("vespo_k_pos", "vespo_k_neg", "vespo_lambda_pos", "vespo_lambda_neg", "mask_truncated_completions"),
@@ -173,16 +169,16 @@ SAMPLER_GAP = "sampling/sampling_logp_difference"
 DPO_FLAGS = {"beta", "loss_type", "label_smoothing"}
 KTO_WEIGHTS = {"desirable_weight", "undesirable_weight"}
 GRPO_FLAGS = {"reward", "reward_weights", "num_generations", "max_completion_length", "temperature"}
-GRPO_FLAGS |= {"beta", "loss_type"}
+GRPO_FLAGS |= {"beta", "loss_type", "advantage", "max_refills"}
 
 _HARMLESS = {"truncation_mode": "keep_start", "bnb_4bit_quant_type": "nf4", "resume_from_checkpoint": "true"}
-_HARMLESS |= {"num_iterations": "1", "steps_per_generation": "1", "top_entropy_quantile": "1"}
+_HARMLESS |= {"top_entropy_quantile": "1"}
 _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = _by_field(
     {
         ("above 0", lambda x: 0 < x < math.inf): (
             "beta discopop_tau adam_epsilon ddp_timeout ddp_bucket_cap_mb pad_to_multiple_of "
             "desirable_weight undesirable_weight num_generations_eval repetition_penalty delta "
-            "sapo_temperature_neg sapo_temperature_pos"
+            "sapo_temperature_neg sapo_temperature_pos num_iterations steps_per_generation generation_batch_size"
         ),
         ("of 0 or more", lambda x: 0 <= x < math.inf): (
             "weight_decay warmup_steps eval_delay eval_steps data_seed router_aux_loss_coef "
@@ -191,7 +187,7 @@ _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = _by_field(
         ("from 0 to below 1", lambda x: 0 <= x < 1): "adam_beta1 adam_beta2 label_smoothing",
         ("from 0 to 1", lambda x: 0 <= x <= 1): "ld_alpha min_p",
         ("above 0, and 1 at most", lambda x: 0 < x <= 1): "top_p",
-        ("that is finite", math.isfinite): "f_alpha_divergence_coef loss_weights optim_args",
+        ("that is finite", math.isfinite): "f_alpha_divergence_coef loss_weights optim_args entropy_coef",
         ("such as 1, or 0 for no clipping", lambda x: not math.isnan(x)): "max_grad_norm",
     }
 )

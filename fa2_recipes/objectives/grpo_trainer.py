@@ -1,8 +1,13 @@
 """Group relative policy optimization: TRL's losses on sampled answers, each measured against its prompt's others."""
 
+import itertools
 import re
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import trl
 from torch import Tensor, nn
@@ -14,14 +19,15 @@ from fa2_recipes.config.model import require
 from fa2_recipes.config.trl_fields import SAMPLER_GAP
 from fa2_recipes.errors import InputError
 from fa2_recipes.inspection.architecture import overridden
-from fa2_recipes.objectives import advantages
+from fa2_recipes.objectives import advantages, rounds
 from fa2_recipes.objectives.reference import Start
 from fa2_recipes.objectives.rollouts import AnsweredRow, Rewards, Rollout, RolloutLoop, require_room
 from fa2_recipes.objectives.weighting import counted
+from fa2_recipes.system import processes
 from fa2_recipes.training.loop import WEIGHT, is_extreme
 
-# These losses are means over the step's tokens. The others are means over its answers.
-_OVER_TOKENS = ("bnpo", "dapo", "cispo", "vespo")
+# These losses divide by the mean tokens of the round's steps, and bnpo by its own step's. The others are over answers.
+_OVER_ROUND = ("dapo", "cispo", "vespo")
 # A larger advantage may overflow the square of the gradient's norm in fp32.
 _LARGEST_ADVANTAGE = 1e12
 # The run's own figures, which a reward's `log_metric` must not replace.
@@ -35,6 +41,7 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
     """TRL's GRPOTrainer with each group's prompt computed once. Its `reward_funcs` come from `Run.rewards`."""
 
     objective = recipes.GRPO
+    _is_restored = False
 
     def __init__(self, model: nn.Module, args: Any, *, recipe: TrainConfig, **kwargs: Any) -> None:
         _check(model, args, recipe, kwargs)
@@ -49,7 +56,12 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
         with overridden((args, "beta", 0.0)):
             super().__init__(model, args, recipe=recipe, **kwargs | {"reward_funcs": placeholders})
         self.beta = args.beta
-        self.current_gradient_accumulation_steps = 1
+        # TRL's loss is that of one micro-batch alone. `share_of_loss` weighs it, and adds the entropy's term.
+        self.current_gradient_accumulation_steps, self._entropy_bonus_enabled = 1, False
+        self.is_rloo, self.max_refills = getattr(recipe, "advantage", "") == "rloo", getattr(recipe, "max_refills", 0)
+        self.round = rounds.Round([], {})
+        self.place = 0
+        """That of the current step in its round. Step 0 samples."""
 
     def start(self) -> None:
         if not self._is_started:
@@ -64,32 +76,75 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
         output.metrics.setdefault(f"{kwargs.get('metric_key_prefix', 'eval')}_reward", torch.nan)
         return output
 
+    def get_train_dataloader(self) -> rounds.Rounds:
+        steps = vars(super().get_train_dataloader())
+        return rounds.Rounds(**steps, parts=self.args.steps_per_generation, iterations=self.num_iterations)
+
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        self.place = inputs.get("place", 0)
+        return super().training_step(model, inputs)
+
+    def save_extras(self, folder: Path) -> None:
+        if self.place + 1 < len(self.round.steps) * self.num_iterations:
+            self.round.save(folder)
+
+    def load_extras(self, folder: Path) -> None:
+        self._is_restored = (folder / rounds.FILE).exists()
+        if self._is_restored:
+            self.round = rounds.Round.load(folder)
+
     def answered(self, rows: list[Row]) -> tuple[list[Row], dict[str, float]]:
-        with self.losing_no_step(InputError):
-            groups = self.groups(rows)
-            values = [[[torch.nan if v is None else v for v in one.scores] for one in some] for some in groups]
-            scores, weights = torch.tensor(values, dtype=torch.float64), self.reward_weights.double()
-            totals, relative = advantages.of(scores, weights, self.args)
-            self._check_size(rows, scores, relative)
-        # A group whose answers tie adds nothing to the gradient, so it is not computed. One always is.
-        skips = self.model.training and not (self.beta or self.aux_loss_enabled)
-        teaches = [not skips or bool(some.any()) for some in relative]
-        teaches[0] |= not any(teaches)
-        answered: list[Row] = [
-            AnsweredRow(
-                [TokenSequence.of(prompt.ids, one.answer.drawn, prompt.media, sampled=one.answer.log_probs)],
-                *(row.weight * teaches[at], row.origin, {"reward": reward, "advantage": advantage}, at),
-                rollout=one,
-            )
-            for at, (row, group) in enumerate(zip(rows, groups, strict=True))
-            for prompt in row.sequences
-            for one, reward, advantage in zip(group, totals[at].tolist(), relative[at].tolist(), strict=True)
-        ]
-        rollouts = [one for group in groups for one in group]
         if not self.model.training:
-            self.held_out_rewards += totals.nanmean(1).tolist()
-        metrics = advantages.metrics(scores, totals, self.rewards.names)
-        return answered, metrics | _lengths(rollouts) | _logged(rollouts)
+            held_out = self._new_round(rows, iter(()), 1)
+            return held_out.rows, held_out.metrics
+        fresh = self.get_train_dataloader().fresh(rows, self.state.global_step - self.place, self.max_refills)
+        if self.place == 0:
+            self.round = self._new_round(rows, fresh, -(-len(rows) // self.rows_per_step))
+        elif self._is_restored:
+            self.round, self._is_restored = self.round.with_media([*rows, *itertools.chain(*fresh)]), False
+        elif not self.round.steps:
+            cause = f"The checkpoint of step {self.state.global_step} lacks {rounds.FILE}, with its sampled answers."
+            raise InputError(cause, "Delete that checkpoint, and the same command goes on from the one before.")
+        return self.round.steps[self.place % len(self.round.steps)], self.round.metrics
+
+    def _new_round(self, prompts: list[Row], fresh: Iterator[list[Row]], parts: int) -> rounds.Round:
+        """Samples and scores a group for each prompt. Groups to the `fresh` prompts replace those that tie."""
+        wanted, weights = len(prompts), self.reward_weights.double()
+        with self.losing_no_step(InputError):
+            groups = self.groups(prompts)
+            while sum(differ := advantages.differ(_scores(groups), weights)) < wanted and (more := next(fresh, None)):
+                prompts, groups = prompts + more, groups + self.groups(more)
+            # Those that teach come first, and so are dealt evenly to the steps.
+            kept = sorted(range(len(groups)), key=lambda at: not differ[at])[:wanted]
+            scores = _scores(groups)
+            totals, relative = advantages.of(scores[kept], weights, self.args, self.is_rloo)
+            self._check_size([prompts[at] for at in kept], scores[kept], relative)
+        values = dict(zip(kept, zip(totals.tolist(), relative.tolist(), strict=True), strict=True))
+        # A group whose answers tie adds nothing to the gradient, so it is not computed. One of each step always is.
+        skips = self.model.training and not (self.beta or self.aux_loss_enabled or self.entropy_coef)
+        steps: list[list[Row]] = []
+        for part in (sorted(kept[first::parts]) for first in range(parts)):
+            teaching = [at for at in part if not skips or any(values[at][1])] or part[:1]
+            steps.append(
+                [
+                    self._row(prompts[at], at, at in teaching, *answer)
+                    for at in part
+                    for answer in zip(groups[at], *values[at], strict=True)
+                ]
+            )
+        if not self.model.training:
+            self.held_out_rewards += totals.nanmean(1)[np.argsort(kept)].tolist()
+        rollouts = [one for group in groups for one in group]
+        metrics = advantages.metrics(scores, weights, self.rewards.names) | _lengths(rollouts) | _logged(rollouts)
+        if self.model.training:
+            metrics |= _sameness(prompts, groups) | {"sampling/prompts": len(prompts)}
+        return rounds.Round(steps, metrics)
+
+    def _row(self, prompt: Row, group: int, computed: bool, one: Rollout, reward: float, advantage: float) -> Row:
+        asked, counts = prompt.sequences[0], one.answer.ended or not self.mask_truncated_completions
+        sequence = TokenSequence.of(asked.ids, one.answer.drawn, asked.media, sampled=one.answer.log_probs)
+        values = {"reward": reward, "advantage": advantage, "counts": counts}
+        return AnsweredRow([sequence], prompt.weight * computed, prompt.origin, values, group, rollout=one)
 
     def _check_size(self, rows: list[Row], scores: Tensor, relative: Tensor) -> None:
         """Names a reward that is too large to train on. Left to overflow, it would look like a high learning rate."""
@@ -104,17 +159,37 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
         raise InputError(f"{cause} The gradient would overflow, so the step was not trained.", fix)
 
     def prepare_step(self, model: nn.Module, step: Step) -> None:
-        self._tokens = max(sum(len(row.sequences[0].scored) for row in step.rows if self._counts(row)), 1)
+        steps = self.round.steps if self.model.training else [step.rows]
+        self._tokens = self._divisor = _counted_tokens([step.rows])
+        if self.loss_type in _OVER_ROUND:
+            self._divisor = _counted_tokens(steps) / len(steps)
+        if self.model.training and self.place == 0:
+            # A step that is taken once, and before any update, has ratios of 1.
+            self._note_log_probs(model, steps[self.num_iterations == 1 :])
         self._reference: dict[int, Tensor] = {}
         if self._start:
             with torch.no_grad(), self._start.weights():
                 self._reference = {id(batch): self.scores(model, batch)["log_probs"] for batch in step.batches}
 
+    def _note_log_probs(self, model: nn.Module, steps: list[list[Row]]) -> None:
+        """Gives each sequence its `old` log-probabilities, from the very micro-batches that will train on it."""
+        for rows in steps:
+            found, places = {}, {row: at for at, row in enumerate(rows)}
+            for batch in self.forward.step(rows).batches:
+                with torch.no_grad():
+                    scores = self.scores(model, batch)
+                lines = zip(batch.rows, scores["log_probs"].cpu(), scores["label_mask"].cpu(), strict=True)
+                found |= {places[row]: line[mask].numpy() for row, line, mask in lines if batch.weight}
+            for at, log_probs in (item for some in processes.gather(found) for item in some.items()):
+                sequence: Any = rows[at].sequences[0]
+                sequence.values["old"] = np.zeros(len(sequence.ids), np.float32)
+                sequence.values["old"][sequence.scored + 1] = log_probs
+
     def share_of_loss(self, model: nn.Module, step: Step, batch: MicroBatch) -> tuple[Tensor, dict[str, float]]:
         # On the host: the GPU would stand idle for TRL's many tiny operations, and for each metric's copy.
         scores = {name: values.cpu() for name, values in self.scores(model, batch).items()}
         written = scores["label_mask"]
-        mask = written.long() * torch.tensor([self._counts(row) for row in batch.rows])[:, None]
+        mask = written.long() * torch.tensor([row.values["counts"] for row in batch.rows])[:, None]
         drawn = batch.values("sampled", written)[written]
         # TRL reads only the shapes of the ids, since the forward pass has run.
         inputs = dict.fromkeys(("prompt_ids", "prompt_mask"), mask[:, :0])
@@ -123,9 +198,12 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
         inputs["num_items_in_batch"] = mask.sum()
         if self._start:
             inputs["ref_per_token_logps"] = self._reference[id(batch)].cpu()
-        loss, metrics = self.trl_loss(scores, inputs)
+        if all("old" in sequence.values for sequence in batch.sequences):
+            inputs["old_per_token_logps"] = batch.values("old", written)
+        with overridden((self.args, "steps_per_generation", 1)):
+            loss, metrics = self.trl_loss(scores, inputs)
         of_tokens = int(mask.sum()) / self._tokens
-        gaps = (scores["log_probs"].detach()[written] - drawn).abs().nan_to_num(0)
+        gaps = (inputs.get("old_per_token_logps", scores["log_probs"].detach())[written] - drawn).abs().nan_to_num(0)
         shares: dict[str, float] = {}
         for name, value in metrics.items():
             # TRL gives NaN for the extremes of a micro-batch whose answers are all masked.
@@ -133,12 +211,34 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
                 shares |= {name: value} if is_extreme(name) else counted(name, value, of_tokens)
         shares |= counted(f"{SAMPLER_GAP}/mean", float(gaps.mean()), len(gaps))
         shares[f"{SAMPLER_GAP}/max"] = float(gaps.max())
-        share = of_tokens if self.loss_type in _OVER_TOKENS else step.row_share(batch)
-        return loss * share, shares
+        is_over_tokens = self.loss_type in ("bnpo", *_OVER_ROUND)
+        loss = loss * (int(mask.sum()) / self._divisor if is_over_tokens else step.row_share(batch))
+        if self.entropy_coef:
+            shares["policy_loss"] = loss.item()
+            loss = loss - self.entropy_coef * (scores["entropy"] * mask).sum() / self._tokens
+        return loss, shares
 
-    def _counts(self, row: Any) -> bool:
-        """Whether an answer is under the loss."""
-        return row.rollout.answer.ended or not self.mask_truncated_completions
+
+def _scores(groups: list[list[Rollout]]) -> Tensor:
+    """`[groups, answers, rewards]`, with NaN where a reward does not apply."""
+    values = [[[torch.nan if v is None else v for v in one.scores] for one in group] for group in groups]
+    return torch.tensor(values, dtype=torch.float64)
+
+
+def _counted_tokens(steps: list[list[Row]]) -> float:
+    """The tokens under the loss, and 1 if there are none."""
+    return max(sum(len(row.sequences[0].scored) for rows in steps for row in rows if row.values["counts"]), 1)
+
+
+def _sameness(prompts: list[Row], groups: list[list[Rollout]]) -> dict[str, float]:
+    """`frac_same_answer` is the chance that two answers to different prompts are equal."""
+
+    def pairs(keys: Iterable[Hashable]) -> int:
+        return sum(count * count for count in Counter(keys).values())
+
+    said = [(row.key, tuple(one.answer.drawn)) for row, group in zip(prompts, groups, strict=True) for one in group]
+    across = len(said) ** 2 - pairs(prompt for prompt, _ in said)
+    return {"frac_same_answer": (pairs(answer for _, answer in said) - pairs(said)) / across} if across else {}
 
 
 def _lengths(rollouts: list[Rollout]) -> dict[str, float]:
@@ -169,10 +269,16 @@ def _check(model: nn.Module, args: Any, recipe: TrainConfig, kwargs: dict[str, A
     for name in ("tools", "rollout_func", "environment_factory", "reward_processing_classes"):
         require(not kwargs.get(name), f"The trainer does not take {name}.", "Use trl.GRPOTrainer for that.")
     values = {name: str(getattr(args, name)) for name in trl_fields.GRPO_UNSUPPORTED}
-    del values["generation_batch_size"]  # TRL's config derives it, and steps_per_generation from it.
     for name, text in values.items():
         require(trl_fields.is_harmless(name, text), f"{name} is refused.", trl_fields.GRPO_UNSUPPORTED[name])
     cause = f"--batch_size is {recipe.batch_size}, and a step holds whole groups of {args.num_generations} answers."
     require(recipe.batch_size % args.num_generations == 0, cause, "Give a multiple of num_generations.")
+    cause = "gradient_accumulation_steps is refused."
+    require(args.gradient_accumulation_steps == 1, cause, trl_fields.DECIDED["gradient_accumulation_steps"])
+    if getattr(recipe, "advantage", "") == "rloo":
+        cause = "--advantage rloo compares the summed rewards, and does not scale them by group."
+        is_plain = str(args.scale_rewards).lower() in ("none", "false", "batch")
+        is_plain &= args.multi_objective_aggregation == "sum_then_normalize"
+        require(is_plain, cause, "Leave out --multi_objective_aggregation, and give --scale_rewards none or batch.")
     datasets = (kwargs.get("train_dataset"), kwargs.get("eval_dataset"))
     require_room(model, [rows for rows in datasets if rows is not None], args.max_completion_length)

@@ -1,6 +1,8 @@
 """All that TRL reads off a row of logits, and in its place the gradient of the target's log-probability.
 
 The logits are first multiplied by `scale`, and then squashed to `softcap * tanh(logits / softcap)` if a cap is given.
+With `shares`, `[rows, 2]`, it is the gradient of the first times the log-probability plus the second times
+the entropy.
 """
 
 import torch
@@ -16,7 +18,13 @@ GRADIENT_SCALE = 256.0
 
 
 def reference(
-    raw: Tensor, targets: Tensor, out: Tensor, gradient: bool, scale: float = 1.0, softcap: float | None = None
+    raw: Tensor,
+    targets: Tensor,
+    out: Tensor,
+    gradient: bool,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    shares: Tensor | None = None,
 ) -> None:
     """Fills `out`, fp32 `[rows, 5]`, with `FIELDS`. With `gradient`, overwrites `raw`."""
     logits = raw.float() * scale
@@ -29,16 +37,26 @@ def reference(
     top = target >= log_probs.amax(1)
     out.copy_(torch.stack([target, entropy, logits.mean(1, dtype=torch.float32), squares, top], dim=1))
     if gradient:
-        grad = probs.scatter_(1, targets[:, None], target.expm1()[:, None]).mul_(-GRADIENT_SCALE * scale)
+        spread = None if shares is None else log_probs.add_(entropy[:, None]).mul_(probs).mul_(shares[:, 1:])
+        grad = probs.scatter_(1, targets[:, None], target.expm1()[:, None])
+        if shares is not None and spread is not None:
+            grad.mul_(shares[:, :1]).add_(spread)
+        grad.mul_(-GRADIENT_SCALE * scale)
         raw.copy_(grad * (1 - (logits / softcap).square()) if softcap else grad)
 
 
 def kernel(
-    logits: Tensor, targets: Tensor, out: Tensor, gradient: bool, scale: float = 1.0, softcap: float | None = None
+    logits: Tensor,
+    targets: Tensor,
+    out: Tensor,
+    gradient: bool,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    shares: Tensor | None = None,
 ) -> None:
     block = min(triton.next_power_of_2(logits.size(1)), 8192)
     _log_softmax[(len(logits),)](
-        *(logits, logits.stride(0), targets, out, GRADIENT_SCALE, None if scale == 1 else scale, softcap),
+        *(logits, logits.stride(0), targets, out, GRADIENT_SCALE, None if scale == 1 else scale, softcap, shares),
         WIDTH=logits.size(1),
         BLOCK=block,
         GRADIENT=gradient,
@@ -58,7 +76,7 @@ def _logits(raw, scale, softcap):  # type: ignore[no-untyped-def]
 
 @triton.jit
 def _log_softmax(  # type: ignore[no-untyped-def]
-    logits, stride, targets, out, gradient_scale, scale, softcap,
+    logits, stride, targets, out, gradient_scale, scale, softcap, shares,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, GRADIENT: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
@@ -84,8 +102,9 @@ def _log_softmax(  # type: ignore[no-untyped-def]
     rest, own = tl.sum(others), tl.exp(chosen - top)
     mass = rest + own
     log_mass = tl.log(mass)
+    mean = (tl.sum(weighted) + own * chosen) / mass
     tl.store(out + row * 5, chosen - top - log_mass)
-    tl.store(out + row * 5 + 1, top + log_mass - (tl.sum(weighted) + own * chosen) / mass)
+    tl.store(out + row * 5 + 1, top + log_mass - mean)
     tl.store(out + row * 5 + 2, tl.sum(total) / WIDTH)
     tl.store(out + row * 5 + 3, tl.log(tl.sum(squares) + own * own) - 2 * log_mass)
     tl.store(out + row * 5 + 4, (chosen >= top).to(tl.float32))
@@ -93,7 +112,11 @@ def _log_softmax(  # type: ignore[no-untyped-def]
         for start in range(0, WIDTH, BLOCK):
             column = start + tl.arange(0, BLOCK)
             x = _logits(tl.load(logits + column, mask=column < WIDTH, other=0), scale, softcap)
-            grad = tl.where(column == target, rest, -tl.exp(x - top)) * (gradient_scale / mass)
+            e = tl.exp(x - top)
+            grad = tl.where(column == target, rest, -e)
+            if shares is not None:
+                grad = grad * tl.load(shares + row * 2) + e * (mean - x) * tl.load(shares + row * 2 + 1)
+            grad *= gradient_scale / mass
             if scale is not None:
                 grad *= scale
             if softcap is not None:

@@ -11,7 +11,7 @@ from fa2_recipes.reporting import scores
 from fa2_recipes.reporting.history import History, finite
 
 FILE = "sampled_answers.jsonl"
-"""A line for each step, with the group whose rewards differed most."""
+"""A line for each step that samples, with the group whose rewards differed most."""
 WINDOW = 5
 """The number of last steps by which a run is judged."""
 
@@ -23,6 +23,13 @@ NOTHING_TRAINED = (
 _STEPS = 6
 # Each concern's metric, the mean above which it is raised, and its text.
 _CONCERNS = {
+    "The answers have collapsed": (
+        "frac_same_answer",
+        0.8,
+        "In the last steps two answers to different prompts were equal {:.0%} of the time, so the model says one thing "
+        "whatever it is asked. It cannot learn an answer that it no longer tries. Start again with a higher --beta or "
+        "a lower --learning_rate, or from an sft run that gives each kind of answer.",
+    ),
     "Most groups have equal rewards": (
         "frac_reward_zero_std",
         0.5,

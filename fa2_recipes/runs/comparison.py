@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from fa2_recipes.config import TrainConfig, trl_fields
-from fa2_recipes.config.fields import key_values
+from fa2_recipes.config.fields import convert, key_values
 from fa2_recipes.config.recipes import OBJECTIVES, recorded
 from fa2_recipes.runs.settings import ONLY_LOGGING
 from fa2_recipes.stored import identity, migration
@@ -29,6 +29,8 @@ def planned_steps(record: Record) -> int:
     flags = record["config"]
     objective = OBJECTIVES[record["data"].get("task", "sft")].under(SimpleNamespace(**flags))
     per_epoch = -(-record["data"]["train"] // max(objective.rows_per_step(flags["batch_size"]), 1))
+    iterations = key_values("trainer_args", flags["trainer_args"]).get("num_iterations", 1)
+    per_epoch *= convert("num_iterations", iterations, int)
     return flags["max_steps"] if flags["max_steps"] > 0 else math.ceil(flags["num_train_epochs"] * per_epoch)
 
 

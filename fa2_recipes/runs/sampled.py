@@ -31,6 +31,9 @@ class Sampled(TrainerCallback):
             f"{args.num_generations} answers of up to {args.max_completion_length:,} tokens; "
             f"learning rate {args.learning_rate:g}",
         )
+        if (steps := args.steps_per_generation * args.num_iterations) > 1:
+            prompts = trainer.rows_per_step * args.steps_per_generation
+            console.say("rounds", f"the answers to {prompts:,} prompts are sampled at once, and train {steps} steps")
         weights = zip(trainer.rewards.names, trainer.reward_weights.tolist(), strict=True)
         console.say("rewards", ", ".join(f"{name} (weight {weight:g})" for name, weight in weights))
         if processes.rank() == 0:
@@ -40,11 +43,12 @@ class Sampled(TrainerCallback):
     def on_log(self, args: TrainingArguments, state: TrainerState, *_: Any, logs: dict[str, Any], **__: Any) -> None:
         if "loss" not in logs or processes.rank():
             return
-        group = {"step": state.global_step} | self._most_varied(self._trainer.outcome.rows)
-        with storage.writing(self._folder):
-            records.append_step(self._folder / groups.FILE, group)
-        if self._trainer.prints_samples:
-            _show(group, args.num_completions_to_print)
+        if self._trainer.place == 0:
+            group = {"step": state.global_step} | self._most_varied(self._trainer.round.rows)
+            with storage.writing(self._folder):
+                records.append_step(self._folder / groups.FILE, group)
+            if self._trainer.prints_samples:
+                _show(group, args.num_completions_to_print)
         if state.global_step >= min(groups.WINDOW, state.max_steps):
             for title, text in groups.concerns(state.log_history[-2 * groups.WINDOW :]):
                 if title not in self._warned:

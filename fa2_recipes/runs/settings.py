@@ -46,7 +46,7 @@ def build(config: TrainConfig, folder: Path, config_class: type, own: dict[str, 
     """The fields for `config_class`, checked so far that training with them can begin."""
     given, evaluates = own | _trainer_args(config, config_class), rows.eval is not None
     objective = _checked_objective(config, config_class, given)
-    per_epoch = -(-len(rows.train) // objective.rows_per_step(config.batch_size))
+    per_epoch = -(-len(rows.train) // objective.rows_per_step(config.batch_size)) * given.get("num_iterations", 1)
     steps = config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * per_epoch)
     settings: dict[str, Any] = {
         "output_dir": str(folder),
@@ -77,7 +77,7 @@ def build(config: TrainConfig, folder: Path, config_class: type, own: dict[str, 
         "save_steps": config.save_steps or 500,
         "save_total_limit": 2,
     }
-    settings |= given
+    settings |= given | _round_size(config, given)
     # TRL wants whole groups in it. The trainer makes its evaluation steps itself.
     settings["per_device_eval_batch_size"] *= settings.get("num_generations_eval") or 1
     if settings["eval_strategy"] == "no" and "eval_on_start" not in given:
@@ -101,6 +101,18 @@ def build(config: TrainConfig, folder: Path, config_class: type, own: dict[str, 
         fix = f"Check {', '.join(given) or '--trainer_args'}."
         raise InputError(f"TRL refuses these settings: {first_line(error)}", fix) from error
     return settings
+
+
+def _round_size(config: TrainConfig, given: dict[str, Any]) -> dict[str, Any]:
+    """Turns generation_batch_size into steps. TRL would count --batch_size once for each process."""
+    if not (size := given.get("generation_batch_size")):
+        return {}
+    steps, cause = size // config.batch_size, f"generation_batch_size is {size}"
+    if size % config.batch_size:
+        raise InputError(f"{cause}, and a step takes {config.batch_size} answers.", "Give a multiple of --batch_size.")
+    if given.get("steps_per_generation") not in (None, steps):
+        raise InputError(f"{cause}, which makes steps_per_generation {steps}.", "Give only one of the two.")
+    return {"generation_batch_size": None, "steps_per_generation": steps}
 
 
 def _checked_objective(config: TrainConfig, config_class: type, given: dict[str, Any]) -> Objective:
