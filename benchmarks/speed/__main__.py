@@ -30,6 +30,7 @@ FLAGS = {
     "ours-padded": "--fast false",
     "ours-15gib": "--max_memory 15GiB",
     "ours-24gib": "--max_memory 24GiB",
+    "ours-teacher-4bit-12gib": "--teacher_load_in_4bit true --max_memory 12GiB",
     "ours-torch": "--attention torch_flash",
     # Unsloth gives each expert the whole rank.
     "ours-rank-16": "--lora_expert_r 16",
@@ -46,7 +47,9 @@ _OTHER_OBJECTIVES = {"kto-long": 8, "orpo-long": 4, "grpo-long": 8}
 # The rows in a micro-batch without checkpointing. With it, a peer takes the whole step at once.
 TUNED_ROWS = {
     "unsloth-tuned": {"sft": 64, "sft-dropout": 32, "dpo-long": 4, "dpo-short": 16, "kto-long": 16, "orpo-long": 8},
-    "trl-tuned": {"sft": 32, "dpo-long": 4, "dpo-short": 8} | _OTHER_OBJECTIVES,
+    "trl-tuned": {"sft": 32, "distill": 32, "dpo-long": 4, "dpo-short": 8} | _OTHER_OBJECTIVES,
+    # Distillation with GKDTrainer, which holds whole logits.
+    "trl-gkd-tuned": {"distill": 8},
     # GRPO with transformers' continuous batching.
     "trl-continuous-tuned": _OTHER_OBJECTIVES,
 }
@@ -62,6 +65,7 @@ OTHER_CELLS = (
     *(f"qwen2.5-3b:grpo-long:{one}" for one in ("ours", "trl-tuned", "trl-continuous-tuned", "trl-default")),
     *("qwen2.5-3b:grpo-uneven:ours", "llama-3-8b:grpo-long:ours", "llama-3-8b:grpo-long:ours-15gib"),
     *(f"{shape}:grpo-long:ours" for shape in ("qwen3.5-4b", "gemma-3-4b", "qwen3-30b-a3b-8-layers")),
+    *(f"qwen2.5-3b:distill:{one}" for one in ("ours", "ours-24gib", "ours-teacher-4bit-12gib", "trl-tuned")),
     *("gemma-3-4b:sft:ours", "gemma-3-4b:sft:unsloth-tuned:32"),
     *("gemma-3-4b:dpo-long:ours", "gemma-3-4b:dpo-long:unsloth-tuned"),
     *("gemma-4-e4b:sft:ours", "gemma-4-e4b:sft:unsloth-tuned:32"),
@@ -96,6 +100,11 @@ def model_of(cell: str, work: Path) -> Path:
     return work / (shape + ("--bf16" if "--method" in FLAGS.get(contender, "") else ""))
 
 
+def teacher_of(cell: str, work: Path) -> Path | None:
+    shape = WORKLOADS[cell.split(":")[1]].teacher
+    return work / f"{shape}--bf16" if shape else None
+
+
 class Cell:
     def __init__(self, name: str, options: argparse.Namespace, rows: list[dict], work: Path) -> None:
         self.name, self.rows, self.tflops = name, rows, options.tflops
@@ -103,14 +112,18 @@ class Cell:
         self.workload = WORKLOADS[self.kind]
         self.folder = Path(tempfile.mkdtemp(prefix=name.replace(":", "_"), dir=work))
         tuned = self.contender.endswith("tuned")
-        ordered = workloads.grouped(self.workload, rows) if tuned and self.workload.task in ("dpo", "orpo") else rows
+        ordered = (
+            workloads.grouped(self.workload, rows)
+            if tuned and self.workload.task in ("dpo", "orpo", "distill")
+            else rows
+        )
         (self.folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ordered))
         whole = self.workload.rows_per_step * self.workload.num_generations
         usual = TUNED_ROWS.get(self.contender, {}).get(self.kind, whole)
         self.micro_batch = int(micro_batch[0]) if micro_batch else usual
         cell = {"contender": self.contender, "tuned": tuned, "micro_batch": self.micro_batch, **vars(self.workload)}
         cell |= {"model": str(model_of(name, work)), "rows": str(self.folder / "rows.jsonl")}
-        cell |= {"folder": str(self.folder), "profile": options.profile}
+        cell |= {"folder": str(self.folder), "profile": options.profile, "teacher_model": str(teacher_of(name, work))}
         (self.folder / "cell.json").write_text(json.dumps(cell))
         # Each library and shape has its own compiler caches, so its first cell starts cold.
         cache = work / f"cache-{self.contender.split('-')[0]}-{self.shape}"
@@ -162,6 +175,8 @@ class Cell:
                 # KTO shuffles its rows whatever it is told, so the window held others. Uneven answers end early.
                 rates[-1] = (steps[window[-1]]["num_tokens"] - steps[window[0] - 1]["num_tokens"]) / seconds
             flops = workloads.least_flops(self.workload, rows, *shapes.matrix_weights(self.shape))
+            if self.workload.teacher:
+                flops += workloads.teacher_flops(rows, *shapes.matrix_weights(self.workload.teacher))
             shares.append(flops / seconds / (self.tflops * 1e12))
         loaded, stepped = (
             next(at for at, line in self.lines if line.startswith(word)) for word in ("model  ", "step  ")
@@ -202,7 +217,8 @@ def _runs_of(name: str, options: argparse.Namespace, rows: list[dict], work: Pat
 def measure(options: argparse.Namespace, work: Path) -> None:
     results = json.loads(options.output.read_text()) if options.output.exists() else {}
     names = [name for name in options.cells if "tokens_per_second" not in results.get(name, {})]
-    missing = {folder for name in names if not ((folder := model_of(name, work)) / "config.json").exists()}
+    folders = {find(name, work) for name in names for find in (model_of, teacher_of)}
+    missing = {folder for folder in folders if folder and not (folder / "config.json").exists()}
     builders = [_build(folder, options.tokenizer) for folder in missing]
     tokenizer = AutoTokenizer.from_pretrained(options.tokenizer, model_max_length=10**6)
     sources = {kind: Path(path) for kind, path in (pair.split("=", 1) for pair in options.data)}

@@ -14,7 +14,7 @@ LORA = {"r": 16, "lora_alpha": 32}
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 # Those of a gated delta net.
 TARGETS += ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"]
-RATES = {"sft": 2e-4} | dict.fromkeys(("dpo", "kto", "orpo", "grpo"), 1e-6)
+RATES = {"sft": 2e-4, "distill": 2e-4} | dict.fromkeys(("dpo", "kto", "orpo", "grpo"), 1e-6)
 
 
 def reward(completion_ids: list[list[int]], **_) -> list[float]:
@@ -29,6 +29,7 @@ def _group_settings(cell: dict) -> dict:
 def ours(cell: dict) -> dict:
     from fa2_recipes import (
         cli,
+        distill,
         dpo,
         grpo,
         kto,
@@ -38,7 +39,7 @@ def ours(cell: dict) -> dict:
     from fa2_recipes.stored import records
 
     flags = sys.stdin.readline().split()
-    recipe = {"sft": sft, "dpo": dpo, "orpo": dpo, "kto": kto, "grpo": grpo}[cell["task"]]
+    recipe = {"sft": sft, "dpo": dpo, "orpo": dpo, "kto": kto, "grpo": grpo, "distill": distill}[cell["task"]]
     folder = Path(cell["folder"], "run")
     rows = [json.loads(line) for line in Path(cell["rows"]).read_text().split("\n") if line]
     source = Path(cell["folder"], "data.jsonl")
@@ -51,6 +52,7 @@ def ours(cell: dict) -> dict:
         "lora_dropout": cell["lora_dropout"],
     }
     own = {"orpo": {"loss_type": "orpo"}, "grpo": {"reward": f"{__file__}:reward", **_group_settings(cell)}}
+    own["distill"] = {"teacher": cell["teacher_model"]}
     options |= own.get(cell["task"], {})
     if cell["profile"]:
         _profile_step(len(rows) // cell["rows_per_step"], Path(cell["folder"], "profile.txt"))
@@ -117,18 +119,26 @@ def peer(cell: dict) -> dict:
     from transformers import TrainerCallback
 
     task = cell["task"].upper()
-    home = trl if hasattr(trl, f"{task}Trainer") else importlib.import_module(f"trl.experimental.{cell['task']}")
-    trainer_class, config_class = (getattr(home, task + kind) for kind in ("Trainer", "Config"))
+    if cell["teacher"]:
+        import trl_distillation
+
+        trainer_class, config_class = trl_distillation.classes(cell)
+    else:
+        home = trl if hasattr(trl, f"{task}Trainer") else importlib.import_module(f"trl.experimental.{cell['task']}")
+        trainer_class, config_class = (getattr(home, task + kind) for kind in ("Trainer", "Config"))
     sys.stdin.readline()
     model, tokenizer, extra = (_unsloth_model if is_unsloth else _trl_model)(cell)
     print("model      loaded", file=sys.stderr, flush=True)
     rows = [json.loads(line) for line in Path(cell["rows"]).read_text().split("\n") if line]
-    if cell["task"] == "sft":
+    if cell["task"] in ("sft", "distill"):
         rows = [{"input_ids": p + a, "labels": [-100] * len(p) + a} for p, a in (row["ids"] for row in rows)]
     own = {"max_length": cell["max_length"]}
     if cell["task"] == "grpo":
         own, extra["reward_funcs"] = _group_settings(cell) | {"shuffle_dataset": False}, reward
         own |= {"use_transformers_continuous_batching": True} if "continuous" in cell["contender"] else {}
+    if cell["teacher"]:
+        own, more = trl_distillation.settings(cell, model)
+        extra |= more
     steps = []
 
     class Clock(TrainerCallback):

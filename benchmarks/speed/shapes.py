@@ -28,6 +28,7 @@ _SHAPES = {
     "mistral-7b": ("mistral", 32768, False, (4096, 14336, 32, 32, 8), {"sliding_window": None}),
     "mistral-small-24b": ("mistral", 131072, False, (5120, 32768, 40, 32, 8), _HEADS_128 | {"sliding_window": None}),
     "qwen2.5-3b": ("qwen2", 151936, True, (2048, 11008, 36, 16, 2), _LLAMA),
+    "qwen2.5-7b": ("qwen2", 152064, False, (3584, 18944, 28, 28, 4), _LLAMA),
     "qwen2.5-14b": ("qwen2", 152064, False, (5120, 13824, 48, 40, 8), _LLAMA),
     "qwen3-8b": ("qwen3", 151936, False, (4096, 12288, 36, 32, 8), _HEADS_128),
     "qwen3-32b": ("qwen3", 151936, False, (5120, 25600, 64, 64, 8), _HEADS_128),
@@ -57,6 +58,7 @@ _SHAPES = {
     "smollm3-3b": ("smollm3", 128256, True, (2048, 11008, 36, 16, 4), {}),
     "glm-4-9b": ("glm4", 151552, False, (4096, 13696, 40, 32, 2), {}),
     "tiny": ("llama", 49152, False, (128, 256, 2, 2, 1), _LLAMA),
+    "tiny-teacher": ("llama", 49280, False, (192, 256, 2, 3, 1), _LLAMA),
     "tiny-experts": ("gpt_oss", 49152, False, (128, 64, 2, 2, 1), _GPT_OSS | {"num_local_experts": 8}),
 }
 SHAPES = {

@@ -10,10 +10,10 @@ from transformers import PreTrainedTokenizerBase
 
 WARM_UP_STEPS, WINDOWS = 3, 3
 # The columns of a row's answers.
-_ANSWERS = {"sft": ("completion",), "kto": ("completion",), "grpo": ()}
+_ANSWERS = {"sft": ("completion",), "kto": ("completion",), "distill": ("completion",), "grpo": ()}
 _ANSWERS |= dict.fromkeys(("dpo", "orpo"), ("chosen", "rejected"))
 # The operations for each frozen weight and token: 4 in the training pass, and 2 in each other pass.
-_FLOPS = {"sft": 4, "orpo": 4, "dpo": 6, "grpo": 6, "kto": 10}
+_FLOPS = {"sft": 4, "distill": 4, "orpo": 4, "dpo": 6, "grpo": 6, "kto": 10}
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class Workload:
     """In GRPO a row is a prompt, and gets this many answers. Random weights write them up to `answer_tokens`."""
     stop_share: float = 0.0
     """This share of the vocabulary is made stop tokens, so that a random model's answers differ in length."""
+    teacher: str = ""
+    """The shape of the model that is distilled. It is stored in bf16."""
 
     @property
     def windows(self) -> list[range]:
@@ -54,7 +56,9 @@ WORKLOADS = {
     "grpo-uneven": Workload(
         "grpo", "sft", 8, 60, 1024, steps_per_window=1, warm_up_steps=1, num_generations=8, stop_share=1 / 300
     ),
-    # Small enough to try the three above on a CPU.
+    "distill": Workload("distill", "sft", 64, 60, 126, steps_per_window=2, teacher="qwen2.5-7b"),
+    # Small enough to try those above on a CPU.
+    "distill-tiny": Workload("distill", "tiny", 4, 20, 8, steps_per_window=1, warm_up_steps=1, teacher="tiny-teacher"),
     "kto-tiny": Workload("kto", "tiny", 4, 20, 8, steps_per_window=1, warm_up_steps=1),
     "orpo-tiny": Workload("orpo", "tiny", 4, 20, 8, steps_per_window=1, warm_up_steps=1),
     "grpo-tiny": Workload(
@@ -105,6 +109,11 @@ def least_flops(workload: Workload, rows: list[dict], layer_weights: int, head_w
     answers = sum(len(answer) for row in rows for answer in row["ids"][1:])
     prompts = sum(len(row["ids"][0]) for row in rows)
     return _FLOPS[workload.task] * (layer_weights * (prompts + answers) + head_weights * answers)
+
+
+def teacher_flops(rows: list[dict], layer_weights: int, head_weights: int) -> int:
+    """Those of a teacher's forward pass."""
+    return 2 * (layer_weights * useful_tokens(rows) + head_weights * sum(len(row["ids"][1]) for row in rows))
 
 
 def _row(workload: Workload, tokenizer: PreTrainedTokenizerBase, question: str, *answers: str) -> dict:
