@@ -21,7 +21,7 @@ _MAY_CHANGE = {"output_dir", "overwrite", "max_memory", "report_to", "save_steps
 _MAY_CHANGE |= {"push_to_hub", "hub_model_id", "hub_private_repo", "reward_timeout"}
 # What these name is compared itself: the rows' tokens, the adapter's weights and the base's files.
 _ROWS = ("data", "eval_data", "encoding", "chat_template", "good_if", "columns")
-_MAY_CHANGE |= {*_ROWS, "adapter", "model", "revision"}
+_MAY_CHANGE |= {*_ROWS, "adapter", "model", "revision", "teacher", "teacher_revision", "teacher_load_in_4bit"}
 _LENGTH = {"max_steps", "num_train_epochs"}
 
 
@@ -48,6 +48,11 @@ def changes(earlier: Record, record: Record, config: TrainConfig) -> list[str]:
     found += [] if obstacle(earlier, record) else _changes_of_rows(earlier, record)
     if earlier.get("adapter_checksum") != record["adapter_checksum"]:
         found.append("the weights of --adapter differ")
+    was, is_now = (one.get("teacher") or {} for one in (earlier, record))
+    if was.get("checksum") != is_now.get("checksum"):
+        found.append(f"the teacher's weights are not those that it began with, from {was.get('place')}")
+    elif was.get("in_4_bits") != is_now.get("in_4_bits"):
+        found.append(f"--teacher_load_in_4bit was {was.get('in_4_bits')} and is now {is_now.get('in_4_bits')}")
     return found
 
 

@@ -201,11 +201,10 @@ class RunFolder:
 
     def _check_inputs(self, record: dict[str, Any]) -> None:
         config, owned = self.config, [path.resolve() for path in (*self._owned(self.earlier), self.path / REPLACED)]
-        for name in filter(
-            None, (record["base_model"], config.adapter, config.chat_template, *config.data, *config.eval_data)
-        ):
+        models = record["base_model"], config.adapter, record.get("teacher", {}).get("place")
+        for name in filter(None, (*models, config.chat_template, *config.data, *config.eval_data)):
             source = Path(name).resolve()
-            is_model = name in (record["base_model"], config.adapter) and source == self.path.resolve()
+            is_model = name in models and source == self.path.resolve()
             if is_model or any(source.is_relative_to(path) for path in owned):
                 raise InputError(f"This run reads {name}, which starting afresh would remove.", f"{_ELSEWHERE}.")
 
