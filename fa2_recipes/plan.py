@@ -7,7 +7,7 @@ import importlib
 from dataclasses import dataclass, fields
 from typing import Literal
 
-from fa2_recipes import cli, dpo, grpo, kto
+from fa2_recipes import cli, distill, dpo, grpo, kto
 from fa2_recipes.config import TrainConfig, recipes
 from fa2_recipes.config.model import check_again, require
 from fa2_recipes.config.objective import Objective
@@ -19,7 +19,7 @@ _CARDS = ("16GiB", "24GiB", "48GiB", "80GiB")
 
 
 @dataclass(kw_only=True)
-class Config(dpo.Config, grpo.Config, objective=Objective("plan", rows="sft")):
+class Config(dpo.Config, grpo.Config, distill.Config, objective=Objective("plan", rows="sft")):
     """It takes every recipe's flags, so a training command or its YAML file can be planned as it stands.
 
     The Config of the recipe that is planned checks them.
@@ -69,6 +69,7 @@ def main(config: Config) -> None:
     from fa2_recipes.objectives.rollouts import require_room
     from fa2_recipes.precision.policy import to_plan_with
     from fa2_recipes.system import hardware
+    from fa2_recipes.trained.teacher import Teacher
 
     objective = recipe.recipe_objective.under(recipe)
     rows = data.prepare(recipe, objective.rows)
@@ -79,10 +80,11 @@ def main(config: Config) -> None:
     datasets = [dataset for dataset in (rows.train, rows.eval) if dataset is not None]
     if objective.answers:
         require_room(model, datasets, objective.answer_tokens)
-    footprint, workload = memory.needs(model, recipe, objective, way, dtype, datasets, config.processes)
+    needs = Teacher(recipe, rows).needs if objective.needs_teacher else memory.needs
+    footprint, workload = needs(model, recipe, objective, way, dtype, datasets, config.processes)
     least = memory.least(footprint, workload)
     parts = {
-        "weights": footprint.weights,
+        "weights" + ", with the teacher's" * objective.needs_teacher: footprint.weights,
         "gradients and optimizer state": footprint.state,
         "buffers and the longest row, at the least": least - footprint.weights - footprint.state,
         "the smallest --max_memory that works": least,

@@ -10,6 +10,7 @@ _OTHER_NAMES = {
     "model": "base_model model_name model_id",
     "run": "model adapter",
     "reward": "reward_func rewards reward_model_name_or_path",
+    "teacher": "teacher_model",
     "data": "dataset train_file train_data data_path",
     "eval_data": "validation_file eval_dataset",
     "eval_fraction": "val_set_size val_size",
@@ -29,6 +30,8 @@ _FOR_RECIPES = {
     "rpo_alpha": "In dpo, give --loss_type sigmoid sft, and weigh the two with --loss_weights.",
     **dict.fromkeys(trl_fields.DPO_FLAGS | trl_fields.DPO_ONLY, "It belongs to the dpo recipe."),
     **dict.fromkeys(recipes.SIMPO_FLAGS, "It belongs to `dpo --loss_type simpo`."),
+    "seq_kd": "Let the teacher write the answers with `fa2-recipes generate`, and train on those.",
+    **dict.fromkeys(trl_fields.DISTILL_FLAGS - trl_fields.GRPO_FLAGS, "It belongs to the distill recipe."),
     **dict.fromkeys(trl_fields.KTO_WEIGHTS, "It belongs to the kto recipe."),
     **dict.fromkeys(
         (trl_fields.GRPO_FLAGS | trl_fields.GRPO_ONLY) - trl_fields.DPO_FLAGS, "It belongs to the grpo recipe."

@@ -82,6 +82,32 @@ def _check_grpo(config: Any) -> None:
         require(all(map(math.isfinite, weights)) and any(weights), cause, "Give finite numbers, and not only 0.")
 
 
+def _check_distill(config: Any) -> None:
+    flags = vars(config)
+    require(bool(flags.get("teacher")), "No teacher is named.", "Add --teacher with a Hub name, a folder or a run.")
+    for name in ("beta", "lmbda"):
+        require(0 <= (flags.get(name) or 0) <= 1, f"--{name} is {flags.get(name)}.", "Give a number from 0 to 1.")
+    for name in ("max_completion_length", "temperature"):
+        require(0 < (flags.get(name, 1) or 0) < math.inf, f"--{name} is {flags.get(name)}.", "Give a number above 0.")
+    cause = "--lmbda replaces a row's answer, and --train_on all does not tell the answer from the prompt."
+    require(not flags.get("lmbda") or config.train_on != "all", cause, "Leave one of the two out.")
+    cause = "Under ZeRO-3 no process holds the student's whole head, which the divergence needs."
+    require(config.strategy != "zero3", cause, "Take --strategy fsdp, which shards the student too.")
+
+
+def divergence_name(beta: float) -> str:
+    """What distillation's loss is called at this --beta."""
+    ends = {0.0: "the forward KL divergence", 1.0: "the reverse KL divergence"}
+    return ends.get(beta, f"the Jensen-Shannon divergence with beta {beta:g}")
+
+
+def _with_own_answers(objective: Objective, settings: Any) -> Objective:
+    names = {"answer_tokens": "max_completion_length", "temperature": "temperature"}
+    return replace(
+        objective, **{ours: getattr(settings, flag) for ours, flag in names.items() if hasattr(settings, flag)}
+    )
+
+
 def _with_sampling(objective: Objective, settings: Any) -> Objective:
     names = {"answers": "num_generations", "answer_tokens": "max_completion_length", "temperature": "temperature"}
     given = {ours: getattr(settings, flag) for ours, flag in names.items() if hasattr(settings, flag)}
@@ -146,10 +172,24 @@ GRPO = Objective(
     answers=8,
     answer_tokens=256,
 )
+DISTILL = Objective(
+    "distill",
+    rows="distill",
+    title="Distillation",
+    needs_teacher=True,
+    flags=tuple(sorted(trl_fields.DISTILL_FLAGS)),
+    trl_only=frozenset(trl_fields.DISTILL_ONLY),
+    check=_check_distill,
+    vary=_with_own_answers,
+    mean_over="tokens",
+    rescaled_by=frozenset(trl_fields.DISTILL_FLAGS),
+    figures=("entropy", "teacher_agreement"),
+    answer_tokens=256,
+)
 REWARD = Objective("reward", rows="dpo", head=SCORE, title="Reward modelling", scorer="Ranking")
-OBJECTIVES: dict[str, Objective] = {one.name: one for one in (SFT, DPO, KTO, GRPO, REWARD, ORPO, SIMPO)}
+OBJECTIVES: dict[str, Objective] = {one.name: one for one in (SFT, DPO, KTO, GRPO, DISTILL, REWARD, ORPO, SIMPO)}
 
-Name = Literal["sft", "dpo", "kto", "grpo", "reward"]
+Name = Literal["sft", "dpo", "kto", "grpo", "distill", "reward"]
 """The objectives that have a recipe, which is the command of the same name."""
 
 
