@@ -31,7 +31,7 @@ class TwoHeads:
     def __init__(self, student: Forward, teacher: Forward, beta: float, temperature: float) -> None:
         self._student, self.teacher, self.beta = student.base, teacher, beta
         self._dtype = student.dtype
-        self.width: int = min(one.base.config.get_text_config().vocab_size for one in (student, teacher))
+        self.width = shared_width(student.base, teacher.base)
         self.transforms = _transform(student.base, temperature), _transform(teacher.base, temperature)
         cause = "The student's head is stored in 4 bits, and the loss reads its weights."
         require(
@@ -60,6 +60,11 @@ class TwoHeads:
     def teacher_logits(self, theirs: Tensor) -> Tensor:
         with self.teacher.autocast(always=True):
             return self.teacher.base.get_output_embeddings()(theirs)[:, : self.width]
+
+
+def shared_width(*models: Any) -> int:
+    """The number of tokens that all these models have a row for."""
+    return min(model.config.get_text_config().vocab_size for model in models)
 
 
 class _Divergence(torch.autograd.Function):

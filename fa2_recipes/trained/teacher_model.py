@@ -13,6 +13,7 @@ import torch
 from fa2_recipes.config.model import require
 from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.errors import InputError
+from fa2_recipes.execution.forward import Forward
 from fa2_recipes.lookup import hub
 from fa2_recipes.stored import records
 from fa2_recipes.trained.saved import SavedModel
@@ -44,8 +45,16 @@ class TeacherModel:
         require(self.saved.objective.head.writes_text, cause, "Name a language model, or give it to `grpo --reward`.")
 
     @classmethod
-    def of_record(cls, run: SavedModel) -> "TeacherModel":
-        """The teacher that `run` learnt from. Raises InputError if that is gone or has changed."""
+    def beside(cls, variants: Variants) -> Forward:
+        """The teacher that an opened run learnt from, loaded once. Raises InputError if it is gone or has changed."""
+        if variants.teacher is None:
+            dtype = variants.dtype or torch.float32
+            with variants.shelf.in_use(keeps=False):
+                variants.teacher = Forward(cls._of_record(variants.run).load(dtype), dtype)
+        return variants.teacher
+
+    @classmethod
+    def _of_record(cls, run: SavedModel) -> "TeacherModel":
         recorded: Mapping[str, Any] = run.record.get("teacher") or {}
         require(bool(recorded), f"{run.name} does not record its teacher.", "")
         place = str(recorded.get("place"))
