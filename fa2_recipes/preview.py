@@ -91,7 +91,7 @@ def _show_row(title: str, spans: Spans) -> None:
         marked = text if coloured or kind not in _STYLES else f"[[{text}]]"
         body.append(console.plain(marked), _STYLES.get(kind, "dim"))
     legend = "what is in colour" if coloured else "what is in [[ ]]"
-    legend = "the model's own answers" if spans[-1][0] == "reference" else legend
+    legend = "the model's own answers" if spans[-1][0] in ("reference", "prompt") else legend
     terminal.print(Text(f"\n{console.plain(title)}; the loss covers {legend}", "bold cyan"), soft_wrap=True)
     terminal.print(body, soft_wrap=True)
 

@@ -5,7 +5,7 @@ import functools
 import gc
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -85,9 +85,9 @@ class Shelf:
 _CURRENT: ContextVar[Shelf | None] = ContextVar("shelf", default=None)
 
 
-def any_in_use() -> AbstractContextManager[None]:
-    """Inside, a shelf is in use: the one that is already, or else a new one."""
-    return nullcontext() if _CURRENT.get() else Shelf().in_use()
+def at_hand() -> Shelf:
+    """The shelf that is in use, or else a new one."""
+    return _CURRENT.get() or Shelf()
 
 
 def place_of(name: str, revision: str | None) -> Path | str:

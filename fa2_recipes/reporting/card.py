@@ -28,7 +28,7 @@ _MARKUP = re.compile(r"[\\`*\[\]<>&|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=w
 # transformers' settings that dequantize a base, by the form that it is stored in.
 _DEQUANTIZING = {"MXFP4": "Mxfp4Config", "FP8": "FineGrainedFP8Config"}
 _NOT_FOR_READERS: tuple[str, ...] = ("model", "data", "eval_data", "output_dir", "overwrite", "report_to", "save_steps")
-_NOT_FOR_READERS += ("push_to_hub", "hub_model_id", "hub_private_repo")
+_NOT_FOR_READERS += ("teacher", "push_to_hub", "hub_model_id", "hub_private_repo")
 
 
 def write(folder: Path) -> None:
@@ -96,6 +96,7 @@ def render(run: History, merged_as: str | None = None, use: str | None = None, f
     """
     run = _public(run)
     base = str(run.get("base_model"))
+    teacher = str(run.get("teacher", "place") or "")
     head = run.objective.head
     hub_name = base if _HUB_NAME.fullmatch(base) else None
     is_adapter = run.method.has_adapter and not merged_as
@@ -119,6 +120,7 @@ def render(run: History, merged_as: str | None = None, use: str | None = None, f
         header=yaml.safe_dump(header, sort_keys=False),
         base=hub_name or PurePath(base).name,
         hub_name=hub_name,
+        teacher=teacher if is_hub_name(teacher) else PurePath(teacher).name,
         description=facts.description(run),
         merged_as=merged_as,
         is_adapter=is_adapter,

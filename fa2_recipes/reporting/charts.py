@@ -27,6 +27,11 @@ _CHARTS = {
     },
     "Log-probabilities": {"logps/chosen": "chosen", "logps/rejected": "rejected"},
     "Token accuracy": {"mean_token_accuracy": "training", "eval_mean_token_accuracy": "held out"},
+    "Same likeliest token as the teacher": {"teacher_agreement": "training", "eval_teacher_agreement": "held out"},
+    "Tokens in the student's answers": {
+        "own_answers/mean_length": "training",
+        "eval_own_answers/mean_length": "held out",
+    },
     "Gradient norm": {"grad_norm": ""},
     "Learning rate": {"learning_rate": ""},
     "Tokens a second": {"tokens_per_second": ""},

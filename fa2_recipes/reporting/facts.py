@@ -19,6 +19,7 @@ def headline(run: History) -> Facts:
     for label, metric, form in (
         *((f"Held-out {name}", f"eval_{name}", ".4g") for name in run.metrics),
         ("Held-out reward", "eval_reward", ".4g") if run.rewards else ("Held-out loss", "eval_loss", ".4g"),
+        ("Held-out agreement with the teacher", "eval_teacher_agreement", ".0%"),
         ("Held-out accuracy", "eval_rewards/accuracies", ".0%"),
         ("Held-out accuracy", "eval_accuracy", ".0%"),
         ("Held-out margin", "eval_rewards/margins", ".3g"),

@@ -73,6 +73,9 @@ class Teacher(TeacherModel):
         self._check_room(datasets)
         self._check_difference()
 
+    def record(self) -> dict[str, Any]:
+        return super().record() | {"shares_base": self._can_share}
+
     def samples(self, datasets: list[Dataset]) -> bool:
         """Whether the student answers any of these rows itself."""
         return bool(_count(datasets, "is_answered", False) or (self.lmbda and _count(datasets, "has_prompt", True)))
@@ -81,7 +84,7 @@ class Teacher(TeacherModel):
     def loading(self, dtype: torch.dtype) -> Iterator[None]:
         """Wraps the loading of the student, and then loads the teacher. A base that both have is held once."""
         shares = self._shares_base(dtype)
-        with shelf.any_in_use() if shares else nullcontext():
+        with shelf.at_hand().in_use() if shares else nullcontext():
             yield
             # An adapter that writes into its base needs a base of its own, in a sweep too.
             with shelf.Shelf().in_use(keeps=False) if self._has_same_base and not shares else nullcontext():
@@ -124,20 +127,19 @@ class Teacher(TeacherModel):
         return is_alike and len({shelf.place_of(*one) for one in names}) == 1
 
     def _shares_base(self, dtype: torch.dtype) -> bool:
+        """An adapter's base is loaded in the dtype that it was trained in."""
+        return self._can_share and (not self._adapter or DTYPES[self.saved.precision] == dtype)
+
+    @cached_property
+    def _can_share(self) -> bool:
         config, saved = self._config, self.saved
         is_whole = not parallel.named(config.strategy).shards_weights
         is_frozen = config.chosen_method.has_adapter and (saved.method.has_adapter or not saved.needs_base)
         is_8_bit = config.frozen_products and not config.chosen_method.quantizes_base
         if not (self._has_same_base and is_whole and is_frozen) or is_8_bit:
             return False
-        if self._adapter and (self._adapter.changes_base or DTYPES[saved.precision] != dtype):
-            return False
-        return not self._student_changes_base
-
-    @cached_property
-    def _student_changes_base(self) -> bool:
-        config = self._config
-        return bool(config.adapter) and StoredAdapter(config, loading.skeleton(config)).changes_base
+        adapters = self._adapter, StoredAdapter(config, loading.skeleton(config)) if config.adapter else None
+        return not any(adapter and adapter.changes_base for adapter in adapters)
 
     def _check_tokens(self, ours: Any, theirs: Any) -> None:
         own, other = ours.get_vocab(), theirs.get_vocab()

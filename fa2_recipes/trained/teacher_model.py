@@ -48,9 +48,8 @@ class TeacherModel:
     def beside(cls, variants: Variants) -> Forward:
         """The teacher that an opened run learnt from, loaded once. Raises InputError if it is gone or has changed."""
         if variants.teacher is None:
-            dtype = variants.dtype or torch.float32
-            with variants.shelf.in_use(keeps=False):
-                variants.teacher = Forward(cls._of_record(variants.run).load(dtype), dtype)
+            with variants.sharing_base():
+                variants.teacher = Forward(cls._of_record(variants.run).load(variants.dtype), variants.dtype)
         return variants.teacher
 
     @classmethod

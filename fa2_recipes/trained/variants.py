@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from fa2_recipes.execution.route import ForwardSettings
 from fa2_recipes.generation import answering
 from fa2_recipes.generation.engine import Engine
 from fa2_recipes.lookup import hub
-from fa2_recipes.models import adapter_names, adapter_weights, adapters, classes, vocabulary, weights
+from fa2_recipes.models import adapter_names, adapter_weights, adapters, classes, shelf, vocabulary, weights
 from fa2_recipes.models.stored_adapter import StoredAdapter
 from fa2_recipes.parallel.files import read_weights
 from fa2_recipes.precision.policy import DTYPES, dtype_name
@@ -66,8 +66,11 @@ class Variants:
         self._engines: dict[Any, Engine] = {}
         self._whole_base: PreTrainedModel | None = None
         self._adapter: StoredAdapter | None = None
+        self.teacher: Forward | None = None
+        """That of a distilled run, once `TeacherModel.beside` has loaded it."""
+        self._shelf = shelf.at_hand() if dtype and run.record.get("teacher", {}).get("shares_base") else None
         # Loading sets the seed and draws from it, which a run that is training must not notice.
-        with hardware.same_random_state():
+        with hardware.same_random_state(), self.sharing_base():
             if not run.needs_base:
                 self.model = self._cast(self._load(*run.weights))
             elif not run.method.has_adapter:
@@ -78,6 +81,15 @@ class Variants:
         console.say("model", run.description + arithmetic)
         if not run.record and run.method.has_adapter and not run.method.quantizes_base:
             console.say("base", "not quantized. If the adapter was trained with QLoRA, add --load_in_4bit")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the arithmetic."""
+        return self._dtype or torch.float32
+
+    def sharing_base(self) -> AbstractContextManager[None]:
+        """Inside, a distilled run's teacher is loaded onto this model's base, if it was in training."""
+        return self._shelf.in_use() if self._shelf else nullcontext()
 
     def find_start(self) -> bool:
         """Whether the run went on from an adapter that is still as it was. Warns if that is gone or has changed."""
