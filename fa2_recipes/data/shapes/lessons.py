@@ -8,11 +8,10 @@ import numpy as np
 from fa2_recipes.data.layouts import references
 from fa2_recipes.data.layouts.columns import Header, Wanted
 from fa2_recipes.data.layouts.examples import Reading
-from fa2_recipes.data.rows import Chat, Findings, Prompt
+from fa2_recipes.data.rows import BadRow, Chat, Findings, Prompt
 from fa2_recipes.data.shapes import chats, prompts
 from fa2_recipes.data.shapes.shape import Flags, Ids, Shape, Texts, Tokens
 from fa2_recipes.data.tokens import IGNORED
-from fa2_recipes.data.tokens.template import Template
 
 _PROMPTS = "prompts"
 
@@ -20,9 +19,10 @@ _PROMPTS = "prompts"
 def recognise(header: Header) -> tuple[str, Sequence[str]]:
     """As SFT does, unless the row asks something and has no answer. A ground truth is no answer, but a reference."""
     found = header.found
-    if found.keys() & {"prompt", "input"} and not found.keys() & {"answer", "messages"} and "text" not in header.named:
+    asks = header.asks_by_image or found.keys() & {"prompt", "input"}
+    if asks and not found.keys() & {"answer", "messages"} and "text" not in header.named:
         return _PROMPTS, prompts.recognise(header)[1]
-    if not found.keys() & {"prompt", "input", "messages", "text", "chosen"}:
+    if not (asks or found.keys() & {"messages", "text", "chosen"}):
         raise header.lacks(["prompt"], "Distillation needs a prompt, messages or text")
     return chats.recognise(header)
 
@@ -35,12 +35,14 @@ class Lessons(Shape[Chat | Prompt | str]):
     takes_train_on = True
     spans = staticmethod(chats.Chats.spans)
 
-    def __init__(self, template: Template, max_length: int, train_on: str) -> None:
-        super().__init__(template, max_length, train_on)
-        self._chats = chats.Chats(template, max_length, train_on)
-        self._prompts = prompts.Prompts(template, max_length, train_on)
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._chats, self._prompts = chats.Chats(*args), prompts.Prompts(*args)
 
     def example(self, reading: Reading) -> Chat | Prompt | str:
+        if reading.images:
+            fix = "Let the teacher answer with `generate` and train with `sft`, or give --columns image=none."
+            raise BadRow("the row holds an image, and distillation reads only text", fix)
         is_prompt = reading.layout.name == _PROMPTS or ("text" not in reading.cells and not _has_answer(reading))
         return (self._prompts if is_prompt else self._chats).example(reading)
 

@@ -64,7 +64,9 @@ class Divergence(Scorer):
                     values += [float(part.mean()) for part in parts]
                 show(len(rows) - len(means["agrees"]))
         if not all(map(math.isfinite, means["divergence"])):
-            raise DivergedError("The divergence is not finite.", "Take --precision fp32. If it stays so, a model is damaged.")
+            raise DivergedError(
+                "The divergence is not finite.", "Take --precision fp32. If it stays so, a model is damaged."
+            )
         tokens = [len(row.sequences[0].scored) for row in rows]
         figures, _ = intervals.paired({"divergence": means["divergence"], "teacher_agreement": means["agrees"]}, tokens)
         return figures
