@@ -7,7 +7,7 @@ import tiny
 import trl
 import yaml
 
-from fa2_recipes import cli, dpo, grpo, kto, plan, reward, sft
+from fa2_recipes import cli, distill, dpo, grpo, kto, plan, reward, sft
 from fa2_recipes.config import TrainConfig, recipes, trl_fields
 from fa2_recipes.errors import InputError
 
@@ -61,7 +61,7 @@ def test_each_listed_field_exists_and_has_one_fate():
 
 
 @pytest.mark.parametrize("recipe", TRL_CONFIGS)
-def test_a_file_that_spells_out_all_of_trls_defaults_runs(recipe, flags_for, tmp_path):
+def test_a_file_that_spells_out_all_of_trls_defaults_runs(recipe, flags_for, model_of, tmp_path):
     fields = [field for one in (TRL_CONFIGS[recipe], *SCRIPT_ARGUMENTS) for field in dataclasses.fields(one)]
     defaults = {
         field.name: field.default for field in fields if field.init and field.default is not dataclasses.MISSING
@@ -70,6 +70,8 @@ def test_a_file_that_spells_out_all_of_trls_defaults_runs(recipe, flags_for, tmp
     flags = flags_for(recipe, config=tmp_path / "trl.yaml", max_length=128, batch_size=None, precision=None)
     if recipe is grpo:
         flags |= dict(data=None, max_completion_length=8)
+    if recipe is distill:
+        flags |= dict(data=None, max_completion_length=8, teacher=model_of("qwen3"))
     trainer = tiny.trainer_of(recipe, **flags)
 
     assert (trainer.recipe.method, trainer.recipe.batch_size, trainer.args.lr_scheduler_type) == ("full", 8, "linear")
