@@ -22,7 +22,7 @@ class Content(Protocol):
         """The Pillow image as a person sees it: upright, and in RGB."""
 
     def inputs(self) -> dict[str, Any]:
-        """The processor's tensors, on the CPU, for a batch of one row with only this image: `pixel_values` and so on."""
+        """The processor's tensors, on the CPU, for a batch of one row with only this image, as `pixel_values`."""
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,24 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-from fa2_recipes.batching.sequences import Origin, Row, TokenSequence
+from fa2_recipes.batching.sequences import Media, Origin, Row, TokenSequence
+from fa2_recipes.data import Question
+from fa2_recipes.data.images import picture
 from fa2_recipes.data.shapes import SHAPES
 from fa2_recipes.data.tokens import IGNORED
 
 _GROUP = "chat"
 # A prompt alone is a part of the other shapes, so it is tried last.
 _ID_COLUMNS = sorted((shape.ids for shape in SHAPES.values()), key=len, reverse=True)
+
+
+def media_of(pictures: Sequence[picture.Picture]) -> tuple[Media, ...]:
+    return tuple(Media(one.start, one.length, one.digest, one) for one in pictures)
+
+
+def prompt_of(question: Question) -> TokenSequence:
+    """What the model reads before it answers `question`, with the images."""
+    return TokenSequence.of(question.prompt_ids, media=media_of(question.pictures))
 
 
 def row_of(record: Mapping[str, Any]) -> Row:
@@ -26,12 +37,14 @@ def row_of(record: Mapping[str, Any]) -> Row:
     """
     first, *others = next(names for names in _ID_COLUMNS if all(name in record for name in names))
     rest = {name: value for name, value in record.items() if name != first and name not in others}
+    media = media_of(picture.loads(rest.pop(picture.COLUMN, None)))
     if others == ["labels"]:
         ids = np.array(record[first])
         values = {name: np.array(one) for name, one in rest.items() if isinstance(one, list) and len(one) == len(ids)}
-        sequences = [TokenSequence(ids, np.array(record["labels"]) != IGNORED, values)]
+        sequences = [TokenSequence(ids, np.array(record["labels"]) != IGNORED, values, media)]
     else:
-        sequences = [TokenSequence.of(record[first], answer) for answer in [record[name] for name in others] or [()]]
+        answers = [record[name] for name in others] or [()]
+        sequences = [TokenSequence.of(record[first], answer, media) for answer in answers]
     origin = Origin(*(rest.pop(name, 0) for name in Origin._fields))
     weight, group = rest.pop("weight", 1.0), rest.pop(_GROUP, None)
     return Row(sequences, weight, origin, {k: v for k, v in rest.items() if isinstance(v, int | float)}, group)

@@ -67,6 +67,11 @@ class DataConfig(ModelConfig):
     """Cuts rows to this many tokens. Default: nothing is cut, and a row past the model's limit is left out."""
     max_prompt_length: int | None = None
     """Leaves out the rows whose prompt has more tokens. Not for SFT."""
+    image_root: str | None = None
+    """The folder that the paths of images start from, and may not leave. Default: that of each data file."""
+    max_pixels: int | None = None
+    """Scales larger images down to this many pixels, which bounds their tokens. Default: the model's own limit,
+    and 1536 x 1536 for Qwen."""
     skip_bad_rows: bool = False
     """Count broken rows and go on, instead of stopping at the first."""
     allow_most_dropped: bool = False
@@ -98,6 +103,8 @@ class DataConfig(ModelConfig):
         )
         cause = f"--max_prompt_length is {self.max_prompt_length}."
         require(self.max_prompt_length is None or self.max_prompt_length > 0, cause, "Give a number above 0.")
+        cause = f"--max_pixels is {self.max_pixels}."
+        require(self.max_pixels is None or self.max_pixels > 0, cause, "Give a number above 0, such as 262144.")
         require(0 <= self.seed < 2**32, f"--seed is {self.seed}.", "Give a whole number from 0 to 4294967295.")
         for pair in self.columns:
             role, _, column = pair.partition("=")

@@ -23,11 +23,13 @@ class ModelConfig:
     adds_end_token = True
     # `Run` sets this to the tokens that end the rows' answers. With LoRA, those that the base never learnt train.
     end_token_ids = tuple[int, ...]()
+    # `data.prepare` sets this if the rows hold images, and `SavedModel` if the run's did.
+    has_images = False
 
     def __post_init__(self) -> None:
         fields.check(self, _checked_names(type(self)))
         # A shell expands `~`, but a YAML file does not.
-        for name in ("model", "adapter", "chat_template"):
+        for name in ("model", "adapter", "chat_template", "image_root"):
             if str(value := getattr(self, name, None)).startswith("~/"):
                 setattr(self, name, str(Path.home() / str(value)[2:]))
         require(bool(self.model or self.adapter), "No model is named.", "Add --model with a Hub name or a folder.")

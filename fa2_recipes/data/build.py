@@ -1,7 +1,10 @@
 """Streams sources through layouts, the template and the tokenizer into an Arrow file, and counts what it meets."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,15 +13,19 @@ import pyarrow as pa
 from rich import progress
 
 from fa2_recipes.config.data import DataConfig
-from fa2_recipes.data import questions
-from fa2_recipes.data.layouts import labels
+from fa2_recipes.data import cache, questions
+from fa2_recipes.data.images import tally
+from fa2_recipes.data.images.gallery import Gallery, ImageFile
+from fa2_recipes.data.images.placing import Placing
+from fa2_recipes.data.layouts import labels, media
 from fa2_recipes.data.layouts.columns import Columns
 from fa2_recipes.data.layouts.examples import Reading
 from fa2_recipes.data.readers.reader import Reader
 from fa2_recipes.data.readers.sources import Source
-from fa2_recipes.data.rows import BadRow, Dropped, Findings, Record
+from fa2_recipes.data.rows import BadRow, Dropped, Example, Findings, Record, turns_of
 from fa2_recipes.data.shapes.shape import Shape, Texts, Tokens
-from fa2_recipes.data.table import Provenance, prompt_keys, question_key, record_batch, schema
+from fa2_recipes.data.table import Provenance, image_keys, prompt_keys, question_key, record_batch, schema
+from fa2_recipes.data.tokens import image_parts
 from fa2_recipes.data.tokens.added import named
 from fa2_recipes.data.tokens.encode import encode
 from fa2_recipes.errors import InputError
@@ -32,20 +39,42 @@ _BATCH_CHARACTERS = 2_000_000
 # Reading one column of the mapped file touches pages in each of its batches, so these are larger.
 _WRITTEN_BYTES = 4_000_000
 _UNUSED_NAMES = 30
+_MOST_THREADS = 16
+# An image that a row holds itself stays in memory until its batch is done.
+_BATCH_IMAGES = 64
+
+
+class NeedsImageTemplate(Exception):
+    """A row has an image, and the chat template was chosen for text alone."""
 
 
 class _Rendered(NamedTuple):
     origin: Provenance
+    """Its keys and its text are filled in once its images have been read."""
+    example: Example
+    about: dict[str, Any] | None
     texts: Texts
     found: Findings
+    files: list[Future[ImageFile]]
 
 
 class Builder:
     """Reads `sources` once. Its facts name a source by index, so they hold for the same content under any name."""
 
-    def __init__(self, sources: Sequence[Source], columns: Columns, shape: Shape[Any], config: DataConfig) -> None:
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        galleries: Sequence[Gallery],
+        columns: Columns,
+        shape: Shape[Any],
+        config: DataConfig,
+    ) -> None:
         """Without --max_length, a row that is longer than the shape's `max_length` is left out, and not cut."""
         self.sources, self.columns, self.shape, self.config = sources, columns, shape, config
+        self._galleries = galleries
+        self._threads = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+        self._images = tally.Tally()
+        self._has_met_images = False
         self._doubts: dict[str, tuple[str, str]] = {}
         self._classes: set[str] = set()
         self.facts: dict[str, Any] = {
@@ -60,6 +89,21 @@ class Builder:
 
     def write(self, path: Path) -> dict[str, Any]:
         """Writes the kept rows to `path`, and returns the facts."""
+        with self._threads, path.with_name(cache.WATCHED).open("wb") as listing:
+            watched = [gallery.watch for gallery in self._galleries]
+            try:
+                for gallery in self._galleries:
+                    gallery.watch = partial(cache.watch, listing)
+                self._write(path)
+            finally:
+                self._threads.shutdown(cancel_futures=True)
+                for gallery, watch in zip(self._galleries, watched, strict=True):
+                    gallery.watch = watch
+            folders = [str(gallery.folders or gallery.base) for gallery in self._galleries] if listing.tell() else None
+        processor = self.shape.processing.key if self._has_met_images else None
+        return self.facts | {"images": self._images.facts(), "image_folders": folders, "processor": processor}
+
+    def _write(self, path: Path) -> None:
         terminal = console.terminal()
         parts = progress.BarColumn(), progress.TextColumn("{task.completed:,} rows"), progress.TimeElapsedColumn()
         bar = progress.Progress(
@@ -77,11 +121,10 @@ class Builder:
                 bar.advance(task, len(batch))
             if waiting:
                 writer.write_batch(pa.concat_batches(waiting))
-        return self.facts
 
     def _batches(self) -> Iterator[list[_Rendered]]:
         batch: list[_Rendered] = []
-        size = 0
+        size = images = 0
         for index, source in enumerate(self.sources):
             about: dict[str, Any] = {"unit": "line", "rows": 0, "layouts": {}, "unused_columns": [], "unused_keys": []}
             self.facts["sources"].append(about)
@@ -90,9 +133,10 @@ class Builder:
                 if rendered := self._render(index, row, about):
                     batch.append(rendered)
                     size += sum(len(piece) for pieces in rendered.texts.sequences for piece in pieces)
-                if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
+                    images += len(rendered.files)
+                if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS or images >= _BATCH_IMAGES:
                     yield batch
-                    batch, size = [], 0
+                    batch, size, images = [], 0, 0
             guessed = reader.text.encoding if reader.text and reader.text.guessed else ""
             about |= {"format": reader.format, "is_text": bool(reader.text), "guessed_encoding": guessed}
         self._refuse_doubts()
@@ -114,23 +158,25 @@ class Builder:
     def _render(self, index: int, row: Record, about: dict[str, Any]) -> _Rendered | None:
         about["rows"] += 1
         about["unit"] = row.unit
-        found = Findings()
+        gallery = self._galleries[index]
+        found = Findings(has_file=gallery.has_file) if self.shape.reads_images else Findings()
         try:
             reading = Reading(row, self.columns, found)
             about["layouts"][reading.layout.title] = about["layouts"].get(reading.layout.title, 0) + 1
-            found.unused_columns += reading.layout.unused
+            found.unused_columns += reading.unused
             example = self.shape.example(reading)
-            text = questions.stored(example, reading, row) if self.shape.keeps_text else None
-            origin = Provenance(index, row.number, about["rows"], question_key(example), prompt_keys(example), text)
-            return _Rendered(origin, self.shape.texts(example, found), found)
+            if images := media.of_chat(turns_of(example)):
+                self._expect_images()
+            texts = self.shape.texts(example, found)
+            cells = questions.about(reading, row, bool(images)) if self.shape.keeps_text else None
+            files = [self._threads.submit(gallery.image, image) for image in images]
+            return _Rendered(
+                Provenance(index, row.number, about["rows"], 0, [], None, []), example, cells, texts, found, files
+            )
         except Dropped as reason:
             self._count("dropped", str(reason), index, row.number)
         except BadRow as error:
-            if not self.config.skip_bad_rows:
-                skip = " --skip_bad_rows goes on without such rows." if about["rows"] > 1 else ""
-                where = f"{self.sources[index].name} {row.unit} {row.number}"
-                raise InputError(f"{where}: {error.cause}.", error.fix + skip) from error
-            self._count("dropped", BROKEN, index, row.number).setdefault("cause", error.cause)
+            self._refuse(error, index, row.number, about["rows"])
         finally:
             for name, word in found.doubts.items():
                 self._doubts.setdefault(name, (f"{self.sources[index].name} {row.unit} {row.number}", word))
@@ -141,22 +187,61 @@ class Builder:
                     about[kind] = list(dict.fromkeys([*about[kind], *names]))[:_UNUSED_NAMES]
         return None
 
+    def _refuse(self, error: BadRow, source: int, line: int, record: int) -> None:
+        """Stops at a broken row, or counts it under --skip_bad_rows."""
+        if not self.config.skip_bad_rows:
+            skip = " --skip_bad_rows goes on without such rows." if record > 1 else ""
+            where = f"{self.sources[source].name} {self.facts['sources'][source]['unit']} {line}"
+            raise InputError(f"{where}: {error.cause}.", error.fix + skip) from error
+        self._count("dropped", BROKEN, source, line).setdefault("cause", error.cause)
+
+    def _expect_images(self) -> None:
+        """At the first image, refuses a model whose processor or template cannot take it."""
+        if not self._has_met_images:
+            if not image_parts.is_complete(self.shape.template.tokenizer):
+                raise NeedsImageTemplate
+            self._has_met_images = bool(self.shape.processing)
+
+    def _with_images(self, batch: list[_Rendered]) -> Iterator[tuple[Provenance, Texts, Findings, Placing | None]]:
+        """Waits for the images of each row, and leaves out the rows in which one is broken."""
+        for origin, example, about, texts, found, futures in batch:
+            placing = None
+            try:
+                if files := [future.result() for future in futures]:
+                    media.identify(turns_of(example), [file.sha for file in files])
+                    placing = Placing(self.shape.processing, files, self.shape.template.tokenizer)
+                    placing.check(texts.sequences[-1], found.images_shown)
+                    texts = texts._replace(sequences=list(map(placing.text, texts.sequences)))
+            except BadRow as error:
+                self._refuse(error, *origin[:3])
+                continue
+            text = None if about is None else questions.stored(example, about)
+            keys = question_key(example), prompt_keys(example), text, image_keys(example)
+            yield Provenance(*origin[:3], *keys), texts, found, placing
+
     def _tokenize(self, batch: list[_Rendered]) -> list[tuple[Tokens, Provenance]]:
-        sequences = [pieces for row in batch for pieces in row.texts.sequences]
+        rows = list(self._with_images(batch))
+        sequences = [pieces for _, texts, _, _ in rows for pieces in texts.sequences]
         encoded = iter(encode(self.shape.template.tokenizer, sequences))
         kept = []
-        for origin, texts, found in batch:
+        for origin, texts, found, placing in rows:
             ids, limit = [next(encoded) for _ in texts.sequences], self.shape.max_length
             try:
+                ids = list(map(placing.ids, ids)) if placing else ids
                 if not (self.config.max_length or texts.is_raw) and any(
                     sum(map(len, pieces)) > limit for pieces in ids
                 ):
                     raise Dropped(f"{TOO_LONG} of {limit:,} tokens")
                 made = self.shape.tokens(texts, ids, found)
+                if placing:
+                    made = [self.shape.with_pictures(row, placing.pictures(row.columns[0])) for row in made]
                 if (most := self.config.max_prompt_length) and any(len(tokens.columns[0]) > most for tokens in made):
                     raise Dropped("the prompt is longer than --max_prompt_length")
             except Dropped as reason:
                 self._count("dropped", str(reason), origin.source, origin.line)
+                continue
+            except BadRow as error:
+                self._refuse(error, *origin[:3])
                 continue
             self._count_kept(made, origin, texts.is_raw, found)
             kept += [(tokens, origin) for tokens in made]
@@ -168,6 +253,7 @@ class Builder:
 
     def _count_kept(self, made: list[Tokens], origin: Provenance, is_raw: bool, found: Findings) -> None:
         self.facts["kept"] += 1
+        self._images.add(made[-1].pictures)
         self.facts["variables"].update(found.variables)
         if any(tokens.cut for tokens in made):
             self._count("events", "cut", origin.source, origin.line)

@@ -6,10 +6,11 @@ import mmap
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from weakref import WeakSet
 
 import datasets
@@ -17,14 +18,17 @@ import pyarrow as pa
 
 from fa2_recipes.data import cache_folder
 from fa2_recipes.data.cache_folder import home
+from fa2_recipes.data.layouts import media
 from fa2_recipes.data.readers import tables
 from fa2_recipes.data.readers.reader import Reader
 from fa2_recipes.data.readers.sources import Source
+from fa2_recipes.data.rows import MAX_DEPTH
 from fa2_recipes.data.tokens.added import named
 from fa2_recipes.errors import InputError
 from fa2_recipes.stored import records
 
 Facts = dict[str, Any]
+WATCHED = "watched.jsonl"
 _MAPS: WeakSet[mmap.mmap] = WeakSet()
 
 
@@ -42,13 +46,42 @@ def digest(source: Source, used: Callable[[str], bool], every: bool) -> str:
         # Its files would not do: a selection or a shuffle keeps them, and one in memory has none.
         total.update(repr(content.features).encode())
         columns = tables.wanted(content.features.arrow_schema, used, every)
-        for batch in content.select_columns(columns).with_format("arrow").iter(1000):
+        for batch in (
+            content.select_columns(columns)
+            .with_format("arrow")
+            .iter(4 * tables.batch_size(content.features.arrow_schema))
+        ):
             for part in batch.to_batches():
                 total.update(part.serialize())
     else:
         for row in Reader(source, used, used, every):
-            total.update(ascii(row).encode())
+            total.update(ascii(row._replace(value=_by_content(row.value))).encode())
     return total.hexdigest()
+
+
+def _by_content(cell: Any, depth: int = 0) -> Any:
+    """A cell with a hash in place of each image. Pillow prints only the address of one."""
+    if isinstance(cell, dict) and depth < MAX_DEPTH:
+        return {key: _by_content(item, depth + 1) for key, item in cell.items()}
+    if isinstance(cell, list) and depth < MAX_DEPTH:
+        return [_by_content(item, depth + 1) for item in cell]
+    if media.is_pillow(cell):
+        with suppress(OSError, ValueError):  # A broken one is reported with its row.
+            return cell.mode, cell.size, _by_content(cell.tobytes()), cell.getpalette(), cell.info
+    return hashlib.sha256(cell).digest() if isinstance(cell, bytes) else cell
+
+
+def watch(listing: IO[bytes], path: Path) -> None:
+    """Adds a file, which may be missing, to an entry's `WATCHED`. The entry is made again once that file changes."""
+    listing.write(json.dumps([str(path), _state(str(path))]).encode() + b"\n")
+
+
+def _state(path: str) -> list[int]:
+    try:
+        found = Path(path).stat()
+    except OSError:
+        return []
+    return [found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns]
 
 
 def key(tokenizer: Any, settings: object) -> str:
@@ -68,16 +101,19 @@ def _code() -> list[str]:
     return [hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest(), *libraries]
 
 
-def fetch(name: str, write: Callable[[Path], Facts]) -> tuple[pa.Table, Facts]:
-    """The entry `name`, memory-mapped. If it is absent or damaged, one process calls `write` and the others wait."""
+def fetch(name: str, write: Callable[[Path], Facts], holds: Callable[[Facts], bool] = bool) -> tuple[pa.Table, Facts]:
+    """The entry `name`, memory-mapped. If it is absent or damaged, one process calls `write` and the others wait.
+
+    `holds` says whether the facts of an earlier entry are still true.
+    """
     entry = home() / name
-    if found := _load(entry):
+    if found := _load(entry, holds):
         cache_folder.mark_used(entry)
         return found
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
         with cache_folder.lock(entry):
-            found = _load(entry) or _store(entry, write)
+            found = _load(entry, holds) or _store(entry, write)
         cache_folder.trim()
     except OSError as error:
         fix = "Make room there, or set HF_DATASETS_CACHE to a folder that you can write to."
@@ -85,11 +121,13 @@ def fetch(name: str, write: Callable[[Path], Facts]) -> tuple[pa.Table, Facts]:
     return found
 
 
-def _load(entry: Path) -> tuple[pa.Table, Facts] | None:
+def _load(entry: Path, holds: Callable[[Facts], bool]) -> tuple[pa.Table, Facts] | None:
     try:
         facts = json.loads((entry / "facts.json").read_bytes())
-        if (entry / "rows.arrow").stat().st_size == facts["bytes"]:
-            return _mapped(entry), facts
+        if (entry / "rows.arrow").stat().st_size == facts["bytes"] and holds(facts):
+            with (entry / WATCHED).open("rb") as listing:
+                if all(_state(path) == state for path, state in map(json.loads, listing)):
+                    return _mapped(entry), facts
     except (OSError, ValueError, KeyError, TypeError):
         pass
     return None
@@ -113,7 +151,7 @@ def _store(entry: Path, write: Callable[[Path], Facts]) -> tuple[pa.Table, Facts
         shutil.rmtree(stale, ignore_errors=True)
     partial.mkdir(cache_folder.PRIVATE)
     try:
-        for name in ("rows.arrow", "facts.json"):
+        for name in ("rows.arrow", "facts.json", WATCHED):
             (partial / name).touch(0o600)
         facts = write(partial / "rows.arrow")
         facts["bytes"] = (partial / "rows.arrow").stat().st_size

@@ -1,9 +1,11 @@
 """The folder of the cache: where it is, and what is removed to keep it small. Only its owner can open an entry."""
 
+import fcntl
 import os
 import shutil
 import time
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import datasets
@@ -32,6 +34,32 @@ def mark_used(entry: Path) -> None:
         os.utime(entry)
 
 
+def image_store(digest: str) -> Path:
+    """The folder for the images inside the data that has this digest. It is not trimmed while this process lives."""
+    folder = home() / f"{digest[:32]}-{os.getuid()}-images"
+    folder.mkdir(PRIVATE, parents=True, exist_ok=True)
+    _hold(folder, folder.stat().st_ino)
+    return folder
+
+
+@cache
+def _hold(folder: Path, inode: int) -> None:
+    mark_used(folder)
+    with suppress(OSError):  # Some network file systems have no such locks.
+        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
+
+
+def _is_held(folder: Path) -> bool:
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    finally:
+        os.close(handle)
+    return False
+
+
 def trim() -> None:
     """Removes this user's entries that were used longest ago, until the rest is within the limits.
 
@@ -49,5 +77,6 @@ def trim() -> None:
         is_over = total > MOST_BYTES or count > MOST_ENTRIES or time.time() - used > MOST_DAYS * 86400
         if entry.suffix == ".partial" or (is_over and count > _ALWAYS_KEPT):
             with suppress(OSError), lock(entry, timeout=0):  # Its Timeout is an OSError: the entry is being written.
-                shutil.rmtree(entry)
+                if not _is_held(entry):
+                    shutil.rmtree(entry)
                 entry.with_suffix(".lock").unlink()

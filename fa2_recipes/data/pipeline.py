@@ -1,6 +1,7 @@
 """From the flags to the rows that a trainer gets. Loads no weights."""
 
 import hashlib
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,12 @@ import pyarrow as pa
 from datasets import Dataset
 
 from fa2_recipes.config.data import DataConfig
-from fa2_recipes.config.model import check_again
+from fa2_recipes.config.model import check_again, require
 from fa2_recipes.config.objective import Rows
-from fa2_recipes.data import cache, mixing, questions, split, summary
-from fa2_recipes.data.build import TOO_LONG, Builder
+from fa2_recipes.data import cache, cache_folder, mixing, questions, split, summary
+from fa2_recipes.data.build import TOO_LONG, Builder, NeedsImageTemplate
+from fa2_recipes.data.images import picture, tally
+from fa2_recipes.data.images.gallery import Gallery
 from fa2_recipes.data.layouts import labels
 from fa2_recipes.data.layouts.columns import Columns
 from fa2_recipes.data.prepared import Prepared
@@ -23,7 +26,6 @@ from fa2_recipes.data.shapes.shape import Flags, Shape
 from fa2_recipes.data.summary import Summary, rows
 from fa2_recipes.data.table import all_prompts, last_prompts
 from fa2_recipes.data.tokens import special, tokenizer, variables
-from fa2_recipes.data.tokens.template import Template
 from fa2_recipes.errors import InputError
 from fa2_recipes.lookup import adapter_files, hub, remote_code
 from fa2_recipes.stored import resuming
@@ -49,38 +51,59 @@ def prepare(config: DataConfig, task: Rows) -> Prepared:
     if config.max_prompt_length and SHAPES[task].ids[0] != "prompt_ids":
         raise InputError("--max_prompt_length is not for SFT, where a row may have many prompts.", "Use --max_length.")
     # A mistyped role is refused before anything is fetched.
-    columns = Columns(SHAPES[task].wanted, config.columns, config.good_if)
+    Columns(SHAPES[task].wanted, config.columns, config.good_if)
+    if config.image_root and not Path(config.image_root).is_dir():
+        raise InputError(f"--image_root {config.image_root} is not a folder.", "Name the folder of the images.")
     train_sources, eval_sources = _sources(config, task)
     resuming.keep_flags(config, hub.base_name(config), task)
     remote_code.announce(config)
+    for has_images in dict.fromkeys((config.has_images, True)):
+        try:
+            return _prepared(config, task, train_sources, eval_sources, has_images)
+        except NeedsImageTemplate:
+            continue
+    fix = "Give --chat_template the name of an instruct model of the same family."
+    raise InputError("The rows hold images, and the chat template cannot write one.", fix)
+
+
+def _prepared(
+    config: DataConfig, task: Rows, train_sources: list[Source], eval_sources: list[Source], has_images: bool
+) -> Prepared:
+    """`has_images` is true where that is known before the rows are read."""
+    config.has_images = has_images
     architecture = hub.model_config(config)
     loaded, origin = tokenizer.load(config, architecture)
     max_length, limit = _max_length(config, architecture.get_text_config())
-    shape = SHAPES[task](Template(loaded), max_length, config.train_on)
+    shape = SHAPES[task].of(config, loaded, architecture, max_length)
+    columns = Columns(shape.wanted, config.columns, config.good_if, shape.reads_images)
     vocabulary = special.vocabulary_size(loaded, architecture)
 
-    kept, record = _read(config, train_sources, shape, vocabulary, held_out=False)
+    kept, record, galleries = _read(config, train_sources, shape, vocabulary, held_out=False)
     warnings = summary.warnings(record, max_length)
     if eval_sources:
-        given, eval_record = _read(config, eval_sources, shape, vocabulary, held_out=True)
+        given, eval_record, more = _read(config, eval_sources, shape, vocabulary, held_out=True)
+        galleries += more
         at = given.column_names.index("source")
         given = given.set_column(at, "source", pa.array(given["source"].to_numpy() + len(train_sources)))
-        repeats = np.isin(last_prompts(given), all_prompts(kept))
+        repeats = np.isin(last_prompts(given), all_prompts(kept)) | split.shows_only(given, split.images(kept))
         train, held, overlap = kept, split.select(given, ~repeats), int(repeats.sum())
         warnings += summary.warnings(eval_record, max_length)
         if overlap:
             warnings.append(
-                f"Overlap: the prompts of {overlap:,} of the {rows(len(given))} for evaluation are also in the "
-                "training data, so those rows are left out of the evaluation"
+                f"Overlap: the prompts{' or images' * bool(record['images'])} of {overlap:,} of the {rows(len(given))} "
+                "for evaluation are also in the training data, so those rows are left out of the evaluation"
             )
     else:
         before = stored_prompts(Path(str(config.adapter or config.model)).expanduser())
         known = np.isin(last_prompts(kept), np.zeros(0, np.uint64) if before is None else before)
-        mask = split.held_out(kept["question"].to_numpy(), config.eval_fraction, config.seed, known)
+        mask = split.held_out(split.groups(kept), config.eval_fraction, config.seed, known)
         train, held, eval_record, overlap = split.select(kept, ~mask), split.select(kept, mask), None, 0
     every = record["sources"] + (eval_record["sources"] if eval_record else [])
     if config.encoding and not any(source["is_text"] for source in every):
         raise InputError("--encoding is for text files, and none is read.", "Leave it out.")
+    parts = [part["images"] for part in (record, eval_record) if part and part["images"]]
+    image_files = [name for part in parts for name in part.pop("files")]
+    _check_images(config, bool(parts))
     order, mix = mixing.mix(train, train_sources, config) if config.data_weights else (None, None)
     taken = slice(None) if order is None else order
     chats = any(not title.startswith("raw text") for source in record["sources"] for title in source["layouts"])
@@ -125,9 +148,23 @@ def prepare(config: DataConfig, task: Rows) -> Prepared:
         fingerprint=_fingerprint(train["digest"].to_numpy()[taken], held["digest"].to_numpy()),
         stop_token_ids=stops,
         trained_prompts=all_prompts(train),
-        text=questions.Questions(train_sources + eval_sources, columns, shape, whole, units, config.system_prompt),
+        text=questions.Questions(
+            train_sources + eval_sources, galleries, columns, shape, whole, units, config.system_prompt
+        ),
         sources=train_sources + eval_sources,
+        image_files=image_files,
     )
+
+
+def _check_images(config: DataConfig, has_images: bool) -> None:
+    """Refuses what does not fit the rows, and tells `config` whether they hold images."""
+    for flag in () if has_images or config.has_images else ("image_root", "max_pixels"):
+        fix = "Leave it out, or name the column of the images with --columns image=COLUMN."
+        require(getattr(config, flag) is None, f"--{flag} is for images, and the rows hold none.", fix)
+    if has_images and (objective := getattr(config, "recipe_objective", None)) and not objective.head.writes_text:
+        fix = "Train the pairs with dpo. If the text stands without the images, give --columns image=none."
+        raise InputError("The rows hold images, and a reward model reads only text.", fix)
+    config.has_images = has_images
 
 
 def _sources(config: DataConfig, task: Rows) -> tuple[list[Source], list[Source]]:
@@ -172,12 +209,19 @@ def _max_length(config: DataConfig, architecture: Any) -> tuple[int, str]:
 
 def _read(
     config: DataConfig, found: list[Source], shape: Shape[Any], vocabulary: int, *, held_out: bool
-) -> tuple[pa.Table, Summary]:
-    """The kept rows of `found`, from the cache if they are there."""
-    columns = Columns(shape.wanted, config.columns, config.good_if)
+) -> tuple[pa.Table, Summary, list[Gallery]]:
+    """The kept rows of `found`, from the cache if they are there, and the images of each source."""
+    columns = Columns(shape.wanted, config.columns, config.good_if, shape.reads_images)
+    digests = [cache.digest(source, columns.used, shape.keeps_text) for source in found]
+    store = partial(cache_folder.image_store, hashlib.sha256("".join(digests).encode()).hexdigest())
+    galleries = [Gallery(source, config.image_root, store) for source in found]
+
+    def holds(facts: cache.Facts) -> bool:
+        is_here = facts["image_folders"] in (None, [str(one.folders or one.base) for one in galleries])
+        return is_here and (facts["processor"] is None or facts["processor"] == shape.processing.key)
 
     def write(path: Path) -> cache.Facts:
-        facts = Builder(found, columns, shape, config).write(path)
+        facts = Builder(found, galleries, columns, shape, config).write(path)
         if not held_out and any(about["layouts"] for about in facts["sources"]):
             columns.require_named()
         return facts
@@ -191,10 +235,13 @@ def _read(
         config.columns,
         config.good_if,
         config.skip_bad_rows,
+        shape.reads_images,
     ]
-    digests = [cache.digest(source, columns.used, shape.keeps_text) for source in found]
-    table, facts = cache.fetch(cache.key(shape.template.tokenizer, settings + digests), write)
+    table, facts = cache.fetch(cache.key(shape.template.tokenizer, settings + digests), write, holds)
     record = summary.counts(found, facts)
+    record["images"] = facts["images"] and facts["images"] | {"max_pixels": shape.processing.max_pixels}
+    if record["images"]:
+        store()  # Holds the folder for as long as the rows are in use.
     name = found[0].name + f" and {len(found) - 1} more" * (len(found) > 1)
     if not record["read"]:
         raise InputError(f"{name} is empty: it has no rows.", "Check that this is the right file.")
@@ -206,6 +253,7 @@ def _read(
         fix = "Raise --max_length" if "--max_length" in reasons else "Mend the rows"
         fix = "Raise --max_prompt_length" if "--max_prompt_length" in reasons else fix
         fix = "Take a model with more positions, or cut the rows with --max_length" if TOO_LONG in reasons else fix
+        fix += ", or lower --max_pixels" * bool(facts["processor"] and not fix.startswith("Mend"))
         fix += ", or add --allow_most_dropped to go on with the rest." if len(table) else "."
         amount = f"Over half of the {rows(record['read'])}" if len(table) else "All rows"
         raise InputError(f"{amount} of {name} are dropped:{reasons}", fix)
@@ -215,9 +263,8 @@ def _read(
         cause = f"The rows use the token {token} (id {facts['top_id']}), and the model has {vocabulary:,} embeddings."
         raise InputError(cause, "Use the model's own tokenizer and template, or resize its embeddings first.")
     unmet = shape.template.tokenizer.convert_ids_to_tokens(facts["unmet_ids"])
-    return table, record | {
-        "unmet_tokens": [token for token in unmet if token in config.special_tokens and not held_out]
-    }
+    record["unmet_tokens"] = [token for token in unmet if token in config.special_tokens and not held_out]
+    return table, record, galleries
 
 
 def _flags(table: pa.Table, shape: Shape[Any], taken: slice | np.ndarray = slice(None)) -> Flags:
@@ -237,7 +284,8 @@ def _dataset(table: pa.Table, shape: Shape[Any], order: np.ndarray | None = None
     # Without a fingerprint of ours, `datasets` would hash the whole table.
     digests = table["digest"].to_numpy()
     margins = table["margin"].fill_null(0) if _has_margins(table) else None
-    table = table.select([*shape.ids, *shape.switches, "length", "line", "source", "record"])
+    pictures = [picture.COLUMN] * (table[picture.COLUMN].null_count < len(table))
+    table = table.select([*shape.ids, *shape.switches, *pictures, "length", "line", "source", "record"])
     if margins is not None:
         table, digests = table.append_column("margin", margins), digests ^ margins.to_numpy().view(np.uint64)
     if shape.train_on == "turns":
@@ -253,6 +301,8 @@ def _announce(config: DataConfig, record: Summary, limit: str) -> None:
         console.say("data", line)
     for line in summary.source_lines(record["eval_data"]) if record["eval_data"] else ():
         console.say("eval data", line)
+    if record["images"]:
+        console.say("images", tally.line(record["images"]))
     for part in record["mix"] or ():
         console.say("mix", mixing.line(part))
     console.say("template", record["template"])
@@ -261,7 +311,8 @@ def _announce(config: DataConfig, record: Summary, limit: str) -> None:
     elif record["overlap"]:
         held = "none to evaluate on"
     else:
-        held = "evaluation is off" if config.eval_fraction == 0 else "too few different prompts to hold any out"
+        asked = "prompts and images" if record["images"] else "prompts"
+        held = "evaluation is off" if config.eval_fraction == 0 else f"too few different {asked} to hold any out"
     console.say("rows", f"{record['kept']:,} of {record['read']:,} kept; {record['train']:,} to train on, {held}")
     sizes = record["lengths"]
     console.say("lengths", f"median {sizes['median']:,} tokens, longest {sizes['max']:,}, {limit}")

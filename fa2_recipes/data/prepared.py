@@ -21,7 +21,8 @@ class Prepared:
     SFT rows have `input_ids` and `labels`; pairs have `prompt_ids`, `chosen_ids` and `rejected_ids`; KTO rows have
     `prompt_ids`, `completion_ids` and `label`; GRPO rows have `prompt_ids` alone. All have `length`, and the `source`,
     `line` and `record` that they come from. Under --train_on turns, the rows of one chat are adjacent and have the
-    same `chat`. Pairs have `margin` if their data has that column.
+    same `chat`. Pairs have `margin` if their data has that column. If any row of a set has an image, all have
+    `pictures`: JSON that says where the files are, and which of the first ids stand for each.
     """
 
     tokenizer: Any
@@ -38,6 +39,8 @@ class Prepared:
     """The hashes of the prompts that `train` has an answer to."""
     text: Questions = field(repr=False)
     sources: Sequence[Source] = field(repr=False)
+    image_files: Sequence[str] = field(default=(), repr=False)
+    """Some of the images: one for each kind of permissions that they have."""
 
     def questions(self, rows: Dataset) -> list[Question]:
         """The text behind rows of `train`, `eval` or `kept`. It may read their sources again."""
@@ -49,7 +52,7 @@ class Prepared:
 
     def file_mode(self, folder: Path) -> int:
         """The widest mode for a file in `folder` that holds text of these rows."""
-        return permissions.of_copy(self.sources, folder)
+        return permissions.of_copy([*self.sources, *(Source(name, Path(name)) for name in self.image_files)], folder)
 
     def where(self, row: Mapping[str, Any]) -> str:
         """Where a row comes from, as in "chats.jsonl line 17"."""

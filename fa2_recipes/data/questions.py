@@ -14,17 +14,21 @@ import pyarrow as pa
 from datasets import Dataset
 
 from fa2_recipes.data import cache
+from fa2_recipes.data.images import picture
+from fa2_recipes.data.images.gallery import Gallery, ImageFile
+from fa2_recipes.data.images.picture import Picture
+from fa2_recipes.data.images.placing import Placing
+from fa2_recipes.data.layouts import media
 from fa2_recipes.data.layouts.columns import Columns
 from fa2_recipes.data.layouts.examples import Reading, record
 from fa2_recipes.data.readers import class_labels
 from fa2_recipes.data.readers.reader import Reader
 from fa2_recipes.data.readers.sources import Source
-from fa2_recipes.data.rows import BadRow, Chat, Dropped, Example, Findings, Message, Pair, Prompt, Record
+from fa2_recipes.data.rows import BadRow, Chat, Dropped, Example, Findings, Message, Pair, Prompt, Record, turns_of
 from fa2_recipes.data.shapes.shape import Shape
 from fa2_recipes.data.table import last_prompts
 from fa2_recipes.data.tokens.encode import encode
 from fa2_recipes.data.tokens.render import Rendering
-from fa2_recipes.data.tokens.template import Template
 from fa2_recipes.errors import InputError
 
 _BITS = 40
@@ -42,11 +46,12 @@ class Question:
     where: str
     """As in "tickets.csv line 17"."""
     messages: list[Message]
+    """Their text has <image> in the place of each image."""
     tools: list[Any] | None
     reference: Message
     """Its `content` is the visible text. It may also have `reasoning_content` and `tool_calls`."""
     columns: dict[str, Any]
-    """All cells of the row under their own names, but for images and sound."""
+    """All cells of the row under their own names, but without the bytes of images and sound."""
     prompt_ids: list[int]
     """Exactly what the model sees at inference. Neither these ids nor the answer's are cut."""
     answer_ids: list[int]
@@ -56,6 +61,13 @@ class Question:
     """The names of the row's columns that hold something which the run does not use."""
     is_chat: bool | None = None
     """Whether the row gives its prompt as messages, and not as text. An earlier release did not store that."""
+    pictures: list[Picture] = field(default_factory=list)
+    """The images of `messages` in order, each with its span in `prompt_ids`."""
+
+    @property
+    def key(self) -> tuple[int | str, ...]:
+        """Equal for questions that the model reads alike."""
+        return *self.prompt_ids, *(one.sha for one in self.pictures)
 
     @property
     def withheld(self) -> list[str]:
@@ -63,9 +75,27 @@ class Question:
         return [name for name in self.unused if name not in self.columns]
 
 
-def stored(example: Example, reading: Reading, row: Record) -> str:
+def of_prompt(
+    example: Prompt,
+    reading: Reading,
+    row: Record,
+    where: str,
+    shape: Shape[Any],
+    gallery: Gallery,
+    tokenized: bool = True,
+) -> Question:
+    """The question of a prompt that has just been read. Raises BadRow or Dropped.
+
+    Without `tokenized` it may lack its ids, which are most of its cost.
+    """
+    files = list(map(gallery.image, media.of_chat(example.messages)))
+    cells = json.loads(json.dumps(about(reading, row, bool(files)), default=str))
+    return _of_prompt(example, cells, where, shape, files, tokenized)
+
+
+def stored(example: Example, cells: dict[str, Any]) -> str:
     """What `Questions` needs of a prompt, as JSON. A cell that JSON cannot hold, such as a date, becomes text."""
-    return json.dumps([vars(example), _about(reading, row)], default=str)
+    return json.dumps([vars(example), cells], default=str)
 
 
 class Questions:
@@ -74,6 +104,7 @@ class Questions:
     def __init__(
         self,
         sources: Sequence[Source],
+        galleries: Sequence[Gallery],
         columns: Columns,
         shape: Shape[Any],
         table: pa.Table,
@@ -82,7 +113,7 @@ class Questions:
     ) -> None:
         """`table` has the rows of all `sources`, in order. `units` says of each whether it has lines or rows."""
         self._sources, self._columns, self._shape, self._table, self._units = sources, columns, shape, table, units
-        self._reads = count(1)
+        self._galleries, self._reads = galleries, count(1)
         self._system = {"role": "system", "content": system_prompt} if system_prompt else None
 
     def behind(self, rows: Dataset) -> list[Question]:
@@ -94,7 +125,7 @@ class Questions:
             question
             for index, source in enumerate(self._sources)
             if (numbers := set((places[places >> _BITS == index] - (index << _BITS)).tolist()))
-            for question in _of_source(source, numbers, self._columns, self._shape)
+            for question in _of_source(source, self._galleries[index], numbers, self._columns, self._shape)
         ]
 
     def indices(self, rows: Dataset) -> np.ndarray:
@@ -115,21 +146,17 @@ class Questions:
 
     @cached_property
     def _texts(self) -> pa.Table:
-        return self._table.select(["source", "line", "text"])
+        return self._table.select(["source", "line", "text", picture.COLUMN])
 
     def at(self, index: int, *, tokenized: bool = True) -> Question:
         """The question of a prompt. Without `tokenized` it may lack its ids, which are most of its cost."""
         if next(self._reads) % _READS_HELD == 0:
             cache.release_pages()
-        source, line, text = (column[index].as_py() for column in self._texts.columns)
-        fields, about = json.loads(text)
+        source, line, text, pictures = (column[index].as_py() for column in self._texts.columns)
+        fields, cells = json.loads(text)
         example, where = Prompt(**fields), f"{self._sources[source].name} {self._units[source]} {line}"
-        reference = example.reference or {"role": "assistant", "content": ""}
-        question = Question(where, example.messages, example.tools, reference, {}, [], [], example.accepted)
-        question = replace(question, **about)
-        # The template takes reasoning and calls out of an answer's text. Their markers are tags.
-        is_plain = "tool_calls" not in reference and not _MARKER.search(reference["content"])
-        question = question if is_plain and not tokenized else _tokenized(question, example, self._shape.template)
+        files = [ImageFile(one.content, one.name, one.sha, one.width, one.height) for one in picture.loads(pictures)]
+        question = _of_prompt(example, cells, where, self._shape, files, tokenized)
         if self._system and question.messages[0]["role"] != "system":
             # The template writes it, and a reward function should see the prompt that the model saw.
             return replace(question, messages=[self._system, *question.messages], is_chat=True)
@@ -142,10 +169,11 @@ def _places(rows: Dataset | pa.Table) -> np.ndarray:
     return (table["source"].to_numpy() << _BITS) + table["record"].to_numpy()
 
 
-def _about(reading: Reading, row: Record) -> dict[str, Any]:
+def about(reading: Reading, row: Record, has_images: bool) -> dict[str, Any]:
     """The fields of a question that tell of its row. Messages that have keys of their own count as unused."""
     cells, layout = record(row), reading.layout
-    used = {*layout.options, *layout.columns.values()}
+    cells = media.without_content(cells) if has_images else cells
+    used = {*layout.options, *layout.columns.values(), *reading.images}
     if reading.found.unused_keys:
         used = {name for name in used if not isinstance(reading.record[name], list | dict)}
     return {
@@ -155,30 +183,56 @@ def _about(reading: Reading, row: Record) -> dict[str, Any]:
     }
 
 
-def _of_source(source: Source, numbers: set[int], columns: Columns, shape: Shape[Any]) -> Iterator[Question]:
+def _of_source(
+    source: Source, gallery: Gallery, numbers: set[int], columns: Columns, shape: Shape[Any]
+) -> Iterator[Question]:
     for number, row in enumerate(islice(Reader(source, columns.known, columns.used, every=True), max(numbers)), 1):
         if number in numbers:
             where = f"{source.name} {row.unit} {row.number}"
             try:
-                yield from _of_row(row, where, columns, shape)
+                yield from _of_row(row, where, gallery, columns, shape)
             except BadRow as error:
                 raise InputError(f"{where} has changed since it was read: {error.cause}.", "Start again.") from error
             except Dropped:  # --train_on turns keeps the earlier answers of a chat whose last one cannot be shown.
                 continue
 
 
-def _of_row(row: Record, where: str, columns: Columns, shape: Shape[Any]) -> Iterator[Question]:
-    example = shape.example(reading := Reading(row, columns, Findings()))
+def _of_row(row: Record, where: str, gallery: Gallery, columns: Columns, shape: Shape[Any]) -> Iterator[Question]:
+    found = Findings(has_file=gallery.has_file) if shape.reads_images else Findings()
+    example = shape.example(reading := Reading(row, columns, found))
     if isinstance(example, str) or (isinstance(example, Chat) and example.label is False):
         return
     rendering = Rendering(shape.template, example, Findings())
     at = len(rendering.read) - 2 if isinstance(example, Pair) else rendering.trained[-1]
-    prompt, answer = encode(shape.template.tokenizer, [rendering.exchange(at)])[0]
-    question = Question(where, rendering.read[:at], example.tools, rendering.read[at], {}, prompt, answer)
-    yield replace(question, **_about(reading, row))
+    files = list(map(gallery.image, media.of_chat(rendering.read[:at])))
+    (prompt, answer), pictures = _encoded(rendering.exchange(at), files, shape)
+    question = Question(
+        where, list(map(media.as_text, rendering.read[:at])), example.tools, rendering.read[at], {}, prompt, answer
+    )
+    yield replace(question, pictures=pictures, **about(reading, row, bool(media.of_chat(turns_of(example)))))
 
 
-def _tokenized(question: Question, example: Prompt, template: Template) -> Question:
+def _of_prompt(
+    example: Prompt, cells: dict[str, Any], where: str, shape: Shape[Any], files: list[ImageFile], tokenized: bool
+) -> Question:
+    reference = example.reference or {"role": "assistant", "content": ""}
+    question = replace(
+        Question(where, example.messages, example.tools, reference, {}, [], [], example.accepted), **cells
+    )
+    # The template takes reasoning and calls out of an answer's text. Their markers are tags.
+    is_plain = "tool_calls" not in reference and not _MARKER.search(reference["content"]) and not files
+    return question if is_plain and not tokenized else _tokenized(question, example, shape, files)
+
+
+def _encoded(pieces: list[str], files: list[ImageFile], shape: Shape[Any]) -> tuple[list[list[int]], list[Picture]]:
+    tokenizer = shape.template.tokenizer
+    if not files:
+        return encode(tokenizer, [pieces])[0], []
+    return Placing(shape.processing, files, tokenizer).encode(pieces)
+
+
+def _tokenized(question: Question, example: Prompt, shape: Shape[Any], files: list[ImageFile]) -> Question:
+    template = shape.template
     asked = Rendering(template, example, Findings())
     reference, answer = question.reference, ""
     # The reference is never trained, so one that the template cannot show is still of use as text.
@@ -188,5 +242,7 @@ def _tokenized(question: Question, example: Prompt, template: Template) -> Quest
             whole = Rendering(template, chat, Findings())
             reference = whole.read[-1]
             answer = whole.exchange(len(whole.read) - 1)[1]
-    (prompt_ids,), (_, answer_ids) = encode(template.tokenizer, [[asked.prompt()], ["", answer]])
-    return replace(question, messages=asked.read, reference=reference, prompt_ids=prompt_ids, answer_ids=answer_ids)
+    (prompt_ids,), pictures = _encoded([asked.prompt()], files, shape)
+    ids = {"prompt_ids": prompt_ids, "answer_ids": encode(template.tokenizer, [["", answer]])[0][1]}
+    messages = list(map(media.as_text, asked.read))
+    return replace(question, messages=messages, reference=reference, pictures=pictures, **ids)

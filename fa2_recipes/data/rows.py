@@ -1,6 +1,6 @@
 """What the steps of the data layer hand to each other, and the limits on a row."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -9,6 +9,11 @@ Message = dict[str, Any]
 MAX_CHARACTERS = 16_000_000
 MAX_DEPTH = 64
 MAX_MESSAGES = 10_000
+
+IMAGE = "\ud805"
+"""The place of an image in a message's text. It is a lone surrogate, which no row can hold."""
+IMAGE_MARK = "<image>"
+"""How users write that place."""
 
 
 class BadRow(Exception):
@@ -52,6 +57,10 @@ class Findings:
 
     good_if: Mapping[str, str] = field(default_factory=dict)
     """What the steps are told: the words of --good_if, by folded name."""
+    has_file: Callable[[str], bool] = lambda _: False
+    """They are told this too: whether a name leads to a file beside the data."""
+    images_shown: int = 0
+    """How many images come before the last answer that is rendered."""
     ruled: set[str] = field(default_factory=set)
     """The names in `good_if` that had their good value."""
     doubts: dict[str, str] = field(default_factory=dict)
@@ -71,7 +80,10 @@ class Findings:
 
 @dataclass
 class Chat:
-    """Each message has `role` and `content`. An answer may add `reasoning_content`, `tool_calls` and `weight`: 0."""
+    """Each message has `role` and `content`. An answer may add `reasoning_content`, `tool_calls` and `weight`: 0.
+
+    Another turn may add `images`, with one entry for each `IMAGE` in its text.
+    """
 
     messages: list[Message]
     tools: list[Any] | None = None
@@ -109,3 +121,8 @@ class Prompt:
 
 
 Example = Chat | Pair | Prompt | str
+
+
+def turns_of(example: Example) -> list[Message]:
+    """The messages of an example, without a pair's answers. Raw text has none."""
+    return [] if isinstance(example, str) else example.prompt if isinstance(example, Pair) else example.messages

@@ -7,7 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fa2_recipes.data.rows import Chat, Example, Pair, Prompt
+from fa2_recipes.data.images import picture
+from fa2_recipes.data.layouts.media import of_chat
+from fa2_recipes.data.rows import Chat, Example, Pair, Prompt, turns_of
 from fa2_recipes.data.shapes.shape import Shape, Tokens
 
 
@@ -22,10 +24,22 @@ class Provenance(NamedTuple):
     prompts: list[int]
     text: str | None
     """The example and the row's cells as JSON, if the shape `keeps_text`."""
+    images: list[int]
+    """The hash of each image of the record."""
+
+
+def image_keys(example: Example) -> list[int]:
+    """This and the other keys need the example's images as the hashes of their bytes."""
+    return [_hash(sha.encode()) for sha in of_chat(turns_of(example))]
 
 
 def question_key(example: Example) -> int:
-    """Equal for rows that ask the same, whatever their case, spacing, system prompt or answer."""
+    """Equal for rows that ask the same, whatever their case, spacing, system prompt or answer.
+
+    A row with images is known by its first, since one question is often asked of them all.
+    """
+    if images := image_keys(example):
+        return images[0]
     if isinstance(example, str):
         asked = [example]
     else:
@@ -46,7 +60,8 @@ def prompt_keys(example: Example) -> list[int]:
     keys, asked = [], hashlib.sha256()
     for turn in turns:
         if turn["role"] != "assistant":
-            asked.update(" ".join(turn["content"].casefold().split()).encode() + b"\0")
+            asked.update(" ".join(turn["content"].casefold().split()).encode(errors="surrogatepass") + b"\0")
+            asked.update("".join(turn.get("images", ())).encode())
         elif "weight" not in turn:
             keys.append(_hash(asked.digest()))
     if isinstance(example, Prompt):
@@ -70,6 +85,7 @@ def schema(shape: Shape[Any]) -> pa.Schema:
     fields += [(name, pa.bool_()) for name in (*shape.switches, *shape.noted)]
     fields += [(name, pa.int64()) for name in ("length", "line", "source", "record", "longest", "trained")]
     fields += [("margin", pa.float64()), ("prompts", pa.list_(pa.uint64())), ("text", pa.large_string())]
+    fields += [(picture.COLUMN, pa.large_string()), ("images", pa.list_(pa.uint64()))]
     return pa.schema([*fields, ("question", pa.uint64()), ("digest", pa.uint64())])
 
 
@@ -82,13 +98,15 @@ def record_batch(shape: Shape[Any], rows: list[tuple[Tokens, Provenance]]) -> pa
         columns[name] = pa.ListArray.from_arrays(offsets, np.concatenate(arrays))
     columns |= {name: [getattr(row, name) for row in tokens] for name in ("length", "longest", "trained", "margin")}
     columns |= {name: [row.flags[name] for row in tokens] for name in (*shape.switches, *shape.noted)}
+    columns[picture.COLUMN] = [picture.dumps(row.pictures) if row.pictures else None for row in tokens]
     columns["digest"] = [_digest(shape, row) for row in tokens]
     return pa.RecordBatch.from_pydict(columns, schema(shape))
 
 
 def _digest(shape: Shape[Any], row: Tokens) -> int:
     switches = (bytes([row.flags[name]]) for name in shape.switches)
-    return _hash(b"|".join([*(ids.tobytes() for ids in row.columns), *switches]))
+    images = (one.sha.encode() for one in row.pictures)
+    return _hash(b"|".join([*(ids.tobytes() for ids in row.columns), *switches, *images]))
 
 
 def _hash(content: bytes) -> int:

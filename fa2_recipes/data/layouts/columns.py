@@ -67,7 +67,9 @@ class ColumnLayout:
     options: tuple[str, ...]
     """The columns that each hold one choice."""
     media: tuple[str, ...]
-    """The unused columns that may hold an image."""
+    """The columns that may hold an image, a video or a sound. They are among `unused`."""
+    asks_by_image: bool
+    """Whether an image alone may be the question, as no other column could hold one."""
 
     @cached_property
     def title(self) -> str:
@@ -91,6 +93,14 @@ class Header:
         """The columns that --columns does not name."""
         taken = [name for role in self.named for name in self.found[role]]
         return [name for name in self.names if fold(name) not in map(fold, taken)]
+
+    @property
+    def asks_by_image(self) -> bool:
+        """Whether an image alone may be the question: a column may hold one, and no unknown column a question."""
+        columns = self.columns
+        others = [name for name in self.names if not columns.is_media(name)]
+        is_clear = all(columns.known(name) or is_bookkeeping(name) or fold(name) == "caption" for name in others)
+        return len(others) < len(self.names) and (is_clear or "prompt" in columns.vacant)
 
     def lacks(self, missing: Sequence[str], need: str, more: str = "") -> BadRow:
         """The error for a row without the `missing` roles. `need` opens its cause, and `more` ends its fix."""
@@ -120,19 +130,25 @@ class Wanted:
 class Columns:
     """Recognises the layouts that are `wanted`, with the columns that --columns names."""
 
-    def __init__(self, wanted: Wanted, pairs: Sequence[str], good_if: Sequence[str] = ()) -> None:
+    def __init__(
+        self, wanted: Wanted, pairs: Sequence[str], good_if: Sequence[str] = (), reads_images: bool = False
+    ) -> None:
+        """`reads_images` says whether the model does."""
         self.wanted = wanted
         self.good_if = {fold(name): labels.word(value) for name, value in (pair.split("=", 1) for pair in good_if)}
         self.named: dict[str, str] = {}
         self.vacant: set[str] = set()
         """The roles that no column is to play, as ROLE=none says."""
+        self.images: list[str] = []
+        """The columns that --columns names as images, in order."""
+        self.reads_images = reads_images
         roles = [*{**ROLES, **wanted.own_roles}, "image"]
         self._optional: set[str] = set()
         """The columns that the rows need not have, as ROLE?=COLUMN says."""
         for written, column in (pair.split("=", 1) for pair in pairs):
             if (key := written.removesuffix("?")) != written:
                 self._optional.add(column)
-            role = key if key in roles else _ROLE_OF.get(fold(key))
+            role = key if key in roles else "image" if key == "images" else _ROLE_OF.get(fold(key))
             if role is None:
                 fix = f"{did_you_mean(key, roles)} The roles are: {', '.join(roles)}. Write ROLE=COLUMN."
                 raise InputError(f"--columns names the unknown role {key!r}.", fix.strip())
@@ -140,7 +156,8 @@ class Columns:
                 self.vacant.add(role)
                 continue
             if role == "image":
-                raise InputError("--columns names an image, and only text is trained.", "Leave it out.")
+                self.images.append(column)
+                continue
             if role in self.named or fold(column) in map(fold, self.named.values()):
                 raise InputError(f"--columns names {role} or {column} twice.", "Give each role one column of its own.")
             self.named[role] = column
@@ -158,12 +175,12 @@ class Columns:
     def used(self, name: str) -> bool:
         """Whether a table's column is read. Vertex keeps both sides of a pair in `completions`."""
         has_role = self.known(name) or fold(name) in _ROLE_OF or name == "completions"
-        return has_role or self._is_verdict(name) or self._is_media(name) or bool(material.choice_label(name))
+        return has_role or self._is_verdict(name) or self.is_media(name) or bool(material.choice_label(name))
 
     def require_named(self) -> None:
         """After the last row: a column that no row has used is a mistake in the flag."""
-        for role, column in self.named.items():
-            if role not in self._met and column not in self._optional:
+        for role, column in [*self.named.items(), *(("image", column) for column in self.images)]:
+            if (fold(column) if role == "image" else role) not in self._met and column not in self._optional:
                 raise InputError(f"No row uses --columns {role}={column}.", "Check the column's name and its role.")
 
     def _layout(self, names: tuple[str, ...], unanswered: bool = False) -> ColumnLayout:
@@ -171,11 +188,13 @@ class Columns:
         found: dict[str, list[str]] = {}
         for name in sorted(names, key=lambda name: fold(name) in _FALLBACKS):
             is_free = fold(name) not in self._named_role and not found.keys() & _FALLBACKS.get(fold(name), ())
+            is_free &= not self.is_media(name)
             if is_free and fold(name) in _ROLE_OF and _ROLE_OF[fold(name)] not in self.vacant:
                 found.setdefault(_ROLE_OF[fold(name)], []).append(name)
         named = {self._named_role[fold(name)]: [name] for name in names if fold(name) in self._named_role}
         found |= named
-        title, roles = self.wanted.recognise(Header(names, found, set(named), self))
+        header = Header(names, found, set(named), self)
+        title, roles = self.wanted.recognise(header)
         roles = [*roles, "answer"] if unanswered else roles
         for role in roles:
             if len(candidates := found.get(role, [])) > 1:
@@ -183,7 +202,7 @@ class Columns:
                 both = " To join them, name the second as input=COLUMN." if role == "prompt" else ""
                 raise BadRow(cause, f"Say which with --columns {role}=COLUMN.{both}")
         columns = {role: found[role][0] for role in roles if role in found}
-        strangers = [name for name in names if not self.known(name) and not is_bookkeeping(name)]
+        strangers = [name for name in names if not (self.known(name) or is_bookkeeping(name) or self.is_media(name))]
         if strangers and "prompt" not in named and fold(asker := columns.get("prompt", "")) in ("user", "human"):
             cause = f"{asker!r} may hold the question or only who asked it, beside {listed(strangers)}"
             raise BadRow(cause, "Say which is the question with --columns prompt=COLUMN.")
@@ -195,7 +214,10 @@ class Columns:
         unused = tuple(name for name in others if name not in (*verdicts, *options))
         if "prompt" in roles:
             self._refuse_near_misses([name for name in unused if name in strangers], columns)
-        return ColumnLayout(title, columns, unused, verdicts, options, tuple(filter(self._is_media, unused)))
+        images = [name for column in self.images for name in unused if fold(name) == fold(column)]
+        self._met |= set(map(fold, images))
+        shown = tuple(images if self.images else filter(self.is_media, unused))
+        return ColumnLayout(title, columns, unused, verdicts, options, shown, header.asks_by_image)
 
     def _refuse_near_misses(self, unused: Sequence[str], columns: dict[str, str]) -> None:
         parts = {"input": "input", "instruction": "input", "context": "context", "system": "system"}
@@ -210,8 +232,10 @@ class Columns:
         """Whether a column may say that its row is not to be trained, as the `label` of thumbs-up data does."""
         return self.wanted.has_verdicts and (fold(name) in masks.KEYS or fold(name) in self.good_if)
 
-    def _is_media(self, name: str) -> bool:
-        return "image" not in self.vacant and media.is_column(name)
+    def is_media(self, name: str) -> bool:
+        if self.images:
+            return fold(name) in map(fold, self.images)
+        return "image" not in self.vacant and fold(name) not in self._named_role and media.is_column(name)
 
 
 def example(roles: Sequence[str], strangers: Sequence[str]) -> str:

@@ -8,7 +8,7 @@ from fa2_recipes.data.layouts.cells import checked, folded, text, unspell
 from fa2_recipes.data.layouts.columns import VARIABLES, ColumnLayout, Columns, example, is_answer
 from fa2_recipes.data.readers.class_labels import ClassName
 from fa2_recipes.data.readers.shapes import is_chat, is_message
-from fa2_recipes.data.rows import BadRow, Chat, Dropped, Findings, Message, Record
+from fa2_recipes.data.rows import IMAGE, IMAGE_MARK, BadRow, Chat, Dropped, Findings, Message, Record
 
 _SPELLED_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value|messages)["']\s*:""")
 _HAS_SPEAKER = re.compile(r"""["'](role|from)["']\s*:""")
@@ -39,7 +39,10 @@ class Reading:
             cell = self.cells[role]
             if isinstance(cell, str) and _SPELLED_MESSAGES.match(cell) and _HAS_SPEAKER.search(cell):
                 self.cells[role] = unspell(cell, self.name(role))
-        media.refuse(self.record, self.layout.media, list(self.cells.values()))
+        said = str(media.without_content(list(self.cells.values()))) if self.layout.media else ""
+        self.images = media.of_columns(self.record, self.layout.media, bool(columns.images), said, found)
+        """The images in the row's columns, by column. `completed` puts them into the chat."""
+        self._columns = columns
         judged = (self.record[name] for name in self.layout.verdicts)
         if any(isinstance(cell, ClassName) and cell.number < 0 for cell in (*self.cells.values(), *judged)):
             raise Dropped("no label")
@@ -57,6 +60,12 @@ class Reading:
             if not chat or chat[-1]["role"] != "assistant":
                 layout = columns.layout(tuple(self.record), True)
         return layout
+
+    @property
+    def unused(self) -> list[str]:
+        """The columns that give the row nothing. An empty column of images does not count."""
+        empty = [name for name in self.layout.media if self.record[name] in (None, "", [])]
+        return [name for name in self.layout.unused if name not in self.images and name not in empty]
 
     @property
     def is_chat(self) -> bool:
@@ -81,7 +90,15 @@ class Reading:
             if isinstance(request := cells.get(role), dict) and "messages" in request:  # OpenAI's preference format
                 cells |= {"tools": cells.get("tools", request.get("tools")), role: request["messages"]}
         turns = self._messages("messages") if "messages" in cells else self._question()
+        if self._asks_by_image:
+            turns.append({"role": "user", "content": IMAGE_MARK * sum(map(len, self.images.values()))})
         return Chat(turns, tools.schemas(cells.get("tools")), self._variables(), is_text=not self.is_chat)
+
+    @property
+    def _asks_by_image(self) -> bool:
+        has_question = self.cells.keys() & {"messages", "prompt", "input", "context"}
+        is_whole = any(isinstance(self.cells.get(role), list) for role in ("answer", "chosen"))
+        return bool(self.images) and self.layout.asks_by_image and not (has_question or is_whole)
 
     def answered(self) -> Chat:
         """`start`, with the answer's column if the row has one."""
@@ -142,8 +159,8 @@ class Reading:
             turns = [] if prompt and not answer.startswith("\n\nHuman:") else messages.transcript(answer, what)
             turns = turns or [{"role": "assistant", "content": answer}]
         if turns[0]["role"] == "assistant":
-            if not self.cells.keys() & {"messages", "prompt", "input", "context"}:
-                unused = self.layout.unused
+            if not self.cells.keys() & {"messages", "prompt", "input", "context"} and not self._asks_by_image:
+                unused = self.unused
                 others = f" (the other columns: {', '.join(map(repr, unused[:20]))})" if unused else ""
                 cause = f"{what} holds only an answer, and no column is known to hold the question{others}"
                 raise BadRow(cause, f"Name it with {example(['prompt'], unused)}.")
@@ -151,6 +168,7 @@ class Reading:
                 raise Dropped("empty question")
             return prompt + turns
         asked = [turn["content"].strip() for turn in turns if turn["role"] == "user"]
+        asked += [one.replace(IMAGE, "") for one in asked]
         if not all(any(turn["content"].strip() in one for one in asked) for turn in prompt if turn["role"] == "user"):
             raise BadRow(f"{what} is a whole chat, but its question is not the row's prompt", "Keep the question once.")
         system = prompt[:1] if prompt and prompt[0]["role"] == "system" != turns[0]["role"] else []
@@ -165,8 +183,22 @@ class Reading:
                 masks.check_verdict(column, value, chat[-1]["content"] if chat else "", self.found)
 
     def completed(self, chat: list[Message]) -> list[Message]:
-        """`chat` with what the row keeps in columns of their own: the system prompt, a document and the choices."""
-        chat, cells = self._with_system(chat), self.cells
+        """`chat` with what the row keeps in columns of their own: a system prompt, a document, choices and images."""
+        chat, columns = self._with_material(self._with_system(chat)), self._columns
+        if self.images or any("images" in turn for turn in chat):
+            if not columns.reads_images:
+                fix = (
+                    "Take a vision-language model."
+                    + " If the text stands without it, give --columns image=none." * bool(self.images)
+                )
+                raise BadRow("the row holds an image, which the model does not read: only text is trained", fix)
+            return media.placed(chat, [one for sources in self.images.values() for one in sources])
+        if columns.reads_images and "image" not in columns.vacant:
+            media.refuse_bare_marks(chat, has_column=any(map(columns.is_media, self.record)))
+        return chat
+
+    def _with_material(self, chat: list[Message]) -> list[Message]:
+        cells = self.cells
         asked = [at for at, turn in enumerate(chat) if turn["role"] == "user" and turn["content"].strip()]
         if not asked or not (self.layout.options or cells.keys() & {"context", "document", "choices"}):
             return chat

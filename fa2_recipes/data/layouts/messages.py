@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from fa2_recipes.data.layouts import masks, parts, tools
+from fa2_recipes.data.layouts import masks, media, parts, tools
 from fa2_recipes.data.layouts.cells import fold, folded, text, unspell
 from fa2_recipes.data.rows import MAX_MESSAGES, BadRow, Findings, Message
 
@@ -19,7 +19,8 @@ _ROLES = {
 _CONTENT = ("content", "value", "text", "parts", "message")
 _ROLE_KEYS = ("role", "from", "author", "speaker")
 _REASONING = ("reasoningcontent", "reasoning", "thinking", "thought", "think", "thoughts", "reasoningdetails")
-_KEYS = {"role", "from", "name", "toolcalls", "functioncall", "toolcallid", "channel", *_REASONING, *masks.KEYS}
+_KEYS = {"role", "from", "name", "toolcalls", "functioncall", "toolcallid", "channel", "images"}
+_KEYS |= {*_REASONING, *masks.KEYS}
 # The keys of an exchange, which holds a question and its answer in one object.
 _EXCHANGE = {
     "system": ("system",),
@@ -91,6 +92,7 @@ def _add(chat: list[Message], item: Any, what: str, found: Findings) -> None:
         results = parts.read(message, content, what, found)
     else:
         message["content"] = text(content, what)
+    media.of_message(fields.get("images"), message, what)
     _add_extras(message, fields, calls, what)
     if role == "assistant":
         if masks.is_masked(item, what, found):
@@ -104,7 +106,8 @@ def _add(chat: list[Message], item: Any, what: str, found: Findings) -> None:
 def _has_typed_parts(content: Any) -> bool:
     """Whether a tool's message holds parts, and not a result that happens to be a list."""
     return isinstance(content, list) and all(
-        isinstance(part, dict) and parts.kind_of(part) in (*parts.TEXT, *parts.RESULT) for part in content
+        isinstance(part, dict) and (parts.kind_of(part) in (*parts.TEXT, *parts.RESULT) or media.is_part(part))
+        for part in content
     )
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fa2_recipes.data.layouts import masks, tools
+from fa2_recipes.data.layouts import masks, media, tools
 from fa2_recipes.data.layouts.cells import first, fold, folded, text
 from fa2_recipes.data.rows import MAX_DEPTH, BadRow, Findings, Message
 
@@ -25,27 +25,42 @@ def kind_of(part: Any) -> str:
 
 
 def read(message: Message, parts: list[Any], what: str, found: Findings) -> list[Message]:
-    """Adds the text, the reasoning and the calls in `parts` to `message`. Returns the tool results among them."""
+    """Adds the text, images, reasoning and calls in `parts` to `message`. Returns the tool results among them."""
     results = []
     for part in parts:
         kind, fields = kind_of(part), folded(part) if isinstance(part, dict) else {"text": part}
         inner = first(fields, kind, "value")
         if kind in TEXT and (not isinstance(part, dict) or part.keys() & _VALUE or "text" in fields):
             message["content"] += text(first(fields, *_VALUE), what)
+        elif media.is_part(part):
+            media.add_part(message, part, found)
         elif kind in REASONING:
             message["reasoning_content"] = message.get("reasoning_content", "") + reasoning(part, what)
         elif kind in CALL and message["role"] == "assistant":
             call = part if fields.keys() & {"name", "toolname", "function"} else first(fields, kind, *_VALUE)
             message["tool_calls"] = [*message.get("tool_calls", ()), *tools.calls(call, what)]
         elif kind in RESULT:
-            results.append(tools.result(folded(inner) if kind in fields and isinstance(inner, dict) else fields, what))
+            results.append(
+                _result(folded(inner) if kind in fields and isinstance(inner, dict) else fields, what, found)
+            )
         elif kind not in _UNREADABLE:
             name = str(fields.get("type") or ", ".join(map(str, part)))
-            raise BadRow(f"{what} has a part of type {name[:40]!r} and no text in it", "Keep only text parts.")
+            raise BadRow(
+                f"{what} has a part of type {name[:40]!r} and no text in it", "Keep only text and image parts."
+            )
         if message["role"] == "assistant" and isinstance(part, dict) and masks.is_masked(part, what, found):
             message["weight"] = 0
             found.notes.add("a part of an answer is marked as not to be trained, so that whole answer is not")
     return results
+
+
+def _result(fields: dict[str, Any], what: str, found: Findings) -> Message:
+    content = first(fields, "content", "output")
+    if not (isinstance(content, list) and any(map(media.is_part, content))):
+        return tools.result(fields, what)
+    message = tools.result(fields | {"content": ""}, what)
+    read(message, content, what, found)
+    return message
 
 
 def reasoning(value: Any, what: str, depth: int = 0) -> str:

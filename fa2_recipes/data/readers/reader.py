@@ -1,6 +1,7 @@
 """Streams the rows of a source. A file's content says more about its format than its name does."""
 
 import lzma
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from itertools import chain
@@ -11,11 +12,14 @@ import pyarrow as pa
 
 from fa2_recipes.data.readers import class_labels, csv_rows, in_memory, json_rows, tables
 from fa2_recipes.data.readers.decode import TextFile, open_bytes
-from fa2_recipes.data.readers.sources import Source
+from fa2_recipes.data.readers.sources import Source, is_listing
 from fa2_recipes.data.rows import BadRow, Record
 from fa2_recipes.errors import InputError, first_line
 
 _FORMATS = "Give JSON Lines, JSON, CSV, TSV or Parquet, or name a plain text file .txt."
+
+_FILE_NAME = re.compile(r"(\w+_)?file_names?")
+_MEDIA = re.compile(r"\.(jpe?g|png|gif|webp|bmp|tiff?|avif|heic|mp[34]|avi|mov|mkv|webm|wav|flac|ogg)\b", re.IGNORECASE)
 
 
 class Reader:
@@ -23,6 +27,8 @@ class Reader:
 
     def __init__(self, source: Source, known: Callable[[str], bool], used: tables.Used, every: bool = False) -> None:
         self.source, self.known, self.used, self.every = source, known, used, every
+        if is_listing(source.content):
+            self.used = lambda name: used(name) or bool(_FILE_NAME.fullmatch(name))
         self.format = "data set"
         """How it was read, once reading has begun."""
         self.text: TextFile | None = None
@@ -39,6 +45,7 @@ class Reader:
             for row in (
                 self._file(content) if isinstance(content, Path) else in_memory.read(content, self.used, self.every)
             ):
+                row = _with_images(row) if is_listing(content) else row
                 yield class_labels.named(row, self._classes) if self._classes else row
         except BadRow as error:
             raise InputError(f"Cannot read {name}: {error.cause}.", error.fix) from error
@@ -81,6 +88,14 @@ class Reader:
         paragraphs = any(not line.strip() for line in head.strip().split("\n"))
         self.format = f"plain text, a row per {'paragraph' if paragraphs else 'line'}"
         return _text_rows(file, paragraphs)
+
+
+def _with_images(row: Record) -> Record:
+    """A row of a metadata file, with the files that it names under `image`, or under `image_1` and so on."""
+    cells = row.value if isinstance(row.value, dict) else {}
+    names = [name for name, cell in cells.items() if _FILE_NAME.fullmatch(name) and _MEDIA.search(str(cell))]
+    new = {name: "image" if len(names) == 1 else f"image_{at}" for at, name in enumerate(names, 1)}
+    return row._replace(value={new.get(name, name): cell for name, cell in cells.items()}) if names else row
 
 
 def _text_rows(file: TextFile, paragraphs: bool) -> Iterator[Record]:

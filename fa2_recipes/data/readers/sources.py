@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+from huggingface_hub import constants
 
 from fa2_recipes.config.data import InMemory
 from fa2_recipes.data import cache_folder
@@ -19,6 +20,7 @@ from fa2_recipes.lookup import hub_errors
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".txt")
 _NOT_DATA = re.compile(r"[._~].*|(readme|licen[cs]e|notice|requirements|dataset_infos?)(\..*)?", re.IGNORECASE)
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train|training|test|validation|valid|val|dev|eval)(?![a-z])")
+_IMAGES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 _HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test")
 
 
@@ -65,6 +67,14 @@ class Source:
     group: int = 0
     """Which of the names after --data it comes from."""
     on_hub: bool = False
+    folder: tuple[Path, ...] = ()
+    """Where a data set that is no single file lies."""
+
+    @property
+    def folders(self) -> tuple[Path, ...]:
+        """Where its images may lie. Paths start from the first. Rows that were given in Python have no such limit."""
+        # In a copy of a Hub repository, every file is a link into one other folder.
+        return (self.content.parent, self.content.resolve().parent) if isinstance(self.content, Path) else self.folder
 
     @property
     def suffix(self) -> str:
@@ -97,8 +107,10 @@ def _expand(name: str, configuration: str | None, split: Split) -> list[Source]:
         return [Source(name, path, split)]
     if path.is_dir():
         if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
-            return [_saved(name, path, split)]
-        return [_configured(path, configuration, split)] if configuration else _folder(name, path, split)
+            return [replace(_saved(name, path, split), folder=(path,))]
+        if configuration:
+            return [replace(_configured(path, configuration, split), folder=(path,))]
+        return _folder(name, path, split)
     if path.exists():
         raise InputError(f"{name} is a pipe or a device, and data is read more than once.", "Save it to a file.")
     if set(name) & set("*?["):
@@ -108,7 +120,9 @@ def _expand(name: str, configuration: str | None, split: Split) -> list[Source]:
         matches = [match for match in matches if Path(match).is_file()] or matches
         return [source for match in matches for source in _expand(match, configuration, split)]
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and _suffix(path) not in SUFFIXES:
-        return [replace(_loaded(name, configuration, split), on_hub=True)]
+        repository = Path(constants.HF_HUB_CACHE, f"datasets--{name.replace('/', '--')}")
+        folders = repository, Path(datasets.config.DOWNLOADED_DATASETS_PATH)
+        return [replace(_loaded(name, configuration, split), on_hub=True, folder=folders)]
     beside = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
     fix = did_you_mean(str(path), beside) or f"Check the path from {Path.cwd()}. A Hub data set is written OWNER/NAME."
     raise InputError(f"{name} does not exist.", fix)
@@ -116,6 +130,11 @@ def _expand(name: str, configuration: str | None, split: Split) -> list[Source]:
 
 def _suffix(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in (".gz", ".bz2", ".xz") else path).suffix.lower()
+
+
+def is_listing(path: Any) -> bool:
+    """Whether a file has the name under which `datasets` looks for the rows of a folder of images."""
+    return isinstance(path, Path) and path.name in ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 
 def _folder(name: str, folder: Path, split: Split) -> list[Source]:
@@ -127,6 +146,10 @@ def _folder(name: str, folder: Path, split: Split) -> list[Source]:
         and path.is_file()
         and not any(_NOT_DATA.fullmatch(part) for part in path.relative_to(folder).parts)
     ]
+    # Beside images, other files are often annotations in a format of their own.
+    listings = [path for path in files if is_listing(path)]
+    if any(path.suffix.lower() in _IMAGES for listing in listings for path in listing.parent.rglob("*")):
+        files = listings
     if not files:
         raise InputError(f"The folder {name} holds no data files.", f"These are read: {' '.join(SUFFIXES)}.")
     labels = {path: str(path.relative_to(folder)).lower() for path in files}

@@ -13,19 +13,22 @@ from fa2_recipes.data.rows import Record
 Used = Callable[[str], bool]
 """Which columns to read. With `every`, the others are read too, but for those that hold images or sound."""
 _BATCH = 256
+# A row with an image may have megabytes.
+_BINARY_BATCH = 16
 
 
 def file_rows(binary: IO[bytes], magic: bytes, used: Used, every: bool) -> tuple[Iterator[Record], pa.Schema]:
     if magic.startswith(b"PAR1"):
-        file = pq.ParquetFile(binary)
+        file = pq.ParquetFile(binary, buffer_size=2**20, pre_buffer=False)
         schema = file.schema_arrow
-        batches = file.iter_batches(_BATCH, columns=wanted(schema, used, every))
+        batches = file.iter_batches(batch_size(schema), columns=wanted(schema, used, every))
     else:
         file = pa.ipc.open_file(binary) if magic == b"ARROW1" else pa.ipc.open_stream(binary)
         schema = file.schema
         whole = map(file.get_batch, range(file.num_record_batches)) if magic == b"ARROW1" else file
         batches = (batch.select(wanted(schema, used, every)) for batch in whole)
-    parts = (batch.slice(start, _BATCH) for batch in batches for start in range(0, len(batch), _BATCH))
+    size = batch_size(schema)
+    parts = (batch.slice(start, size) for batch in batches for start in range(0, len(batch), size))
     return _numbered((row for part in parts for row in _spell_floats(part).to_pylist()), schema, every), schema
 
 
@@ -35,7 +38,8 @@ def dataset_rows(rows: datasets.Dataset, used: Used, every: bool) -> Iterator[Re
     rows = rows.select_columns(wanted(schema, used, every))
     if not (binary := [name for name in rows.column_names if _is_binary(schema.field(name))]):
         return _numbered(rows.with_format(None), schema, every)
-    raw = (row for batch in rows.select_columns(binary).with_format("arrow").iter(_BATCH) for row in batch.to_pylist())
+    batches = rows.select_columns(binary).with_format("arrow").iter(_BINARY_BATCH)
+    raw = (row for batch in batches for row in batch.to_pylist())
     decoded = rows.remove_columns(binary).with_format(None) if len(binary) < rows.num_columns else repeat({})
     return _numbered((cells | more for cells, more in zip(decoded, raw, strict=False)), schema, every)
 
@@ -43,6 +47,10 @@ def dataset_rows(rows: datasets.Dataset, used: Used, every: bool) -> Iterator[Re
 def wanted(schema: pa.Schema, used: Used, every: bool) -> list[str]:
     names = [field.name for field in schema if used(field.name) or (every and not _is_binary(field))]
     return names or schema.names[:1]  # Without a column there would be no row to report.
+
+
+def batch_size(schema: pa.Schema) -> int:
+    return _BINARY_BATCH if any(map(_is_binary, schema)) else _BATCH
 
 
 def _is_binary(field: pa.Field) -> bool:

@@ -2,19 +2,21 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
 
+from fa2_recipes.data.images.picture import Picture
+from fa2_recipes.data.layouts.cells import fold
 from fa2_recipes.data.layouts.columns import MATERIAL, QUESTION, SETTINGS, Header, Wanted, is_bookkeeping, listed
 from fa2_recipes.data.layouts.examples import Reading, require_substance
 from fa2_recipes.data.rows import BadRow, Chat, Dropped, Findings
 from fa2_recipes.data.shapes.shape import NOTHING, Ids, Shape, Texts, Tokens
 from fa2_recipes.data.tokens import IGNORED
+from fa2_recipes.data.tokens.added import adds_bos
 from fa2_recipes.data.tokens.render import Rendering
-from fa2_recipes.data.tokens.template import Template
-from fa2_recipes.data.tokens.tokenizer import adds_bos
 
 # Raw text is tokenized in stretches that end before a space, since the tokenizer needs some 100 bytes a character.
 _STRETCH = re.compile(r".{1,200000}(?:\Z|(?<=\S)(?= ))|.{1,200000}", re.DOTALL)
@@ -27,7 +29,13 @@ def recognise(header: Header) -> tuple[str, Sequence[str]]:
     asked = found.keys() & {"prompt", "input"}
     if "messages" in found and ("messages" in named or "prompt" not in named):
         return "chats", ["system", "messages", *MATERIAL, *SETTINGS, *(named & {"answer"})]
-    if "answer" in found and (asked or "answer" in named):
+    if (
+        header.asks_by_image
+        and not asked
+        and (captions := found.get("text") or [one for one in header.names if fold(one) == "caption"])
+    ):
+        found.setdefault("answer", captions)
+    if "answer" in found and (asked or "answer" in named or header.asks_by_image):
         return "questions and answers", [*QUESTION, "reasoning", "answer", *SETTINGS]
     if "text" in found and [name for name in header.names if not is_bookkeeping(name)] == found["text"]:
         return "raw text", ["text"]
@@ -45,12 +53,15 @@ class Chats(Shape[Chat | str]):
     ids = ("input_ids", "labels")
     takes_train_on = True
 
-    def __init__(self, template: Template, max_length: int, train_on: str) -> None:
-        super().__init__(template, max_length, train_on)
-        self._bos = template.tokenizer.bos_token if adds_bos(template.tokenizer) else ""
+    @cached_property
+    def _bos(self) -> str:
+        return self.template.tokenizer.bos_token if adds_bos(self.template.tokenizer) else ""
 
     def example(self, reading: Reading) -> Chat | str:
         if "text" in reading.cells:
+            if reading.images:
+                fix = "Name the text with --columns answer=COLUMN, or leave the images out with --columns image=none."
+                raise BadRow("the row holds an image beside raw text", fix)
             reading.judge([])
             if not (raw := reading.text("text")).strip():
                 raise Dropped("empty text")
@@ -77,6 +88,17 @@ class Chats(Shape[Chat | str]):
             raise Dropped(NOTHING)
         kept[-1].cut |= len(kept) < len(made)
         return kept
+
+    def with_pictures(self, row: Tokens, pictures: list[Picture]) -> Tokens:
+        """No token of an image is trained. The row ends with its last trained token, so no image is cut in two."""
+        ids, labels = row.columns
+        for picture in pictures:
+            labels[picture.start : picture.start + picture.length] = IGNORED
+        if not len(trained := np.flatnonzero(labels != IGNORED)):
+            raise Dropped(NOTHING)
+        end = int(trained[-1]) + 1
+        shown = [picture for picture in pictures if picture.start < end]
+        return Tokens((ids[:end], labels[:end]), end, end, len(trained), row.cut, pictures=shown)
 
     @staticmethod
     def spans(row: dict[str, Any]) -> Iterator[tuple[str, list[int]]]:

@@ -24,7 +24,7 @@ def recognise(header: Header) -> tuple[str, Sequence[str]]:
     if "messages" in found and ("messages" in named or "prompt" not in found):
         is_meant = "answer" in named or any(references.is_final(name) or name not in usual for name in reference)
         return "prompts", ["system", "messages", *MATERIAL, *SETTINGS, *["answer"] * is_meant]
-    if not found.keys() & {"prompt", "input"}:
+    if not found.keys() & {"prompt", "input"} and not header.asks_by_image:
         raise header.lacks(["prompt"], "GRPO needs a prompt or messages")
     return "prompts", [*QUESTION, "answer", *SETTINGS]
 

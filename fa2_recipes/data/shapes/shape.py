@@ -1,12 +1,16 @@
 """The base class of the shapes of rows, and the steps that several of them share."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from fa2_recipes.config.data import DataConfig
 from fa2_recipes.config.objective import Rows
+from fa2_recipes.data.images.picture import Picture
+from fa2_recipes.data.images.processing import ImageProcessing, reads_images
 from fa2_recipes.data.layouts.columns import Wanted
 from fa2_recipes.data.layouts.examples import Reading
 from fa2_recipes.data.rows import Dropped, Example, Findings
@@ -48,6 +52,8 @@ class Tokens:
     flags: dict[str, bool] = field(default_factory=dict)
     """The values of the shape's `switches` and `noted` columns."""
     margin: float | None = None
+    pictures: list[Picture] = field(default_factory=list)
+    """The images in its first column."""
 
 
 class Shape(Generic[E]):
@@ -68,8 +74,27 @@ class Shape(Generic[E]):
     keeps_text: ClassVar[bool] = False
     """Whether training needs the text behind each row, so that the table stores it beside the tokens."""
 
-    def __init__(self, template: Template, max_length: int, train_on: str) -> None:
+    def __init__(
+        self,
+        template: Template,
+        max_length: int,
+        train_on: str,
+        processing: Callable[[], ImageProcessing] | None = None,
+    ) -> None:
+        """`processing` loads the model's processor, which only rows with images need. None: the model reads none."""
         self.template, self.max_length, self.train_on = template, max_length, train_on
+        self.reads_images, self._load_processing = processing is not None, processing
+
+    @classmethod
+    def of(cls, config: DataConfig, tokenizer: Any, architecture: Any, max_length: int) -> Self:
+        """The shape for a model with this tokenizer and this architecture."""
+        processing = partial(ImageProcessing, config, architecture) if reads_images(architecture) else None
+        return cls(Template(tokenizer), max_length, config.train_on, processing)
+
+    @cached_property
+    def processing(self) -> ImageProcessing:
+        assert self._load_processing is not None
+        return self._load_processing()
 
     def example(self, reading: Reading) -> E:
         raise NotImplementedError
@@ -80,6 +105,10 @@ class Shape(Generic[E]):
     def tokens(self, texts: Texts, sequences: list[Ids], found: Findings) -> list[Tokens]:
         """The rows that one example makes. `sequences` are those of `texts`, tokenized."""
         raise NotImplementedError
+
+    def with_pictures(self, row: Tokens, pictures: list[Picture]) -> Tokens:
+        """`row` with the images that begin in its first column. A prompt is neither cut nor trained."""
+        return replace(row, pictures=pictures)
 
     def describe(self, kept: Flags, train: Flags, held_out: Flags) -> tuple[dict[str, Any], list[str]]:
         """What it adds to the summary of the rows, and to its warnings."""

@@ -19,6 +19,10 @@ def ends(tokenizer: Any) -> list[str]:
     return list(tokenizer.init_kwargs.get(ENDS, ()))
 
 
+def adds_bos(tokenizer: Any) -> bool:
+    return tokenizer.bos_token is not None and tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+
+
 def listings(tokenizer: Any) -> dict[str, list[str]]:
     """Both lists, as settings for another tokenizer."""
     return {NAMED: named(tokenizer), ENDS: ends(tokenizer)}

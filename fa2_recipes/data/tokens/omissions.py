@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from fa2_recipes.data.rows import Message
+from fa2_recipes.data.rows import IMAGE, Message
 from fa2_recipes.data.tokens.marks import escaped
 
 LOST_CALL, LOST_RESULT = "drops tool calls", "drops or changes tool turns"
@@ -39,7 +39,7 @@ def is_shown(answer: Message, text: str) -> bool:
 
 
 def _lacks(text: str, part: str) -> bool:
-    part = part.strip()[-200:]
+    part = part.rpartition(IMAGE)[2].strip()[-200:]
     return part not in text and escaped(part) not in text
 
 

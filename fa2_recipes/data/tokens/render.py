@@ -6,7 +6,7 @@ earlier answers otherwise than the model generates them, and then --train_on tur
 
 from collections.abc import Iterable
 
-from fa2_recipes.data.rows import Chat, Dropped, Findings, Message, Pair, Prompt
+from fa2_recipes.data.rows import IMAGE, Chat, Dropped, Findings, Message, Pair, Prompt
 from fa2_recipes.data.tokens import earlier_turns as earlier
 from fa2_recipes.data.tokens import omissions, variables
 from fa2_recipes.data.tokens.marks import MARK, marked, shared_start
@@ -48,7 +48,8 @@ class Rendering:
         meant = [0] * bool(self._finished)
         meant += [len(turns) - 1] * bool(is_begun and markers and markers.is_open_in(self._last["content"]))
         self._messages = [
-            template.protect_turn(turn, Findings() if at in meant else found) for at, turn in enumerate(self.read)
+            template.protect_turn(template.ordered(turn), Findings() if at in meant else found)
+            for at, turn in enumerate(self.read)
         ]
         self.trained = [at for at, turn in enumerate(self.read) if turn["role"] == "assistant" and "weight" not in turn]
         """The indices of the answers that are trained."""
@@ -145,6 +146,8 @@ class Rendering:
         return self._setting
 
     def _prompt(self, history: list[Message], setting: Setting) -> str:
+        shown = sum(turn["content"].count(IMAGE) for turn in history)
+        self.found.images_shown = max(self.found.images_shown, shown)
         if self._finished and len(history) == 1:
             return self._finished
         self.found.variables |= variables.of_row(setting.variables)

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from fa2_recipes.data.rows import BadRow, Findings, Message
+from fa2_recipes.data.rows import IMAGE, BadRow, Findings, Message
 from fa2_recipes.data.tokens import variables as template_variables
 from fa2_recipes.data.tokens.added import named
 from fa2_recipes.data.tokens.call_rendering import Calls
 from fa2_recipes.data.tokens.encode import BREAK
 from fa2_recipes.data.tokens.ends import Ends
+from fa2_recipes.data.tokens.image_parts import as_parts
 from fa2_recipes.data.tokens.marks import MARK, TAG, any_of, marked, shared_start
 from fa2_recipes.data.tokens.reasoning import Reasoning
 from fa2_recipes.errors import InputError, first_line
@@ -113,6 +114,22 @@ class Template:
             chat = [self.reasoning.read(turn, chat) if turn["role"] == "assistant" else turn for turn in chat]
         return self.calls.read(chat) if self.calls.rendered else chat
 
+    def ordered(self, turn: Message) -> Message:
+        """A turn without its list of images. One image after the text goes before it, if the template puts it there.
+
+        Mistral's does so only for exactly two parts, and our marks after the image would make a third.
+        """
+        if "images" not in turn:
+            return turn
+        said = turn["content"]
+        said = IMAGE + said[:-1] if said.find(IMAGE) == len(said) - 1 and self._puts_image_first else said
+        return {key: value for key, value in turn.items() if key != "images"} | {"content": said}
+
+    @cached_property
+    def _puts_image_first(self) -> bool:
+        one, other = ([{"role": "user", "content": said}] for said in (f"Question{IMAGE}", f"{IMAGE}Question"))
+        return self._apply(one, Setting(), True) == self._apply(other, Setting(), True)
+
     def protect(self, value: Any, found: Findings) -> Any:
         """Messages or other JSON in which each typed control token is broken, so that it stays text."""
         if isinstance(value, str):
@@ -170,7 +187,7 @@ class Template:
     def _apply(self, messages: list[Message], setting: Setting, prompt: bool) -> str:
         try:
             text = self.tokenizer.apply_chat_template(
-                messages,
+                list(map(as_parts, messages)),
                 tools=setting.tools,
                 chat_template=self._tool_source if setting.tools else self._source,
                 add_generation_prompt=prompt,

@@ -6,7 +6,7 @@ from typing import Any
 
 from fa2_recipes.config.data import is_jinja
 from fa2_recipes.config.model import ModelConfig
-from fa2_recipes.data.tokens import added, end_token, system, variables, wrapping
+from fa2_recipes.data.tokens import added, end_token, image_parts, system, variables, wrapping
 from fa2_recipes.data.tokens.template import Template
 from fa2_recipes.errors import InputError
 from fa2_recipes.lookup import hub
@@ -46,10 +46,13 @@ def load(config: ModelConfig, architecture: Any) -> tuple[Any, str]:
     if tokenizer.pad_token is None:
         # Labels come from spans and never from ids, so a pad that equals EOS hides no end of turn.
         tokenizer.pad_token = tokenizer.eos_token
-    if not tokenizer.chat_template and (file := hub.find_file(name, "chat_template.json", revision)):
+    # Qwen2.5-VL's tokenizer has a template for text alone, and its processor one for images.
+    has_template = tokenizer.chat_template and (not config.has_images or image_parts.writes_images(tokenizer))
+    if not has_template and (file := hub.find_file(name, "chat_template.json", revision)):
         tokenizer.chat_template = _processor_template(file)
     origin = _choose_template(tokenizer, getattr(config, "chat_template", None), owner)
     variables.edit_template(tokenizer, wrapping.unwrapped)
+    image_parts.complete(tokenizer, config.has_images)
     if system_prompt := getattr(config, "system_prompt", None):
         system.set_default(tokenizer, system_prompt)
         origin += ", with --system_prompt"
@@ -69,7 +72,7 @@ def _choose_template(tokenizer: Any, choice: str | None, owner: str) -> str:
     """Sets the template that --chat_template names, and says where it comes from."""
     if choice is None and tokenizer.chat_template:
         return f"the {owner}'s own"
-    bos = "{{ bos_token }}" if adds_bos(tokenizer) else ""
+    bos = "{{ bos_token }}" if added.adds_bos(tokenizer) else ""
     if choice is None:
         tokenizer.chat_template = bos + PLAIN
         return f"a plain one that ends each answer in {tokenizer.eos_token}, as the {owner} has none"
@@ -91,10 +94,6 @@ def _processor_template(file: Path) -> str:
         return json.loads(file.read_bytes())["chat_template"]
     except (ValueError, LookupError, TypeError) as error:
         raise InputError(f"{file} is damaged: it holds no chat template.", "Restore it from a copy.") from error
-
-
-def adds_bos(tokenizer: Any) -> bool:
-    return tokenizer.bos_token is not None and tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
 
 
 def _from_pretrained(name: str, **options: Any) -> Any:

@@ -1,0 +1,80 @@
+"""An image of a prepared row: where its file is, and which tokens stand for it."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from fa2_recipes.data.images.gallery import checksum
+from fa2_recipes.data.images.processing import LOADED
+from fa2_recipes.errors import InputError
+
+COLUMN = "pictures"
+"""Holds a row's pictures as JSON. TRL would take a column named `images` for its own."""
+
+
+@dataclass(frozen=True)
+class Picture:
+    """Its file is read only when `read`, `open` or `inputs` is called. They are safe in a thread."""
+
+    content: str | bytes = field(repr=False)
+    """The absolute path of its file, or else its bytes."""
+    name: str
+    """As the row gives it."""
+    sha: str
+    """The hash of its bytes."""
+    width: int
+    height: int
+    processor: str
+    """The key of the processor that has counted its tokens."""
+    start: int
+    length: int
+    """The span of its tokens in the row's ids."""
+    grid: tuple[int, int, int] | None
+
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> Self:
+        return cls(**fields | {"grid": fields["grid"] and tuple(fields["grid"])})
+
+    @property
+    def digest(self) -> str:
+        return f"{self.sha}-{self.processor}"
+
+    def read(self) -> bytes:
+        """The bytes of its file. Raises InputError if they are not those that were checked."""
+        if isinstance(self.content, bytes):
+            return self.content
+        fix = "Put it back, or run the command again to read the images as they are now."
+        try:
+            content = Path(self.content).read_bytes()
+        except OSError as error:
+            raise InputError(f"The image {self.content} cannot be read any more: {error.strerror}.", fix) from error
+        if checksum(content) != self.sha:
+            raise InputError(f"The image {self.content} has changed since the rows were prepared.", fix)
+        return content
+
+    def open(self) -> Any:
+        """The Pillow image as a person sees it: upright, and in RGB."""
+        from fa2_recipes.data.images import upright
+
+        return upright.decoded(self.read())
+
+    def inputs(self) -> dict[str, Any]:
+        """The processor's tensors for this one image."""
+        if self.processor not in LOADED:
+            cause = f"The image {self.name} was prepared with a processor that this process has not loaded."
+            raise InputError(cause, "Call data.prepare in the process that trains.")
+        written, tensors = LOADED[self.processor].inputs(self.open())
+        if (len(written.ids), written.grid) != (self.length, self.grid):
+            cause = f"The processor gives the image {self.name} {len(written.ids)} tokens, and not {self.length}."
+            raise InputError(cause, "Scale the image to another size, and report this as a bug.")
+        return tensors
+
+
+def dumps(pictures: Iterable[Picture]) -> str:
+    return json.dumps([vars(picture) for picture in pictures])
+
+
+def loads(cell: str | None) -> list[Picture]:
+    return [Picture.of(fields) for fields in json.loads(cell or "[]")]
