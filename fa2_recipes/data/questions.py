@@ -18,17 +18,31 @@ from fa2_recipes.data.images import picture
 from fa2_recipes.data.images.gallery import Gallery, ImageFile
 from fa2_recipes.data.images.picture import Picture
 from fa2_recipes.data.images.placing import Placing
+from fa2_recipes.data.images.processing import LOADED
 from fa2_recipes.data.layouts import media
 from fa2_recipes.data.layouts.columns import Columns
 from fa2_recipes.data.layouts.examples import Reading, record
 from fa2_recipes.data.readers import class_labels
 from fa2_recipes.data.readers.reader import Reader
 from fa2_recipes.data.readers.sources import Source
-from fa2_recipes.data.rows import BadRow, Chat, Dropped, Example, Findings, Message, Pair, Prompt, Record, turns_of
+from fa2_recipes.data.rows import (
+    IMAGE_MARK,
+    BadRow,
+    Chat,
+    Dropped,
+    Example,
+    Findings,
+    Message,
+    Pair,
+    Prompt,
+    Record,
+    turns_of,
+)
 from fa2_recipes.data.shapes.shape import Shape
 from fa2_recipes.data.table import last_prompts
 from fa2_recipes.data.tokens.encode import encode
 from fa2_recipes.data.tokens.render import Rendering
+from fa2_recipes.data.tokens.template import Template
 from fa2_recipes.errors import InputError
 
 _BITS = 40
@@ -63,6 +77,10 @@ class Question:
     """Whether the row gives its prompt as messages, and not as text. An earlier release did not store that."""
     pictures: list[Picture] = field(default_factory=list)
     """The images of `messages` in order, each with its span in `prompt_ids`."""
+    marks: list[int] = field(default_factory=list)
+    """Which of the <image> marks in `messages` stand for `pictures`. Any other was typed as text."""
+    variables: dict[str, Any] = field(default_factory=dict)
+    """The row's own chat_template_kwargs."""
 
     @property
     def key(self) -> tuple[int | str, ...]:
@@ -91,6 +109,17 @@ def of_prompt(
     files = list(map(gallery.image, media.of_chat(example.messages)))
     cells = json.loads(json.dumps(about(reading, row, bool(files)), default=str))
     return _of_prompt(example, cells, where, shape, files, tokenized)
+
+
+def rendered_again(question: Question, template: Template) -> Question:
+    """`question` with new `prompt_ids` and `pictures`, after its tools have changed or text was appended to it."""
+    prompt = Prompt(media.from_text(question.messages, question.marks), None, question.tools, question.variables)
+    pieces, pictures = [Rendering(template, prompt, Findings()).prompt()], question.pictures
+    if not pictures:
+        return replace(question, prompt_ids=encode(template.tokenizer, [pieces])[0][0])
+    placing = Placing(LOADED[pictures[0].processor], [one.file for one in pictures], template.tokenizer)
+    (ids,), pictures = placing.encode(pieces)
+    return replace(question, prompt_ids=ids, pictures=pictures)
 
 
 def stored(example: Example, cells: dict[str, Any]) -> str:
@@ -155,11 +184,12 @@ class Questions:
         source, line, text, pictures = (column[index].as_py() for column in self._texts.columns)
         fields, cells = json.loads(text)
         example, where = Prompt(**fields), f"{self._sources[source].name} {self._units[source]} {line}"
-        files = [ImageFile(one.content, one.name, one.sha, one.width, one.height) for one in picture.loads(pictures)]
+        files = [one.file for one in picture.loads(pictures)]
         question = _of_prompt(example, cells, where, self._shape, files, tokenized)
         if self._system and question.messages[0]["role"] != "system":
             # The template writes it, and a reward function should see the prompt that the model saw.
-            return replace(question, messages=[self._system, *question.messages], is_chat=True)
+            marks = [at + self._system["content"].count(IMAGE_MARK) for at in question.marks]
+            return replace(question, messages=[self._system, *question.messages], marks=marks, is_chat=True)
         return question
 
 
@@ -209,6 +239,7 @@ def _of_row(row: Record, where: str, gallery: Gallery, columns: Columns, shape: 
     question = Question(
         where, list(map(media.as_text, rendering.read[:at])), example.tools, rendering.read[at], {}, prompt, answer
     )
+    question = replace(question, marks=media.marks_of(rendering.read[:at]), variables=example.variables)
     yield replace(question, pictures=pictures, **about(reading, row, bool(media.of_chat(turns_of(example)))))
 
 
@@ -219,6 +250,7 @@ def _of_prompt(
     question = replace(
         Question(where, example.messages, example.tools, reference, {}, [], [], example.accepted), **cells
     )
+    question = replace(question, marks=media.marks_of(example.messages), variables=example.variables)
     # The template takes reasoning and calls out of an answer's text. Their markers are tags.
     is_plain = "tool_calls" not in reference and not _MARKER.search(reference["content"]) and not files
     return question if is_plain and not tokenized else _tokenized(question, example, shape, files)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from fa2_recipes.data.images.gallery import checksum
+from fa2_recipes.data.images.gallery import ImageFile, checksum
 from fa2_recipes.data.images.processing import LOADED
 from fa2_recipes.errors import InputError
 
@@ -40,6 +40,10 @@ class Picture:
     @property
     def digest(self) -> str:
         return f"{self.sha}-{self.processor}"
+
+    @property
+    def file(self) -> ImageFile:
+        return ImageFile(self.content, self.name, self.sha, self.width, self.height)
 
     def read(self) -> bytes:
         """The bytes of its file. Raises InputError if they are not those that were checked."""

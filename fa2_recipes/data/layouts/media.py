@@ -6,6 +6,7 @@ In a message's `content`, `IMAGE` stands for each image. Its `images` lists them
 import re
 import sys
 from collections.abc import Sequence
+from itertools import count
 from typing import Any
 
 from fa2_recipes.data.layouts.cells import first, fold, folded
@@ -149,6 +150,19 @@ def as_text(message: Message) -> Message:
     }
 
 
+def marks_of(chat: Sequence[Message]) -> list[int]:
+    """Which of the marks that `as_text` leaves in `chat` stand for images. The others were typed as text."""
+    found = [mark for turn in chat for mark in re.findall(f"{IMAGE}|{IMAGE_MARK}", turn["content"])]
+    return [at for at, mark in enumerate(found) if mark == IMAGE]
+
+
+def from_text(chat: Sequence[Message], marks: Sequence[int]) -> list[Message]:
+    """Undoes `as_text`, so that the messages can be rendered again."""
+    places = (IMAGE if at in marks else IMAGE_MARK for at in count())
+    chat = [turn | {"content": re.sub(IMAGE_MARK, lambda _: next(places), turn["content"])} for turn in chat]
+    return [turn | {"images": []} if IMAGE in turn["content"] else turn for turn in chat]
+
+
 def without_content(cell: Any, depth: int = 0) -> Any:
     """A cell with None in place of the bytes of each image."""
     if isinstance(cell, dict) and depth < MAX_DEPTH:
@@ -193,8 +207,8 @@ def _fill_marks(chat: list[Message], sources: list[Any]) -> None:
             turn |= {"content": _MARKS.sub(IMAGE, turn["content"]), "images": [next(taken) for _ in own]}
 
 
-def _miscounted(count: int, kind: str, sources: list[Any]) -> BadRow:
-    cause = f"the row has {count} {kind}{'s' * (count != 1)} and {len(sources)} image{'s' * (len(sources) != 1)}"
+def _miscounted(places: int, kind: str, sources: list[Any]) -> BadRow:
+    cause = f"the row has {places} {kind}{'s' * (places != 1)} and {len(sources)} image{'s' * (len(sources) != 1)}"
     return BadRow(cause, "Give one image for each." + " Name their column with --columns image=COLUMN." * (not sources))
 
 
