@@ -46,9 +46,12 @@ def of_run(run: SavedModel, metrics: Sequence[Metric]) -> Rows:
         raise InputError(f"{run.name} is an adapter from elsewhere, so it has no held-out rows.", _OTHER)
     require(bool(run.record["data"].get("eval")), f"The run in {run.run_folder} held out no rows.", _OTHER)
     if kept.TOKENS in run.record["files"]:
-        if found := kept.read(run.run_folder):
+        if found := kept.read(run.run_folder, run.data_config()):
             return _of_copy(run, *found, metrics)
-        console.warn(f"{' or '.join(kept.FILES)} is gone or damaged, so the run's data is read again")
+        if kept.IMAGES in run.record["files"]:
+            console.say("data", "the run has no whole copy of its held-out rows and images, so its data is read again")
+        else:
+            console.warn(f"{' or '.join(kept.FILES)} is gone or damaged, so the run's data is read again")
     data.load_tokenizer(run.data_config())  # So that what fails below is the data, and not the model.
     try:
         prepared = prepared_again(run)
@@ -70,15 +73,18 @@ def of_run(run: SavedModel, metrics: Sequence[Metric]) -> Rows:
 def of_data(run: SavedModel, names: Any, **reading: Any) -> Rows:
     """All rows of `names`, which is anything that a recipe's --data takes.
 
-    `reading` may give `dataset_split`, `encoding`, `columns` and `good_if`. The last two default to the run's.
+    `reading` may give `dataset_split`, `encoding`, `image_root`, `columns` and `good_if`.
+    The last two default to the run's.
     """
     flags = {"data": names, "dataset_split": None, "data_weights": (), "encoding": None}
     flags |= {"eval_data": (), "eval_split": None, "eval_fraction": 0}
     if isinstance(names, tuple) and list(names) == run.flags.get("data"):
         flags["encoding"] = run.flags.get("encoding")
     else:
-        flags["dataset_config"] = None
+        flags |= {"dataset_config": None, "image_root": None}
     prepared = prepared_again(run, **flags | {name: value for name, value in reading.items() if value is not None})
+    cause = "The rows hold images, and a reward model reads only text."
+    require(run.objective.head.writes_text or not prepared.summary["images"], cause, "Give --columns image=none.")
     for warning in prepared.summary["warnings"]:
         console.warn(warning)
     return _rows(run, prepared, prepared.kept, ", ".join(one["name"] for one in prepared.summary["sources"]), None)

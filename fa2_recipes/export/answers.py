@@ -44,7 +44,7 @@ def chats(variants: Variants) -> list[ProbeChat]:
     """The fixed chats, and then the first prompts that the run held out. Those that are too long are left out."""
     fixed = [[{"role": "user", "content": question}] for question in _QUESTIONS]
     found = [ProbeChat("fixed chats", data.prompt_ids(variants.tokenizer, messages), messages) for messages in fixed]
-    if held_out := variants.run.run_folder and kept.read(variants.run.run_folder):
+    if held_out := variants.run.run_folder and kept.read(variants.run.run_folder, variants.run.data_config()):
         prompts = dict.fromkeys(tuple(question.prompt_ids) for question in held_out[1])
         found += [ProbeChat("held-out prompts", list(prompt)) for prompt in prompts]
     room = min(positions(variants.model), CONTEXT) - TOKENS

@@ -52,6 +52,7 @@ class Evaluations:
         self._scoring: Scoring | None = None
         self.files = [*kept.FILES * (rows.eval is not None), *[scores.ANSWERS] * bool(chosen)]
         """The names of the files with the rows and with the answers to them."""
+        self.files += [kept.IMAGES] * (rows.eval is not None and kept.has_images(rows.eval))
         self.files += [training_rows.FILE, *[groups.FILE, scores.REWARDS] * bool(config.recipe_objective.answers)]
 
     def check(self, trainer: Any, is_new: bool) -> None:

@@ -25,7 +25,8 @@ _ELSEWHERE = "Give another --output_dir"
 _WRITTEN = (
     "metrics.jsonl report.html README.md adapter_* model*.safetensors* config.json generation_config.json tokenizer* "
     "chat_template.jinja special_tokens_map.json *processor_config.json modeling_reward.py held_out_rows.parquet "
-    "held_out_tokens.parquet held_out_answers.jsonl held_out_rewards.jsonl held_out_scores.json trained_prompts.npy"
+    "held_out_tokens.parquet held_out_answers.jsonl held_out_rewards.jsonl held_out_scores.json trained_prompts.npy "
+    "held_out_images.parquet"
 )
 
 

@@ -123,6 +123,10 @@ class SavedModel:
         flags |= {name: tuple(map(self.locate, flags.get(name, ()))) for name in ("data", "eval_data")}
         flags |= {"model": self.base, "revision": self.revision, "trust_remote_code": self.trust_remote_code}
         flags["adapter"] = None
+        flags["image_root"] = flags.get("image_root") and self.locate(flags["image_root"])
+        read = self.record.get("data", {})
+        if images := read.get("images") or (read.get("eval_data") or {}).get("images"):
+            flags["max_pixels"] = images["max_pixels"]
         if self.method.has_adapter:
             flags |= {"adapter": str(self.folder), "chat_template": None}
         elif not self.needs_base:
@@ -131,6 +135,7 @@ class SavedModel:
             # A checkpoint of all weights has no tokenizer, so that is made again as training made it.
             flags["chat_template"] = self.locate(flags["chat_template"])
         config = DataConfig(**flags | changes)
+        config.has_images = bool(images)
         is_made_again = not self.method.has_adapter and self.needs_base
         config.adds_end_token = is_made_again and bool(self.record.get("end_token_ids"))
         if is_made_again:

@@ -85,7 +85,7 @@ def test_columns_names_the_rest(prepare, refusal):
         ({"prompt": "Q", "answer": {"city": "Oslo"}}, "has no role"),
         ({"messages": [user("Q"), {"role": "robot", "content": "A"}]}, "message 2 of 'messages' has the unknown role"),
         ({"messages": [user("Q"), {"role": "assistant", "contnet": "A"}]}, "'contnet'"),
-        ({"messages": [user([{"type": "image_url"}]), assistant("A")]}, "image_url"),
+        ({"messages": [user([{"type": "input_audio"}]), assistant("A")]}, "input_audio"),
         ({"messages": [user("Q"), assistant("A", weight=0.5)]}, "weight 0.5"),
         ({"messages": CHAT * MAX_MESSAGES}, "limit of 10,000 messages"),
         ({"system": "one", "messages": [system("other"), *CHAT]}, "different system prompts"),
