@@ -65,6 +65,7 @@ def main(config: Config) -> None:
 
     from fa2_recipes import data
     from fa2_recipes.execution import memory, route
+    from fa2_recipes.execution.workload import has_images
     from fa2_recipes.models.loading import trainable_skeleton
     from fa2_recipes.objectives.rollouts import require_room
     from fa2_recipes.precision.policy import to_plan_with
@@ -75,9 +76,9 @@ def main(config: Config) -> None:
     rows = data.prepare(recipe, objective.rows)
     model = trainable_skeleton(recipe, objective.head)
     dtype = to_plan_with(config.precision)
-    way = route.choose(model, route.ForwardSettings.of(recipe, objective), dtype)
-    console.say("path", str(way))
     datasets = [dataset for dataset in (rows.train, rows.eval) if dataset is not None]
+    way = route.choose(model, route.ForwardSettings.of(recipe, objective, images=has_images(datasets)), dtype)
+    console.say("path", str(way))
     if objective.answers:
         require_room(model, datasets, objective.answer_tokens)
     needs = Teacher(recipe, rows).needs if objective.needs_teacher else memory.needs
@@ -85,6 +86,7 @@ def main(config: Config) -> None:
     least = memory.least(footprint, workload)
     parts = {
         "weights" + ", with the teacher's" * objective.needs_teacher: footprint.weights,
+        **({"of which the vision tower": footprint.tower.weights} if footprint.tower.weights else {}),
         "gradients and optimizer state": footprint.state,
         "buffers and the longest row, at the least": least - footprint.weights - footprint.state,
         "the smallest --max_memory that works": least,

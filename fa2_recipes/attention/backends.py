@@ -61,6 +61,15 @@ def attend_with_logsumexp(
     return _torch_flash(query, key, value, layout, options, return_aux=AuxRequest(lse=True))
 
 
+def attend_within(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int) -> Tensor:
+    """A vision tower's attention: each token sees all of its segment, and `offsets` says where the segments begin."""
+    if query.is_cuda and query.itemsize == 2 and torch.cuda.get_device_capability(query.device) >= (8, 0):
+        return _varlen_attn()(query, key, value, offsets, offsets, longest, longest)
+    lengths = offsets.diff().tolist()
+    segments = zip(*(states.transpose(0, 1)[None].split(lengths, dim=2) for states in (query, key, value)), strict=True)
+    return torch.cat([scaled_dot_product_attention(*states)[0].transpose(0, 1) for states in segments])
+
+
 def unsupported(backend: str, options: Options) -> str | None:
     if options.sinks is not None and backend != "eager":
         return "attention sinks"

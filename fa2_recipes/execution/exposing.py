@@ -11,9 +11,11 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from fa2_recipes.batching.packing import Packed
+from fa2_recipes.batching.sequences import Media
 from fa2_recipes.fused.linear import ADAPTER
 from fa2_recipes.inspection.architecture import overridden, replaced_forwards
-from fa2_recipes.system import processes
+from fa2_recipes.models import families
+from fa2_recipes.system import hardware, processes
 
 if TYPE_CHECKING:
     from fa2_recipes.fused.fused_model import FusedModel
@@ -24,6 +26,20 @@ def short_windows(base: Any, window: int) -> AbstractContextManager[None]:
     owners = (base.config.get_text_config(), *base.get_decoder().modules())
     wider = (owner for owner in owners if (getattr(owner, "sliding_window", None) or 0) > window)
     return overridden(*((owner, "sliding_window", window) for owner in wider))
+
+
+def made_up_features(images: Any, config: Any, dtype: torch.dtype) -> AbstractContextManager[None]:
+    """Inside, every image has the same random features, and no tower runs. A real image would be too long a row."""
+    vision = families.vision_of(config)
+    assert vision is not None
+    shape = (1 + vision.deep_layers(config), config.get_text_config().hidden_size)
+
+    def features(media: list[Media]) -> list[Tensor]:
+        drawn = (torch.randn(one.length, *shape, generator=torch.Generator().manual_seed(0)) for one in media)
+        # Larger ones would drown what the layers add to them.
+        return [(0.1 * values).to(hardware.device(), dtype) for values in drawn]
+
+    return overridden((images, "features", features))
 
 
 @contextmanager

@@ -12,15 +12,16 @@ from transformers.pytorch_utils import Conv1D
 from fa2_recipes import parallel
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.objective import Objective
-from fa2_recipes.execution import route
+from fa2_recipes.execution import route, tower_sizes
 from fa2_recipes.execution.cache_shape import CacheShape
+from fa2_recipes.execution.tower_sizes import TowerSizes
 from fa2_recipes.execution.workload import Workload
 from fa2_recipes.fused import frozen, sizes
 from fa2_recipes.fused.linear import in_use
 from fa2_recipes.fused.sizes import Sizes, Units
 from fa2_recipes.inspection.architecture import base_of
 from fa2_recipes.lookup import hub
-from fa2_recipes.models import eight_bit, experts, four_bit_experts
+from fa2_recipes.models import eight_bit, experts, four_bit_experts, vision_tower
 
 # cuBLAS's workspaces and the many small tensors.
 _SUNDRIES = 100 * 2**20
@@ -64,6 +65,8 @@ class Footprint:
     """The engine's cache for all answers of a step, and for the longest alone. It is freed for the training pass."""
     tiled: "Footprint | None" = None
     """The same in `TILES` tiles, if the path has blocks that take them."""
+    tower: TowerSizes = TowerSizes()  # noqa: RUF009 (a tuple cannot change)
+    """What images add. `weights` includes the tower's."""
 
     @property
     def layers(self) -> int:
@@ -75,7 +78,9 @@ class Footprint:
             return self.tiled.need(tokens, saving, cached)
         stored, working = self._per_token[saving.recomputed, saving.offload]
         head = tokens * self.head + min(max(tokens, 1024), 16384) * self.logits
-        return int(self.fixed(cached) + tokens * stored + max(tokens * working, head))
+        # The tower runs before the text model's forward pass, and after its backward pass.
+        passing = max(tokens * stored + max(tokens * working, head), self.tower.working(tokens))
+        return int(self.fixed(cached) + tokens * self.tower.per_token + passing)
 
     def fixed(self, cached: int) -> int:
         """What does not follow the tokens, if `cached` layers keep their dense weights."""
@@ -115,14 +120,16 @@ def measure(
     layers, hidden = text.num_hidden_layers, text.hidden_size
     table = text.vocab_size * hidden
     trainable = sum(_count(weight) for weight in model.parameters() if weight.requires_grad)
-    others = sum(_count(weight) for weight in model.parameters() if not weight.requires_grad)
+    tower, of_tower = tower_sizes.measure(base, dtype, workload.largest_image), vision_tower.modules(base)
+    in_tower = {weight for module in of_tower for weight in module.parameters(recurse=False)}
+    others = sum(_count(weight) for weight in model.parameters() if not (weight.requires_grad or weight in in_tower))
     head = base.get_output_embeddings()
     of_head = set(head.modules()) if head is not None else set()
     matrices = [
         module.in_features * module.out_features if isinstance(module, nn.Linear) else module.weight.numel()
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear | Conv1D) and not module.weight.requires_grad
-        if module not in of_head and "score" not in name.split(".")
+        if module not in of_head and module not in of_tower and "score" not in name.split(".")
     ]
     form = frozen.FourBit if config.chosen_method.quantizes_base else frozen.Frozen
     packed = sum(matrices) + _packed_experts(model, config)
@@ -173,7 +180,7 @@ def measure(
     copies = (objective.needs_reference and route.keeps_start(config)) + (processes > 1 and not strategy.shards_state)
     whole = Footprint(
         parts=parts,
-        weights=int(weights) + 4 * trainable * copies,
+        weights=int(weights) + 4 * trainable * copies + tower.weights,
         state=12 * trainable // (processes if strategy.shards_state else 1),
         scratch=int(scratch) + _SUNDRIES,
         buffers=buffers,
@@ -182,6 +189,7 @@ def measure(
         layer_weights=layer_weights,
         step_cache=step_cache,
         least_cache=least_cache,
+        tower=tower,
         remedies=("--method qlora",) * (not config.chosen_method.quantizes_base)
         + ("--strategy fsdp on several GPUs",) * (not strategy.shards_weights or processes == 1),
     )

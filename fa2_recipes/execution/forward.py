@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,16 +14,20 @@ from torch.nn.utils.rnn import pad_sequence
 from fa2_recipes.attention import choice
 from fa2_recipes.attention.interface import packed_attention, without_misleading_warnings
 from fa2_recipes.batching.packing import ModelInput
-from fa2_recipes.batching.sequences import Row, TokenSequence
+from fa2_recipes.batching.sequences import Media, Row, TokenSequence
 from fa2_recipes.batching.splitting import MicroBatch, split
 from fa2_recipes.data.tokens import IGNORED
-from fa2_recipes.execution import balancing, delta_nets, route, selfcheck
+from fa2_recipes.errors import InputError
+from fa2_recipes.execution import balancing, delta_nets, image_inputs, route, selfcheck
 from fa2_recipes.execution.heads import HEADS, Scores
+from fa2_recipes.execution.images import Images
 from fa2_recipes.execution.route import ForwardSettings
+from fa2_recipes.execution.workload import media_of
 from fa2_recipes.inspection import architecture, internals
-from fa2_recipes.models import overflow
+from fa2_recipes.models import families, overflow
 from fa2_recipes.precision.policy import four_bit_layers, without_input_copies
 from fa2_recipes.system import hardware
+from fa2_recipes.terminal import console
 
 if TYPE_CHECKING:
     from fa2_recipes.fused.fused_model import FusedModel
@@ -62,10 +67,12 @@ class Forward:
         self.own_attention = self.settings.attention == "auto"
         """Whether the fused blocks may take our attention kernels where those are better than the back end's."""
         self.delta = delta_nets.DeltaNets(self.base)
+        self.images = Images(self.base, dtype, self.settings.fast)
         self.collate: Callable[[MicroBatch], dict[str, Tensor]] = self._padded
         """Gives the `input_ids`, `attention_mask` and `labels` of padded rows. A trainer may set its own."""
         self.threshold = architecture.rotary_threshold(self.base.config.get_text_config())
         self._is_checked = self._keeps_dense = False
+        self._switch: ExitStack | None = None
         self._lone_layers: dict[nn.Module, Any] = {}
         self._extra: dict[str, Any] = {"output_router_logits": True} if self.settings.router_logits else {}
         self._copies_inputs = dtype != torch.float32 and not any(four_bit_layers(model))
@@ -102,6 +109,38 @@ class Forward:
             self._is_checked = True
             with hardware.same_random_state():
                 selfcheck.settle(self, list(rows) or [Row([TokenSequence.of(range(3, 51))])], compares_blank)
+            self._keep_masks()
+
+    def expect_images(self, media: Sequence[Media]) -> None:
+        """Starts to decode the images that the next calls will read. Call it before `running`."""
+        if media:
+            self.allow_images()
+            self.images.read_ahead(media)
+
+    def allow_images(self) -> None:
+        """Loads the tower, and settles the path for rows with images, once."""
+        if self.settings.images:
+            return
+        self.settings, before = replace(self.settings, images=True), (self.route, self.own_attention)
+        fused, switch = self.fused, self._switch
+        if switch:
+            switch.close()
+        while self.packed and (obstacle := route.image_obstacle(self.base)):
+            self.step_down(obstacle)
+        if self._is_checked:
+            self._is_checked, training = False, self.model.training
+            with torch.no_grad():
+                self.check()
+            self.model.train(training)
+            if (self.route, self.own_attention) != before:
+                console.say("path", str(self.route))
+            if fused and self.fused:
+                # The engine holds these blocks.
+                self.fused = fused
+                self._choose_kernels()
+        if switch:
+            switch.enter_context(self._without_adapter())
+        self.images.load()
 
     def everywhere(self, value: Any) -> list[Any]:
         """`value` from each process that runs this model together with this one."""
@@ -132,7 +171,8 @@ class Forward:
         """For each sequence of each row: the whole logits at each scored position. It needs the padded path."""
 
         def compute(batch: MicroBatch) -> Sequence[Tensor]:
-            return _at_scored(self.model(**self._unlabelled(batch)).logits, batch)
+            with self.unlabelled(batch) as inputs:
+                return _at_scored(self.model(**inputs).logits, batch)
 
         return self._each(rows, compute)
 
@@ -143,7 +183,8 @@ class Forward:
             if self.packed:
                 with self.computing(batch.packed):
                     return batch.packed.by_sequence(self.from_hidden(self.model, batch.packed, lambda hidden: hidden))
-            return _at_scored(self.base.base_model(**self._unlabelled(batch)).last_hidden_state, batch)
+            with self.unlabelled(batch) as inputs:
+                return _at_scored(self.base.base_model(**inputs).last_hidden_state, batch)
 
         return self._each(rows, compute)
 
@@ -151,6 +192,13 @@ class Forward:
     def without_adapter(self) -> Iterator[None]:
         """Inside, the model is its base. For passes without a gradient."""
         self.check()
+        # The path may change inside, at the first image. Then the adapter is switched off anew.
+        with ExitStack() as switch, architecture.overridden((self, "_switch", switch)):
+            switch.enter_context(self._without_adapter())
+            yield
+
+    @contextmanager
+    def _without_adapter(self) -> Iterator[None]:
         if self.fused and self.fused.holds_adapter():
             with self.fused.without_adapter():
                 yield
@@ -182,11 +230,11 @@ class Forward:
 
     def scores(self, model: nn.Module, batch: MicroBatch) -> Scores:
         """One micro-batch, inside `running`. `model` is ours in any wrappers. A field is `[sequences, tokens]`."""
-        if any(sequence.media for row in batch.rows for sequence in row.sequences):
-            raise NotImplementedError("no model here reads media")
         with self.autocast(), ExitStack() as stack:
             if not self.packed:
-                return self.head.on_padded(self, model, **self.collate(batch), use_cache=False, **self._extra)
+                inputs = self.collate(batch)
+                inputs |= stack.enter_context(self.images.padded(batch.sequences, inputs["input_ids"]))
+                return self.head.on_padded(self, model, **inputs, use_cache=False, **self._extra)
             packed = batch.packed
             whole = stack.enter_context(balancing.measured(self.base, packed)) if self._extra else {}
             stack.enter_context(self.computing(packed))
@@ -205,8 +253,10 @@ class Forward:
 
     @contextmanager
     def computing(self, packed: ModelInput) -> Iterator[None]:
-        """Inside, one call of the model on `packed` runs the fused blocks, if the path has any."""
+        """Inside, one call of the model on `packed` reads its images, and runs the fused blocks if there are any."""
         with ExitStack() as stack:
+            if packed.pieces:
+                stack.enter_context(image_inputs.placed(self.base, packed, self.images.features))
             if self.fused:
                 stack.enter_context(self.fused.computing(packed))
             yield
@@ -239,11 +289,8 @@ class Forward:
         self.release()
         self.fused = None
         if self.route.path == "fused":
-            from fa2_recipes.fused import attending
-
             self.fused = route.fuse(self.model, self.route, self.dtype)
-            self.fused.scan = self.delta.scan
-            self.fused.choose_kernels(partial(attending.choose, self.own_attention, self.attention.backend, self.dtype))
+            self._choose_kernels()
 
     def release(self) -> None:
         """Frees the dequantized weights. The next pass makes them again."""
@@ -257,6 +304,25 @@ class Forward:
         if not self.packed:
             self.attention = choice.choose(self.settings.attention, self.base, self.dtype, packed=False)
             self.base.set_attn_implementation(self.attention.stock_name)
+
+    def _choose_kernels(self) -> None:
+        from fa2_recipes.fused import attending
+
+        assert self.fused is not None
+        self.fused.scan = self.delta.scan
+        self.fused.choose_kernels(partial(attending.choose, self.own_attention, self.attention.backend, self.dtype))
+
+    def _keep_masks(self) -> None:
+        """On padded rows flash-attn is always causal, so an image's tokens would not see its later ones."""
+        if self.packed or not self.settings.images or self.attention.backend != "flash_attn":
+            return
+        if (vision := families.vision_of(self.base.config)) and not vision.both_ways(self.base.config):
+            return
+        reason = "on padded rows, flash-attn takes no mask for this model's images"
+        if self.settings.attention != "auto":
+            raise InputError(f"--attention flash_attn cannot be used: {reason}.", "Take --attention auto.")
+        self.attention = choice.Choice("sdpa", reason)
+        self.base.set_attn_implementation(self.attention.stock_name)
 
     def _renew(self) -> None:
         cached = self.fused.cached if self.fused else 0
@@ -272,8 +338,11 @@ class Forward:
     ) -> list[list[Tensor]]:
         if not rows:
             return []
+        if media_of(rows):
+            self.allow_images()
         self.check(rows[:2])
         read, (batches,) = self.split([Row(row.sequences, group=row.group) for row in rows])
+        self.expect_images(media_of(row for batch in batches for row in batch.rows))
         found: dict[Row, list[Tensor]] = {}
         with self.running(), self.autocast():
             for batch in batches:
@@ -282,8 +351,12 @@ class Forward:
                 progress(len(read) - len(found))
         return [found[row] for row in read]
 
-    def _unlabelled(self, batch: MicroBatch) -> dict[str, Any]:
-        return {name: values for name, values in self._padded(batch).items() if name != "labels"} | {"use_cache": False}
+    @contextmanager
+    def unlabelled(self, batch: MicroBatch) -> Iterator[dict[str, Any]]:
+        """Yields the stock model's arguments for padded rows. Call it inside."""
+        padded = self._padded(batch)
+        with self.images.padded(batch.sequences, padded["input_ids"]) as inputs:
+            yield inputs | {"attention_mask": padded["attention_mask"], "use_cache": False}
 
     def _padded(self, batch: MicroBatch) -> dict[str, Tensor]:
         def padded(arrays: Iterator[Any], fill: int) -> Tensor:

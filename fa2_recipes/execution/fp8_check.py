@@ -10,6 +10,7 @@ from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.errors import first_line
 from fa2_recipes.execution import exposing, route, selfcheck
 from fa2_recipes.execution.forward import Forward
+from fa2_recipes.execution.workload import text_of
 from fa2_recipes.precision.policy import dtype_name
 from fa2_recipes.system import hardware, processes
 from fa2_recipes.terminal import console
@@ -26,7 +27,7 @@ def settle(forward: Forward, rows: list[Row], has_reference: bool) -> dict[str, 
     hardware.require_fp8(forward.dtype)
     if forward.route.path != "fused":
         raise route.no_fp8(forward.route.reason)
-    beginnings = (row.sequences[0].ids[:_TOKENS] for row in rows)
+    beginnings = (text_of(row.sequences[0])[:_TOKENS] for row in rows)
     batch = MicroBatch([Row([TokenSequence.of(ids[:1], ids[1:])]) for ids in beginnings])
     try:
         # LoRA's products show only once a new adapter has values.

@@ -22,8 +22,9 @@ from fa2_recipes.config.objective import Objective
 from fa2_recipes.config.train import parse_size
 from fa2_recipes.execution import fp8_check, memory, route
 from fa2_recipes.execution.forward import FEW_TOKENS, Forward
-from fa2_recipes.execution.workload import as_trained
+from fa2_recipes.execution.workload import as_trained, has_images, media_of
 from fa2_recipes.inspection import internals
+from fa2_recipes.models import vision_tower
 from fa2_recipes.system import hardware, processes
 from fa2_recipes.terminal import console
 
@@ -56,6 +57,8 @@ class PlannedForward(Forward):
         host = min(processes.gather(hardware.offload_memory()))
         hardware.limit_memory(self.budget)
         device = hardware.device()
+        if has_images(datasets):
+            self.allow_images()
         with hardware.same_random_state():
             rows = as_trained(fetch(datasets[0], range(min(2, len(datasets[0])))), self.objective)[:2]
             wants_fp8 = self.route.fp8
@@ -109,6 +112,19 @@ class PlannedForward(Forward):
             read, shares = self.split(list(map(self.objective.prepare, rows)), processes.count())
             self._ready = rows, Step(read, shares[processes.rank()])
         return self._ready[1]
+
+    def read_ahead(self, item: dict[str, Any]) -> None:
+        """Starts to decode this process's images of an item of `Steps`, and of the next one."""
+        if not self.settings.images:
+            return
+        steps = [rows for rows in (item["rows"], item["upcoming"]() if "upcoming" in item else []) if rows]
+        # Prompts are shared out only once they have their answers.
+        if all(row.sequences[0].mask.any() for rows in steps for row in rows):
+            shares = [self.step(steps[0]).batches]
+            if processes.count() > 1:
+                shares += [self.split(rows, processes.count())[1][processes.rank()] for rows in steps[1:]]
+            steps[: len(shares)] = [[row for batch in share for row in batch.rows] for share in shares]
+        self.expect_images(media_of(row for rows in steps for row in rows))
 
     def get_ready(self, rows: list[Row]) -> None:
         """Splits and packs the next step while the GPU is still busy with this one."""
@@ -191,7 +207,8 @@ class PlannedForward(Forward):
 def _checkpointable(base: Any) -> list[nn.Module]:
     if not base.supports_gradient_checkpointing:
         return []
-    modules = [module for module in base.modules() if hasattr(module, "gradient_checkpointing")]
+    tower = vision_tower.modules(base)
+    modules = [module for module in base.modules() if hasattr(module, "gradient_checkpointing") and module not in tower]
     # Older models keep one switch for all layers, on the module that holds them.
     holders = [module for module in modules if isinstance(module, type(base.base_model) | type(base.get_decoder()))]
     return [module for module in modules if module not in holders] or holders

@@ -6,6 +6,7 @@ from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.objective import Objective
 from fa2_recipes.config.train import parse_size
 from fa2_recipes.execution import memory, route
+from fa2_recipes.execution.workload import has_images
 from fa2_recipes.models.loading import trainable_skeleton
 from fa2_recipes.precision.policy import to_plan_with
 from fa2_recipes.system import hardware, processes
@@ -16,7 +17,7 @@ def check_memory(
 ) -> None:
     model = trainable_skeleton(config, objective.head)
     dtype = to_plan_with(config.precision)
-    way = route.choose(model, route.ForwardSettings.of(config, objective), dtype)
+    way = route.choose(model, route.ForwardSettings.of(config, objective, images=has_images(datasets)), dtype)
     needs = count(model, config, objective, way, dtype, datasets, processes.count())
     budget = parse_size(config.max_memory) if config.max_memory else min(processes.gather(hardware.available_memory()))
     host = min(processes.gather(hardware.offload_memory()))

@@ -37,11 +37,15 @@ class ForwardSettings:
     """Whether a trainer has added TRL's fused head to the model. It spares whole logits where ours does not serve."""
     router_logits: bool = False
     """Whether the scores include the routers' balancing loss."""
+    images: bool = False
+    """Whether some rows have images. A `Forward` also finds that out by itself."""
 
     @classmethod
-    def of(cls, config: TrainConfig, objective: Objective, router_logits: bool = False) -> "ForwardSettings":
+    def of(
+        cls, config: TrainConfig, objective: Objective, router_logits: bool = False, images: bool = False
+    ) -> "ForwardSettings":
         flags = config.fast, config.attention, config.strategy, config.frozen_products
-        return cls(objective.head, objective.temperature, *flags, objective.head.writes_text, router_logits)
+        return cls(objective.head, objective.temperature, *flags, objective.head.writes_text, router_logits, images)
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,8 @@ def _fastest(base: Any, settings: ForwardSettings, dtype: torch.dtype) -> Route:
         return Route("padded", "--fast is false")
     if obstacle := packing_obstacle(base, families.has_delta_nets(base.config)):
         return Route("padded", f"the model cannot be packed safely, as {obstacle}")
+    if settings.images and (obstacle := image_obstacle(base)):
+        return Route("padded", obstacle)
     if not settings.head.writes_text and not hasattr(base, "score"):
         return Route("padded", "the model has a score head of its own kind")
     family, text = families.of(base.config), base.config.get_text_config()
@@ -99,6 +105,13 @@ def _fastest(base: Any, settings: ForwardSettings, dtype: torch.dtype) -> Route:
     obstacle = coverage.head_obstacle(base) if settings.head.writes_text else None
     stock += [f"the head, for {obstacle}"] if obstacle else []
     return Route("fused", f"these stay stock: {'; '.join(stock)}" if stock else "they cover every part", not obstacle)
+
+
+def image_obstacle(base: Any) -> str | None:
+    """Why rows with images cannot be packed for this model, or None."""
+    return (
+        None if families.vision_of(base.config) else f"the way {base.config.model_type} reads images has no description"
+    )
 
 
 def fuse(model: nn.Module, route: Route, dtype: torch.dtype) -> "FusedModel":

@@ -8,7 +8,9 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,11 +18,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fa2_recipes.batching.sequences import Row, TokenSequence
+from fa2_recipes.batching.image_tokens import ImageTokens
+from fa2_recipes.batching.sequences import Media, Row, TokenSequence
 from fa2_recipes.batching.splitting import MicroBatch
 from fa2_recipes.data.tokens import IGNORED
 from fa2_recipes.errors import first_line
 from fa2_recipes.execution import exposing
+from fa2_recipes.execution.workload import text_of
 from fa2_recipes.system import hardware, processes
 from fa2_recipes.terminal import console
 
@@ -42,6 +46,8 @@ def settle(forward: Any, rows: list[Row], compares_blank: bool) -> None:
     """Leaves `forward` on the fastest path that agrees with the stock modules. Gradients count if they are on."""
     forward.model.eval()
     probes = _probes(rows)
+    if forward.settings.images and forward.packed:
+        probes = _with_image(probes, forward.base.config)
     fault_of = partial(_fault, forward, probes, compares_blank)
     if forward.packed and forward.delta.modules:
         forward.delta.obstacle = _anywhere(forward, forward.delta.kernel_obstacle(forward.dtype))
@@ -77,11 +83,27 @@ def _probes(rows: list[Row]) -> list[Row]:
     """Three short rows from the first token and the end of real ones. Two begin alike, so that one borrows keys."""
     first, second = (
         [int(ids[0]), *np.resize(ids[1 - _TOKENS :], _TOKENS - 1).tolist()]
-        for ids in (rows[0].sequences[0].ids, rows[-1].sequences[0].ids)
+        for ids in (text_of(rows[0].sequences[0]), text_of(rows[-1].sequences[0]))
     )
     prompt = _TOKENS // 4
     texts = (first, first[:prompt] + second[prompt:-5], second[:1] + second[4:])
     return [Row([TokenSequence.of(ids[:prompt], ids[prompt:])]) for ids in texts]
+
+
+def _with_image(probes: list[Row], config: Any) -> list[Row]:
+    """The two probes that begin alike get a small image of 2 by 3 tokens. `exposing` makes up its features."""
+    tokens = ImageTokens.of(config)
+    assert tokens is not None
+    side = tokens.merge_size or 1
+    content: Any = SimpleNamespace(grid=(1, 2 * side, 3 * side))
+    image = Media(3, 6, "probe", content)
+
+    def shown(text: TokenSequence) -> Row:
+        ids = text.ids.copy()
+        ids[image.start : image.stop] = tokens.token
+        return Row([replace(text, ids=ids, media=(image,))])
+
+    return [shown(row.sequences[0]) for row in probes[:2]] + probes[2:]
 
 
 def _fault(forward: Any, rows: list[Row], compares_blank: bool) -> str | None:
@@ -90,6 +112,8 @@ def _fault(forward: Any, rows: list[Row], compares_blank: bool) -> str | None:
     errors: tuple[type[Exception], ...] = (NotImplementedError,)
     fault = None
     with ExitStack() as stack:
+        if forward.settings.images:
+            stack.enter_context(exposing.made_up_features(forward.images, forward.base.config, forward.dtype))
         if is_fused:
             from fa2_recipes.ops.dispatch import KERNEL_ERRORS
 
@@ -170,7 +194,8 @@ def _stock(forward: Any, rows: list[Row]) -> Tensor:
     inputs = {"input_ids": torch.from_numpy(ids), "labels": torch.from_numpy(labels)}
     with forward.autocast():
         on_device = {name: values.to(hardware.device()) for name, values in inputs.items()}
-        return forward.head.stock_values(forward, **on_device, use_cache=False)
+        with forward.images.padded([row.sequences[0] for row in rows], on_device["input_ids"]) as of_images:
+            return forward.head.stock_values(forward, **on_device | of_images, use_cache=False)
 
 
 def _outcome(forward: Any, compute: Callable[[], Tensor], around: Callable[[], Any] = nullcontext) -> Outcome:

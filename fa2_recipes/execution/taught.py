@@ -73,7 +73,6 @@ class TaughtForward(PlannedForward):
         if self.packed:
             with self.computing(packed := batch.packed):
                 return self.from_hidden(model, packed, lambda hidden: head(packed.by_sequence(hidden)))
-        inputs = self._unlabelled(batch)
 
         def forward(**_: Any) -> dict[str, Tensor]:
             with self.autocast(always=True):
@@ -81,7 +80,7 @@ class TaughtForward(PlannedForward):
             return head([one[sequence.scored] for one, sequence in zip(states, batch.sequences, strict=True)])
 
         # The call still goes through the wrappers, whose hooks share gradients and gather shards.
-        with replaced_forwards({self.base: forward}):
+        with self.unlabelled(batch) as inputs, replaced_forwards({self.base: forward}):
             return model(input_ids=inputs["input_ids"])
 
     def get_ready(self, rows: list[Row]) -> None:

@@ -1,12 +1,13 @@
 """The micro-batches that one process will meet, for the memory plan."""
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 from datasets import Dataset
 
-from fa2_recipes.batching.sequences import Row, TokenSequence
+from fa2_recipes.batching.sequences import Media, Row, TokenSequence
 from fa2_recipes.batching.splitting import size
 from fa2_recipes.batching.steps import Steps, longest
 from fa2_recipes.config.objective import Objective
@@ -30,6 +31,9 @@ class Workload:
         self.keys_per_token = sum(row.length for rows in sample for row in rows) / tokens if packed else 1.0
         rows = [row for dataset in datasets for row in as_trained(longest(dataset, min(count, per_step)), objective)]
         self._longest = sorted(rows, key=lambda row: size([row], packed), reverse=True)[:count]
+        lengths = [image.length for image in media_of(itertools.chain(rows, *sample))]
+        self.largest_image = max(lengths, default=int(has_images(datasets)))
+        """The most tokens that one image has, or 0 without images."""
 
     def typical(self, capacity: int) -> int:
         """The tokens in a usual micro-batch. It holds whole rows, and one even if that passes `capacity`."""
@@ -57,9 +61,28 @@ def as_trained(rows: list[Row], objective: Objective) -> list[Row]:
     """`rows` as a step would compute them. An answer that is not written yet repeats its prompt up to the limit."""
     if objective.answers:
         rows = [
-            replace(row, sequences=[TokenSequence.of(ids, np.resize(np.roll(ids, at + 1), objective.answer_tokens))])
+            replace(row, sequences=[_answered(row.sequences[0], at, objective.answer_tokens)])
             for row in rows
-            for ids in [row.sequences[0].ids]
             for at in range(objective.answers)
         ]
     return list(map(objective.prepare, rows))
+
+
+def has_images(datasets: list[Dataset]) -> bool:
+    return any(media_of(longest(dataset, 64)) for dataset in datasets)
+
+
+def media_of(rows: Iterable[Row]) -> list[Media]:
+    return [image for row in rows for sequence in row.sequences for image in sequence.media]
+
+
+def text_of(sequence: TokenSequence) -> np.ndarray:
+    """The ids that belong to no image, and one at least."""
+    of_images = [at for image in sequence.media for at in range(image.start, image.stop)]
+    return ids if len(ids := np.delete(sequence.ids, of_images)) else np.zeros(1, np.int64)
+
+
+def _answered(prompt: TokenSequence, at: int, length: int) -> TokenSequence:
+    return replace(
+        TokenSequence.of(prompt.ids, np.resize(np.roll(text_of(prompt), at + 1), length)), media=prompt.media
+    )

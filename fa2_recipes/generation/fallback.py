@@ -61,8 +61,7 @@ def _generate(
     ids = torch.tensor([[pad] * (width - len(one.ids)) + one.ids for one in batch], device=hardware.device())
     mask = torch.tensor([[0] * (width - len(one.ids)) + [1] * len(one.ids) for one in batch], device=ids.device)
     ends = {"max_new_tokens": batch[0].left, "eos_token_id": list(sampling.stops) or None, "pad_token_id": pad}
-    has_images = any(one.media for one in batch)
-    with forward.images.padded(batch, ids, left=True) if has_images else nullcontext({"input_ids": ids}) as inputs:
+    with forward.images.padded(batch, ids) as inputs:
         model.generate(
             **inputs,
             attention_mask=mask,

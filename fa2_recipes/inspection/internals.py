@@ -47,6 +47,11 @@ def fp32_patterns(module: Any, dtype: torch.dtype) -> set[str]:
     return {name for kind in kinds for name in getattr(module, kind, None) or ()}
 
 
+def keep_in_fp32(model: Any, prefixes: tuple[str, ...]) -> None:
+    """Adds the weights whose names begin so to the model's `fp32_patterns` for fp16."""
+    model._keep_in_fp32_modules = {*(model._keep_in_fp32_modules or ()), *prefixes}
+
+
 def set_checkpointing(layer: Any, is_on: bool, function: Callable[..., Any]) -> None:
     layer.gradient_checkpointing, layer._gradient_checkpointing_func = is_on, function
 

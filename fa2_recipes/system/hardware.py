@@ -91,6 +91,11 @@ def offload_memory() -> float:
     return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
+def cache_memory() -> int:
+    """The host's bytes that this process may fill with what it could compute again: a quarter, and 16 GiB at most."""
+    return min(psutil.virtual_memory().available // 4 // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 2**34)
+
+
 def limit_memory(budget: int | None) -> None:
     """Makes the GPU's allocator fail rather than pass `budget` bytes. None lifts the limit."""
     if device().type == "cuda":

@@ -155,6 +155,7 @@ class StepLoop(Trainer):
     @override
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         self.set_mode(model, training=True)
+        self.forward.read_ahead(inputs)
         rows, metrics = self.answered(inputs["rows"])
         metrics = self.finish_metrics(metrics | self._fitted(model, rows))
         self.forward.get_ready(inputs["upcoming"]() if "upcoming" in inputs and not self.objective.answers else [])
@@ -172,6 +173,7 @@ class StepLoop(Trainer):
         sums: dict[str, float] = defaultdict(float)
         total = 0
         for inputs in dataloader:
+            self.forward.read_ahead(inputs)
             rows, metrics = self.answered(inputs["rows"])
             weight = scored_tokens(rows) if self.objective.mean_over == "tokens" else len(rows)
             with torch.no_grad():

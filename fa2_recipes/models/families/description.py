@@ -148,6 +148,10 @@ class Vision:
     """Whether the wrapper takes the features of all images as one tensor, and not as one tensor for each."""
     batches: Literal["any sizes", "equal sizes", "never"] = "equal sizes"
     """Which images share one call of the tower, with the processor's tensors joined along their first dimension."""
+    patches_per_token: Callable[[Any], int] = lambda _: 1
+    """How many of the tower's patches make one token of the text model. The memory plan counts with it."""
+    is_qwen_tower: bool = False
+    """Whether `fused/qwen_tower.py` can run the tower."""
 
 
 def config_of(layer: Any) -> Any:

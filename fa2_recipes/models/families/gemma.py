@@ -54,7 +54,19 @@ def _sliding_layers(config: Any) -> tuple[str, ...]:
 
 
 VISION = [
-    Vision(model_types=("gemma3",), both_ways=lambda _: ("full_attention", "sliding_attention"), joins_features=True),
-    Vision(model_types=("gemma4",), modules=("vision_tower", "embed_vision"), both_ways=_sliding_layers),
+    Vision(
+        model_types=("gemma3",),
+        both_ways=lambda _: ("full_attention", "sliding_attention"),
+        joins_features=True,
+        patches_per_token=lambda config: (
+            (config.vision_config.image_size // config.vision_config.patch_size) ** 2 // config.mm_tokens_per_image
+        ),
+    ),
+    Vision(
+        model_types=("gemma4",),
+        modules=("vision_tower", "embed_vision"),
+        both_ways=_sliding_layers,
+        patches_per_token=lambda config: config.vision_config.pooling_kernel_size**2,
+    ),
     Vision(model_types=("gemma4_unified",), modules=("embed_vision",), both_ways=_sliding_layers),
 ]

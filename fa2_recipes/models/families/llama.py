@@ -6,5 +6,9 @@ FAMILIES = [Family(model_types=("llama",))]
 
 VISION = [
     Vision(model_types=("llava",)),
-    Vision(model_types=("idefics3", "smolvlm"), modules=("vision_model", "connector")),
+    Vision(
+        model_types=("idefics3", "smolvlm"),
+        modules=("vision_model", "connector"),
+        patches_per_token=lambda config: config.scale_factor**2,
+    ),
 ]

@@ -20,4 +20,6 @@ FAMILIES = [
 ]
 
 # Its tower lays the images of a call end to end, under a mask that grows with the square of their patches.
-VISION = [Vision(model_types=("mistral3",), batches="never")]
+VISION = [
+    Vision(model_types=("mistral3",), batches="never", patches_per_token=lambda config: config.spatial_merge_size**2)
+]

@@ -19,6 +19,8 @@ QWEN_VISION = Vision(
     modules=("visual",),
     merge_size=lambda config: config.vision_config.spatial_merge_size,
     batches="any sizes",
+    patches_per_token=lambda config: config.vision_config.spatial_merge_size**2,
+    is_qwen_tower=True,
 )
 
 VISION = [

@@ -1,0 +1,52 @@
+"""Rows with images give the log-probabilities and gradients that stock transformers gives for each row alone."""
+
+import image_rows
+import pytest
+import tiny_vision
+import torch
+
+from fa2_recipes.execution.forward import Forward
+from fa2_recipes.execution.route import ForwardSettings
+
+QUICK = ("smolvlm", "qwen2_5_vl", "gemma3")
+FAMILIES = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in tiny_vision.FAMILIES]
+
+
+def compare(forward, folder, examples):
+    twin = image_rows.stock_twin(folder, forward.model)
+    wanted = [image_rows.stock_log_probs(twin, one) for one in examples]
+    wanted_gradients = image_rows.gradients(twin, wanted)
+    assert not torch.allclose(wanted[0], wanted[1], atol=1e-3), "the image must matter"
+    found = [values for (values,) in forward.log_probs(image_rows.rows_of(examples))]
+    with forward.running():
+        found_gradients = image_rows.gradients(forward.model, found)
+    torch.testing.assert_close(found, wanted, atol=2e-5, rtol=1e-5)
+    assert found_gradients
+    for name, values in found_gradients.items():
+        torch.testing.assert_close(values, wanted_gradients[name], atol=2e-6, rtol=1e-3, msg=name)
+    return found_gradients, wanted_gradients
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_path_equals_stock_transformers(tmp_path, family):
+    folder = tiny_vision.save_model(tmp_path, family)
+    model, examples = image_rows.load(folder), image_rows.mixed(folder)
+    for path in ("fused", "packed", "padded"):
+        forward = Forward(model, torch.float32, ForwardSettings(fast=path != "padded"))
+        # As on a GPU, images share a call of the tower.
+        forward.images.patches_per_call = 10**4
+        if path == "packed":
+            forward.step_down("asked")
+        found, wanted = compare(forward, folder, examples)
+        assert forward.route.path == path
+        assert found.keys() == wanted.keys()
+
+
+def test_a_family_without_a_description_takes_the_padded_path_only_for_images(tmp_path):
+    folder = tiny_vision.save_model(tmp_path, tiny_vision.OTHER)
+    forward, examples = Forward(image_rows.load(folder), torch.float32), image_rows.mixed(folder)
+    forward.log_probs(image_rows.rows_of(examples[3:4]))
+    assert forward.route.path == "fused"
+    compare(forward, folder, examples)
+    assert forward.route.path == "padded"
+    assert forward.base.model.vision_tower is None
