@@ -1,1 +1,1 @@
-"""Calls users' functions so that they cannot hurt a run. Nothing here imports torch."""
+"""Episodes with tools and environments, and calls of users' functions that cannot hurt a run."""

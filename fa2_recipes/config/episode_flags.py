@@ -1,0 +1,43 @@
+"""The flags that give a model tools or an environment, and that bound each episode."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Self
+
+from fa2_recipes.config.model import require
+
+
+@dataclass(kw_only=True)
+class EpisodeFlags:
+    tools: tuple[str, ...] = ()
+    """Functions that the model may call, each as FILE.py:FUNCTION."""
+    environment: str | None = None
+    """FILE.py:CLASS. Each episode gets one object of it, whose methods are tools, and which may answer as the user."""
+    max_turns: int | None = None
+    """The most turns of the model in an episode. Default: as many as the limit on an answer's tokens allows."""
+    max_turn_length: int | None = None
+    """The most tokens in one turn of the model. The episode goes on after a turn that is cut off."""
+    tool_timeout: float = 30.0
+    """The seconds that one call of a tool may take. After that the model is told that the call has failed."""
+    max_tool_output: int = 4000
+    """The most characters of a tool's output that the model sees."""
+
+    @classmethod
+    def of(cls, config: Any) -> Self:
+        """Those of `config`, checked. A copied recipe may lack some or all of them."""
+        flags = cls(**{one.name: getattr(config, one.name, one.default) for one in dataclasses.fields(cls)})
+        for name in _LIMITS:
+            value = getattr(flags, name)
+            require(value is None or value > 0, f"--{name} is {value}.", "Give a number above 0.")
+        return flags
+
+    def refuse_idle_limits(self, has_tools: bool, has_environment: bool) -> None:
+        """Refuses a limit that has nothing to bound."""
+        for name in _LIMITS:
+            is_read = has_tools or (has_environment and "turn" in name)
+            cause = f"--{name} bounds episodes, and the model has no tools{' or environment' * (not has_environment)}."
+            is_default = getattr(self, name) == getattr(EpisodeFlags, name)
+            require(is_read or is_default, cause, "Add --tools or --environment, or leave it out.")
+
+
+_LIMITS = ("max_turns", "max_turn_length", "tool_timeout", "max_tool_output")

@@ -1,0 +1,123 @@
+"""Loads what --tools and --environment name, or takes TRL's `tools` and `environment_factory`."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fa2_recipes.config.episode_flags import EpisodeFlags
+from fa2_recipes.config.model import require
+from fa2_recipes.errors import InputError, did_you_mean
+from fa2_recipes.rollouts import hosting, serving, stages, toolbox, watch, worker
+from fa2_recipes.stored import records
+from fa2_recipes.terminal import console
+
+if TYPE_CHECKING:
+    from fa2_recipes.data import Question
+
+_CHOOSER = "environment"
+"""The column that says which of several environments a row takes."""
+
+
+class Equipment:
+    """The tools and the environment of a model's episodes.
+
+    Args:
+        tools: Functions, or FILE.py:FUNCTION words.
+        environment: A class, a function that makes an object, a dict of these, a FILE.py:NAME word, or None.
+        flags: The limits.
+        here: Run files in this process and not in the worker. That is always so if anything is given as an object.
+    """
+
+    def __init__(self, tools: Sequence[Any], environment: Any, flags: EpisodeFlags, here: bool = False) -> None:
+        self.flags, self._forks = flags, False
+        self._files: list[Path] = []
+        given = [*(("tools", one) for one in dict.fromkeys(tools)), ("environment", environment)]
+        here |= any(not isinstance(one, str | None) for _, one in given)
+        *tools, environment = (self._loaded(one, flag, here) for flag, one in given)
+        self._code: toolbox.Toolbox | serving.Files
+        if here:
+            self._code = toolbox.Toolbox(tools, environment)
+            self.offers = self._code.offers()
+            self._files += filter(None, map(toolbox.file_of, [*tools, *self._code.factories.values()]))
+        else:
+            self._code = serving.Files(tuple(tools), environment)
+            self.offers = _asked(self._code, "Describing the tools")
+        self.has_environment = environment is not None
+        self.has_tools = any(offer.schemas for offer in self.offers.values())
+        self.rewards = list(dict.fromkeys(one.environment for one in self.offers.values() if one.gives_reward))
+        """The names of the environments that give a reward."""
+        flags.refuse_idle_limits(self.has_tools, self.has_environment)
+
+    @classmethod
+    def of(cls, config: Any, here: bool = False) -> "Equipment | None":
+        """What the flags in `config` name, or None."""
+        flags = EpisodeFlags.of(config)
+        if flags.tools or flags.environment:
+            return cls(flags.tools, flags.environment, flags, here)
+        flags.refuse_idle_limits(False, False)
+        return None
+
+    def checksums(self) -> dict[str, str]:
+        root = os.path.commonpath([file.parent for file in self._files]) if self._files else ""
+        return {str(file.relative_to(root)): records.checksum(file) for file in self._files}
+
+    def reads(self, column: str) -> bool:
+        """Whether an environment can ask for the column of this name."""
+        chooses = column == _CHOOSER and None not in self.offers
+        return chooses or any(offer.reset and offer.reset.take(column) for offer in self.offers.values())
+
+    def opening(self, key: int, question: "Question") -> tuple[toolbox.Offer, hosting.Open]:
+        """What a row's episode gets, and the order that sets it up. Refuses a row that does not fit."""
+        row = {"prompt": question.messages} | question.columns
+        name = None if None in self.offers else str(row.pop(_CHOOSER, None))
+        if name not in self.offers:
+            fix = f"Give each row a column `{_CHOOSER}` with one of: {', '.join(map(str, self.offers))}."
+            raise InputError(f"{question.where} names the environment {name!r:.60}, and there is none such.", fix)
+        offer = self.offers[name]
+        for needed in offer.reset.required if offer.reset else ():
+            cause = f"{offer.environment}.reset needs {needed!r}, and {question.where} has only {', '.join(row)}."
+            require(needed in row, cause, "Add that column, or give the argument a default.")
+        return offer, hosting.Open(key, name, {k: v for k, v in row.items() if offer.reset and offer.reset.take(k)})
+
+    @contextmanager
+    def stage(self) -> Iterator[stages.Stage]:
+        """The environments that are opened inside are closed at the end, however that comes."""
+        flags, code = self.flags, self._code
+        bounds = hosting.Bounds(flags.tool_timeout, flags.max_tool_output, watch.CURRENT.get().seconds, self._forks)
+        stage = stages.WorkerStage(code, bounds) if isinstance(code, serving.Files) else stages.LocalStage(code, bounds)
+        try:
+            yield stage
+        finally:
+            faults, self._forks = stage.close(), stage.bounds.forks
+        if fault := next((response.fault for response in faults), None):
+            raise fault
+
+    def _loaded(self, given: Any, flag: str, here: bool) -> Any:
+        if not isinstance(given, str):
+            return given
+        file, colon, name = given.rpartition(":")
+        path, form = Path(file).expanduser().resolve(), "FILE.py:FUNCTION" if flag == "tools" else "FILE.py:CLASS"
+        require(bool(colon), f"--{flag} is {given}.", f"Write --{flag} {form}.")
+        cause = f"--{flag} names {file}, which is not a Python file."
+        require(path.is_file() and path.suffix == ".py", cause, f"Write --{flag} {form}.")
+        target = serving.Target(path, name, records.checksum(path))
+        console.say("code", f"--{flag} imports {path} for {name}")
+        found = serving.described(target) if here else _asked(target, f"Importing {file} for --{flag}")
+        require(not found.error, f"Importing {file} for --{flag} fails: {found.error}", "Mend the file.")
+        fix = did_you_mean(name, found.functions) or f"Write --{flag} {form}."
+        require(found.parameters is not None or name in found.dicts, f"{file} has no {name!r}.", fix)
+        self._files += found.files
+        return serving.resolved(target) if here else target
+
+
+def _asked(request: Any, doing: str) -> Any:
+    try:
+        answer = worker.ask(request, watch.Wait())
+    except worker.Crashed as crash:
+        raise InputError(f"{doing} ends its process {crash}.", "Mend the file.") from crash
+    if isinstance(answer, InputError):
+        raise answer
+    return answer
