@@ -12,6 +12,7 @@ from fa2_recipes.evaluation.intervals import Figure
 from fa2_recipes.evaluation.metrics import functions, text
 from fa2_recipes.evaluation.metrics.metric import Attempt, Metric
 from fa2_recipes.generation.answering import Answer
+from fa2_recipes.rollouts.episodes import Episode
 
 Graded = list[dict[str, Any]]
 """For each question: the answer's `text`, its `reply` without reasoning, whether it `ended`, and its `scores`."""
@@ -33,10 +34,11 @@ def attempts(tokenizer: Any, questions: Sequence[data.Question], answers: Sequen
     replies = data.split_reasoning(tokenizer, [answer.text for answer in answers])
     for question, answer, (_, reply) in zip(questions, answers, replies, strict=True):
         is_blank = not answer.ended and data.is_still_reasoning(tokenizer, question.prompt_ids, answer.text)
-        ids = answer.ids if answer.stop is None else [*answer.ids, answer.stop]
-        completion = functions.completion_of(tokenizer, question, ids)
-        reference = reference_of(tokenizer, question)
-        found.append(Attempt(question, reference, "" if is_blank else reply, ids, completion, text=answer.text))
+        episode = answer if isinstance(answer, Episode) else None
+        ids = episode.sequence.answer.tolist() if episode else answer.drawn
+        completion = episode.messages if episode else functions.completion_of(tokenizer, question, ids)
+        said = reference_of(tokenizer, question), "" if is_blank else reply
+        found.append(Attempt(question, *said, ids, completion, text=answer.text, episode=episode))
     return found
 
 

@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -82,8 +82,7 @@ class Engine:
         else:
             # Only the blocks' LoRA can be left out for single requests.
             self._run([one for one in requests if one.adapted], sampling, progress)
-            with self.forward.without_adapter():
-                self._run([one for one in requests if not one.adapted], sampling, progress)
+            self._run([one for one in requests if not one.adapted], sampling, progress)
 
     @contextmanager
     def session(self, sampling: Sampling, expected: Sequence[Request], share: float = 1.0) -> Iterator["Session"]:
@@ -100,20 +99,43 @@ class Engine:
             finally:
                 self.runner.store.free()
 
-    def _run(self, requests: list[Request], sampling: Sampling, progress: Progress) -> None:
-        """Each time that the memory runs out, it goes on with half as many rows and half of the room."""
-        for share in _SHARES if requests else ():
+    @property
+    def shards_weights(self) -> bool:
+        return parallel.named(self.forward.settings.strategy).shards_weights
+
+    @torch.no_grad()
+    def can_pause(self, expected: Sequence[Request]) -> bool:
+        """Whether `drive` takes such requests. If not, each part of an answer needs a call of `generate`."""
+        self._settle(expected[0].ids)
+        threshold, reserved = self.forward.threshold or sys.maxsize, placeholders(self.forward.base.config)
+        fits = all(len(one.ids) + one.left <= threshold and one.ids[-1] not in reserved for one in expected)
+        return fits and not self.obstacle and self.forward.fused is not None
+
+    def drive(self, sampling: Sampling, expected: Sequence[Request], work: Callable[["Session"], None]) -> None:
+        """Calls `work` with a session. Whenever the memory runs out, it does so again with half the rows and room."""
+        assert self.forward.fused is not None
+        is_switched = not any(one.adapted for one in expected) and not self.forward.fused.holds_adapter()
+        for share in _SHARES:
             try:
-                with self.session(sampling, requests, share) as session:
-                    for one in requests:
-                        session.add(one)
-                    while advanced := session.advance():
-                        progress(advanced)
-                return
+                with (
+                    self.forward.without_adapter() if is_switched else nullcontext(),
+                    self.session(sampling, expected, share) as session,
+                ):
+                    return work(session)
             except torch.OutOfMemoryError:
                 if share == _SHARES[-1]:
                     raise
             console.say("memory", "ran out while generating; going on in smaller batches")
+
+    def _run(self, requests: list[Request], sampling: Sampling, progress: Progress) -> None:
+        def work(session: "Session") -> None:
+            for one in requests:
+                session.add(one)
+            while advanced := session.advance():
+                progress(advanced)
+
+        if requests:
+            self.drive(sampling, requests, work)
 
     def _settle(self, ids: list[int]) -> None:
         """Chooses between the runner and the fallback, once."""
@@ -130,7 +152,7 @@ class Engine:
 
     def _obstacle(self) -> str | None:
         forward = self.forward
-        if parallel.named(forward.settings.strategy).shards_weights:
+        if self.shards_weights:
             return f"--strategy {forward.settings.strategy} shards the weights"
         if forward.fused is None:
             return forward.route.reason

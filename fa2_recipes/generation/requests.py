@@ -69,6 +69,11 @@ class Request:
             self._uniform = np.random.default_rng(self.seed).random(2 * end + 256, np.float32)
         return self._uniform[len(self.drawn) : end]
 
+    def go_on(self, tokens: Sequence[int], limit: int) -> None:
+        """Appends tokens that the model did not write, after which it may draw `limit` more."""
+        self.ids += tokens
+        self.left, self.stopped = limit, False
+
     def add(self, tokens: list[int], log_probs: list[float], stops: Sequence[int]) -> None:
         self.ids += tokens
         self.drawn += tokens

@@ -63,8 +63,7 @@ class Scheduler:
 
     def resume(self, request: Request, tokens: Sequence[int], limit: int) -> None:
         """A paused request gets more tokens, and may draw `limit` after them. It goes before those that wait."""
-        request.ids += tokens
-        request.left, request.stopped = limit, False
+        request.go_on(tokens, limit)
         self._require_room(request)
         if not request.has_ended:
             self.waiting.appendleft(request)

@@ -2,8 +2,8 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,12 +12,18 @@ from datasets import Dataset
 from fa2_recipes.batching.sequences import Row, TokenSequence
 from fa2_recipes.batching.steps import Steps, longest
 from fa2_recipes.config.model import require
+from fa2_recipes.data import Question
 from fa2_recipes.errors import GuardError
 from fa2_recipes.generation.answering import Answer, generate, positions
 from fa2_recipes.generation.engine import Engine
 from fa2_recipes.generation.requests import Sampling
+from fa2_recipes.inspection.architecture import overridden
+from fa2_recipes.objectives.weighting import counted
 from fa2_recipes.precision.audit import Audit
 from fa2_recipes.rollouts import watch
+from fa2_recipes.rollouts.episodes import NO_ROOM, Episode
+from fa2_recipes.rollouts.playing import Player, Rules, jointly
+from fa2_recipes.rollouts.stages import Stage
 from fa2_recipes.system import processes
 from fa2_recipes.terminal import meter
 from fa2_recipes.training.trl_loop import TrlLoop
@@ -35,11 +41,40 @@ class Rollout:
     metrics: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     """What they gave to `log_metric`. It comes with the first answer of a call."""
 
+    def sequence(self, prompt: TokenSequence) -> TokenSequence:
+        """What trains: the sampled tokens are scored, and have the sampler's log-probabilities under `sampled`."""
+        if isinstance(self.answer, Episode):
+            return self.answer.sequence
+        return TokenSequence.of(prompt.ids, self.answer.drawn, prompt.media, sampled=self.answer.log_probs)
+
+
+def episode_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
+    """Means over the episodes, with TRL's names where it has some. There are none for plain answers."""
+    episodes = [one.answer for one in rollouts if isinstance(one.answer, Episode)]
+    if not episodes:
+        return {}
+    calls, failed = sum(one.calls for one in episodes), sum(one.failed_calls for one in episodes)
+    return {
+        "episodes/turns": sum(one.turns for one in episodes) / len(episodes),
+        "episodes/frac_out_of_tokens": sum(one.limit == NO_ROOM for one in episodes) / len(episodes),
+        "tools/call_frequency": calls / len(episodes),
+    } | counted("tools/failure_frequency", failed / max(calls, 1), max(calls, 1e-9) / len(episodes))
+
 
 class Rewards(ABC):
     """Scores the answers. `Run.rewards` makes one."""
 
     names: list[str]
+    player: Player | None = None
+    """Plays the episodes, if the model has tools or an environment."""
+
+    @abstractmethod
+    def equip(self, tools: Sequence[Any], environment: Any) -> None:
+        """Takes the trainer's `tools` and `environment_factory`. An environment's own reward joins `names`, last."""
+
+    @abstractmethod
+    def question(self, row: Row) -> Question:
+        """The text behind a prompt."""
 
     @abstractmethod
     def score(self, prompts: Sequence[Row], answers: Sequence[Answer]) -> list[Rollout]:
@@ -71,6 +106,18 @@ class RolloutLoop(TrlLoop):
 
     rewards: Rewards
 
+    def __init__(self, model: Any, args: Any, **kwargs: Any) -> None:
+        """TRL's constructor gets no tools: it would change the template, and make environments of its own."""
+        self.rewards.equip(kwargs.pop("tools", None) or (), kwargs.pop("environment_factory", None))
+        player, weights = self.rewards.player, args.reward_weights
+        cause = "max_tool_calling_iterations bounds the calls of tools, and the model has none."
+        is_read = args.max_tool_calling_iterations is None or bool(player and player.equipment.has_tools)
+        require(is_read, cause, "Add --tools, or leave it out.")
+        if player and weights:
+            weights = [*weights, *[1.0] * len(player.equipment.rewards)]
+        with overridden((args, "reward_weights", weights)):
+            super().__init__(model, args, **kwargs | {"reward_funcs": [self.rewards.score] * len(self.rewards.names)})
+
     def start(self) -> None:
         if not self._is_started:
             super().start()
@@ -96,10 +143,20 @@ class RolloutLoop(TrlLoop):
             for at, row in enumerate(prompts)
             for answer in range(size)
         ]
-        with self._generating():
-            answers = self._sampled([row.sequences[0] for row in prompts], size, seeds)
-        asked = [row for row in prompts[processes.rank() :: processes.count()] for _ in range(size)]
-        rollouts = self.rewards.score(asked, answers) if answers else []
+        own = [at for at in range(len(seeds)) if at // size % processes.count() == processes.rank()]
+        asked, player = [prompts[at // size] for at in own], self.rewards.player
+        answers: Sequence[Answer]
+        # The environments stay open while the rewards read them.
+        with player.equipment.stage() if player else nullcontext() as stage:
+            with self._generating():
+                if player and stage:
+                    questions, rules = [self.rewards.question(row) for row in asked], self.rules(self._sampling)
+                    answers = own_episodes(
+                        self.engine, player, stage, "sampling", questions, rules, [seeds[at] for at in own]
+                    )
+                else:
+                    answers = self._sampled([row.sequences[0] for row in prompts], size, seeds)
+            rollouts = self.rewards.score(asked, answers) if answers else []
         return [rollouts[at : at + size] for at in range(0, len(rollouts), size)]
 
     @contextmanager
@@ -110,16 +167,47 @@ class RolloutLoop(TrlLoop):
             # Not `set_mode`, which would have a schedule-free optimizer put other weights in the model.
             stack.callback(self.model.train, self.model.training)
             self.model.eval()
-            yield
+            try:
+                yield
+            except torch.OutOfMemoryError as error:
+                cause = f"Sampling the answers of step {self.state.global_step + 1} ran out of memory."
+                fix = "Free the GPU, raise --max_memory, or lower --max_completion_length."
+                raise GuardError(cause, fix) from error
+
+    @property
+    def _sampling(self) -> Sampling:
+        args = self.args
+        return Sampling((), args.temperature, args.top_k, args.top_p, args.min_p, args.repetition_penalty)
+
+    def rules(self, sampling: Sampling) -> Rules:
+        """How this run plays its episodes."""
+        rounds, in_step = self.args.max_tool_calling_iterations, self.args.full_determinism
+        return Rules(self.objective.answer_tokens, sampling, rounds_of_calls=rounds, in_step=in_step)
 
     def _sampled(self, prompts: list[TokenSequence], size: int, seeds: Sequence[Sequence[int]]) -> list[Answer]:
-        args, limit = self.args, self.objective.answer_tokens
-        sampling = Sampling((), args.temperature, args.top_k, args.top_p, args.min_p, args.repetition_penalty)
-        try:
-            return own_answers(self, self.engine, "sampling", prompts, limit, size, sampling, seeds)
-        except torch.OutOfMemoryError as error:
-            cause = f"Sampling the answers of step {self.state.global_step + 1} ran out of memory."
-            raise GuardError(cause, "Free the GPU, raise --max_memory, or lower --max_completion_length.") from error
+        limit = self.objective.answer_tokens
+        return own_answers(self, self.engine, "sampling", prompts, limit, size, self._sampling, seeds)
+
+
+def own_episodes(
+    engine: Engine,
+    player: Player,
+    stage: Stage,
+    label: str,
+    questions: Sequence[Question],
+    rules: Rules,
+    seeds: Sequence[Sequence[int]],
+) -> list[Episode]:
+    """Plays this process's `questions`. It shows how far it is under `label`, and raises `Signalled` at a signal."""
+
+    def look() -> None:
+        if number := watch.CURRENT.get().signalled():
+            raise watch.Signalled(number)
+
+    with meter.showing(label, len(questions), "episodes") as show:
+        episodes = jointly(engine, lambda: player.open(stage, questions, look))
+        rules = dataclasses.replace(rules, progress=_stopping(show, engine.shards_weights), look=look)
+        return player.play(stage, engine, episodes, rules, seeds)
 
 
 def own_answers(
@@ -136,11 +224,20 @@ def own_answers(
 
     It shows how far it is under `label`, and raises `Signalled` at a signal. `seeds` has one for each answer of all.
     """
-    signalled, sharded = watch.CURRENT.get().signalled, trainer.strategy.shards_weights
+    sharded = trainer.strategy.shards_weights
     every = range(len(prompts) * size)
     own = [at for at in every if at // size % processes.count() == processes.rank()]
     places = every if sharded else own
     asked, seeds = [prompts[at // size] for at in places], [seeds[at] for at in places if seeds]
+
+    with meter.showing(label, len(asked)) as show:
+        progress = _stopping(show, sharded)
+        answers = generate(engine, trainer.processing_class, asked, limit, sampling, seeds=seeds, progress=progress)
+    return [answers[at] for at in own] if sharded else answers
+
+
+def _stopping(show: Callable[[float], None], sharded: bool) -> Callable[[float], None]:
+    signalled = watch.CURRENT.get().signalled
 
     def progress(left: float) -> None:
         show(left)
@@ -148,6 +245,4 @@ def own_answers(
         if number := max(processes.gather(signalled())) if sharded else signalled():
             raise watch.Signalled(number)
 
-    with meter.showing(label, len(asked)) as show:
-        answers = generate(engine, trainer.processing_class, asked, limit, sampling, seeds=seeds, progress=progress)
-    return [answers[at] for at in own] if sharded else answers
+    return progress

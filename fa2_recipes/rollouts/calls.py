@@ -12,7 +12,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from concurrent.futures import as_completed
+from concurrent.futures import Future, as_completed
 from contextlib import ExitStack, chdir, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ LARGEST = 1e100
 
 Busy = Callable[[list[int]], None]
 """Is told the places of the calls that are under way."""
+_making_loop = threading.Lock()
 
 
 class Abandoned(BaseException):
@@ -91,10 +92,7 @@ def run(calls: Sequence[FunctionCall], seed: int | None, busy: Busy) -> list[Cal
                     awaitables[at] = result
                 else:
                     outcome.scores = _plain(result)
-        waiting = {
-            asyncio.run_coroutine_threadsafe(_awaited(result, calls[at], outcomes[at]), _event_loop(os.getpid())): at
-            for at, result in awaitables.items()
-        }
+        waiting = {on_event_loop(_awaited(result, calls[at], outcomes[at])): at for at, result in awaitables.items()}
         for future in waiting:
             stack.callback(future.cancel)
         busy(list(waiting.values()))
@@ -124,6 +122,17 @@ def _caught(call: FunctionCall, outcome: CallOutcome) -> Iterator[None]:
 async def _awaited(result: Awaitable[Any], call: FunctionCall, outcome: CallOutcome) -> None:
     with _caught(call, outcome):
         outcome.scores = _plain(await result)
+
+
+def on_event_loop(coroutine: Any) -> Future[Any]:
+    """Starts a coroutine. All share one loop, to which a user's client or lock may be bound."""
+    with _making_loop:
+        return asyncio.run_coroutine_threadsafe(coroutine, _event_loop(os.getpid()))
+
+
+def replace_event_loop() -> None:
+    """Leaves the loop to a function that blocks it."""
+    _event_loop.cache_clear()
 
 
 @functools.cache
@@ -160,10 +169,11 @@ def _seeded(seed: int | None) -> Iterator[None]:
 def _plain(result: Any) -> list[float | str | None] | str:
     if not hasattr(result, "__iter__") or isinstance(result, str | bytes | dict):
         return f"{result!r:.60}"
-    return [None if value is None else _number(value) for value in result]
+    return [None if value is None else as_number(value) for value in result]
 
 
-def _number(value: Any) -> float | str:
+def as_number(value: Any) -> float | str:
+    """A score, or the `repr` of a value that is none."""
     try:
         number = math.nan if isinstance(value, str | bytes) else float(value)
     except (TypeError, ValueError, OverflowError):

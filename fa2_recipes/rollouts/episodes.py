@@ -154,7 +154,9 @@ class Ongoing:
             request.stopped,
             self.stop,
             request.log_probs,
-            sequence=dataclasses.replace(self.prompt, ids=np.array(request.ids), mask=mask, values={"sampled": sampled}),
+            sequence=dataclasses.replace(
+                self.prompt, ids=np.array(request.ids), mask=mask, values={"sampled": sampled}
+            ),
             prompt=[*earlier, last | {"content": last["content"] + self.observation}],
             messages=self.messages,
             transcript=self.transcript,

@@ -24,6 +24,14 @@ SECONDS_TO_CLOSE = 20.0
 _MEND = "Mend the environment."
 
 
+class Keys(list[int]):
+    """Stands for the environments of these episodes, until it reaches their process."""
+
+
+def with_environments(keywords: dict[str, Any]) -> dict[str, Any]:
+    return {k: [ENVIRONMENTS[key] for key in v] if isinstance(v, Keys) else v for k, v in keywords.items()}
+
+
 class ToolCall(NamedTuple):
     name: str
     arguments: dict[str, Any]
@@ -238,7 +246,9 @@ def _as_text(value: Any) -> str:
 
 def _joined(parts: list[Any]) -> str | None:
     """The text of a list of content blocks, or None if it holds anything else."""
-    is_text = all(isinstance(part, dict) and part.keys() == {"type", "text"} and part["type"] == "text" for part in parts)
+    is_text = all(
+        isinstance(part, dict) and part.keys() == {"type", "text"} and part["type"] == "text" for part in parts
+    )
     return "".join(str(part["text"]) for part in parts) if is_text else None
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fa2_recipes import data
@@ -64,6 +64,15 @@ class Player:
         template = Template(tokenizer)
         self.writer = TurnWriter(template)
         self.reader = ReplyReader(template) if equipment.has_tools else None
+
+    def check(self, questions: Iterable[data.Question]) -> None:
+        """Refuses a row that no episode could begin with. The first prompt with each set of tools is written."""
+        seen = set()
+        for question in questions:
+            offer, order = self.equipment.opening(0, question)
+            if order.name not in seen:
+                seen.add(order.name)
+                self.writer.prompt(question, offer.schemas, "")
 
     def open(
         self, stage: Stage, questions: Sequence[data.Question], look: Callable[[], None] = lambda: None
@@ -205,7 +214,7 @@ class _Game:
             going += [(one, messages)] if (messages := one.answers(response)) else []
             over += [] if messages else [one]
             self._rules.follow(one)
-        texts = [writer.between(messages, one.stop, one.question.variables) for one, messages in going]
+        texts = [writer.between(messages, one.stop, getattr(one.question, "variables", {})) for one, messages in going]
         for (one, _), (_, text), ids in zip(going, texts, writer.encode(texts), strict=True):
             one.begun, left = self.begun(text), one.go_on(len(ids))
             if not left:
@@ -236,5 +245,7 @@ def _whose(response: Response, episodes: dict[int, Ongoing]) -> Ongoing:
     """Raises the response's fault, if it has one."""
     one = episodes[response.key]
     if response.fault:
-        raise InputError(f"{response.fault.cause.rstrip('.')}, in an episode of {one.question.where}.", response.fault.fix)
+        raise InputError(
+            f"{response.fault.cause.rstrip('.')}, in an episode of {one.question.where}.", response.fault.fix
+        )
     return one

@@ -20,7 +20,9 @@ _PROBE = {"name": "look_up", "arguments": {"count": 2, "words": "two words"}}
 _PROBE_TYPES = {"count": {"type": "integer", "description": "A"}, "words": {"type": "string", "description": "B"}}
 _PROBE_TOOL = {"name": "look_up", "description": "C", "parameters": {"type": "object", "properties": _PROBE_TYPES}}
 # gpt-oss names the tool before or after the channel. Its template, and so TRL's description, has only the first.
-_HARMONY = r"to=functions\.(?P<name>[^\s<]+)\s*(?:<\|channel\|>commentary\s*)?(?:<\|constrain\|>)?(?:json)?<\|message\|>"
+_HARMONY = (
+    r"to=functions\.(?P<name>[^\s<]+)\s*(?:<\|channel\|>commentary\s*)?(?:<\|constrain\|>)?(?:json)?<\|message\|>"
+)
 
 
 class ReplyReader:

@@ -31,7 +31,7 @@ class TurnWriter:
         """The question's prompt with `tools`, and with `observation` at the end of its last message."""
         *earlier, last = question.messages
         last = last | {"content": last["content"] + self._as_text(observation)}
-        example = Prompt([*earlier, last], None, tools or question.tools, question.variables)
+        example = Prompt([*earlier, last], None, tools or question.tools, getattr(question, "variables", {}))
         try:
             text = Rendering(self._template, example, Findings()).prompt()
         except (BadRow, Dropped) as error:

@@ -8,8 +8,10 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import send_handle
 from typing import Any
 
 from fa2_recipes.rollouts.calls import Busy
@@ -61,7 +63,39 @@ class Worker:
 
 # -B: Python would take a file that is edited within a second for unchanged, and run its cached code.
 _OF_FILES = Worker("fa2_recipes.rollouts.serving", "-uB")
-close = _OF_FILES.close
+before_kill: list[Callable[[], Any]] = []
+"""Each closes the environments that the process holds, and takes itself off the list."""
+
+
+def close(seconds: float = _SECONDS_TO_EXIT) -> None:
+    """Ends the process of users' files."""
+    while before_kill:
+        before_kill[-1]()
+    _OF_FILES.close(seconds)
+
+
+def link(request: Any) -> Connection:
+    """A second connection to the process of users' files, which gets its end of it after `request`."""
+    (process, connection), (ours, theirs) = _OF_FILES.started(), Pipe()
+    # If the process has ended, the first use of the new connection shows that.
+    with theirs, suppress(ConnectionError):
+        connection.send(request)
+        send_handle(connection, theirs.fileno(), process.pid)
+    return ours
+
+
+def how_it_ended(wait: Wait) -> str:
+    """Waits for the end of the process of users' files. If a signal to the whole job caused that, it is raised here."""
+    process, _ = _OF_FILES.started()
+    while process.poll() is None:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(TICK)
+        wait.check()
+    if -process.returncode in _STOPS and not wait.watch.signalled():
+        signal.raise_signal(-process.returncode)
+    wait.check()
+    code = process.returncode
+    return f"with exit code {code}" if code >= 0 else f"by the signal {signal.strsignal(-code)!r}"
 
 
 def ask(request: Any, wait: Wait, busy: Busy = lambda _: None) -> Any:
@@ -78,15 +112,7 @@ def ask(request: Any, wait: Wait, busy: Busy = lambda _: None) -> Any:
                         return message
                     busy(message)
                 wait.check()
-        while process.poll() is None:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(TICK)
-            wait.check()
-        if -process.returncode in _STOPS and not wait.watch.signalled():
-            signal.raise_signal(-process.returncode)
-        wait.check()
-        code = process.returncode
-        raise Crashed(f"with exit code {code}" if code >= 0 else f"by the signal {signal.strsignal(-code)!r}")
+        raise Crashed(how_it_ended(wait))
     finally:
         if not is_answered:
             close(seconds=0)

@@ -8,14 +8,17 @@ from typing import Any
 import numpy as np
 
 from fa2_recipes.batching.sequences import Row
+from fa2_recipes.config.episode_flags import EpisodeFlags
 from fa2_recipes.config.model import require
 from fa2_recipes.data import Prepared, Question
 from fa2_recipes.errors import InputError
 from fa2_recipes.evaluation import grading, metrics
 from fa2_recipes.evaluation.metrics import functions
-from fa2_recipes.evaluation.metrics.metric import Attempt
+from fa2_recipes.evaluation.metrics.metric import Attempt, of_environment
 from fa2_recipes.generation.answering import Answer
 from fa2_recipes.objectives.rollouts import Rewards, Rollout
+from fa2_recipes.rollouts.equipment import Equipment
+from fa2_recipes.rollouts.playing import Player
 from fa2_recipes.terminal import console
 
 _warn_once = functools.cache(console.warn)
@@ -24,19 +27,49 @@ _warn_once = functools.cache(console.warn)
 class RowRewards(Rewards):
     """Refuses at once a row that no reward could score, since its answers could not be compared."""
 
-    def __init__(self, given: Sequence[metrics.Given], rows: Prepared, trust_remote_code: bool = False) -> None:
-        self._scorers, self._tokenizer = metrics.load_rewards(given, trust_remote_code), rows.tokenizer
-        self.names = [metric.name for metric in self._scorers]
+    def __init__(self, given: Sequence[metrics.Given], rows: Prepared, config: Any = None) -> None:
+        """The tools and the environment in the flags of `config` are loaded too, so that a fault shows at once."""
+        trusted = bool(config and config.trust_remote_code)
+        self._scorers, self._tokenizer = metrics.load_rewards(given, trusted), rows.tokenizer
+        self._rows, self._flags, self._here = rows, EpisodeFlags.of(config), any(map(callable, given))
         # A step asks for each prompt's question once for every answer to it.
         self._question = functools.lru_cache(1024)(lambda **place: rows.text.of(place))
-        self._checksum = self._check_references(_References(rows))
+        self._given = len(given)
+        self._load(self._flags.tools, self._flags.environment)
+
+    def equip(self, tools: Sequence[Any], environment: Any) -> None:
+        if tools or environment is not None:
+            for name, given in (("tools", tools), ("environment", environment)):
+                named, passed = getattr(self._flags, name), list(given or ()) if name == "tools" else [given]
+                is_kept = not named or all(one in passed for one in (named if name == "tools" else [named]))
+                require(
+                    is_kept, f"The recipe does not pass --{name} to its trainer.", "Leave the flag out, or pass it."
+                )
+            if (tuple(tools), environment) != (self._flags.tools, self._flags.environment):
+                self._load(tools, environment)
+        if not self.player:
+            self._flags.refuse_idle_limits(False, False)
+        metrics.require_rewards(self.names)
+
+    def _load(self, tools: Sequence[Any], environment: Any) -> None:
+        del self._scorers[self._given :]
+        references = _References(self._rows)
+        if tools or environment is not None:
+            equipment = Equipment(tools, environment, self._flags, self._here)
+            self.player = Player(equipment, self._tokenizer)
+            for name in equipment.rewards:
+                require(name not in self.names[: self._given], f"Two rewards are called {name}.", "Rename one.")
+            self._scorers += map(of_environment, equipment.rewards)
+            self.player.check(row.question for row in references)
+        self.names = [metric.name for metric in self._scorers]
+        self._checksum = self._check_references(references) if self._scorers else ""
 
     def question(self, row: Row) -> Question:
         return self._question(source=row.origin.source, record=row.origin.record)
 
     def reads(self, column: str) -> bool:
-        """Whether a reward can ask for the column of this name."""
-        return any(metric.reads(column) for metric in self._scorers)
+        """Whether a reward or an environment can ask for the column of this name."""
+        return any(one.reads(column) for one in (*self._scorers, *([self.player.equipment] if self.player else [])))
 
     def where(self, prompt: Row) -> str:
         return self.question(prompt).where
@@ -64,6 +97,7 @@ class RowRewards(Rewards):
         `step` is the one that the run goes on from, or 0.
         """
         now = {metric.name: metric.checksums() for metric in self._scorers}
+        now |= {"--tools": self.player.equipment.checksums()} if self.player else {}
         now["--data"] = {"what the rewards read in the data": self._checksum}
         before, edits = earlier.get("reward_checksums", {}), earlier.get("reward_edits", [])
         changed = {

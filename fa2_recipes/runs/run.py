@@ -24,7 +24,7 @@ from fa2_recipes.config.model import require
 from fa2_recipes.data import Prepared
 from fa2_recipes.data.tokens import scored
 from fa2_recipes.errors import InputError, Stopped
-from fa2_recipes.evaluation.metrics import Given
+from fa2_recipes.evaluation.metrics import Given, require_rewards
 from fa2_recipes.execution import preflight
 from fa2_recipes.export import upload
 from fa2_recipes.lookup import hub
@@ -64,6 +64,7 @@ class Run:
         self._signals, self._holding_signals = Signals(), ExitStack()
         self._evaluations = Evaluations(config, rows, self.output_dir)
         self._has_begun = False
+        self._rewards: RowRewards | None = None
         self._tokenizer_sources = [(config.adapter, None), (base, hub.base_revision(config))]
         adapter = config.adapter and hub.find_file(config.adapter, "adapter_model.safetensors")
         self._record: dict[str, Any] = {
@@ -131,15 +132,19 @@ class Run:
 
         With none given, the bundled sample is scored by `number`.
         """
+        # Else an environment that gives the reward may still reach the trainer.
+        is_flag = given is getattr(self._config, "reward", None)
         given = [given] if isinstance(given, str) or callable(given) else list(given)
-        if not given and self._rows.summary["sample"]:
+        if not given and self._rows.summary["sample"] and not getattr(self._config, "environment", None):
             console.say("reward", "no --reward is given, so the bundled sample is scored by number")
             given = ["number"]
-        rewards = RowRewards(given, self._rows, self._config.trust_remote_code)
+        rewards = RowRewards(given, self._rows, self._config)
+        if is_flag:
+            require_rewards(rewards.names)
         weights, count = len(getattr(self._config, "reward_weights", ())), len(given)
         cause = f"--reward_weights has {weights} numbers, and the run has {count} reward{'s' * (count != 1)}."
         require(weights in (0, count), cause, "Give one weight for each reward.")
-        self._record["results"] |= rewards.record(self._record["results"], self._resume[0] if self._resume else 0)
+        self._rewards = rewards
         self._evaluations.readers.append(rewards.reads)
         return rewards
 
@@ -151,6 +156,8 @@ class Run:
         trainer.start()
         self._evaluations.check(trainer, is_new=not self._resume)
         step, checkpoint = self._resume or (None, None)
+        if self._rewards:
+            self._record["results"] |= self._rewards.record(self._record["results"], step or 0)
         self._record["hardware"], self._record["objective"] = hardware.describe(), trainer.objective.record()
         if trainer.objective.name in get_args(recipes.Name) and self._record["task"] not in recipes.OBJECTIVES:
             # A copied recipe with a name of its own may have changed the loss, so it keeps that name.

@@ -48,10 +48,13 @@ def load(given: Iterable[Given], objective: Objective = SFT, trust_remote_code: 
     return metrics
 
 
+def require_rewards(names: Sequence[Any]) -> None:
+    fix = f"Add --reward with {_KINDS}. Or give an --environment that has get_reward."
+    require(bool(names), "No reward is named, so nothing says which answers are better.", fix)
+
+
 def load_rewards(given: Sequence[Given], trust_remote_code: bool = False) -> list[Metric]:
     """One metric for each of `given`, as each has one weight. For json that is equality."""
-    fix = f"Add --reward with {_KINDS}."
-    require(bool(given), "No reward is named, so nothing says which answers are better.", fix)
     rewards = [_loaded(one, "reward", trust_remote_code)[0] for one in given]
     names = [reward.name for reward in rewards]
     for name in names:

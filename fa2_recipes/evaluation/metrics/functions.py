@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from fa2_recipes.config.model import require
 from fa2_recipes.errors import InputError, did_you_mean
 from fa2_recipes.evaluation.metrics.metric import Attempt, Metric, Scores
-from fa2_recipes.rollouts import calls, watch, worker
+from fa2_recipes.rollouts import calls, hosting, serving, watch, worker
 from fa2_recipes.rollouts.serving import Target
 from fa2_recipes.stored import records
 from fa2_recipes.terminal import console
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _SIGNATURE = "Write `def {}(prompts, completions, references, **columns)`, returning a number for each answer."
 _NONE = {"metric": "None leaves a row out.", "reward": "None leaves an answer to the other rewards."}
 _TRL_KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", *calls.LOGGERS)
-_OWN_KEYWORDS = ("references", "replies")
+_OWN_KEYWORDS = ("references", "replies", "environments")
 _MOST_ROWS_NAMED = 16
 
 
@@ -119,7 +119,7 @@ class _Function:
 
     def keywords(self, attempts: Sequence[Attempt], state: Any) -> dict[str, Any]:
         found: dict[str, Any] = {
-            "prompts": [_prompt_of(one.question) for one in attempts],
+            "prompts": [one.episode.prompt if one.episode else _prompt_of(one.question) for one in attempts],
             "completions": [one.reply if one.completion is None else one.completion for one in attempts],
             "completion_ids": [one.ids for one in attempts],
             "references": [one.reference for one in attempts],
@@ -127,8 +127,12 @@ class _Function:
             "trainer_state": state,
             **dict.fromkeys(calls.LOGGERS),
         }
+        if keys := hosting.Keys(one.episode.key for one in attempts if one.episode and one.episode.environment):
+            found["environments"] = keys
         # A column takes the place of one of our own keywords, since TRL would pass the column there.
         found |= {key: [one.question.columns.get(name) for one in attempts] for name, key in self._columns.items()}
+        cause = f"The {self.title} needs `environments`, and the model has none."
+        require("environments" in found or "environments" not in self.parameters.required, cause, "Add --environment.")
         return {name: value for name, value in found.items() if self.parameters.take(name)}
 
     def checked(self, outcome: calls.CallOutcome, attempts: Sequence[Attempt]) -> Scored:
@@ -147,7 +151,7 @@ class _Function:
 
     def _failure(self, error: str, attempts: Sequence[Attempt]) -> InputError:
         """Finds the row by calling the function on one at a time."""
-        form = "lists of messages" if attempts[0].question.is_chat else "text"
+        form = "lists of messages" if attempts[0].question.is_chat or attempts[0].episode else "text"
         fix = f"Mend the function. These rows' prompts are {form}, and so are its completions. {self._none}"
         with suppress(InputError):
             for attempt in attempts:
@@ -171,7 +175,10 @@ def _outcomes(functions: Sequence[_Function], attempts: Sequence[Attempt]) -> li
     found: dict[_Function, calls.CallOutcome] = {}
     state = trainer.state if trainer else SimpleNamespace(global_step=1, max_steps=1, epoch=1.0, log_history=[])
     seed = trainer and zlib.crc32(ascii((trainer.args.seed, state.global_step, attempts[0].ids)).encode())
-    apart = [one for one in functions if isinstance(one.target, Target)]
+    # A function that reads the environments runs where they are.
+    are_here = bool(attempts[0].episode and attempts[0].episode.key in hosting.ENVIRONMENTS)
+    follows = [one for one in functions if are_here and one.parameters.take("environments")]
+    apart = [one for one in functions if isinstance(one.target, Target) and one not in follows]
     here = [one for one in functions if one not in apart]
 
     def note(some: list[_Function], places: list[int]) -> None:
@@ -186,7 +193,7 @@ def _outcomes(functions: Sequence[_Function], attempts: Sequence[Attempt]) -> li
             wait.busy = [one.title for one in apart]
             found |= zip(apart, worker.ask((asked, seed), wait, partial(note, apart)), strict=True)
         if here:
-            made = [calls.FunctionCall(one.target, _copied(one.keywords(attempts, state))) for one in here]
+            made = [serving.call_of(one.target, _copied(one.keywords(attempts, state))) for one in here]
             found |= zip(here, wait.interrupting(partial(calls.run, made, seed, partial(note, here))), strict=True)
     except watch.Overdue as error:
         cause = f"The {' and the '.join(wait.busy)} gave no scores in {wait.watch.seconds:g} s for {_rows(attempts)}."

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fa2_recipes.data import Question
+    from fa2_recipes.rollouts.episodes import Episode
 
 Scores = list[float | None]
 """One for each answer. None leaves a row out, as when its reference holds no number."""
@@ -22,7 +23,9 @@ class Attempt:
     text: str = field(default="", kw_only=True)
     """The whole answer, with its reasoning."""
     completion: Any = None
-    """What TRL would pass a reward function: text, or a list of one message."""
+    """What TRL would pass a reward function: text, or a list of messages."""
+    episode: "Episode | None" = field(default=None, kw_only=True)
+    """If the model had tools or an environment. `reply` and `text` are then those of its last turn."""
 
     @property
     def references(self) -> list[str]:
@@ -50,6 +53,15 @@ class Metric:
     """Whether a score of 0 or less marks a bad answer. A reward model's scores only rank answers."""
     agree: Callable[[Attempt, Attempt], bool | None] | None = None
     """Whether two answers to one row give the same result, for a vote. None if the second gives no result."""
+
+
+def of_environment(name: str) -> Metric:
+    """The reward that the environments of this class give."""
+
+    def score(attempts: Sequence[Attempt]) -> Scores:
+        return [one.episode.reward if one.episode and one.episode.environment == name else None for one in attempts]
+
+    return Metric(name, score)
 
 
 def of_texts(
