@@ -1,6 +1,5 @@
 """Loads what --tools and --environment name, or takes TRL's `tools` and `environment_factory`."""
 
-import dataclasses
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

@@ -1,0 +1,94 @@
+"""Tiny models with real chat templates, and a sampler that draws given tokens. The engine and its cache are real."""
+
+import json
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import tiny
+import torch
+from transformers import AutoTokenizer
+
+from fa2_recipes import cli, data, models, sft
+from fa2_recipes.config.episode_flags import EpisodeFlags
+from fa2_recipes.execution.forward import Forward
+from fa2_recipes.execution.route import ForwardSettings
+from fa2_recipes.generation import decoding_step, fallback
+from fa2_recipes.generation.engine import Engine
+from fa2_recipes.generation.requests import Request, Sampling
+from fa2_recipes.rollouts.equipment import Equipment
+from fa2_recipes.rollouts.playing import Player, Rules
+
+TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
+ENDS = {"llama3_1": "<|eot_id|>", "gptoss": "<|return|>", "gemma3": "<end_of_turn>", "gemma4": "<turn|>"}
+ENDS |= {"glm4moe": "<|endoftext|>"}
+END = "<|im_end|>"
+
+
+def tokenizer_of(template):
+    """Each tag that the template writes is a token."""
+    source, tokenizer = (TEMPLATES / f"{template}.jinja").read_text(), tiny.tokenizer()
+    tags = sorted(set(re.findall(r'<\|[\w"]+\|?>|<\w+\|>|<\w+_of_\w+>', source)))
+    tokenizer.add_special_tokens({"bos_token": "<bos>", "extra_special_tokens": tags})
+    tokenizer.add_tokens(sorted(set(re.findall(r"</?(?:think|tool_call|tool_response)>", source))))
+    tokenizer.chat_template, tokenizer.eos_token = source, ENDS.get(template, END)
+    return tokenizer
+
+
+def save_model(folder, template, family="llama"):
+    tokenizer = tokenizer_of(template)
+    shape = dict(vocab_size=384, max_position_embeddings=4096, eos_token_id=tokenizer.eos_token_id)
+    tiny.save_model(folder, family, **shape)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def call(name, **arguments):
+    """As Qwen writes it."""
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def ids_of(tokenizer, turns):
+    return [tokenizer.encode(turn, add_special_tokens=False) if isinstance(turn, str) else turn for turn in turns]
+
+
+def script(patch, tokens_of):
+    """Each request draws `tokens_of(request)`, turn after turn. They take the place of its random numbers."""
+
+    def uniform(request, count):
+        wanted = [token for turn in tokens_of(request) for token in turn][len(request.drawn) :]
+        return np.array([*wanted, *[0] * count][:count], np.float32)
+
+    def sample(logits, tokens, _seen, sampling, *_):
+        log_probs = (logits.float() / sampling.temperature).log_softmax(1)
+        return tokens.long(), log_probs.gather(1, tokens.long()[:, None])[:, 0]
+
+    patch.setattr(Request, "uniform", uniform)
+    for module in (decoding_step, fallback):
+        patch.setattr(module, "sample", sample)
+
+
+def question(text="What now?", **columns):
+    messages, reference = [{"role": "user", "content": text}], {"role": "assistant", "content": ""}
+    return data.Question("rows line 1", messages, None, reference, columns, [], [])
+
+
+class Table:
+    """A model, on which scripted episodes are played."""
+
+    def __init__(self, folder, **settings):
+        model = models.load(cli.parse(sft.Config, tiny.argv(model=folder, method="lora")), torch.float32)
+        tiny.wake(model)
+        self.engine = Engine(Forward(model.eval(), torch.float32, ForwardSettings(**settings)))
+        self.tokenizer = AutoTokenizer.from_pretrained(folder)
+
+    def play(self, patch, scripts, tools=(), environment=None, tokens=900, rows=None, rules=None, **flags):
+        player = Player(Equipment(tools, environment, EpisodeFlags(**flags)), self.tokenizer)
+        self.engine.can_pause([Request([5] * 8, 1)])  # Its self-check draws at random.
+        scripts = [ids_of(self.tokenizer, turns) for turns in scripts]
+        script(patch, lambda request: scripts[request.seed[0]])
+        rules = Rules(tokens, Sampling(temperature=1.0), **rules or {})
+        with player.equipment.stage() as stage:
+            opened = player.open(stage, rows or [question()] * len(scripts))
+            return player.play(stage, self.engine, opened, rules, [(at,) for at in range(len(scripts))])
