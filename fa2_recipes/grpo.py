@@ -10,12 +10,13 @@ from typing import Literal
 
 from fa2_recipes import cli
 from fa2_recipes.config import TrainConfig
+from fa2_recipes.config.episode_flags import EpisodeFlags
 
 Loss = Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo"]
 
 
 @dataclass(kw_only=True)
-class Config(TrainConfig, objective="grpo"):
+class Config(EpisodeFlags, TrainConfig, objective="grpo"):
     """A field that you add here becomes a flag and a YAML key."""
 
     reward: tuple[str, ...] = ()
@@ -29,7 +30,7 @@ class Config(TrainConfig, objective="grpo"):
     num_generations: int = 8
     """The answers that are sampled for each prompt."""
     max_completion_length: int = 256
-    """The most tokens in a sampled answer."""
+    """The most tokens in a sampled answer. In an episode, those of tools and of the user count too."""
     temperature: float = 1.0
     """Higher values make the answers differ more."""
     learning_rate: float | None = None
@@ -79,6 +80,8 @@ def main(config: Config) -> None:
                 train_dataset=rows.train,
                 eval_dataset=rows.eval,
                 processing_class=rows.tokenizer,
+                tools=config.tools,  # also takes functions, as in TRL
+                environment_factory=config.environment,  # or a class
                 recipe=config,
             )
 

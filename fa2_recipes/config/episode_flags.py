@@ -9,6 +9,8 @@ from fa2_recipes.config.model import require
 
 @dataclass(kw_only=True)
 class EpisodeFlags:
+    """It comes first among the bases of a `Config`."""
+
     tools: tuple[str, ...] = ()
     """Functions that the model may call, each as FILE.py:FUNCTION."""
     environment: str | None = None
@@ -22,14 +24,17 @@ class EpisodeFlags:
     max_tool_output: int = 4000
     """The most characters of a tool's output that the model sees."""
 
+    def __post_init__(self) -> None:
+        getattr(super(), "__post_init__", lambda: None)()
+        for name in _LIMITS:
+            value = getattr(self, name)
+            require(value is None or value > 0, f"--{name} is {value}.", "Give a number above 0.")
+
     @classmethod
     def of(cls, config: Any) -> Self:
-        """Those of `config`, checked. A copied recipe may lack some or all of them."""
-        flags = cls(**{one.name: getattr(config, one.name, one.default) for one in dataclasses.fields(cls)})
-        for name in _LIMITS:
-            value = getattr(flags, name)
-            require(value is None or value > 0, f"--{name} is {value}.", "Give a number above 0.")
-        return flags
+        """Those of `config`, or the defaults if it is a recipe that has none."""
+        names = [one.name for one in dataclasses.fields(cls)] if isinstance(config, EpisodeFlags) else []
+        return cls(**{name: getattr(config, name) for name in names})
 
     def refuse_idle_limits(self, has_tools: bool, has_environment: bool) -> None:
         """Refuses a limit that has nothing to bound."""

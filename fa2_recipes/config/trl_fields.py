@@ -128,10 +128,10 @@ GRPO_UNSUPPORTED = _by_field(
     }
 )
 _GRPO_UNUSED = {"entropy_coef_min", "entropy_coef_max", "entropy_coef_delta", "entropy_target"}
-_GRPO_UNUSED |= {"max_tool_calling_iterations", "use_vllm"}
+_GRPO_UNUSED |= {"use_vllm"}
 _GRPO_CHOICES = {"scale_rewards", "multi_objective_aggregation", "importance_sampling_level"}
 _GRPO_FORWARDED = {
-    *(*_GRPO_CHOICES, "log_completions", "num_completions_to_print"),
+    *(*_GRPO_CHOICES, "log_completions", "num_completions_to_print", "max_tool_calling_iterations"),
     *("num_iterations", "steps_per_generation", "generation_batch_size", "entropy_coef"),
     *("num_generations_eval", "top_p", "top_k", "min_p", "repetition_penalty", "use_bias_correction_kl"),
     *("epsilon", "epsilon_high", "delta", "sapo_temperature_neg", "sapo_temperature_pos", "off_policy_mask_threshold"),

@@ -12,7 +12,7 @@ import torch
 import trl
 from torch import Tensor, nn
 
-from fa2_recipes.batching.sequences import Row, TokenSequence
+from fa2_recipes.batching.sequences import Row
 from fa2_recipes.batching.splitting import MicroBatch, Step
 from fa2_recipes.config import TrainConfig, recipes, trl_fields
 from fa2_recipes.config.model import require
@@ -21,7 +21,7 @@ from fa2_recipes.errors import InputError
 from fa2_recipes.inspection.architecture import overridden
 from fa2_recipes.objectives import advantages, rounds
 from fa2_recipes.objectives.reference import Start
-from fa2_recipes.objectives.rollouts import AnsweredRow, Rewards, Rollout, RolloutLoop, require_room
+from fa2_recipes.objectives.rollouts import AnsweredRow, Rewards, Rollout, RolloutLoop, episode_metrics, require_room
 from fa2_recipes.objectives.weighting import counted
 from fa2_recipes.system import processes
 from fa2_recipes.training.loop import WEIGHT, is_extreme
@@ -32,7 +32,7 @@ _OVER_ROUND = ("dapo", "cispo", "vespo")
 _LARGEST_ADVANTAGE = 1e12
 # The run's own figures, which a reward's `log_metric` must not replace.
 _OWN_METRICS = re.compile(
-    rf"(rewards|completions|sampling|clip_ratio|logps|vespo)/.*|(eval_|frac_|{WEIGHT}).*|(\w+_)?loss|\w*per_second"
+    rf"(rewards|completions|sampling|clip_ratio|logps|vespo|tools|episodes)/.*|(eval_|frac_|{WEIGHT}).*|(\w+_)?loss|\w*per_second"
     "|step|epoch|seconds|runtime|reward|reward_std|kl|entropy|grad_norm|learning_rate|num_tokens|cispo_clip_ratio"
 )
 
@@ -51,10 +51,9 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
         args.scale_rewards = {"true": "group", "false": "none"}.get(args.scale_rewards, args.scale_rewards)
         # The run prints the samples. TRL would make a folder and a table for its own.
         self.prints_samples, args.log_completions = args.log_completions, False
-        placeholders = [self.rewards.score] * len(self.rewards.names)
         # With a beta, TRL's constructor would load a second model or copy the adapter.
         with overridden((args, "beta", 0.0)):
-            super().__init__(model, args, recipe=recipe, **kwargs | {"reward_funcs": placeholders})
+            super().__init__(model, args, recipe=recipe, **kwargs)
         self.beta = args.beta
         # TRL's loss is that of one micro-batch alone. `share_of_loss` weighs it, and adds the entropy's term.
         self.current_gradient_accumulation_steps, self._entropy_bonus_enabled = 1, False
@@ -136,13 +135,13 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
             self.held_out_rewards += totals.nanmean(1)[np.argsort(kept)].tolist()
         rollouts = [one for group in groups for one in group]
         metrics = advantages.metrics(scores, weights, self.rewards.names) | _lengths(rollouts) | _logged(rollouts)
+        metrics |= episode_metrics(rollouts)
         if self.model.training:
             metrics |= _sameness(prompts, groups) | {"sampling/prompts": len(prompts)}
         return rounds.Round(steps, metrics)
 
     def _row(self, prompt: Row, group: int, computed: bool, one: Rollout, reward: float, advantage: float) -> Row:
-        asked, counts = prompt.sequences[0], one.answer.ended or not self.mask_truncated_completions
-        sequence = TokenSequence.of(asked.ids, one.answer.drawn, asked.media, sampled=one.answer.log_probs)
+        sequence, counts = one.sequence(prompt.sequences[0]), one.answer.ended or not self.mask_truncated_completions
         values = {"reward": reward, "advantage": advantage, "counts": counts}
         return AnsweredRow([sequence], prompt.weight * computed, prompt.origin, values, group, rollout=one)
 
@@ -266,7 +265,7 @@ def _check(model: nn.Module, args: Any, recipe: TrainConfig, kwargs: dict[str, A
     cause = "The trainer's reward_funcs must come from the run, which knows the text behind each row."
     fix = "Write reward_funcs=run.rewards([my_function, ...])."
     require(isinstance(kwargs.get("reward_funcs"), Rewards), cause, fix)
-    for name in ("tools", "rollout_func", "environment_factory", "reward_processing_classes"):
+    for name in ("rollout_func", "reward_processing_classes"):
         require(not kwargs.get(name), f"The trainer does not take {name}.", "Use trl.GRPOTrainer for that.")
     values = {name: str(getattr(args, name)) for name in trl_fields.GRPO_UNSUPPORTED}
     for name, text in values.items():

@@ -110,9 +110,6 @@ class RolloutLoop(TrlLoop):
         """TRL's constructor gets no tools: it would change the template, and make environments of its own."""
         self.rewards.equip(kwargs.pop("tools", None) or (), kwargs.pop("environment_factory", None))
         player, weights = self.rewards.player, args.reward_weights
-        cause = "max_tool_calling_iterations bounds the calls of tools, and the model has none."
-        is_read = args.max_tool_calling_iterations is None or bool(player and player.equipment.has_tools)
-        require(is_read, cause, "Add --tools, or leave it out.")
         if player and weights:
             weights = [*weights, *[1.0] * len(player.equipment.rewards)]
         with overridden((args, "reward_weights", weights)):

@@ -58,7 +58,8 @@ class RowRewards(Rewards):
             equipment = Equipment(tools, environment, self._flags, self._here)
             self.player = Player(equipment, self._tokenizer)
             for name in equipment.rewards:
-                require(name not in self.names[: self._given], f"Two rewards are called {name}.", "Rename one.")
+                is_new = all(name != metric.name for metric in self._scorers)
+                require(is_new, f"Two rewards are called {name}.", "Rename one.")
             self._scorers += map(of_environment, equipment.rewards)
             self.player.check(row.question for row in references)
         self.names = [metric.name for metric in self._scorers]

@@ -5,10 +5,12 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
+import episode_tools
 import numpy as np
 import tiny
 import torch
 from transformers import AutoTokenizer
+from transformers.utils import get_json_schema
 
 from fa2_recipes import cli, data, models, sft
 from fa2_recipes.config.episode_flags import EpisodeFlags
@@ -29,6 +31,11 @@ END = "<|im_end|>"
 def tokenizer_of(template):
     """Each tag that the template writes is a token."""
     source, tokenizer = (TEMPLATES / f"{template}.jinja").read_text(), tiny.tokenizer()
+    if template == "qwen2_5":
+        # Whole phrases as tokens keep the prompts with tools short.
+        texts = [source, *(json.dumps(get_json_schema(tool)) for tool in (episode_tools.add, episode_tools.echo))]
+        phrases = re.findall(r"[A-Z][\w ,.:]{20,}|(?:\"[a-z]+\": [{\"]\w*\"?,? ?){2,}", " ".join(texts))
+        tokenizer.add_tokens(sorted(set(phrases)))
     tags = sorted(set(re.findall(r'<\|[\w"]+\|?>|<\w+\|>|<\w+_of_\w+>', source)))
     tokenizer.add_special_tokens({"bos_token": "<bos>", "extra_special_tokens": tags})
     tokenizer.add_tokens(sorted(set(re.findall(r"</?(?:think|tool_call|tool_response)>", source))))
