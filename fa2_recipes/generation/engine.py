@@ -55,7 +55,7 @@ class Engine:
         requests = [one for one in requests if not one.has_ended]
         if not requests:
             return
-        self._settle(requests[0].ids)
+        self._settle(requests)
         # Past its threshold a model rescales its rotary embedding for the whole batch, so there a request goes alone.
         threshold = self.forward.threshold or sys.maxsize
         beyond = {one: min(len(one.ids) + one.left - threshold, one.left) for one in requests}
@@ -90,7 +90,7 @@ class Engine:
         from fa2_recipes.generation.session import Session
 
         with torch.no_grad():
-            self._settle(expected[0].ids)
+            self._settle(expected)
             assert self.runner is not None, self.obstacle
             try:
                 self.runner.refresh()
@@ -106,7 +106,7 @@ class Engine:
     @torch.no_grad()
     def can_pause(self, expected: Sequence[Request]) -> bool:
         """Whether `drive` takes such requests. If not, each part of an answer needs a call of `generate`."""
-        self._settle(expected[0].ids)
+        self._settle(expected)
         threshold, reserved = self.forward.threshold or sys.maxsize, placeholders(self.forward.base.config)
         fits = all(len(one.ids) + one.left <= threshold and one.ids[-1] not in reserved for one in expected)
         return fits and not self.obstacle and self.forward.fused is not None
@@ -137,12 +137,14 @@ class Engine:
         if requests:
             self.drive(sampling, requests, work)
 
-    def _settle(self, ids: list[int]) -> None:
-        """Chooses between the runner and the fallback, once."""
-        if self.runner or self.obstacle:
+    def _settle(self, requests: Sequence[Request]) -> None:
+        """Chooses between the runner and the fallback, once. The first image may still take the fused path away."""
+        if any(one.media for one in requests):
+            self.forward.allow_images()
+        if self.obstacle or (self.runner and self.forward.fused):
             return
         reserved = placeholders(self.forward.base.config)
-        text = [token for token in ids if token not in reserved] or [0]
+        text = [token for token in requests[0].ids if token not in reserved] or [0]
         prompt = np.resize(text[-_PROBE_TOKENS:], min(_PROBE_TOKENS, (self.forward.threshold or 2**30) // 2)).tolist()
         self.forward.check([Row([TokenSequence.of(prompt)])])
         self.obstacle = self._obstacle() or self._fault(prompt)

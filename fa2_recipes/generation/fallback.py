@@ -31,6 +31,7 @@ def generate(
     strategy = parallel.named(forward.settings.strategy)
     room = min(processes.gather(forward.room())) if strategy.shards_weights else forward.room()
     waiting = sorted(requests, key=lambda one: (one.adapted, -one.left, -len(one.ids)))
+    forward.expect_images([image for one in waiting for image in one.media])
     with ExitStack() as stack:
         for context in (forward.autocast(always=True), _without_own_settings(forward.base), sdpa_kernel(_KERNELS)):
             stack.enter_context(context)

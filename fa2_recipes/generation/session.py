@@ -1,6 +1,7 @@
 """The engine while its cache exists. Requests come, pause and go between its rounds."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 from fa2_recipes.execution.forward import Forward
 from fa2_recipes.generation.decoding_step import MOST_STEPS
@@ -36,7 +37,7 @@ class Session(Scheduler):
         wanted = min(sum(len(one.ids) + 2 * one.left for one in expected) - shared, 2 * rows * longest)
         slots = max(min(wanted, left // max(shape.nbytes(1, 0), 1)), longest)
         super().__init__(slots, rows, has_states=bool(shape.per_request))
-        self._runner, self._sampling = runner, sampling
+        self._forward, self._runner, self._sampling = forward, runner, sampling
         self.steps = MOST_STEPS if on_gpu else 1
         """The most decoding steps in a round. On a GPU they run without the host."""
         runner.store.allocate(slots, rows)
@@ -44,6 +45,10 @@ class Session(Scheduler):
     def advance(self) -> list[Request]:
         """Runs one round. Returns the requests that got tokens, which are none once all have ended or paused."""
         work = self.schedule(self.steps)
+        if work.reads:
+            unread = [image for held, start in work.reads for image in held.request.media if image.stop > start]
+            coming = [image for one in islice(self.waiting, self._rows) for image in one.media]
+            self._forward.expect_images(unread + coming)
         if work.running:
             self._runner.read(work, self.capacity)
             steps = min(self.steps, max(held.request.left for held in work.running))
