@@ -25,7 +25,7 @@ from fa2_recipes.data import Prepared
 from fa2_recipes.data.tokens import scored
 from fa2_recipes.errors import InputError, Stopped
 from fa2_recipes.evaluation.metrics import Given, require_rewards
-from fa2_recipes.execution import preflight
+from fa2_recipes.execution import memory, preflight
 from fa2_recipes.export import upload
 from fa2_recipes.lookup import hub
 from fa2_recipes.models import portable, stored_forms
@@ -43,6 +43,7 @@ from fa2_recipes.runs.signals import Signals
 from fa2_recipes.stored import records
 from fa2_recipes.system import hardware, processes
 from fa2_recipes.terminal import console
+from fa2_recipes.trained.teacher import Teacher
 from fa2_recipes.training import machine
 
 
@@ -54,8 +55,8 @@ class Run:
     is on the disk. On leaving it records how the run ended.
     """
 
-    def __init__(self, config: TrainConfig, task: str, rows: Prepared) -> None:
-        self._config, self._rows = config, rows
+    def __init__(self, config: TrainConfig, task: str, rows: Prepared, teacher: Teacher | None = None) -> None:
+        self._config, self._rows, self._teacher = config, rows, teacher
         recognition.by_task(config, task, rows.summary["task"])
         base = hub.base_name(config)
         self.output_dir = Path(config.output_dir or f"runs/{task}-{Path(base).resolve().name}").expanduser()
@@ -77,6 +78,7 @@ class Run:
             "file_mode": rows.file_mode(self.output_dir),
             "recipe_checksum": _recipe_checksum(config),
             "adapter_checksum": records.checksum(adapter) if adapter else None,
+            **({"teacher": teacher.record()} if teacher else {}),
             "config": dataclasses.asdict(config),
             "versions": records.versions(),
             "hardware": {},
@@ -153,6 +155,8 @@ class Run:
         began = time.perf_counter()
         # Before the first forward pass, which a wrong dtype would crash with a message of its own.
         check_weights(trainer.model, trainer.args)
+        cause = "The run must know the trainer's teacher, to record it and to notice if it changes."
+        require(getattr(trainer, "teacher", None) is self._teacher, cause, "Write Run(config, task, rows, teacher).")
         trainer.start()
         self._evaluations.check(trainer, is_new=not self._resume)
         step, checkpoint = self._resume or (None, None)
@@ -261,7 +265,8 @@ class Run:
         gc.collect()
         torch.cuda.empty_cache()
         datasets = [rows for rows in (self._rows.train, self._rows.eval) if rows is not None]
-        preflight.check_memory(self._config, self._config.recipe_objective.under(self._config), datasets)
+        objective, count = self._config.recipe_objective.under(self._config), (self._teacher or memory).needs
+        preflight.check_memory(self._config, objective, datasets, count)
 
     def _on_first(self, action: Any) -> None:
         processes.on_first(storage.writing(self.output_dir)(action))
