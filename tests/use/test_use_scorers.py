@@ -63,6 +63,14 @@ def test_numbers_mean_what_a_person_means(metric, cases):
     assert wrong(metric, cases) == []
 
 
+def test_number_takes_no_sum_that_is_left_to_do():
+    cases = [
+        ("5+8", "13", 0), ("It is 5 + 8.", "13", 0), (r"\boxed{6 \times 7}", "42", 0), ("(20 - 7)", "13", 0),
+        ("5+8=", "13", 0), ("x = 6*7", "42", 0), ("84 ÷ 2", "42", 0), ("5+8=13", "13", 1), ("8 + 5", "5 + 8", 1),
+    ]  # fmt: skip
+    assert wrong("number", cases) == []
+
+
 def test_math_compares_symbolic_answers():
     cases = [
         (r"So $\boxed{(x+1)^2}$.", "x^2 + 2x + 1", 1), (r"\boxed{1, -2}", "-2,1", 1), (r"\boxed{1}", "-2,1", 0),

@@ -15,10 +15,15 @@ _PAIR_OR_DECIMAL = re.compile(r"\W*\d+,(?!\d{3}\b)\d+\W*")
 
 
 def number(reply: str, reference: str) -> bool | None:
-    """The marked answers, or else the last numbers, have the same value. Formulas are left to Math-Verify."""
+    """The marked answers, or else the last numbers, have the same value. Formulas are left to Math-Verify.
+
+    "5 + 8" is not 13: as a reward, that would teach a model to repeat the question.
+    """
     given, wanted = _final_number(reply), _final_number(reference)
     if wanted is None:
         return None
+    if isinstance(wanted, Number) and isinstance(given, str) and _is_unfinished(given):
+        return False
     return given is not None and _same(_delimited(given), _delimited(wanted))
 
 
@@ -34,6 +39,13 @@ def math(reply: str, reference: str) -> bool | None:
 def _final_number(text: str) -> Number | str | None:
     marked = final_answer.marked(text)
     return numerals.last(numerals.without_remarks(marked) if marked else text)
+
+
+def _is_unfinished(formula: str) -> bool:
+    """Whether its last side adds, subtracts, multiplies or divides plain numbers. A fraction is a finished number."""
+    side = formula.rstrip("= ?.").rpartition("=")[2]
+    side = re.sub(r"\\(?:left|right|[][()])|[\s$()]", "", re.sub(r"\\(?:times|cdot|div)|[\xd7·÷]", "*", side))
+    return bool(re.fullmatch(r"[-+*/\d.,]+", side) and re.search(r"\d[-+*]", side))
 
 
 def _readings(text: str, may_be_words: bool) -> list[Reading]:
