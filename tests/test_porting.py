@@ -12,7 +12,7 @@ from fa2_recipes.config import TrainConfig, recipes, trl_fields
 from fa2_recipes.errors import InputError
 
 TRL_CONFIGS = {sft: trl.SFTConfig, dpo: trl.DPOConfig, kto: trl.KTOConfig, reward: trl.RewardConfig}
-TRL_CONFIGS[grpo] = trl.GRPOConfig
+TRL_CONFIGS |= {grpo: trl.GRPOConfig, distill: trl.DistillationConfig}
 SCRIPT_ARGUMENTS = (trl.ModelConfig, trl.ScriptArguments, trl.DatasetMixtureConfig)
 
 

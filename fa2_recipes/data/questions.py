@@ -233,9 +233,8 @@ def _of_row(row: Record, where: str, gallery: Gallery, columns: Columns, shape: 
     if isinstance(example, str) or (isinstance(example, Chat) and example.label is False):
         return
     if isinstance(example, Prompt):
-        reference = example.reference or {"role": "assistant", "content": ""}
-        question = Question(where, example.messages, example.tools, reference, {}, [], [], example.accepted)
-        yield _tokenized(replace(question, **_about(reading, row)), example, shape.template)
+        files = list(map(gallery.image, media.of_chat(example.messages)))
+        yield _of_prompt(example, about(reading, row, bool(files)), where, shape, files, tokenized=True)
         return
     rendering = Rendering(shape.template, example, Findings())
     at = len(rendering.read) - 2 if isinstance(example, Pair) else rendering.trained[-1]
