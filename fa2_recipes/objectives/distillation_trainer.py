@@ -1,7 +1,5 @@
 """Distillation: the mean divergence between the student's and the teacher's next token, over the answers' tokens."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,23 +12,18 @@ from fa2_recipes.batching.sequences import Row
 from fa2_recipes.batching.splitting import MicroBatch, Step, scored_tokens
 from fa2_recipes.config import TrainConfig, recipes
 from fa2_recipes.config.trl_fields import SAMPLER_GAP
-from fa2_recipes.errors import GuardError
 from fa2_recipes.execution.taught import TaughtForward
 from fa2_recipes.generation.answering import Answer
-from fa2_recipes.generation.engine import Engine
-from fa2_recipes.generation.requests import Sampling
 from fa2_recipes.inspection.architecture import base_of
 from fa2_recipes.objectives.answer_mix import AnswerMix
-from fa2_recipes.objectives.rollouts import own_answers
+from fa2_recipes.objectives.rollouts import SamplingLoop
 from fa2_recipes.objectives.weighting import counted
-from fa2_recipes.precision.audit import Audit
 from fa2_recipes.system import processes
 from fa2_recipes.terminal import console
 from fa2_recipes.trained.teacher import Teacher
-from fa2_recipes.training.trl_loop import TrlLoop
 
 
-class DistillationTrainer(TrlLoop, trl.DistillationTrainer):
+class DistillationTrainer(SamplingLoop, trl.DistillationTrainer):
     """TRL's DistillationTrainer with packed rows. Like TRL's GKDTrainer, it also learns from the rows' own answers."""
 
     objective = recipes.DISTILL
@@ -50,7 +43,6 @@ class DistillationTrainer(TrlLoop, trl.DistillationTrainer):
         forward = TaughtForward(self.model, dtype, self.recipe, self.objective, router_logits=False)
         forward.needs = self.teacher.needs
         forward.learn_from(self.teacher.model, self.args.beta)
-        self.engine = Engine(forward)
         console.say("loss", f"{recipes.divergence_name(self.args.beta)}, on {self._whose_answers()}")
         return forward
 
@@ -59,7 +51,7 @@ class DistillationTrainer(TrlLoop, trl.DistillationTrainer):
         mix = AnswerMix(rows, self.teacher.lmbda, self.args.seed, step)
         if not mix.prompts:
             return rows, {}
-        shares = processes.together(lambda: self._sampled(mix))
+        shares = processes.together(lambda: self._own_answers(mix))
         answers = [shares[at % len(shares)][at // len(shares)] for at in range(len(mix.prompts))]
         if self.prints_samples and step:
             asked = (self.processing_class.decode(one.ids[-64:], skip_special_tokens=True) for one in mix.prompts)
@@ -88,25 +80,10 @@ class DistillationTrainer(TrlLoop, trl.DistillationTrainer):
             metrics[f"{SAMPLER_GAP}/max"] = float(gaps.max())
         return found["total"] / tokens, metrics
 
-    def _sampled(self, mix: AnswerMix) -> list[Answer]:
-        """The answers to every Nth prompt."""
-        args, limit = self.args, self.objective.answer_tokens
-        sampling = Sampling((), args.temperature, args.top_k, args.top_p, args.min_p, args.repetition_penalty)
-        try:
-            with self._generating():
-                return own_answers(self, self.engine, "sampling", mix.prompts, limit, 1, sampling, mix.seeds)
-        except torch.OutOfMemoryError as error:
-            cause = f"Sampling the answers of step {self.state.global_step + 1} ran out of memory."
-            raise GuardError(cause, "Free the GPU, raise --max_memory, or lower --max_completion_length.") from error
-
-    @contextmanager
-    def _generating(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for audit in (one for one in self.callback_handler.callbacks if isinstance(one, Audit)):
-                stack.enter_context(audit.generation())
-            stack.callback(self.model.train, self.model.training)
-            self.model.eval()
-            yield
+    def _own_answers(self, mix: AnswerMix) -> list[Answer]:
+        """Those to every Nth prompt."""
+        with self._generating():
+            return self._sampled(mix.prompts, 1, mix.seeds)
 
     def _whose_answers(self) -> str:
         answered = int(np.count_nonzero(np.asarray(self.train_dataset.with_format("arrow")["is_answered"])))

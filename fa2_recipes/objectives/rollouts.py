@@ -101,7 +101,40 @@ def require_room(model: Any, prompts: Sequence[Dataset], limit: int | None) -> N
     require(limit is not None and limit <= room, cause, fix)
 
 
-class RolloutLoop(TrlLoop):
+class SamplingLoop(TrlLoop):
+    """A trainer whose model samples answers, as the fields of TRL's config say."""
+
+    def start(self) -> None:
+        if not self._is_started:
+            super().start()
+            self.engine = Engine(self.forward)
+
+    @contextmanager
+    def _generating(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for audit in (one for one in self.callback_handler.callbacks if isinstance(one, Audit)):
+                stack.enter_context(audit.generation())
+            # Not `set_mode`, which would have a schedule-free optimizer put other weights in the model.
+            stack.callback(self.model.train, self.model.training)
+            self.model.eval()
+            try:
+                yield
+            except torch.OutOfMemoryError as error:
+                cause = f"Sampling the answers of step {self.state.global_step + 1} ran out of memory."
+                fix = "Free the GPU, raise --max_memory, or lower --max_completion_length."
+                raise GuardError(cause, fix) from error
+
+    @property
+    def _sampling(self) -> Sampling:
+        args = self.args
+        return Sampling((), args.temperature, args.top_k, args.top_p, args.min_p, args.repetition_penalty)
+
+    def _sampled(self, prompts: list[TokenSequence], size: int, seeds: Sequence[Sequence[int]]) -> list[Answer]:
+        limit = self.objective.answer_tokens
+        return own_answers(self, self.engine, "sampling", prompts, limit, size, self._sampling, seeds)
+
+
+class RolloutLoop(SamplingLoop):
     """The rows of its data sets are prompts. Each process samples and scores whole groups, and all get the results."""
 
     rewards: Rewards
@@ -114,11 +147,6 @@ class RolloutLoop(TrlLoop):
             weights = [*weights, *[1.0] * len(player.equipment.rewards)]
         with overridden((args, "reward_weights", weights)):
             super().__init__(model, args, **kwargs | {"reward_funcs": [self.rewards.score] * len(self.rewards.names)})
-
-    def start(self) -> None:
-        if not self._is_started:
-            super().start()
-            self.engine = Engine(self.forward)
 
     def get_eval_dataloader(self, eval_dataset: Dataset | None = None) -> Steps:
         steps = super().get_eval_dataloader(eval_dataset)
@@ -156,34 +184,10 @@ class RolloutLoop(TrlLoop):
             rollouts = self.rewards.score(asked, answers) if answers else []
         return [rollouts[at : at + size] for at in range(0, len(rollouts), size)]
 
-    @contextmanager
-    def _generating(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for audit in (one for one in self.callback_handler.callbacks if isinstance(one, Audit)):
-                stack.enter_context(audit.generation())
-            # Not `set_mode`, which would have a schedule-free optimizer put other weights in the model.
-            stack.callback(self.model.train, self.model.training)
-            self.model.eval()
-            try:
-                yield
-            except torch.OutOfMemoryError as error:
-                cause = f"Sampling the answers of step {self.state.global_step + 1} ran out of memory."
-                fix = "Free the GPU, raise --max_memory, or lower --max_completion_length."
-                raise GuardError(cause, fix) from error
-
-    @property
-    def _sampling(self) -> Sampling:
-        args = self.args
-        return Sampling((), args.temperature, args.top_k, args.top_p, args.min_p, args.repetition_penalty)
-
     def rules(self, sampling: Sampling) -> Rules:
         """How this run plays its episodes."""
         rounds, in_step = self.args.max_tool_calling_iterations, self.args.full_determinism
         return Rules(self.objective.answer_tokens, sampling, rounds_of_calls=rounds, in_step=in_step)
-
-    def _sampled(self, prompts: list[TokenSequence], size: int, seeds: Sequence[Sequence[int]]) -> list[Answer]:
-        limit = self.objective.answer_tokens
-        return own_answers(self, self.engine, "sampling", prompts, limit, size, self._sampling, seeds)
 
 
 def own_episodes(
