@@ -34,10 +34,10 @@ RUNS = {
         f"sft {STUDENT} --data best.jsonl --eval_fraction 0 --output_dir best",
     ],
 }
-CHECK = '''def is_right(prompts, completions, **_):
+CHECK = """def is_right(prompts, completions, **_):
     sums = [str(sum(map(int, prompt.split("+")))) for prompt in prompts]
     return [float(answer.strip() == right) for answer, right in zip(completions, sums)]
-'''
+"""
 
 
 def write_rows() -> None:
