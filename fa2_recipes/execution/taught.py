@@ -8,14 +8,18 @@ from torch import Tensor, nn
 
 from fa2_recipes.batching.sequences import Row
 from fa2_recipes.batching.splitting import MicroBatch
-from fa2_recipes.execution import route
+from fa2_recipes.execution import route, tower_sizes
 from fa2_recipes.execution.footprint import Footprint
 from fa2_recipes.execution.forward import Forward
 from fa2_recipes.execution.planned import PlannedForward
 from fa2_recipes.execution.two_heads import TwoHeads
+from fa2_recipes.execution.workload import Workload
 from fa2_recipes.fused import sizes
 from fa2_recipes.inspection.architecture import base_of, replaced_forwards
 from fa2_recipes.terminal import console
+
+# The two towers run one after the other, so of these the larger counts.
+_IN_TURN = ("running", "tokens_per_call", "mask")
 
 
 def settings_of(config: Any) -> route.ForwardSettings:
@@ -23,10 +27,16 @@ def settings_of(config: Any) -> route.ForwardSettings:
     return route.ForwardSettings(fast=config.fast, attention=config.attention)
 
 
-def with_teacher(student: Footprint, teacher: nn.Module, weights: int, config: Any, dtype: torch.dtype) -> Footprint:
+def with_teacher(
+    student: Footprint, workload: Workload, teacher: nn.Module, weights: int, config: Any, dtype: torch.dtype
+) -> Footprint:
     """The memory of training beside `teacher`, which may be on the meta device and holds `weights` bytes of its own."""
     text, unit = base_of(teacher).config.get_text_config(), dtype.itemsize
-    way, units = route.choose(teacher, settings_of(config), dtype), sizes.Units(unit, unit, 1.0)
+    tower = tower_sizes.measure(base_of(teacher), dtype, workload.largest_image)
+    way, units = (
+        route.choose(teacher, replace(settings_of(config), images=bool(workload.largest_image)), dtype),
+        sizes.Units(unit, unit, 1.0),
+    )
     if way.path == "fused":
         fused = route.fuse(teacher, way, dtype)
         layers, scratch = [layer.sizes(units) for layer in fused.layers], fused.buffer_bytes(0)
@@ -35,13 +45,16 @@ def with_teacher(student: Footprint, teacher: nn.Module, weights: int, config: A
         matrices = (one.weight.numel() for one in base_of(teacher).base_model.modules() if isinstance(one, nn.Linear))
         layers, scratch = [sizes.stock_layer(text, teacher, units)], unit * max(matrices, default=0)
     # The teacher's pass holds one layer's activations at a time, and its last hidden states stay for the heads.
-    working, states = max(layer.kept + layer.working / 2 for layer in layers), unit * text.hidden_size
+    working, states = max(layer.kept + layer.working / 2 for layer in layers) + tower.per_token, unit * text.hidden_size
 
     def beside(own: Footprint) -> Footprint:
         return replace(
             own,
             parts=tuple(replace(part, working=max(part.working, working)) for part in own.parts),
-            weights=own.weights + weights,
+            weights=own.weights + weights + tower.weights,
+            tower=own.tower._replace(
+                **{name: max(getattr(own.tower, name), getattr(tower, name)) for name in _IN_TURN}
+            ),
             scratch=own.scratch + scratch,
             head=own.head + own.head // 2 + states,
             logits=2 * (unit * text.vocab_size // 4),
@@ -56,8 +69,10 @@ class TaughtForward(PlannedForward):
 
     heads: TwoHeads
 
-    def learn_from(self, teacher: nn.Module, beta: float) -> None:
+    def learn_from(self, teacher: nn.Module, beta: float, has_images: bool) -> None:
         self._teacher = _Teaching(teacher, self)
+        if has_images:
+            self._teacher.allow_images()
         with torch.no_grad():
             self._teacher.check()
         self.heads = TwoHeads(self, self._teacher, beta, self.settings.temperature)

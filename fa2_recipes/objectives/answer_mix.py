@@ -39,11 +39,12 @@ class AnswerMix:
             if len(unknown := np.flatnonzero(ids >= width)):
                 # The teacher cannot read a row of padding. The last token is only predicted, so any may stand there.
                 ids, log_probs = np.append(ids[: unknown[0]], 0), np.append(log_probs[: unknown[0]], np.nan)
-            rows[at] = replace(rows[at], sequences=[TokenSequence.of(prompt.ids, ids, sampled=log_probs)])
+            rows[at] = replace(rows[at], sequences=[TokenSequence.of(prompt.ids, ids, prompt.media, sampled=log_probs)])
         return rows
 
 
 def _last_prompt(text: TokenSequence) -> TokenSequence:
     """All that comes before the last answer."""
     starts = np.flatnonzero(text.mask[1:] & ~text.mask[:-1]) + 1
-    return TokenSequence.of(text.ids[: starts[-1]] if len(starts) else text.ids)
+    end = starts[-1] if len(starts) else len(text.ids)
+    return TokenSequence.of(text.ids[:end], media=[image for image in text.media if image.start < end])

@@ -42,7 +42,7 @@ class DistillationTrainer(SamplingLoop, trl.DistillationTrainer):
     def new_forward(self, dtype: torch.dtype) -> TaughtForward:
         forward = TaughtForward(self.model, dtype, self.recipe, self.objective, router_logits=False)
         forward.needs = self.teacher.needs
-        forward.learn_from(self.teacher.model, self.args.beta)
+        forward.learn_from(self.teacher.model, self.args.beta, self.teacher.has_images)
         console.say("loss", f"{recipes.divergence_name(self.args.beta)}, on {self._whose_answers()}")
         return forward
 

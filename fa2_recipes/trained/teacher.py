@@ -19,6 +19,8 @@ from fa2_recipes.config import Objective, TrainConfig
 from fa2_recipes.config.fields import key_values
 from fa2_recipes.config.model import ModelConfig, require
 from fa2_recipes.config.objective import TOKENS
+from fa2_recipes.data.images import picture
+from fa2_recipes.data.images.processing import ImageProcessing, reads_images
 from fa2_recipes.data.tokens.tokenizer import load as load_with_origin
 from fa2_recipes.errors import InputError
 from fa2_recipes.execution import memory, taught
@@ -69,6 +71,9 @@ class Teacher(TeacherModel):
         datasets = [one for one in (rows.train, rows.eval) if one is not None]
         if _count(datasets, "has_prompt", True):
             self._check_format(rows.tokenizer, tokenizer)
+        self.has_images = any(picture.COLUMN in one.column_names for one in datasets)
+        if self.has_images:
+            self._check_images()
         self._check_flags(datasets)
         self._check_room(datasets)
         self._check_difference()
@@ -108,7 +113,7 @@ class Teacher(TeacherModel):
         weights += sum(4 * values.numel() for values in self._adapter.tensors.values()) if self._adapter else 0
         if not (self.saved.method.quantizes_base or self._shares_base(dtype)):
             student = replace(student, remedies=("--teacher_load_in_4bit", *student.remedies))
-        return taught.with_teacher(student, self._skeleton, weights, config, dtype), workload
+        return taught.with_teacher(student, workload, self._skeleton, weights, config, dtype), workload
 
     def _base_bytes(self, dtype: torch.dtype) -> int:
         model, packed = self._skeleton, 0
@@ -169,6 +174,19 @@ class Teacher(TeacherModel):
             cause = f"The student writes a prompt as {shown[0]}, and the teacher is used to {shown[1]}."
             fix = f"Give the student the teacher's format with --chat_template {self.saved.name}."
             raise InputError(cause, fix)
+
+    def _check_images(self) -> None:
+        """The teacher gets the tokens and the pixels that the student's processor makes of an image."""
+        config, name = self._config, self.saved.name
+        ours, theirs = hub.model_config(config), self._skeleton.config
+        cause = f"The rows hold images, and the teacher {name} reads none."
+        require(reads_images(theirs), cause, "Take a vision-language model, or give --columns image=none.")
+        with as_teacher():
+            key = ImageProcessing(self.saved.data_config(max_pixels=config.max_pixels), theirs).key
+        cause = f"The teacher {name} turns an image into other tokens or pixels than the student does."
+        require(
+            ImageProcessing(config, ours).key == key, cause, f"Take two models with one processor. Or: {_BY_ANSWERS}"
+        )
 
     def _check_flags(self, datasets: list[Dataset]) -> None:
         config, train = self._config, datasets[:1]
