@@ -18,6 +18,7 @@ COMMANDS = {
     "plan": "show the memory needed and the settings that would be chosen",
     "doctor": "show what works on this machine, and the fix for what does not",
     "eval": "compare a finished run with its base",
+    "generate": "answer a file of rows",
     "chat": "talk to a finished run",
     "merge": "make a standard model from a finished run",
     "export": "write a GGUF file for llama.cpp and Ollama, or an adapter for vLLM",

@@ -90,6 +90,7 @@ MORE_TRAIN = f"{MORE_DATA} {UPLOAD}" + (
     "metric_for_best_model greater_is_better early_stopping_patience"
 )
 OPENING = "model allow_changed_base=False load_in_4bit trust_remote_code=False"
+SAMPLING = "num_generations=1 temperature top_p top_k min_p repetition_penalty seed=42"
 SIMPO = "simpo_gamma=0.5 cpo_alpha=0.0"
 WEIGHTS = "desirable_weight undesirable_weight"
 GROUPS = "reward=() reward_weights=() num_generations=8 max_completion_length=256 temperature=1.0 reward_timeout=1200.0"
@@ -101,15 +102,18 @@ MORE_FLAGS = {
     "grpo": f"{TRAIN.replace('size=16', 'size=64')} {MORE_TRAIN} {GROUPS} beta=0.0 loss_type=dapo",
     "preview": MORE_DATA,
     "eval": OPENING + " metric=() encoding good_if",
+    "generate": f"run {OPENING} {SAMPLING} revision precision=auto data=() output= overwrite=False dataset_config "
+    "dataset_split encoding columns good_if system_prompt chat_template chat_template_kwargs=() max_new_tokens "
+    "choices=() reward=() reward_weights=() keep=all min_reward",
     "chat": OPENING + " chat_template_kwargs=()",
     "merge": f"{OPENING} {UPLOAD}",
     "export": f"run output_dir format quantize llama_cpp allow_failed_check=False {OPENING} {UPLOAD}",
 }
 # A module imports from its own line and from the lines below it.
 LAYERS = [
-    "__main__ sft dpo kto grpo reward sweep new preview plan doctor eval chat merge report",
+    "__main__ sft dpo kto grpo reward sweep new preview plan doctor eval generate chat merge report",
     "fast sweeping",
-    "runs evaluation export reporting diagnosis",
+    "runs evaluation bulk export reporting diagnosis",
     "objectives",
     "rollouts",
     "trained",

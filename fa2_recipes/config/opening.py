@@ -1,8 +1,9 @@
 """The flags that name a trained model, for the commands that use one."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from fa2_recipes.config import fields
 from fa2_recipes.config.model import require
@@ -23,6 +24,11 @@ class OpenFlags:
 
     def __post_init__(self) -> None:
         fields.check(self)
+
+    def of_run(self, run: str, **changes: Any) -> "OpenFlags":
+        """These flags with `run` after --run, for a command that takes none or several."""
+        given = {field.name: getattr(self, field.name) for field in dataclasses.fields(OpenFlags)}
+        return OpenFlags(**given | {"run": run} | changes)
 
 
 @dataclass(kw_only=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 from fa2_recipes.data.layouts.cells import fold, text
 from fa2_recipes.data.rows import BadRow, Dropped, Findings
+from fa2_recipes.errors import InputError
 
 COLUMNS = ("label", "kto_tag", "desirable", "thumbs_up", "thumbs", "feedback")
 """Of several in one row, the first here is the label."""
@@ -55,3 +56,29 @@ def read(value: Any, column: str, found: Findings) -> bool:
         )
         raise BadRow(f"{column!r} is {said[:40]!r}, which is neither good nor bad", fix)
     return is_good
+
+
+class Doubts:
+    """The labels and masks of some rows that could mean good or bad."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, tuple[str, str]] = {}
+        self._classes: set[str] = set()
+
+    def add(self, found: Findings, where: str) -> None:
+        for name, said in found.doubts.items():
+            self._first.setdefault(name, (where, said))
+        self._classes.update(found.classes)
+
+    def refuse(self) -> None:
+        """After the last row, since a column that also holds 2 or 3 is a class, and its 0 is no verdict."""
+        for name, (where, said) in self._first.items():
+            if name not in self._classes:
+                cause = f"{where}: {name!r} is {said[:40]}, which may or may not mark an answer as not to be trained."
+                values = ("1", "0") if said in ("-1", "0", "1") else ("VALUE",)
+                flags = " or ".join(f"--good_if {name}={value}" for value in values)
+                fix = (
+                    f"Name the value of the answers to train: {flags}. "
+                    f"If it says nothing about that, give --good_if {name}={ANY}."
+                )
+                raise InputError(cause, fix + f" {POINTER}." * bool(column_among([name])))

@@ -1,7 +1,7 @@
 """The base class of the scorers, which compute an objective's figures."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -44,9 +44,14 @@ class Scorer:
 
 
 def totals(forward: Forward, rows: Sequence[Row]) -> list[float]:
-    """For each sequence of each row: the log-probability of its scored tokens, or a score head's score."""
+    """`sums`, with a bar that shows how far it has come."""
     with meter.showing("scoring", len(rows), "rows") as show:
-        found = [values for some in forward.log_probs(rows, show) for values in some]
+        return sums(forward, rows, show)
+
+
+def sums(forward: Forward, rows: Sequence[Row], progress: Callable[[int], None] = lambda _: None) -> list[float]:
+    """For each sequence of each row: the log-probability of its scored tokens, or a score head's score."""
+    found = [values for some in forward.log_probs(rows, progress) for values in some]
     scores = torch.stack([values.double().sum() for values in found]).tolist() if found else []
     if not all(map(math.isfinite, scores)):
         raise DivergedError(

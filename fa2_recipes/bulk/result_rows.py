@@ -1,0 +1,216 @@
+"""Makes the output's rows of an input row: one for each answer, or one that `sft` or `dpo` trains on."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import count
+from typing import Any, NamedTuple
+
+from fa2_recipes import data
+from fa2_recipes.bulk.asking import InputRow, InputRows, Survey
+from fa2_recipes.bulk.generate_flags import GenerateFlags
+from fa2_recipes.bulk.rewarding import Rewarding, Verdict
+from fa2_recipes.data.layouts.cells import fold
+from fa2_recipes.data.layouts.columns import Columns
+from fa2_recipes.data.rows import BadRow, Chat, Dropped, Findings, Message
+from fa2_recipes.data.shapes import SHAPES
+from fa2_recipes.data.tokens.render import Rendering
+from fa2_recipes.evaluation.metrics.metric import Metric
+from fa2_recipes.generation.answering import Answer
+from fa2_recipes.terminal import console
+
+Cells = dict[str, Any]
+NO_GOOD, NO_DIFFERENCE, UNANSWERED = "have no good answer", "have no worse answer to pair it with", "cannot be answered"
+
+
+class Judged(NamedTuple):
+    answer: Answer
+    reasoning: str
+    reply: str
+    verdict: Verdict
+    probabilities: list[float]
+
+
+class AllAnswers:
+    """Each answer is a row, with the input's columns. Ours take another name where the input has the same."""
+
+    def __init__(self, flags: GenerateFlags, rewards: Sequence[Metric], rows: InputRows, survey: Survey) -> None:
+        self._flags, self._rows, self._rewarding = flags, rows, Rewarding(flags, rewards, rows)
+        self._parts = [reward.name for reward in rewards if len(rewards) > 1]
+        self.inputs, self._own = self._names(survey)
+        """The output's name for each column of the input that it has."""
+        self.header = [*self.inputs.values(), *self._own.values()]
+
+    def finish(self, rows: Sequence[InputRow]) -> None:
+        """Gives each answered row its `result`: our cells of its output rows, and what it adds to the summary."""
+        given = [(row.question, dict(one)) for row in rows for one in row.answers or () if row.question]
+        shares = [fields.pop("probabilities", []) for _, fields in given]
+        questions, answers = [question for question, _ in given], [Answer(**fields) for _, fields in given]
+        texts = map(
+            self._split, questions, answers, data.split_reasoning(self._rows.tokenizer, [a.text for a in answers])
+        )
+        verdicts = self._rewarding.judge(questions, answers)
+        every = (Judged(a, *b, c, d) for a, b, c, d in zip(answers, texts, verdicts, shares, strict=True))
+        for row in rows:
+            own = [next(every) for _ in row.answers or ()]
+            totals = [one.verdict.total for one in own if one.verdict.total is not None]
+            counts = {"answers": len(own), "tokens": sum(len(one.answer.ids) for one in own)}
+            counts |= {"cut off": sum(not one.answer.ended for one in own), "scored": len(totals)}
+            made = self._made(row, own)
+            lines, fate = ([], {made: 1}) if isinstance(made, str) else (made, {})
+            row.result = {"lines": lines, "counts": counts | fate | {"reward": sum(totals)}}
+
+    def lines(self, row: InputRow, counts: Counter[str]) -> list[Cells]:
+        """The output's rows. Adds to `counts`."""
+        result = row.result or {"lines": self._failed(row), "counts": {UNANSWERED: 1}}
+        counts.update(result["counts"] | {"lines": len(result["lines"])})
+        cells = {self.inputs[name]: cell for name, cell in row.cells.items() if name in self.inputs}
+        return [cells | {self._own[name]: cell for name, cell in line.items()} for line in result["lines"]]
+
+    def _names(self, survey: Survey) -> tuple[dict[str, str], dict[str, str]]:
+        flags = self._flags
+        own = [*["generation"] * (flags.num_generations > 1), "answer", "reasoning", "finish_reason", "error"]
+        own += [f"probability_{choice}" for choice in flags.choices]
+        own += ["reward"] * bool(flags.reward) + [f"reward_{name}" for name in self._parts]
+        taken = set(map(fold, survey.names))
+        renamed = _renamed([name for name in own if fold(name) in taken], "generated", [*survey.names, *own])
+        for name, other in renamed.items():
+            console.say("columns", f"the input has a column {name!r}, so the model's is written as {other!r}")
+        return {name: name for name in survey.names}, {name: renamed.get(name, name) for name in own}
+
+    def _made(self, row: InputRow, answers: list[Judged]) -> list[Cells] | str:
+        """Our cells of the output's rows, or why there are none."""
+        return [
+            self._generation(at)
+            | {"answer": one.reply, "reasoning": one.reasoning}
+            | {"finish_reason": "stop" if one.answer.ended else "length", "error": ""}
+            | {f"probability_{name}": share for name, share in zip(self._flags.choices, one.probabilities, strict=True)}
+            | ({"reward": one.verdict.total} if self._flags.reward else {})
+            | {f"reward_{name}": one.verdict.scores[name] for name in self._parts}
+            for at, one in enumerate(answers)
+        ]
+
+    def _failed(self, row: InputRow) -> list[Cells]:
+        cells = dict.fromkeys(self._own) | {"finish_reason": "error", "error": row.error}
+        return [cells | self._generation(at) for at in range(self._flags.num_generations)]
+
+    def _generation(self, at: int) -> Cells:
+        return {"generation": at + 1} if self._flags.num_generations > 1 else {}
+
+    def _split(self, question: data.Question, answer: Answer, parts: tuple[str, str]) -> tuple[str, str]:
+        """The reasoning and the reply. An answer that stops inside its reasoning has no reply."""
+        markers = self._rows.template.reasoning.markers
+        if markers and not self._flags.choices:
+            if data.is_still_reasoning(self._rows.tokenizer, question.prompt_ids, answer.text):
+                return answer.text.lstrip().removeprefix(markers.start.strip()).strip("\n"), ""
+            return parts
+        return "", answer.text if self._flags.choices else parts[1]
+
+
+class BestAnswers(AllAnswers):
+    """TRL's layout of a `prompt` and a `completion`, as messages. The columns that made the prompt are left out."""
+
+    _columns: tuple[str, ...] = ("completion",)
+
+    def _names(self, survey: Survey) -> tuple[dict[str, str], dict[str, str]]:
+        """A column that a recipe would read, such as the reference, takes another name."""
+        own = ["prompt", *self._columns, *(f"reward_{name}" for name in self._columns if self._flags.reward)]
+        own = ["reward" if name == "reward_completion" else name for name in own]
+        own += ["input", "tools", "chat_template_kwargs"]
+        readers = [Columns(SHAPES[task].wanted, ()) for task in ("sft", "dpo")]
+        others = [name for name in survey.names if name not in survey.asking]
+        read = [name for name in others if fold(name) in map(fold, own) or any(one.used(name) for one in readers)]
+        renamed = _renamed(read, "original", others)
+        return {name: renamed.get(name, name) for name in others}, {name: name for name in own}
+
+    def _made(self, row: InputRow, answers: list[Judged]) -> list[Cells] | str:
+        ranked = sorted(answers, key=lambda one: -(one.verdict.total or 0))
+        trainable = ((one, turn) for one in ranked if one.verdict.is_good and (turn := self._turn(row, one)))
+        if not (best := next(trainable, None)):
+            return NO_GOOD
+        return self._kept(row, ranked, *best)
+
+    def _kept(self, row: InputRow, ranked: list[Judged], best: Judged, turn: Message) -> list[Cells] | str:
+        reward = {"reward": best.verdict.total} if self._flags.reward else {}
+        return [self._prompt(row, {"weight": 0}) | {"completion": [turn]} | reward]
+
+    def _failed(self, row: InputRow) -> list[Cells]:
+        return []
+
+    def _prompt(self, row: InputRow, mask: Cells) -> Cells:
+        """`mask` is added to the earlier answers of a chat. What has no fixed shape is JSON text, as Parquet needs."""
+        assert row.example is not None
+        history, example = _history(row), row.example
+        cells: Cells = {"prompt": [_portable(turn | mask if turn["role"] == "assistant" else turn) for turn in history]}
+        if self._rows.is_formatted(history):
+            # As a message, the text would be put in the chat format a second time.
+            cells = {"input": history[0]["content"]}
+        settings = {"tools": example.tools, "chat_template_kwargs": example.variables}
+        return cells | {name: json.dumps(value, ensure_ascii=False) for name, value in settings.items() if value}
+
+    def _turn(self, row: InputRow, one: Judged) -> Message | None:
+        """The answer as a message. None if it cannot be trained: it is cut off, empty, or unfit for the template."""
+        assert row.example is not None
+        example, history, template = row.example, _history(row), self._rows.template
+        turn = {"role": "assistant", "content": one.reply} | (
+            {"reasoning_content": one.reasoning} if one.reasoning else {}
+        )
+        if begun := example.messages[len(history) :]:
+            turn = begun[0] | {"content": begun[0]["content"] + one.answer.text}
+        with suppress(BadRow, Dropped):
+            chat = Chat([*history, turn], example.tools, example.variables, is_text=True)
+            rendering = Rendering(template, chat, Findings())
+            rendering.exchange(len(rendering.read) - 1)
+            turn = rendering.read[-1]
+            is_said = (turn["content"].strip() or "tool_calls" in turn) and not template.reasoning.is_unfinished(turn)
+            return _portable(turn) if one.answer.ended and is_said else None
+        return None
+
+
+class BestAndWorst(BestAnswers):
+    """The best good answer as `chosen`, and the worst whole answer as `rejected`."""
+
+    _columns = ("chosen", "rejected")
+
+    def _kept(self, row: InputRow, ranked: list[Judged], best: Judged, turn: Message) -> list[Cells] | str:
+        for worst in reversed(ranked):
+            is_worse = worst.verdict.total is not None and worst.verdict.total < (best.verdict.total or 0)
+            if is_worse and (other := self._turn(row, worst)) and _gist(other) != _gist(turn):
+                rewards = {"reward_chosen": best.verdict.total, "reward_rejected": worst.verdict.total}
+                return [self._prompt(row, {}) | {"chosen": [turn], "rejected": [other]} | rewards]
+        return NO_DIFFERENCE
+
+
+KEEPS = {"all": AllAnswers, "best": BestAnswers, "pairs": BestAndWorst}
+
+
+def _history(row: InputRow) -> list[Message]:
+    """The prompt's messages, without an answer that it has begun."""
+    assert row.example is not None
+    *earlier, last = messages = row.example.messages
+    return earlier if last["role"] == "assistant" and "tool_calls" not in last else messages
+
+
+def _portable(turn: Message) -> Message:
+    """With the arguments of its calls as JSON text, which is OpenAI's spelling."""
+    calls = [
+        call
+        | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}}
+        for call in turn.get("tool_calls", ())
+    ]
+    return turn | {"tool_calls": calls} if calls else turn
+
+
+def _gist(turn: Message) -> Message:
+    return turn | {"content": turn["content"].strip()}
+
+
+def _renamed(names: Iterable[str], prefix: str, others: Iterable[str]) -> dict[str, str]:
+    """A new name for each of `names`, which is none of the `others`."""
+    taken, found = set(map(fold, others)), {}
+    for name in names:
+        candidates = (f"{prefix}_{name}" + f"_{number}" * (number > 1) for number in count(1))
+        found[name] = next(one for one in candidates if fold(one) not in taken)
+        taken.add(fold(found[name]))
+    return found

@@ -1,0 +1,73 @@
+"""Scores the answers of `generate` with --reward, and says which are good."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+from fa2_recipes.bulk.asking import InputRows
+from fa2_recipes.bulk.generate_flags import GenerateFlags
+from fa2_recipes.config.model import require
+from fa2_recipes.data import Question
+from fa2_recipes.evaluation import grading
+from fa2_recipes.evaluation.metrics import functions
+from fa2_recipes.evaluation.metrics.metric import Attempt, Metric
+from fa2_recipes.generation.answering import Answer
+
+
+class Verdict(NamedTuple):
+    scores: dict[str, float | None]
+    total: float | None
+    """The weighted sum of the scores. None if no reward gave one."""
+    is_good: bool
+
+
+class Rewarding:
+    """Refuses at once a reward that cannot be called, or that fits no row's reference."""
+
+    def __init__(self, flags: GenerateFlags, rewards: Sequence[Metric], rows: InputRows) -> None:
+        self._rewards, self._least, self._tokenizer = rewards, flags.min_reward, rows.tokenizer
+        self._weights = flags.reward_weights or [1.0] * len(rewards)
+        references = _References(rows)
+        for reward in rewards:
+            reward.check(references)
+            cause = f"--reward {reward.name} needs references that hold {reward.needs}, and none does."
+            fix = "Name the column that holds them with --columns answer=COLUMN, or take another reward."
+            require(any(map(reward.fits, references)), cause, fix)
+
+    def judge(self, questions: Sequence[Question], answers: Sequence[Answer]) -> list[Verdict]:
+        """Without a reward every answer is good."""
+        if not (self._rewards and answers):
+            return [Verdict({}, None, True)] * len(answers)
+        scored = functions.score_all(self._rewards, grading.attempts(self._tokenizer, questions, answers))
+        return [self._verdict(scores) for scores in zip(*(one.scores for one in scored), strict=True)]
+
+    def _verdict(self, scores: Sequence[float | None]) -> Verdict:
+        named = {reward.name: score for reward, score in zip(self._rewards, scores, strict=True)}
+        every = zip(self._rewards, self._weights, scores, strict=True)
+        given = [(reward, weight, score) for reward, weight, score in every if score is not None]
+        if not given:
+            return Verdict(named, None, False)
+        total = float(sum(weight * score for _, weight, score in given))
+        if self._least is not None:
+            return Verdict(named, total, total >= self._least)
+        # By the sum, a wrong answer in the right format would be good.
+        return Verdict(named, total, all(score > 0 for one, weight, score in given if one.has_zero and weight > 0))
+
+
+class _References(Sequence[Attempt]):
+    """Each prompt with its reference and no answer. Each pass reads the input again, so no list of all is held."""
+
+    def __init__(self, rows: InputRows) -> None:
+        self._rows = rows
+
+    def __iter__(self) -> Iterator[Attempt]:
+        for row in self._rows:
+            self._rows.ask(row, tokenized=False)
+            if row.question:
+                yield Attempt(row.question, grading.reference_of(self._rows.tokenizer, row.question), "")
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __getitem__(self, at: Any) -> Any:
+        return list(islice(self, at.start, at.stop)) if isinstance(at, slice) else self[at : at + 1][0]
