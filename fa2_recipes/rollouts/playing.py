@@ -72,7 +72,7 @@ class Player:
             offer, order = self.equipment.opening(0, question)
             if order.name not in seen:
                 seen.add(order.name)
-                self.writer.prompt(question, offer.schemas, "")
+                self.writer.prompt(question, offer.schemas, "?")
 
     def open(
         self, stage: Stage, questions: Sequence[data.Question], look: Callable[[], None] = lambda: None
@@ -214,7 +214,7 @@ class _Game:
             going += [(one, messages)] if (messages := one.answers(response)) else []
             over += [] if messages else [one]
             self._rules.follow(one)
-        texts = [writer.between(messages, one.stop, getattr(one.question, "variables", {})) for one, messages in going]
+        texts = [writer.between(messages, one.stop, one.question.variables) for one, messages in going]
         for (one, _), (_, text), ids in zip(going, texts, writer.encode(texts), strict=True):
             one.begun, left = self.begun(text), one.go_on(len(ids))
             if not left:

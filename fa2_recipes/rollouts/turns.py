@@ -5,15 +5,17 @@ The history is never rendered again. A made-up chat that ends in the new message
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from fa2_recipes.batching.sequences import TokenSequence
-from fa2_recipes.data import Question
-from fa2_recipes.data.rows import BadRow, Dropped, Findings, Message, Prompt
+from fa2_recipes.batching.steps import prompt_of
+from fa2_recipes.config.model import require
+from fa2_recipes.data.questions import Question, rendered_again
+from fa2_recipes.data.rows import BadRow, Dropped, Findings, Message
 from fa2_recipes.data.tokens import omissions
 from fa2_recipes.data.tokens.encode import BREAK, encode
 from fa2_recipes.data.tokens.marks import TAG, any_of
-from fa2_recipes.data.tokens.render import Rendering
 from fa2_recipes.data.tokens.template import Template
 from fa2_recipes.errors import InputError
 from fa2_recipes.rollouts.replies import OTHER_TEMPLATE
@@ -31,18 +33,20 @@ class TurnWriter:
         """The question's prompt with `tools`, and with `observation` at the end of its last message."""
         *earlier, last = question.messages
         last = last | {"content": last["content"] + self._as_text(observation)}
-        example = Prompt([*earlier, last], None, tools or question.tools, getattr(question, "variables", {}))
+        fix = "Give the row a prompt, or return one from `reset`."
+        require(bool(earlier or last["content"].strip()), f"{question.where} has no prompt.", fix)
         try:
-            text = Rendering(self._template, example, Findings()).prompt()
+            asked = replace(question, messages=[*earlier, last], tools=tools or question.tools)
+            asked = rendered_again(asked, self._template)
         except (BadRow, Dropped) as error:
             cause = f"The prompt of {question.where} cannot be written: {getattr(error, 'cause', error)}."
             raise InputError(cause, OTHER_TEMPLATE) from error
-        if any(omissions.of_prompt([], tools, text)):
+        if tools and any(omissions.of_prompt([], tools, self._tokenizer.decode(asked.prompt_ids))):
             is_ready = self._template.as_prompt(question.messages[0]["content"])
             cause = "is in the model's chat format already" if is_ready else "has a template that lists no tools"
             fix = "Give it as plain text or as messages." if is_ready else OTHER_TEMPLATE
             raise InputError(f"The model would not see the tools: the prompt of {question.where} {cause}.", fix)
-        return TokenSequence.of(encode(self._tokenizer, [[text]])[0][0])
+        return prompt_of(asked)
 
     def between(self, messages: Sequence[Message], stop: int | None, variables: dict[str, Any]) -> tuple[str, str]:
         """The end of turn that the model's last token stands for, or "", and the text from there to its next turn.
