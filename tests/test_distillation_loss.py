@@ -1,16 +1,21 @@
 """Distillation's packed, split steps give the loss and the gradients of one padded batch in TRL's own trainers."""
 
 import dataclasses
+import json
+from pathlib import Path
 
 import pytest
 import tiny
+import tiny_vision
 import torch
 import trl
-from transformers import AutoModelForCausalLM
+from PIL import Image
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from benchmarks.speed.trl_distillation import GivenAnswers, padded
 from fa2_recipes import distill, models
 from fa2_recipes.batching.steps import fetch
+from fa2_recipes.errors import InputError
 from fa2_recipes.ops.divergence_reference import FIELDS, reference
 
 COUNT = 7
@@ -131,3 +136,37 @@ def test_a_step_in_bf16_is_near_that_of_the_stock_modules(trainer_for, method):
     ours = trainer_for(method=method, precision="bf16", rows=(320, 336), teacher_load_in_4bit=True)
     found, wanted = tiny.step_of(ours), tiny.stock_step_of(ours)
     assert found[0] == pytest.approx(wanted[0], rel=0.01) and tiny.distance(found[1], wanted[1]) < 0.05
+
+
+@pytest.mark.parametrize("family", ["smolvlm", pytest.param("qwen2_5_vl", marks=pytest.mark.slow)])
+def test_both_models_see_the_images_as_in_plain_transformers(flags_for, tmp_path, family):
+    student = tiny_vision.save_model(tmp_path / "small", family)
+    teacher = tiny_vision.save_model(tmp_path / "large", family, intermediate_size=256, initializer_range=0.1)
+    rows = tiny_vision.save_rows(tmp_path / "rows.jsonl", count=4)
+    flags = flags_for(
+        distill, model=student, teacher=teacher, data=rows, method="lora", eval_fraction=0, beta=0, lmbda=0.01
+    )
+    ours, processor, found = tiny.trainer_of(distill, **flags), tiny_vision.processor(student), []
+    stock = [AutoModelForImageTextToText.from_pretrained(one) for one in (student, teacher)]
+    for line, row in zip(Path(rows).read_text().splitlines(), fetch(ours.train_dataset, range(4)), strict=True):
+        record = json.loads(line)
+        images = [Image.open(tmp_path / name) for name in record["images"]]
+        inputs = tiny_vision.stock_inputs(processor, record["messages"], images)
+        q, p = (model(**inputs).logits[0, row.sequences[0].scored].log_softmax(1) for model in stock)
+        found.append((p.exp() * (p - q)).sum(1).detach())
+    assert tiny.step_of(ours, 4)[0] == pytest.approx(float(torch.cat(found).mean()), rel=1e-4)
+    ours.teacher.lmbda, ours.objective = 1.0, dataclasses.replace(ours.objective, answer_tokens=3)
+    tiny.step_of(ours, 4)
+    assert [len(row.sequences[0].media) for row in ours.outcome.rows] == [1, 1, 2, 0]
+    assert ours._metrics["train"]["sampling/sampling_logp_difference/max"][-1] < 1e-4
+
+
+def test_a_teacher_that_sees_images_otherwise_is_refused(flags_for, tmp_path):
+    student, teacher = (tiny_vision.save_model(tmp_path / name) for name in ("small", "large"))
+    for path in Path(teacher).glob("*processor_config.json"):
+        settings = json.loads(path.read_text())
+        settings.get("image_processor", settings)["image_mean"] = [0.1, 0.2, 0.3]
+        path.write_text(json.dumps(settings))
+    rows = tiny_vision.save_rows(tmp_path / "rows.jsonl", "grpo", count=4)
+    with pytest.raises(InputError, match="other tokens or pixels"):
+        tiny.run(distill, **flags_for(distill, model=student, teacher=teacher, data=rows))
