@@ -38,7 +38,9 @@ from fa2_recipes.terminal import console
 from fa2_recipes.trained.teacher_model import TeacherModel, as_teacher
 
 _BY_ANSWERS = "Let the teacher write answers with `fa2-recipes generate`, and train on those with `fa2-recipes sft`."
-_OF_SAMPLING = ("top_p", "top_k", "min_p", "repetition_penalty", "log_completions", "num_completions_to_print")
+# TRL's fields for sampling, and the values with which they do nothing.
+_OF_SAMPLING = dict.fromkeys(("top_p", "repetition_penalty"), ("1", "1.0"))
+_OF_SAMPLING |= dict.fromkeys(("top_k", "min_p"), ("0", "0.0")) | {"log_completions": ("false", "no")}
 
 
 class Teacher(TeacherModel):
@@ -195,8 +197,12 @@ class Teacher(TeacherModel):
             require(lmbda == 1 or _count(train, "is_answered", True) > 0, cause, "Leave it out, or add answers.")
             cause = f"--lmbda is {lmbda:g}, but the rows are raw text, which has no prompt to answer."
             require(lmbda == 0 or _count(train, "has_prompt", True) > 0, cause, "Leave it out.")
-        given = {*key_values("trainer_args", config.trainer_args)} & {*_OF_SAMPLING} | {"max_completion_length"}
-        if (idle := sorted(given & config.command_flags)) and not self.samples(datasets):
+        given = key_values("trainer_args", config.trainer_args)
+        idle = [
+            name for name, off in _OF_SAMPLING.items() if given.get(name, "none").lower() not in ("none", "null", *off)
+        ]
+        idle += {"max_completion_length"} & config.command_flags
+        if idle and not self.samples(datasets):
             cause = f"--{idle[0]} is for the student's own answers, and every row brings one."
             raise InputError(cause, "Leave it out, or give --lmbda to have the student answer too.")
 
