@@ -81,6 +81,8 @@ class DataConfig(ModelConfig):
 
     # No field: --max_length comes from a TRL config for another model, so this model's limit may take its place.
     borrows_max_length = False
+    # No field: an environment sets each episode up from its row. --environment implies it.
+    has_environment = False
 
     def __post_init__(self) -> None:
         require(not isinstance(self.data, list) or bool(self.data), "data is an empty list.", NAME_DATA)

@@ -216,7 +216,8 @@ class Builder:
                 self._refuse(error, *origin[:3])
                 continue
             text = None if about is None else questions.stored(example, about)
-            keys = question_key(example), prompt_keys(example), text, image_keys(example)
+            known = self.shape.identity(example, about["columns"] if about else {})
+            keys = question_key(known), prompt_keys(known), text, image_keys(example)
             yield Provenance(*origin[:3], *keys), texts, found, placing
 
     def _tokenize(self, batch: list[_Rendered]) -> list[tuple[Tokens, Provenance]]:

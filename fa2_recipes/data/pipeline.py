@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset
 
-from fa2_recipes.config.data import DataConfig
+from fa2_recipes.config.data import DataConfig, InMemory
+from fa2_recipes.config.episode_flags import EpisodeFlags
 from fa2_recipes.config.model import check_again, require
 from fa2_recipes.config.objective import Rows
 from fa2_recipes.data import cache, cache_folder, mixing, questions, split, summary
@@ -23,6 +24,7 @@ from fa2_recipes.data.readers import sources
 from fa2_recipes.data.readers.sources import Source, Split
 from fa2_recipes.data.shapes import SHAPES
 from fa2_recipes.data.shapes.shape import Flags, Shape
+from fa2_recipes.data.shapes.tasks import SEEDS, Tasks
 from fa2_recipes.data.summary import Summary, rows
 from fa2_recipes.data.table import all_prompts, last_prompts
 from fa2_recipes.data.tokens import special, tokenizer, variables
@@ -54,6 +56,8 @@ def prepare(config: DataConfig, task: Rows) -> Prepared:
     Columns(SHAPES[task].wanted, config.columns, config.good_if)
     if config.image_root and not Path(config.image_root).is_dir():
         raise InputError(f"--image_root {config.image_root} is not a folder.", "Name the folder of the images.")
+    is_given = isinstance(config, EpisodeFlags) and bool(config.environment)
+    config.has_environment = task == Tasks.task and (config.has_environment or is_given)
     train_sources, eval_sources = _sources(config, task)
     resuming.keep_flags(config, hub.base_name(config), task)
     remote_code.announce(config)
@@ -74,7 +78,7 @@ def _prepared(
     architecture = hub.model_config(config)
     loaded, origin = tokenizer.load(config, architecture)
     max_length, limit = _max_length(config, architecture.get_text_config())
-    shape = SHAPES[task].of(config, loaded, architecture, max_length)
+    shape = (Tasks if config.has_environment else SHAPES[task]).of(config, loaded, architecture, max_length)
     columns = Columns(shape.wanted, config.columns, config.good_if, shape.reads_images)
     vocabulary = special.vocabulary_size(loaded, architecture)
 
@@ -120,7 +124,8 @@ def _prepared(
         "task": task,
         "template_defaults": usual,
         "end_token_ids": stops if chats else [loaded.eos_token_id],
-        "sample": not config.data,
+        "sample": not (config.data or config.has_environment),
+        **({"has_environment": True} if config.has_environment else {}),
         "template": origin if chats else "not used, as the rows are raw text",
         "max_length": max_length,
         "train": len(train if order is None else order),
@@ -169,12 +174,16 @@ def _check_images(config: DataConfig, has_images: bool) -> None:
 
 def _sources(config: DataConfig, task: Rows) -> tuple[list[Source], list[Source]]:
     """The sources to train on, and those to evaluate on."""
-    names = config.data or (str(_SAMPLES / f"{task}.jsonl"),)
+    names = config.data or (InMemory.of(SEEDS) if config.has_environment else str(_SAMPLES / f"{task}.jsonl"),)
     train = sources.find(
         names, config.dataset_config, Split(config.dataset_split, mixed=len(names) > 1), config.encoding
     )
     if not config.data:
-        train = [Source(f"the bundled {task}.jsonl", train[0].content, train[0].split)]
+        train = [
+            Source(
+                "the seeds" if config.has_environment else f"the bundled {task}.jsonl", train[0].content, train[0].split
+            )
+        ]
     held: list[Source] = []
     if config.eval_fraction != 0 and (config.eval_data or config.eval_split):
         wanted = Split(config.eval_split, held_out=True, mixed=len(config.eval_data) > 1)
@@ -227,7 +236,7 @@ def _read(
         return facts
 
     settings = [
-        shape.task,
+        type(shape).__name__,
         shape.max_length,
         shape.train_on,
         config.max_length,

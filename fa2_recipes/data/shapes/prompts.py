@@ -34,10 +34,13 @@ class Prompts(Shape[Prompt]):
     wanted = Wanted(recognise, {"answer": references.FINAL}, has_verdicts=True, unfold=references.as_columns)
     ids = ("prompt_ids",)
     keeps_text = True
+    needs_question = True
 
     def example(self, reading: Reading) -> Prompt:
         """The reference is the answer's column, or else an answer that ends the chat."""
         cells, start = reading.cells, reading.start()
+        if not self.needs_question and not any(turn["role"] == "user" for turn in start.messages):
+            start.messages.append({"role": "user", "content": ""})
         accepted = references.accepted(cell := cells.get("answer"), reading.name("answer"))
         if isinstance(cell, list | dict) and not (is_chat(cell) or is_message(cell)):
             cells["answer"] = json.dumps(checked(cell, reading.name("answer")), ensure_ascii=False, default=str)
@@ -53,7 +56,7 @@ class Prompts(Shape[Prompt]):
                 raise Dropped("the reference is marked as not to be trained")
         chat = reading.completed(chat[:-1] if last else chat)
         asked = [turn["content"].strip() for turn in chat if turn["role"] == "user"]
-        if not asked or not all(asked):
+        if self.needs_question and not (asked and all(asked)):
             raise Dropped("empty question")
         if chat[-1]["role"] == "assistant" and ("messages" in cells or not reading.is_chat):
             raise Dropped("the prompt ends in an answer")

@@ -99,6 +99,10 @@ class Shape(Generic[E]):
     def example(self, reading: Reading) -> E:
         raise NotImplementedError
 
+    def identity(self, example: E, cells: dict[str, Any]) -> E:
+        """What tells a row from others, for holding rows out. `cells` are its columns, if the shape `keeps_text`."""
+        return example
+
     def texts(self, example: E, found: Findings) -> Texts:
         raise NotImplementedError
 
