@@ -27,6 +27,8 @@ from benchmarks.speed.workloads import WORKLOADS
 # `ours-small` gets the peak memory of `unsloth-default` for its budget, so it comes after that.
 CONTENDERS = ("ours", "unsloth-tuned", "unsloth-default", "ours-small", "trl-tuned", "trl-default")
 FLAGS = {
+    # No flag does this: the contender turns the replay off.
+    "ours-unreplayed": "",
     "ours-padded": "--fast false",
     "ours-15gib": "--max_memory 15GiB",
     "ours-24gib": "--max_memory 24GiB",
@@ -60,6 +62,8 @@ OTHER_CELLS = (
     *(f"llama-3-8b:{kind}:ours-fp8" for kind in ("sft", "dpo-long", "dpo-short")),
     *("llama-3-8b:sft:ours-lora-fp8", "llama-3-8b:sft:ours-lora-fp8-16gib"),
     "qwen2.5-3b:dpo-long-later:ours",
+    *(f"qwen{size}:sft-16:{one}" for size in ("2.5-0.5b", "2.5-3b", "3.5-4b") for one in ("ours", "ours-unreplayed")),
+    "qwen2.5-3b:sft-16:unsloth-tuned",
     *("qwen2.5-3b:sft:ours-dora", "qwen2.5-3b:sft:ours-embeddings", "qwen2.5-3b:sft:ours-full"),
     *(f"qwen2.5-3b:{kind}-long:{one}" for kind in ("kto", "orpo") for one in ("ours", "unsloth-tuned", "trl-tuned")),
     *(f"qwen2.5-3b:grpo-long:{one}" for one in ("ours", "trl-tuned", "trl-continuous-tuned", "trl-default")),

@@ -38,6 +38,8 @@ def ours(cell: dict) -> dict:
     )
     from fa2_recipes.stored import records
 
+    if cell["contender"] == "ours-unreplayed":
+        importlib.import_module("fa2_recipes.execution.replay").MOST_WORK = 0
     flags = sys.stdin.readline().split()
     recipe = {"sft": sft, "dpo": dpo, "orpo": dpo, "kto": kto, "grpo": grpo, "distill": distill}[cell["task"]]
     folder = Path(cell["folder"], "run")

@@ -27,6 +27,7 @@ _SHAPES = {
     "llama-3-70b": ("llama", 128256, False, (8192, 28672, 80, 64, 8), _LLAMA),
     "mistral-7b": ("mistral", 32768, False, (4096, 14336, 32, 32, 8), {"sliding_window": None}),
     "mistral-small-24b": ("mistral", 131072, False, (5120, 32768, 40, 32, 8), _HEADS_128 | {"sliding_window": None}),
+    "qwen2.5-0.5b": ("qwen2", 151936, True, (896, 4864, 24, 14, 2), _LLAMA),
     "qwen2.5-3b": ("qwen2", 151936, True, (2048, 11008, 36, 16, 2), _LLAMA),
     "qwen2.5-7b": ("qwen2", 152064, False, (3584, 18944, 28, 28, 4), _LLAMA),
     "qwen2.5-14b": ("qwen2", 152064, False, (5120, 13824, 48, 40, 8), _LLAMA),

@@ -45,6 +45,8 @@ class Workload:
 
 WORKLOADS = {
     "sft": Workload("sft", "sft", 64, 60, 126, warm_up_steps=5),
+    # The default batch. Each padded size is recorded when it first comes up, so the warm-up and the windows are long.
+    "sft-16": Workload("sft", "sft", 16, 60, 126, steps_per_window=15, warm_up_steps=30),
     "sft-dropout": Workload("sft", "sft", 64, 60, 126, warm_up_steps=5, lora_dropout=0.05),
     "dpo-long": Workload("dpo", "dpo-long", 8, 690, 102),
     "dpo-short": Workload("dpo", "dpo-short", 32, 60, 130),

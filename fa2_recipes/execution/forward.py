@@ -276,9 +276,7 @@ class Forward:
 
         def forward(**_: Any) -> Any:
             with self.autocast(always=True):
-                body = self.base.get_decoder() if self.fused else self.base.base_model
-                hidden = body(**self.inputs(packed)).last_hidden_state.squeeze(0)
-                return head(hidden if self.route.fuses_head else hidden[packed.scored])
+                return head(self._decode(packed))
 
         # The call still goes through the wrappers, whose hooks share gradients and gather shards.
         with architecture.replaced_forwards({self.base: forward}):
@@ -304,6 +302,12 @@ class Forward:
         if not self.packed:
             self.attention = choice.choose(self.settings.attention, self.base, self.dtype, packed=False)
             self.base.set_attn_implementation(self.attention.stock_name)
+
+    def _decode(self, packed: ModelInput) -> Tensor:
+        """The hidden states of the scored positions, inside `computing`."""
+        body = self.base.get_decoder() if self.fused else self.base.base_model
+        hidden = body(**self.inputs(packed)).last_hidden_state.squeeze(0)
+        return hidden if self.route.fuses_head else hidden[packed.scored]
 
     def _choose_kernels(self) -> None:
         from fa2_recipes.fused import attending

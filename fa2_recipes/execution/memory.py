@@ -84,6 +84,12 @@ class Plan:
         peaks = [self.peak(tokens) for tokens in range(worst, min(typical, worst) - 1, -max(worst // 64, 1))]
         return max(*peaks, self.footprint.fixed(self.cached) + min(self.footprint.step_cache, self.room))
 
+    def spare_tokens(self, workload: Workload) -> int:
+        """The most tokens whose activations could stay reserved beside the run's peak. The gaps take a third."""
+        spare, fixed = _USABLE * self.budget - self.highest(workload), self.footprint.fixed(self.cached)
+        sizes = range(_CAPACITIES[0], 0, -128)
+        return next((n for n in sizes if 1.5 * (self.footprint.need(n, Saving(0), self.cached) - fixed) <= spare), 0)
+
     def describe(self, workload: Workload) -> str:
         layers, offload, _ = self.saving(workload.typical(self.capacity))
         total, tiles = self.footprint.layers, self.saving(workload.most(self.capacity)).tiles

@@ -2,10 +2,10 @@
 
 import gc
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from datasets import Dataset
@@ -14,12 +14,14 @@ from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
 from fa2_recipes import parallel
+from fa2_recipes.batching.packing import ModelInput
 from fa2_recipes.batching.sequences import Row
 from fa2_recipes.batching.splitting import MicroBatch, Step, size
 from fa2_recipes.batching.steps import fetch
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.objective import Objective
 from fa2_recipes.config.train import parse_size
+from fa2_recipes.errors import first_line
 from fa2_recipes.execution import fp8_check, memory, route
 from fa2_recipes.execution.forward import FEW_TOKENS, Forward
 from fa2_recipes.execution.workload import as_trained, has_images, media_of
@@ -27,6 +29,9 @@ from fa2_recipes.inspection import internals
 from fa2_recipes.models import vision_tower
 from fa2_recipes.system import hardware, processes
 from fa2_recipes.terminal import console
+
+if TYPE_CHECKING:
+    from fa2_recipes.execution.replay import Replayer
 
 
 class PlannedForward(Forward):
@@ -39,6 +44,8 @@ class PlannedForward(Forward):
         self.config, self.objective = config, objective
         self.needs: memory.Needs = memory.needs
         self._stock_layers = _checkpointable(self.base)
+        self.replayer: Replayer | None = None
+        self._replays = False
 
     @property
     def capacity(self) -> int:
@@ -84,15 +91,59 @@ class PlannedForward(Forward):
                     self.shrink(self.workload.worst(self.plan.capacity))
         source = "--max_memory" if self.config.max_memory else "what is free"
         console.say("memory", f"{self.plan.describe(self.workload)}: fastest in {memory.gib(budget)}, {source}")
+        if device.type == "cuda":
+            self.plan_replay()
 
     def use(self, plan: memory.Plan) -> None:
-        self.plan = plan
+        self.plan, self.replayer = plan, None
         self._ready: tuple[list[Row], Step] | None = None
         if self.fused:
             self.fused.cache(plan.cached)
 
+    def plan_replay(self) -> None:
+        """Replays the small training passes from now on, if that is possible and their memory can be spared."""
+        # Sampling needs all the room in each step, and shards are gathered anew in each pass.
+        if not self.fused or self.objective.answers or self.settings.images or self.config.strategy != "ddp":
+            return
+        from fa2_recipes.execution import replay
+
+        spared = self.plan.spare_tokens(self.workload)
+        useful = min(int(replay.MOST_WORK / self.footprint.layer_weights), spared)
+        obstacle = self.fused.taping_obstacle() or ("" if spared else "the budget has no memory to spare for it")
+        if obstacle:
+            console.say("replay", f"none, as {obstacle}")
+        elif useful:
+            self.replayer = replay.Replayer(self.fused, super()._decode, useful)
+            console.say("replay", f"passes of up to {useful:,} tokens are replayed as CUDA graphs, to spare the host")
+
+    def computing(self, packed: ModelInput) -> AbstractContextManager[None]:  # type: ignore[override]
+        if self.replayer and not self.model.training:
+            # An evaluation may need the memory.
+            self.replayer.release()
+        self._replays = bool(self.replayer and self.model.training and self.replayer.takes(self.fused, packed))
+        return nullcontext() if self._replays else super().computing(packed)
+
+    def _decode(self, packed: Any) -> torch.Tensor:
+        if not (self._replays and self.replayer):
+            return super()._decode(packed)
+        try:
+            play = self.replayer.prepare(packed)
+        except RuntimeError as error:
+            self.replayer = None
+            console.say("replay", f"given up, as the pass cannot be recorded: {first_line(error)}")
+        else:
+            return play()
+        with super().computing(packed):
+            return super()._decode(packed)
+
+    def release(self) -> None:
+        super().release()
+        if self.replayer:
+            self.replayer.release()
+
     def shrink(self, rows: list[Row]) -> None:
         """After running out of memory on `rows`: takes a plan that needs less, or raises if there is none."""
+        self.replayer = None
         gc.collect()
         torch.cuda.empty_cache()
         # As one process would split them, so that all processes take the same plan.
@@ -161,6 +212,7 @@ class PlannedForward(Forward):
             "recomputed_layers": recomputed,
             "offload": offload,
             "tiles": self.plan.saving(self.workload.most(self.plan.capacity)).tiles,
+            "replayed_tokens": self.replayer.most_tokens if self.replayer else 0,
             "cached_layers": self.plan.cached,
             "planned_peak_memory": self.plan.highest(self.workload),
         }

@@ -138,7 +138,8 @@ class Block:
         )
 
     def new_call(self, context: Context, extra: Any = None, angles: Any = None) -> Call:
-        first, last = Memo(self.first.masks(context.seed)), Memo(self.last.masks(context.seed))
+        seeds = context.seed, context.taping.seed if context.taping else None
+        first, last = Memo(self.first.masks(*seeds)), Memo(self.last.masks(*seeds))
         return Call(self, context, first, last, extra, angles)
 
     def __call__(self, context: Context, x: Tensor, extra: Any = None, angles: Any = None) -> tuple[Any, Any]:
@@ -150,7 +151,8 @@ class Block:
         torch.set_autocast_enabled(device, False)
         try:
             if torch.is_grad_enabled():
-                y, second = _Function.apply(call, x, extra, *(getattr(owner, name) for owner, name in self.trainable))
+                weights = [context.taping.anchor] if context.taping else [getattr(*one) for one in self.trainable]
+                y, second = _Function.apply(call, x, extra, *weights)
             else:
                 self.loader.load(refresh=self.leads and context.adapted)
                 y, second = self.forward(x, call, keep=False, overwrite=True), call.second_output
@@ -250,6 +252,7 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor, d_second: Any) -> tuple[Any, ...]:
         call, ctx.call = ctx.call, None
-        grads: Grads = {}
+        taping = call.context.taping
+        grads: Grads = taping.grads if taping else {}
         dx, d_extra = call.block.backward(dy, d_second, call, ctx.needs_input_grad[1], grads)
-        return None, dx, d_extra, *(grads[weight] for weight in ctx.weights)
+        return None, dx, d_extra, *(None if taping else grads[weight] for weight in ctx.weights)

@@ -12,6 +12,7 @@ from fa2_recipes.batching.packing import ModelInput
 from fa2_recipes.fused.attending import Kernels
 from fa2_recipes.fused.offload import Offloader
 from fa2_recipes.fused.projection import Wide
+from fa2_recipes.fused.tape import Taping
 
 
 @dataclass
@@ -33,6 +34,8 @@ class Context:
     """Attention's kernels for an `AttentionBlock`'s `needs`."""
     scan: Scan
     """That of the delta nets."""
+    taping: Taping | None = None
+    """Is given while the pass is recorded, and not run."""
     forward_only: dict[Any, Any] = field(default_factory=dict)
     """What one block leaves for a later one. It is cleared after the forward pass."""
     _grad: Wide | None = None

@@ -24,6 +24,7 @@ from fa2_recipes.fused.layer import Layer
 from fa2_recipes.fused.norm import FusedNorm
 from fa2_recipes.fused.offload import Offloader
 from fa2_recipes.fused.projection import ALIGNMENT, Projection
+from fa2_recipes.fused.tape import Taping
 from fa2_recipes.inspection.architecture import replaced_forwards
 from fa2_recipes.models.families.description import Family
 from fa2_recipes.system import hardware, processes
@@ -69,7 +70,7 @@ class FusedModel:
         self.seed: int | None = None
         """Fixes the dropout masks, and turns dropout on outside training too."""
         self._has_dropout = any(projection.rate for projection, _ in self.projections())
-        self._adapted, self.cached = True, 0
+        self.adapted, self.cached = True, 0
         self._buffers: object = None
 
     def choose_kernels(self, choose: Callable[..., Kernels]) -> None:
@@ -94,6 +95,36 @@ class FusedModel:
         trained = {weight for weight in self._base.parameters() if weight.requires_grad}
         return bool(trained) and trained == {half.weight for half in self._halves}
 
+    def adapter_weights(self) -> list[Tensor]:
+        return [half.weight for half in self._halves]
+
+    def running_modules(self) -> list[torch.nn.Module]:
+        """The stock modules that are still called around the blocks."""
+        layers = self._decoder.layers
+        return [
+            self._decoder,
+            *self._decoder.children(),
+            *layers,
+            *(one for layer in layers for one in layer.children()),
+        ]
+
+    def taping_obstacle(self) -> str | None:
+        """Why a pass could not be recorded by a `Taping`, or None."""
+        if not all(len(layer.parts) == len(layer.blocks) for layer in self.layers):
+            return "the model has experts or stock parts"
+        if not (self.is_whole and self._scored_only):
+            return "the model has stock parts"
+        if {weight for weight in self._decoder.parameters() if weight.requires_grad} != {*self.adapter_weights()}:
+            return "more than LoRA's matrices train"
+        return None if self.cached == len(self.layers) else "the layers take turns in their buffers"
+
+    @torch.no_grad()
+    def load_frozen(self) -> None:
+        """Fills the buffers of cached layers now, and not in the next pass."""
+        self.buffers_mark()
+        for layer in self.layers:
+            layer.blocks[0].loader.load(refresh=False)
+
     def adapter_is_blank(self) -> bool:
         """Whether the model is its base: the blocks hold the adapter, and every B is zero."""
         return self.holds_adapter() and not torch.stack([b.weight.any() for b in self._halves[1::2]]).any()
@@ -101,11 +132,11 @@ class FusedModel:
     @contextmanager
     def without_adapter(self) -> Iterator[None]:
         """For passes that need no gradient."""
-        self._adapted = False
+        self.adapted = False
         try:
             yield
         finally:
-            self._adapted = True
+            self.adapted = True
 
     def cache(self, count: int) -> None:
         """Gives `count` layers buffers of their own, so that they dequantize once. The others take turns."""
@@ -130,7 +161,7 @@ class FusedModel:
         return self._buffers
 
     @contextmanager
-    def computing(self, packed: ModelInput) -> Iterator[None]:
+    def computing(self, packed: ModelInput, taping: Taping | None = None) -> Iterator[None]:
         """Inside, one forward pass of the decoder on `packed` runs the blocks."""
         self.buffers_mark()
         parts, layout = [part for layer in self.layers for part in layer.parts], packed.layout
@@ -140,9 +171,12 @@ class FusedModel:
             settings = layout.adapted is not False, None, 0, None, 1
             if layout.is_decoding:
                 parts = [decoding.form_of(part, layout.adapted, part in self._read_stored) for part in parts]
+        elif taping:
+            settings = self.adapted, 0 if self._has_dropout else None, 0, None, 1
         else:
-            settings = self._adapted, self._next_seed(), self.recomputed, offloader, self.tiles
-        context = Context(packed, self._dtype, self._spare, *settings, self._kernels, self.scan)
+            settings = self.adapted, self.next_seed(), self.recomputed, offloader, self.tiles
+        mixers = (taping.kernels(self._kernels), taping.scan(self.scan)) if taping else (self._kernels, self.scan)
+        context = Context(packed, self._dtype, self._spare, *settings, *mixers, taping)
         rotary = self._decoder.rotary_emb.forward
         if isinstance(layout, CachedLayout) and layout.is_decoding:
             # Its wrappers would read the positions on the host, to rescale the frequencies of long rows.
@@ -173,7 +207,8 @@ class FusedModel:
     def _final_norm(self, context: Context, x: Tensor) -> Tensor:
         return self._norm(x if self._narrows else x.index_select(1, context.packed.scored), context, is_final=True)
 
-    def _next_seed(self) -> int | None:
+    def next_seed(self) -> int | None:
+        """That of the next pass's dropout masks, or None if it has none."""
         if self.seed is not None or not (self._has_dropout and self._decoder.training):
             return self.seed
         # From PyTorch's generator, whose state a checkpoint holds. Each process needs masks of its own.

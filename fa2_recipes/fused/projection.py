@@ -120,10 +120,10 @@ class Projection:
     def refresh(self) -> None:
         """Runs once the buffer holds the weights of a new forward pass."""
 
-    def masks(self, seed: int | None) -> Masks | None:
+    def masks(self, seed: int | None, more: Tensor | None = None) -> Masks | None:
         if seed is None or not self.rate:
             return None
-        return Masks((seed + self._number * 1_000_003) % 2**31, self.rate, len(self.adapted))
+        return Masks((seed + self._number * 1_000_003) % 2**31, self.rate, len(self.adapted), more)
 
     def room_to_round(self, x: Tensor, memo: Memo) -> Rounded | None:
         """Where the kernel that writes the input `x` must also write it in FP8, if the product takes that."""

@@ -1,11 +1,11 @@
 """Records a decoding step as a CUDA graph. Launched one by one, its small kernels leave the GPU mostly idle."""
 
-import functools
 import warnings
 from collections.abc import Callable
 
 import torch
 
+from fa2_recipes.system import hardware
 from fa2_recipes.terminal import console
 
 
@@ -17,7 +17,7 @@ class Recorder:
 
     def run_and_record(self, compute: Callable[[], None]) -> Callable[[], None] | None:
         """Does `compute`'s work once. Returns a function that does it again, or None if it cannot be recorded."""
-        stream, graph = _stream(), torch.cuda.CUDAGraph()
+        stream, graph = hardware.recording_stream(), torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         try:
             with torch.cuda.stream(stream):
@@ -34,12 +34,6 @@ class Recorder:
             torch.cuda.current_stream().wait_stream(stream)
         self._first = self._first or graph
         return graph.replay
-
-
-@functools.cache
-def _stream() -> torch.cuda.Stream:
-    """One for the process, because cuBLAS keeps a workspace for each."""
-    return torch.cuda.Stream()
 
 
 def _waits_for_the_host(compute: Callable[[], None]) -> bool:

@@ -29,6 +29,8 @@ class Masks(NamedTuple):
     """From 0 to below 2**31."""
     rate: float
     adapters: int
+    more: Tensor | None = None
+    """One number on the device that is added to `seed`, modulo 2**31. A replayed pass gets its seed so."""
 
     @property
     def threshold(self) -> int:
@@ -44,7 +46,8 @@ class Masks(NamedTuple):
             return (bits ^ bits >> 15) * _SECOND.value % 2**32
 
         rows, columns = (torch.arange(size, device=x.device) for size in x.shape)
-        keys = mix(mix(rows * _ROW_STEP.value) + self.seed + adapter * _ADAPTER_STEP.value)
+        seed = self.seed if self.more is None else (self.seed + self.more.long()) % 2**31
+        keys = mix(mix(rows * _ROW_STEP.value) + seed + adapter * _ADAPTER_STEP.value)
         return (mix(keys[:, None] + columns * _COLUMN_STEP.value).int() >= self.threshold) / (1 - self.rate)
 
 
@@ -131,8 +134,8 @@ def _seen(x: Tensor, masks: Masks) -> Iterator[Tensor]:
         yield out
 
 
-def _arguments(masks: Masks, scale: float = 1.0) -> tuple[int, int, float]:
-    return masks.seed, masks.threshold, scale / (1 - masks.rate)
+def _arguments(masks: Masks, scale: float = 1.0) -> tuple[int, Tensor | None, int, float]:
+    return masks.seed, masks.more, masks.threshold, scale / (1 - masks.rate)
 
 
 def _shape(masks: Masks, ranks: int, width: int) -> dict[str, int]:
@@ -147,9 +150,12 @@ def _mix(bits):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _keys(row, seed, adapter):  # type: ignore[no-untyped-def]
+def _keys(row, seed, more, adapter):  # type: ignore[no-untyped-def]
+    start = seed.to(tl.uint32)
+    if more is not None:
+        start = (start + tl.load(more).to(tl.uint32)) & 0x7FFFFFFF
     adapters = (tl.zeros_like(row) + adapter).to(tl.uint32) * _ADAPTER_STEP
-    return _mix(_mix(row.to(tl.uint32) * _ROW_STEP) + seed.to(tl.uint32) + adapters)
+    return _mix(_mix(row.to(tl.uint32) * _ROW_STEP) + start + adapters)
 
 
 @triton.jit
@@ -158,24 +164,26 @@ def _kept(keys, column, threshold):  # type: ignore[no-untyped-def]
 
 
 @triton.jit(do_not_specialize=["adapter", "seed", "threshold"])
-def _drop(x, stride, out, out_stride, adapter, seed, threshold, scale, WIDTH: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def _drop(  # type: ignore[no-untyped-def]
+    x, stride, out, out_stride, adapter, seed, more, threshold, scale, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(x + row * stride + column, mask=column < WIDTH, other=0).to(tl.float32)
-    kept = _kept(_keys(row + tl.arange(0, 1), seed, adapter), column, threshold)
+    kept = _kept(_keys(row + tl.arange(0, 1), seed, more, adapter), column, threshold)
     tl.store(out + row * out_stride + column, tl.where(kept, values * scale, 0.0), mask=column < WIDTH)
 
 
 @triton.jit(do_not_specialize=["tokens", "seed", "threshold"])
 def _project(  # type: ignore[no-untyped-def]
-    x, stride, a, a_stride, low, low_stride, tokens, seed, threshold, scale, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    WIDTH: tl.constexpr, COUNT: tl.constexpr, USED: tl.constexpr, RANK: tl.constexpr,
+    x, stride, a, a_stride, low, low_stride, tokens, seed, more, threshold, scale, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr, WIDTH: tl.constexpr, COUNT: tl.constexpr, USED: tl.constexpr, RANK: tl.constexpr,
 ):  # fmt: skip
     # The adapters of the same rows run side by side, so that all but one read `x` from the cache.
     adapter, row = (
         tl.program_id(0) % COUNT,
         (tl.program_id(0) // COUNT).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None],
     )
-    rank, keys = tl.arange(0, RANK)[None, :], _keys(row, seed, adapter)
+    rank, keys = tl.arange(0, RANK)[None, :], _keys(row, seed, more, adapter)
     image = tl.zeros((ROWS, RANK), tl.float32)
     for start in tl.range(0, WIDTH, BLOCK, num_stages=4):
         column = start + tl.arange(0, BLOCK)
@@ -188,8 +196,8 @@ def _project(  # type: ignore[no-untyped-def]
 
 @triton.jit(do_not_specialize=["tokens", "seed", "threshold"])
 def _add_input_grad(  # type: ignore[no-untyped-def]
-    d_low, low_stride, a, a_stride, dx, stride, tokens, seed, threshold, scale, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    WIDTH: tl.constexpr, COUNT: tl.constexpr, USED: tl.constexpr, RANK: tl.constexpr,
+    d_low, low_stride, a, a_stride, dx, stride, tokens, seed, more, threshold, scale, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr, WIDTH: tl.constexpr, COUNT: tl.constexpr, USED: tl.constexpr, RANK: tl.constexpr,
 ):  # fmt: skip
     per_row, rank = (WIDTH + BLOCK - 1) // BLOCK, tl.arange(0, RANK)
     row = (tl.program_id(0) // per_row).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -200,13 +208,13 @@ def _add_input_grad(  # type: ignore[no-untyped-def]
         own, used = adapter * USED + rank, rank < USED
         grad = tl.load(d_low + row * low_stride + own[None, :], mask=(row < tokens) & used[None, :], other=0)
         weights = tl.load(a + own[:, None] * a_stride + column, mask=used[:, None] & (column < WIDTH), other=0)
-        total += tl.where(_kept(_keys(row, seed, adapter), column, threshold), scale * tl.dot(grad, weights), 0.0)
+        total += tl.where(_kept(_keys(row, seed, more, adapter), column, threshold), scale * tl.dot(grad, weights), 0.0)
     tl.store(dx + row * stride + column, total, mask=inside)
 
 
 @triton.jit(do_not_specialize=["tokens", "seed", "threshold"])
 def _a_grad(  # type: ignore[no-untyped-def]
-    d_low, low_stride, x, stride, sums, tokens, seed, threshold, scale, PART: tl.constexpr, ROWS: tl.constexpr,
+    d_low, low_stride, x, stride, sums, tokens, seed, more, threshold, scale, PART: tl.constexpr, ROWS: tl.constexpr,
     BLOCK: tl.constexpr, WIDTH: tl.constexpr, COUNT: tl.constexpr, USED: tl.constexpr, RANK: tl.constexpr,
 ):  # fmt: skip
     adapter, column = tl.program_id(0) % COUNT, tl.program_id(0) // COUNT * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -217,7 +225,7 @@ def _a_grad(  # type: ignore[no-untyped-def]
         in_low = (row < tokens)[None, :] & (rank < USED)
         grad = tl.load(d_low + row[None, :] * low_stride + adapter * USED + rank, mask=in_low, other=0)
         values = tl.load(x + row[:, None] * stride + column, mask=(row < tokens)[:, None] & (column < WIDTH), other=0)
-        kept = _kept(_keys(row[:, None], seed, adapter), column, threshold)
+        kept = _kept(_keys(row[:, None], seed, more, adapter), column, threshold)
         total = tl.dot(grad, tl.where(kept, values, tl.zeros_like(values)), total)
     place = ((part * COUNT + adapter) * USED + rank) * WIDTH + column
     tl.store(sums + place, total * scale, mask=(rank < USED) & (column < WIDTH))

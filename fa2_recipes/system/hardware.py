@@ -34,6 +34,12 @@ def same_random_state() -> AbstractContextManager[None]:
     return torch.random.fork_rng([device()] if device().type == "cuda" else [])
 
 
+@functools.cache
+def recording_stream() -> torch.cuda.Stream:
+    """The stream that CUDA graphs are recorded on. One for the process, because cuBLAS keeps a workspace for each."""
+    return torch.cuda.Stream()
+
+
 def processes_per_device() -> int:
     return -(-int(os.environ.get("LOCAL_WORLD_SIZE", 1)) // max(torch.cuda.device_count(), 1))
 
