@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from fa2_recipes.generation.session import Session
 
 # While the model has nothing to do, responses that follow each other within so many seconds are read in one pass.
-_TOGETHER = 0.004
+_TOGETHER = 0.01
 
 
 @dataclasses.dataclass(frozen=True)
