@@ -34,11 +34,20 @@ def _arranged(rows: Sequence[Row]) -> list[tuple[int, TokenSequence, int]]:
     """Each sequence, after its place in TRL's order (all chosen, then all rejected) and before its shared length."""
     arranged: list[tuple[int, TokenSequence, int]] = []
     # Sorted, a row lies next to the one that begins most like it.
-    for index in sorted(range(len(rows)), key=lambda i: rows[i].sequences[0].ids.tobytes()):
+    for index in sorted(range(len(rows)), key=lambda i: _spelled(rows[i].sequences[0])):
         for side, tokens in enumerate(rows[index].sequences):
             shared = shared_length(arranged[-1][1], tokens) if arranged else 0
             arranged.append((side * len(rows) + index, tokens, shared))
     return arranged
+
+
+def _spelled(tokens: TokenSequence) -> bytes:
+    """The ids, with each image's digest before its own. Two images of one size have equal ids."""
+    if not tokens.media:
+        return tokens.ids.tobytes()
+    first, *parts = np.split(tokens.ids, [image.start for image in tokens.media])
+    pairs = zip(tokens.media, parts, strict=True)
+    return first.tobytes() + b"".join(image.digest.encode() + part.tobytes() for image, part in pairs)
 
 
 class Piece(NamedTuple):
