@@ -7,6 +7,7 @@ import torch
 
 from fa2_recipes.execution.forward import Forward
 from fa2_recipes.execution.route import ForwardSettings
+from fa2_recipes.models import families
 
 QUICK = ("smolvlm", "qwen2_5_vl", "gemma3")
 FAMILIES = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in tiny_vision.FAMILIES]
@@ -40,6 +41,20 @@ def test_each_path_equals_stock_transformers(tmp_path, family):
         found, wanted = compare(forward, folder, examples)
         assert forward.route.path == path
         assert found.keys() == wanted.keys()
+
+
+@pytest.mark.parametrize(
+    "family", [FAMILIES[0], *(pytest.param(one, marks=pytest.mark.slow) for one in tiny_vision.FAMILIES[1:])]
+)
+def test_the_gradients_of_a_trained_tower_equal_stock_transformers(tmp_path, family):
+    folder = tiny_vision.save_model(tmp_path, family)
+    forward = Forward(image_rows.load(folder, train_vision=True), torch.float32)
+    forward.check()
+    forward.model.train()
+    found, wanted = compare(forward, folder, image_rows.mixed(folder)[:4])
+    assert forward.route.path == "fused"
+    assert found.keys() == wanted.keys()
+    assert {name.split(".")[3] for name in found} > set(families.vision_of(forward.base.config).modules)
 
 
 def test_a_family_without_a_description_takes_the_padded_path_only_for_images(tmp_path):

@@ -168,7 +168,7 @@ def test_an_adapter_of_the_text_model_alone_is_renamed(wrapper_of, tmp_path):
     assert tiny.distance(logits(ours), logits(theirs)) < 1e-5
 
 
-def test_an_adapter_on_a_tower_is_refused_only_if_it_was_trained_there(wrapper_of, tmp_path):
+def test_an_adapter_on_a_tower_is_loaded_only_if_it_was_trained_there(wrapper_of, tmp_path):
     theirs = get_peft_model(multimodal.load(wrapper_of("gemma3")), LoraConfig(target_modules=["q_proj"]))
     config = sft.Config(adapter=str(tmp_path), method="lora", data=("unused",))
     theirs.save_pretrained(tmp_path)
@@ -176,5 +176,13 @@ def test_an_adapter_on_a_tower_is_refused_only_if_it_was_trained_there(wrapper_o
 
     tiny.wake(theirs)
     theirs.save_pretrained(tmp_path)
-    with pytest.raises(InputError, match=r"also trained model\.vision_tower"):
-        models.load(config, torch.float32)
+    assert sum("lora_B" in name for name, _ in models.load(config, torch.float32).named_parameters()) == 3
+
+
+def test_an_adapter_that_has_trained_the_audio_tower_is_refused(wrapper_of, tmp_path):
+    lora = LoraConfig(target_modules=["embed_audio.embedding_projection", "language_model.layers.0.mlp.up_proj"])
+    theirs = get_peft_model(multimodal.load(wrapper_of("gemma4")), lora)
+    tiny.wake(theirs)
+    theirs.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=r"also trained model\.embed_audio"):
+        models.load(sft.Config(adapter=str(tmp_path), method="lora", data=("unused",)), torch.float32)

@@ -24,6 +24,8 @@ class LoraFlags(ModelConfig):
     """DoRA: the adapter sets the direction of each output's weights, and a trained magnitude sets their length."""
     use_rslora: bool = False
     """Rank-stabilized LoRA: the adapter's output is scaled by lora_alpha / sqrt(lora_r)."""
+    train_vision: bool = False
+    """Put LoRA on the vision tower and its projector too. Otherwise they are frozen, and encode each image once."""
 
     # No fields: `Run` sets them from the record of the run that it resumes.
     resumes_old_experts = takes_library_defaults = False

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from peft.tuners.lora import ParamWrapper
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer
@@ -36,6 +37,9 @@ class TowerPass:
         self._parts = torch.nn.ModuleList(getattr(self.holder, name) for name in vision.modules)
         self._may_fuse = fast and vision.is_qwen_tower and not route.triton_obstacle()
         self._forwards: dict[torch.nn.Module, Callable[..., Any]] = {}
+        self._unmerged: dict[torch.nn.Module, Callable[..., Any]] = {}
+        if vision.bare_matrix and isinstance(projector := self._parts[-1], ParamWrapper):
+            self._unmerged[projector] = partial(_beside_matrix, projector, vision.bare_matrix[1])
         if self._is_attached:
             # A tower has several patches for each token, so one that trains always recomputes its layers.
             for layer in self._parts.modules():
@@ -77,7 +81,7 @@ class TowerPass:
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        with architecture.replaced_forwards(self._forwards), without_input_copies(self._parts):
+        with architecture.replaced_forwards(self._forwards | self._unmerged), without_input_copies(self._parts):
             yield
 
     def _checkpoint(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -122,3 +126,11 @@ class TowerPass:
             from fa2_recipes.fused import qwen_tower
 
             self._forwards = qwen_tower.forwards(self._parts[0], self._is_attached)
+
+
+def _beside_matrix(wrapper: Any, source: str, x: Tensor) -> Tensor:
+    """LoRA on a projector's bare matrix. PEFT would add it to the matrix in 16 bits, which rounds a young one away."""
+    projector, seen = wrapper.get_base_layer(), []
+    with projector.get_submodule(source).register_forward_hook(lambda _, __, output: seen.append(output)):
+        features = projector(x)
+    return features if wrapper.disable_adapters else features + seen[0] @ wrapper.get_delta_weight("default")

@@ -11,6 +11,7 @@ from fa2_recipes.batching.sequences import Media, Row, TokenSequence
 from fa2_recipes.batching.splitting import size
 from fa2_recipes.batching.steps import Steps, longest
 from fa2_recipes.config.objective import Objective
+from fa2_recipes.data.images import picture
 
 _SAMPLED_STEPS = 8
 
@@ -69,7 +70,7 @@ def as_trained(rows: list[Row], objective: Objective) -> list[Row]:
 
 
 def has_images(datasets: list[Dataset]) -> bool:
-    return any(media_of(longest(dataset, 64)) for dataset in datasets)
+    return any(picture.COLUMN in dataset.column_names for dataset in datasets)
 
 
 def media_of(rows: Iterable[Row]) -> list[Media]:

@@ -21,7 +21,7 @@ from transformers.pytorch_utils import Conv1D
 from fa2_recipes.data.tokens import scored
 from fa2_recipes.errors import InputError
 from fa2_recipes.generation.answering import stop_ids
-from fa2_recipes.models import classes, experts, four_bit_experts, portable, stored_forms, towers
+from fa2_recipes.models import classes, experts, four_bit_experts, portable, stored_forms, towers, vision_tower
 from fa2_recipes.models.four_bit import dequantized
 from fa2_recipes.precision.policy import dtype_name, frozen_weights
 from fa2_recipes.reporting import card
@@ -40,7 +40,7 @@ def write(variants: Variants, folder: Path, dtype: torch.dtype, shard_bytes: int
     with torch.no_grad():
         tied = _still_tied(model, blank)
         dtypes = {name: wanted for name, _, wanted in frozen_weights(blank, dtype)}
-        names = {name for name in blank.state_dict() if towers.is_text(blank, name)} - tied
+        names = {name for name in blank.state_dict() if towers.is_held(blank, name)} - tied
         weights = (
             (name, _stored(name, weight, dtypes.get(name))) for name, weight in _weights(model, blank) if name in names
         )
@@ -94,6 +94,8 @@ def _blank(variants: Variants, model: Any) -> Any:
     blank = classes.build(config, variants.run.objective.head, variants.run.trust_remote_code).requires_grad_(False)
     if isinstance(blank, towers.WithoutTowers):
         blank.source = model.source
+        if vision_tower.is_attached(model):
+            vision_tower.attach(blank)
     return blank
 
 

@@ -28,7 +28,7 @@ from fa2_recipes.config.model import require
 from fa2_recipes.errors import GuardError
 from fa2_recipes.export import answers, drift, merging
 from fa2_recipes.lookup import hub
-from fa2_recipes.models import adapters, classes, experts, stored_forms
+from fa2_recipes.models import adapters, classes, experts, stored_forms, vision_tower
 from fa2_recipes.models.stored_adapter import StoredAdapter
 from fa2_recipes.terminal import console
 from fa2_recipes.trained.saved import SavedModel
@@ -63,6 +63,8 @@ def write(run: SavedModel, folder: Path) -> list[str]:
     lora, stored = adapter.lora, adapter.tensors
     for setting, what in _NOT_SERVED.items():
         require(not getattr(lora, setting), f"{run.name} has trained {what}, which vLLM cannot serve.", _MERGE)
+    cause = f"{run.name} has trained the vision tower, which vLLM would leave out."
+    require(not vision_tower.is_among(base, stored), cause, _MERGE)
     require(not adapter.is_resized, f"{run.name} has resized its base's embeddings, which vLLM cannot do.", _MERGE)
     require(not adapter.changes_base, f"{run.name} also changes its base's own weights, which vLLM cannot do.", _MERGE)
 

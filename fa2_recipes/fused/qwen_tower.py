@@ -42,7 +42,7 @@ def forwards(tower: Any, has_adapter: bool) -> Forwards:
     """What stands in for the tower's modules. With an adapter, the linear layers and the norms stay stock."""
     found: Forwards = {tower.patch_embed: partial(_embed, tower.patch_embed.proj)}
     for block in tower.blocks:
-        found[block.attn] = partial(_attend, block.attn)
+        found[block.attn] = partial(_attend, block.attn, has_adapter)
         if not has_adapter and hasattr(block.mlp, "gate_proj") and tower.config.hidden_act == "silu":
             found |= {norm: partial(_norm, norm) for norm in (block.norm1, block.norm2)}
             found[block.mlp] = _GatedMlp(block.mlp)
@@ -55,11 +55,17 @@ def _embed(convolution: Any, patches: Tensor) -> Tensor:
 
 
 def _attend(
-    module: Any, x: Tensor, cu_seqlens: Tensor, position_embeddings: tuple[Tensor, Tensor], max_seqlen: int, **_: Any
+    module: Any,
+    has_adapter: bool,
+    x: Tensor,
+    cu_seqlens: Tensor,
+    position_embeddings: tuple[Tensor, Tensor],
+    max_seqlen: int,
+    **_: Any,
 ) -> Tensor:
     states, heads = module.qkv(x).unflatten(1, (-1, module.head_dim)), module.num_heads
     query, key, value = states.split(heads, dim=1)
-    if states.requires_grad:
+    if has_adapter:
         query, key = apply_rotary_pos_emb_vision(query, key, *position_embeddings)
     else:
         angles = rotary.Angles(*(table[:, : module.head_dim // 2].float() for table in position_embeddings))

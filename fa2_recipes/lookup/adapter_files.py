@@ -62,6 +62,11 @@ def is_reward_model(adapter: str) -> bool:
     return has_head or hub.adapter_settings(adapter).get("task_type") == SCORE.peft_task
 
 
+def has_vision(adapter: str) -> bool:
+    """Whether the adapter has LoRA on a vision tower."""
+    return any(re.search(r"\.(visual|vision_\w+|embed_vision)\..*lora_", key) for key in shapes(weights_file(adapter)))
+
+
 def token_rows(adapter: str | None) -> int:
     """A bound on the number of tokens that an adapter brings embedding rows for. It is 0 if it brings none."""
     if not adapter:

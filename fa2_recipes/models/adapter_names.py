@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fa2_recipes.inspection.architecture import base_of
-from fa2_recipes.models.towers import WithoutTowers, decoder_name
+from fa2_recipes.models.towers import WithoutTowers, absent, decoder_name
 
 _PEFT_PREFIX = "base_model.model."
 _NAMING_FIELDS = (
@@ -36,7 +36,7 @@ def fit_settings(lora: LoraConfig, model: PreTrainedModel) -> None:
         elif isinstance(value, list | set) and all(isinstance(name, str) for name in value):
             setattr(lora, field, type(value)(map(rename, value)))
     # A tower has its own `q_proj` and `norm`, which these names would also match once the towers are there.
-    towers = f"({'|'.join(map(re.escape, model.towers))})(\\..*)?"
+    towers = f"({'|'.join(map(re.escape, absent(model))) or 'no_tower'})(\\..*)?"
     if isinstance(excluded := lora.exclude_modules or (), str):
         lora.exclude_modules = excluded if towers in excluded else f"{excluded}|{towers}"
     else:
@@ -63,9 +63,9 @@ def renamed(stored: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
 
 
 def split_towers(stored: dict[str, Tensor], model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The `renamed` tensors of the text model, and those of the towers."""
+    """The `renamed` tensors of the text model, and those of the towers that are not attached."""
     base = base_of(model)
-    towers = tuple(f"{name}." for name in base.towers) if isinstance(base, WithoutTowers) else ()
+    towers = tuple(f"{name}." for name in absent(base)) if isinstance(base, WithoutTowers) else ()
     theirs = {key: value for key, value in stored.items() if key.removeprefix(_PEFT_PREFIX).startswith(towers)}
     return {key: value for key, value in stored.items() if key not in theirs}, theirs
 
@@ -79,6 +79,8 @@ def _renamer(model: Any) -> Callable[[str], str]:
         (rf"^({outer}|{inner}\.model)\.(?=({parts})(\.|$))", f"{decoder}."),
         (rf"^{inner}\.(?=lm_head)", ""),
         (rf"^(?=({towers})\.)", f"{outer}."),
+        # CLIP and SigLIP had one more level before transformers 5.
+        (r"(?<=\.vision_tower\.)vision_model\.", ""),
     ]
 
     def rename(name: str) -> str:

@@ -23,6 +23,7 @@ from fa2_recipes.models import (
     expert_products,
     experts,
     four_bit_experts,
+    vision_tower,
     vocabulary,
 )
 from fa2_recipes.precision.policy import four_bit_layers, four_bit_stacks
@@ -41,6 +42,8 @@ def attach(
     lora = copy.deepcopy(lora)
     lora.base_model_name_or_path = None
     lora.fan_in_fan_out = any(isinstance(module, Conv1D) for module in model.modules())
+    if vision_tower.is_among(model, stored or lora.target_modules or ()):
+        vision_tower.attach(model)
     adapter_names.fit_settings(lora, model)
     rows = adapter_weights.token_rows(stored or {}, model) or model.config.get_text_config().vocab_size
     vocabulary.resize(model, max([rows, *(token + 1 for token in (*ids, *vocabulary.trained_ids(lora)))]))
@@ -79,7 +82,7 @@ def new(config: TrainConfig, skeleton: PreTrainedModel) -> LoraConfig:
     unfit += [] if is_old else experts.router_layers(skeleton)
     if on_experts:
         targets = [target for target in targets if target != expert_adapter.TARGET]
-    if "all-linear" in targets and (len(targets) > 1 or has_experts):
+    if "all-linear" in targets and (len(targets) > 1 or has_experts or config.train_vision):
         linear = (name for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D))
         others = [target for target in targets if target != "all-linear"]
         targets = others + [name for name in linear if modules[name] is not head and name not in (*unfit, "score")]
@@ -93,9 +96,16 @@ def new(config: TrainConfig, skeleton: PreTrainedModel) -> LoraConfig:
             cause = f"--lora_target_modules names {target!r}, which this model has only inside its stacks of experts."
             raise InputError(cause, f"Write `{expert_adapter.TARGET}` in place of the names of their projections.")
         _check_names("lora_target_modules", targets, layers + [expert_adapter.TARGET] * has_experts)
-        if has_experts and expert_adapter.is_ruled_out(config):
-            # In some families PEFT takes a short name such as `down_proj` for the experts' too.
+        if config.train_vision or (has_experts and expert_adapter.is_ruled_out(config)):
+            # PEFT would take a short name such as `down_proj` for a tower's too, and in some families for the experts'.
             targets = [name for name in layers if vocabulary.is_among(name, targets)]
+    if config.train_vision:
+        linear_layers, matrices = vision_tower.lora_targets(skeleton)
+        targets += linear_layers
+        if matrices:
+            cause = "PEFT cannot apply --use_dora or --lora_dropout to this model's projector, which is a bare matrix."
+            require(not (config.use_dora or config.lora_dropout), cause, "Leave these out, or --train_vision.")
+            on_experts["target_parameters"] = matrices
     owners = [name for name, module in modules.items() if next(module.parameters(), None) is not None]
     _check_names("lora_modules_to_save", whole, owners)
     tied = [name for name, module in modules.items() if module in (head, skeleton.get_input_embeddings())]

@@ -15,6 +15,7 @@ from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.objective import SCORE, TOKENS, Head
 from fa2_recipes.data.tokens.special import embedding_rows
 from fa2_recipes.errors import InputError, first_line
+from fa2_recipes.inspection.architecture import base_of
 from fa2_recipes.lookup import hub
 from fa2_recipes.models import (
     adapter_weights,
@@ -27,6 +28,7 @@ from fa2_recipes.models import (
     four_bit_experts,
     stored_forms,
     towers,
+    vision_tower,
     vocabulary,
     weights,
 )
@@ -73,9 +75,10 @@ def load(config: TrainConfig, dtype: torch.dtype, *, reward: bool = False) -> Pr
     size = f"{trainable:,} weights train; the base has {empty.num_parameters():,}"
     console.say("model", f"{hub.base_name(config)}, {config.method}: {size}")
     expert_adapter.explain(config, model)
-    if isinstance(empty, towers.WithoutTowers):
-        names = ", ".join(name.rpartition(".")[2] for name in empty.towers)
-        console.say("towers", f"only the text model is loaded; a saved model gets the rest unchanged ({names})")
+    if isinstance(loaded := base_of(model), towers.WithoutTowers) and (
+        names := ", ".join(name.rpartition(".")[2] for name in towers.absent(loaded))
+    ):
+        console.say("towers", f"{names}: loaded only if rows need them; a saved model gets them unchanged")
     return model
 
 
@@ -108,6 +111,14 @@ def _adapter(config: TrainConfig, empty: PreTrainedModel, head: Head) -> tuple[L
             adapters.require_dense_base(lora, "Take --method lora, without --frozen_products.")
     else:
         lora, stored = adapters.new(config, empty), {}
+    if (
+        vision_tower.is_among(empty, stored or lora.target_modules or ())
+        and parallel.named(config.strategy).shards_state
+    ):
+        # Each process runs the tower as often as its own images need, and shards are gathered by all together.
+        cause = f"An adapter on the vision tower cannot train under --strategy {config.strategy}."
+        fix = "`merge` the adapter and give the result as --model" if stored else "leave --train_vision out"
+        raise InputError(cause, f"Take --strategy ddp, or {fix}.")
     lora.task_type, lora.revision = head.peft_task, hub.base_revision(config)
     return lora, stored
 

@@ -21,7 +21,7 @@ from fa2_recipes.config.model import ModelConfig, require
 from fa2_recipes.config.objective import SCORE, TOKENS
 from fa2_recipes.errors import InputError, first_line
 from fa2_recipes.lookup import adapter_files, hub
-from fa2_recipes.models import adapter_names, adapter_weights, adapters, stored_forms, vocabulary
+from fa2_recipes.models import adapter_names, adapter_weights, adapters, stored_forms, vision_tower, vocabulary
 from fa2_recipes.models.adapter_weights import PREFIX, base_name
 from fa2_recipes.models.checkpoint import Checkpoint, renamer
 
@@ -52,7 +52,7 @@ class StoredAdapter:
         self.lora = self._settings(str(config.adapter))
         stored = adapter_weights.read(str(config.adapter), skeleton)
         self.tensors, in_towers = adapter_names.split_towers(stored, skeleton)
-        self._check_towers(in_towers)
+        self.tensors |= self._of_vision(in_towers)
         try:
             with torch.device("meta"):
                 self._model = adapters.attach(copy.deepcopy(skeleton), self.lora, self.tensors)
@@ -146,14 +146,19 @@ class StoredAdapter:
             )
             raise InputError(cause, fix)
 
-    def _check_towers(self, stored: dict[str, Tensor]) -> None:
-        """Raises unless the adapter's tensors for a vision or audio tower leave that tower as it is."""
+    def _of_vision(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Of the tensors for towers, those for the vision tower if that is trained. Raises if another tower is."""
+        vision = {key: value for key, value in stored.items() if vision_tower.is_among(self.skeleton, [key])}
+        if name := self._first_trained({key: value for key, value in stored.items() if key not in vision}):
+            name = base_name(name).partition(".lora_")[0]
+            cause = f"The adapter has also trained {name}, which is not loaded here."
+            raise InputError(cause, "Merge it into its base with PEFT, and give the result as --model.")
+        return vision if getattr(self._config, "train_vision", False) or self._first_trained(vision) else {}
+
+    def _first_trained(self, stored: dict[str, Tensor]) -> str | None:
         trained = (key for key, value in stored.items() if _STARTS_AT_ZERO.search(key) and value.any())
         whole = {base_name(key): value for key, value in stored.items() if ".lora_" not in key}
-        if name := next(trained, None) or self._first_changed(whole):
-            name = base_name(name).partition(".lora_")[0]
-            cause = f"The adapter has also trained {name}, and only the text model is loaded."
-            raise InputError(cause, "Merge it into its base with PEFT, and give the result as --model.")
+        return next(trained, None) or self._first_changed(whole)
 
     def _first_changed(self, stored: dict[str, Tensor]) -> str | None:
         """The first of these weights that is not the base's own, cast to the dtype that the adapter keeps it in."""

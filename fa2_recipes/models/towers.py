@@ -1,7 +1,8 @@
 """Multimodal checkpoints: the text model is loaded and trained, and the vision and audio towers stay in their files.
 
 The model keeps the checkpoint's class and the names of its weights, so its adapter fits the whole checkpoint. The
-towers' attributes are None. Saving copies their tensors from the checkpoint, bit for bit.
+towers' attributes are None, unless `vision_tower.py` attaches one. Saving copies the others' tensors from the
+checkpoint, bit for bit.
 """
 
 import functools
@@ -50,7 +51,7 @@ class WithoutTowers(PreTrainedModel):
     def save_pretrained(self, save_directory: Any, is_main_process: bool = True, **options: Any) -> None:
         """Writes the whole checkpoint: the text model as it is now, the towers, and the processor's files."""
         state = remove_tied_weights_from_state_dict(dict(options.get("state_dict") or self.state_dict()), self)
-        text = revert_weight_conversion(self, {name: value for name, value in state.items() if is_text(self, name)})
+        text = revert_weight_conversion(self, {name: value for name, value in state.items() if is_held(self, name)})
         options |= {"state_dict": text | untouched(self), "save_original_format": False}
         super().save_pretrained(save_directory, is_main_process, **options)
         if is_main_process:
@@ -72,6 +73,18 @@ def is_text(model: PreTrainedModel, name: str) -> bool:
     return name.startswith(f"{decoder_name(model)}.") or not name.startswith(f"{model.base_model_prefix}.")
 
 
+def is_held(model: PreTrainedModel, name: str) -> bool:
+    """Whether the weight `name` belongs to the text model, its head, or a tower that is attached."""
+    if not isinstance(model, WithoutTowers) or is_text(model, name):
+        return True
+    return name.startswith(tuple(f"{tower}." for tower in model.towers if tower not in absent(model)))
+
+
+def absent(model: WithoutTowers) -> list[str]:
+    """The names of the towers that are not attached."""
+    return [name for name in model.towers if getattr(model.base_model, name.rpartition(".")[2]) is None]
+
+
 def decoder_name(model: PreTrainedModel) -> str:
     """Where the text model sits in a multimodal one, such as `model.language_model`."""
     name = next(name for name, module in model.base_model.named_children() if module is model.get_decoder())
@@ -89,7 +102,7 @@ def untouched(model: PreTrainedModel) -> dict[str, Tensor]:
     checkpoint, rename = Checkpoint(*model.source), renamer(model)
     # The checkpoint's head is replaced even where the model has another: a reward model has no `lm_head`.
     heads = ("lm_head.", "score.")
-    held = {name for name in model.state_dict() if is_text(model, name)}
+    held = {name for name in model.state_dict() if is_held(model, name)}
     keys = [key for key in checkpoint.weight_keys() if (name := rename(key)) not in held and not name.startswith(heads)]
     return checkpoint.read(keys)
 

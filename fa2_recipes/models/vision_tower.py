@@ -4,6 +4,7 @@ A frozen tower stays outside the model, so no strategy shards it and nothing sav
 """
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -87,3 +88,23 @@ def attach(model: PreTrainedModel) -> None:
     holder = blank(model).base_model if table.is_meta else read(model, table.dtype, table.device)
     for name in names(model):
         setattr(model.base_model, name, getattr(holder, name))
+
+
+def is_among(model: PreTrainedModel, keys: Iterable[str]) -> bool:
+    """Whether any of these names, as an adapter has them, lies in the tower or projector of a described family."""
+    own = prefixes(model) if families.vision_of(model.config) else ()
+    return any(key.removeprefix("base_model.model.").startswith(own) for key in keys)
+
+
+def lora_targets(model: PreTrainedModel) -> tuple[list[str], list[str]]:
+    """The full names of the linear layers of the tower and the projector, and of the projector's bare matrix."""
+    vision = families.vision_of(model.config)
+    if vision is None or not isinstance(model, WithoutTowers):
+        cause = (
+            f"--train_vision needs a vision tower of a family that is described, and this is {model.config.model_type}."
+        )
+        raise InputError(cause, "Leave it out.")
+    found = blank(model).named_modules()
+    # Not its subclasses: PyTorch's own attention reads the weight of its output layer directly.
+    layers = [name for name, module in found if type(module) is nn.Linear and name.startswith(prefixes(model))]
+    return layers, [prefixes(model)[-1] + vision.bare_matrix[0]] if vision.bare_matrix else []

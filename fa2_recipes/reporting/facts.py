@@ -9,7 +9,7 @@ from fa2_recipes.reporting.history import History, finite
 
 Facts = dict[str, str]
 
-_ADAPTER_FLAGS = ("lora_", "use_dora", "use_rslora")
+_ADAPTER_FLAGS = ("lora_", "use_dora", "use_rslora", "train_vision")
 _SECRET = re.compile(r"(\w*(?:hub_token|hf_token|access_token|api_key|secret|password)\w*=)\S+", re.IGNORECASE)
 
 

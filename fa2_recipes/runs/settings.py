@@ -17,7 +17,7 @@ from fa2_recipes.config.fields import key_values
 from fa2_recipes.config.lora import LoraFlags
 from fa2_recipes.data import Prepared
 from fa2_recipes.errors import InputError, all_at_once, did_you_mean, first_line
-from fa2_recipes.lookup import hub
+from fa2_recipes.lookup import adapter_files, hub
 from fa2_recipes.runs import rehearsal
 from fa2_recipes.system import hardware, processes
 from fa2_recipes.terminal import console
@@ -143,6 +143,8 @@ def refuse_contradictions(config: TrainConfig) -> None:
     if config.chosen_method.has_adapter and not config.adapter:
         return
     stored = hub.adapter_settings(config.adapter) if config.adapter else {}
+    if config.adapter and config.train_vision:
+        stored = stored | {"train_vision": adapter_files.has_vision(config.adapter)}
     reason = "--adapter keeps its own settings" if config.adapter else "--method full trains no adapter"
     merge = " For an adapter of another shape, `merge` this one and give the result as --model."
     for name in sorted(config.command_flags & inspect.get_annotations(LoraFlags).keys()):

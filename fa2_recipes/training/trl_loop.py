@@ -17,6 +17,7 @@ from fa2_recipes.config import TrainConfig
 from fa2_recipes.errors import InputError
 from fa2_recipes.execution.heads import Scores
 from fa2_recipes.inspection import architecture
+from fa2_recipes.models import vision_tower
 from fa2_recipes.terminal import console
 from fa2_recipes.training.checkpoints import Checkpoints
 
@@ -47,10 +48,11 @@ class TrlLoop(Checkpoints):
         self.recipe, self.strategy = recipe, parallel.named(recipe.strategy)
         # With several GPUs in sight, one process would wrap the model in DataParallel, which TRL refuses.
         args._n_gpu = min(args.n_gpu, 1)
-        config = architecture.base_of(model).config.get_text_config()
+        base = architecture.base_of(model)
         if args.ddp_find_unused_parameters is None:
-            # An expert that no token chose gets no gradient.
-            args.ddp_find_unused_parameters = hasattr(config, "num_experts_per_tok")
+            # An expert that no token chose gets no gradient, nor does a tower in a micro-batch without images.
+            has_experts = hasattr(base.config.get_text_config(), "num_experts_per_tok")
+            args.ddp_find_unused_parameters = has_experts or vision_tower.trains(base)
         try:
             super().__init__(model=model, args=args, **kwargs)
         except (ValueError, NotImplementedError) as error:

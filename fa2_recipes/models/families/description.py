@@ -150,6 +150,8 @@ class Vision:
     """Which images share one call of the tower, with the processor's tensors joined along their first dimension."""
     patches_per_token: Callable[[Any], int] = lambda _: 1
     """How many of the tower's patches make one token of the text model. The memory plan counts with it."""
+    bare_matrix: tuple[str, str] | None = None
+    """For a projector that has no linear layer: the name of its matrix, and of the module whose output it takes."""
     is_qwen_tower: bool = False
     """Whether `fused/qwen_tower.py` can run the tower."""
 

@@ -58,6 +58,7 @@ VISION = [
         model_types=("gemma3",),
         both_ways=lambda _: ("full_attention", "sliding_attention"),
         joins_features=True,
+        bare_matrix=("mm_input_projection_weight", "mm_soft_emb_norm"),
         patches_per_token=lambda config: (
             (config.vision_config.image_size // config.vision_config.patch_size) ** 2 // config.mm_tokens_per_image
         ),
