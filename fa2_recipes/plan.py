@@ -64,7 +64,7 @@ def main(config: Config) -> None:
     recipe = _recipe(config)
 
     from fa2_recipes import data
-    from fa2_recipes.execution import memory, preflight, route
+    from fa2_recipes.execution import memory, route
     from fa2_recipes.execution.workload import has_images
     from fa2_recipes.models.loading import trainable_skeleton
     from fa2_recipes.objectives.rollouts import require_room
@@ -77,7 +77,6 @@ def main(config: Config) -> None:
     model = trainable_skeleton(recipe, objective.head)
     dtype = to_plan_with(config.precision)
     datasets = [dataset for dataset in (rows.train, rows.eval) if dataset is not None]
-    preflight.require_images(recipe, datasets)
     way = route.choose(model, route.ForwardSettings.of(recipe, objective, images=has_images(datasets)), dtype)
     console.say("path", str(way))
     if objective.answers:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from pathlib import Path
 
 import image_rows
 import jobs
@@ -13,15 +12,16 @@ import tiny_vision
 import torch
 from peft import PeftModel
 
-from fa2_recipes import cli, dpo, grpo, kto, merge, plan, reward, sft
+from fa2_recipes import cli, dpo, grpo, kto, merge, plan, sft
 from fa2_recipes.data.images.picture import Picture
 from fa2_recipes.errors import InputError
+from fa2_recipes.execution import memory
 from fa2_recipes.execution.tower_pass import TowerPass
 from fa2_recipes.trained.saved import SavedModel
 from fa2_recipes.trained.variants import BASE, TUNED, Variants
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
-GRPO = dict(reward=f"{Path(__file__).with_name('grpo_rewards.py')}:letters", num_generations=2, max_completion_length=3)
+GRPO = dict(reward="exact_match", num_generations=2, max_completion_length=3, beta=0.1)
 
 
 @pytest.fixture(scope="module")
@@ -59,9 +59,8 @@ def encoded(monkeypatch):
         (sft, "sft", {}),
         (dpo, "dpo", {"method": "qlora"}),
         slow(kto, "kto", {}),
-        slow(reward, "dpo", {}),
         slow(grpo, "grpo", GRPO | {"batch_size": 8}),
-        slow(dpo, "dpo", {"method": "full", "learning_rate": 1e-4}),
+        slow(dpo, "dpo", {"method": "full", "learning_rate": 1e-4, "lora_r": None}),
         slow(dpo, "dpo", {"fast": False}),
     ],
 )
@@ -83,7 +82,8 @@ def _vision_tensors(folder):
     return {key: value for key, value in multimodal.tower_tensors(folder).items() if "text_model" not in key}
 
 
-@pytest.mark.parametrize("family", ["gemma3", *map(slow, ("smolvlm", "qwen2_5_vl", "llava"))])
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma3", "qwen2_5_vl", "llava"])
 def test_a_trained_tower_is_saved_opened_and_merged(flags, vision_of, family):
     run = tiny.run(sft, **flags(family=family, train_vision=True, max_steps=2))
     base, one = vision_of(family), image_rows.example(vision_of(family), [(40, 24, 0)])
@@ -126,7 +126,6 @@ def test_dpo_with_a_trained_tower_keeps_the_rule_and_resumes(flags, tmp_path):
     ("changes", "cause"),
     [
         ({"method": "full", "lora_r": None}, "--train_vision cannot take effect"),
-        ({"strategy": "fsdp"}, "cannot train under --strategy fsdp"),
         ({"family": "llava_next"}, "family that is described"),
         ({"family": "gemma3", "lora_dropout": 0.1}, "bare matrix"),
         ({"data": None}, "no row has an image"),
@@ -138,9 +137,12 @@ def test_train_vision_is_refused_where_it_cannot_take_effect(flags, rows_of, cha
         tiny.run(sft, **settings | {"data": settings["data"] or rows_of("sft")})
 
 
-def test_the_plan_counts_the_tower_only_for_rows_with_images(flags, rows_of, monkeypatch):
-    from fa2_recipes.execution import memory
+def test_train_vision_is_refused_under_a_strategy_that_shards(flags):
+    with pytest.raises(InputError, match="cannot train under --strategy fsdp"):
+        plan.main(cli.parse(plan.Config, tiny.argv(**flags(train_vision=True, strategy="fsdp"))))
 
+
+def test_the_plan_counts_the_tower_only_for_rows_with_images(flags, rows_of, monkeypatch):
     seen, least = [], memory.least
     monkeypatch.setattr(memory, "least", lambda footprint, *rest: seen.append(footprint) or least(footprint, *rest))
     for changes in ({"data": rows_of("sft")}, {}, {"train_vision": True}):

@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from fa2_recipes import parallel
 from fa2_recipes.config import TrainConfig
+from fa2_recipes.config.model import require
 from fa2_recipes.config.objective import Objective
 from fa2_recipes.execution import route, tower_sizes
 from fa2_recipes.execution.cache_shape import CacheShape
@@ -116,6 +117,8 @@ def measure(
 ) -> Footprint:
     """`model` holds its adapter, and may be on the meta device."""
     base, strategy, unit = base_of(model), parallel.named(config.strategy), dtype.itemsize
+    if config.train_vision and not config.adapter and vision_tower.trains(base):
+        require(workload.largest_image > 0, "--train_vision is set, but no row has an image.", "Leave it out.")
     text = base.config.get_text_config()
     layers, hidden = text.num_hidden_layers, text.hidden_size
     table = text.vocab_size * hidden

@@ -3,7 +3,6 @@
 from datasets import Dataset
 
 from fa2_recipes.config import TrainConfig
-from fa2_recipes.config.model import require
 from fa2_recipes.config.objective import Objective
 from fa2_recipes.config.train import parse_size
 from fa2_recipes.execution import memory, route
@@ -17,7 +16,6 @@ def check_memory(
     config: TrainConfig, objective: Objective, datasets: list[Dataset], count: memory.Needs = memory.needs
 ) -> None:
     model = trainable_skeleton(config, objective.head)
-    require_images(config, datasets)
     dtype = to_plan_with(config.precision)
     way = route.choose(model, route.ForwardSettings.of(config, objective, images=has_images(datasets)), dtype)
     needs = count(model, config, objective, way, dtype, datasets, processes.count())
@@ -25,11 +23,3 @@ def check_memory(
     host = min(processes.gather(hardware.offload_memory()))
     if budget < memory.least(*needs, host):
         raise memory.too_little(*needs, budget, host)
-
-
-def require_images(config: TrainConfig, datasets: list[Dataset]) -> None:
-    """Raises if a new adapter's tower would get no gradient."""
-    is_asked = config.train_vision and config.chosen_method.has_adapter and not config.adapter
-    require(
-        not is_asked or has_images(datasets[:1]), "--train_vision is set, but no row has an image.", "Leave it out."
-    )
