@@ -104,7 +104,7 @@ MORE_FLAGS = {
     "eval": OPENING + " metric=() encoding good_if",
     "generate": f"run {OPENING} {SAMPLING} revision precision=auto data=() output= overwrite=False dataset_config "
     "dataset_split encoding columns good_if system_prompt chat_template chat_template_kwargs=() max_new_tokens "
-    "choices=() reward=() reward_weights=() keep=all min_reward",
+    "choices=() reward=() reward_weights=() keep=all min_reward image_root max_pixels",
     "chat": OPENING + " chat_template_kwargs=()",
     "merge": f"{OPENING} {UPLOAD}",
     "export": f"run output_dir format quantize llama_cpp allow_failed_check=False {OPENING} {UPLOAD}",

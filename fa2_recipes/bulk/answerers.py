@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fa2_recipes.batching.sequences import Row, TokenSequence
+from fa2_recipes.batching.steps import prompt_of
 from fa2_recipes.bulk.asking import InputRow, InputRows
 from fa2_recipes.bulk.generate_flags import GenerateFlags
 from fa2_recipes.config.model import require
@@ -123,7 +124,7 @@ class Picking(Writing):
 
 def _sequence(row: InputRow, answer: Sequence[int] = ()) -> TokenSequence:
     assert row.question is not None
-    return TokenSequence.of(row.question.prompt_ids, answer)
+    return TokenSequence.of(row.question.prompt_ids, answer, prompt_of(row.question).media)
 
 
 def _fields(answer: Answer) -> dict[str, Any]:

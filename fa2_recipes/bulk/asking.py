@@ -12,10 +12,13 @@ import xxhash
 
 from fa2_recipes import data
 from fa2_recipes.bulk.generate_flags import GenerateFlags
+from fa2_recipes.config.model import require
 from fa2_recipes.data import questions
-from fa2_recipes.data.layouts import examples, labels
+from fa2_recipes.data.images.gallery import Gallery
+from fa2_recipes.data.images.processing import reads_images
+from fa2_recipes.data.layouts import examples, labels, media
 from fa2_recipes.data.layouts.columns import ROLES, Columns, listed
-from fa2_recipes.data.readers import class_labels, sources
+from fa2_recipes.data.readers import class_labels, permissions, sources
 from fa2_recipes.data.readers.reader import Reader
 from fa2_recipes.data.rows import BadRow, Dropped, Findings, Message, Prompt, Record
 from fa2_recipes.data.shapes.prompts import Prompts
@@ -38,6 +41,7 @@ class InputRow:
     record: Record
     cells: dict[str, Any]
     """As the output repeats them. A broken row has none."""
+    gallery: Gallery
     error: str = ""
     """Why it cannot be answered."""
     example: Prompt | None = None
@@ -53,13 +57,23 @@ class InputRow:
     def digest(self) -> str:
         return xxhash.xxh3_64_hexdigest(self.spelled)
 
+    @property
+    def image_hashes(self) -> str:
+        """Known once it has its question."""
+        return " ".join(one.sha for one in self.question.pictures) if self.question else ""
+
 
 @dataclass
 class Survey:
     """What one pass over the input finds, before the model loads."""
 
+    mode: int
+    """The widest that a file with the text or the images of the rows may have."""
     rows: int = 0
     digest: str = ""
+    has_images: bool = False
+    image_stamps: str = ""
+    """A hash of the sizes and the times of the images' files."""
     names: dict[str, None] = field(default_factory=dict)
     """All columns, in the order in which they first appear."""
     asking: set[str] = field(default_factory=set)
@@ -75,90 +89,113 @@ class _Unjudged(examples.Reading):
 
 
 class InputRows:
-    """Reads its sources anew for each pass, and holds no row."""
+    """Reads its sources anew for each pass, and holds no row. `survey` comes first, as images change the template."""
 
     def __init__(self, flags: GenerateFlags, run: SavedModel) -> None:
-        self._flags = flags
-        variables = (*run.flags.get("chat_template_kwargs", ()), *flags.chat_template_kwargs)
-        columns = _run_columns(run) if flags.columns is None else flags.columns
-        good_if = run.flags.get("good_if", ()) if flags.good_if is None else flags.good_if
-        config = run.data_config(
-            chat_template_kwargs=variables, columns=columns, good_if=good_if, encoding=flags.encoding
-        )
-        is_unread = not flags.reward and "answer" not in Columns(Prompts.wanted, columns).named
-        self._columns = Columns(Prompts.wanted, (*columns, *["answer=none"] * is_unread), config.good_if)
+        self._flags, self._run = flags, run
+        self._changes = {
+            "chat_template_kwargs": (*run.flags.get("chat_template_kwargs", ()), *flags.chat_template_kwargs),
+            "columns": _run_columns(run) if flags.columns is None else flags.columns,
+            "encoding": flags.encoding,
+        } | {name: value for name in ("good_if", "max_pixels") if (value := getattr(flags, name)) is not None}
+        config = run.data_config(**self._changes)
+        self._architecture = hub.model_config(config)
+        self.positions: int = getattr(self._architecture.get_text_config(), "max_position_embeddings", 0) or _NO_LIMIT
+        is_unread = not flags.reward and "answer" not in Columns(Prompts.wanted, config.columns).named
+        pairs = (*config.columns, *["answer=none"] * is_unread)
+        self._columns = Columns(Prompts.wanted, pairs, config.good_if, reads_images(self._architecture))
         split = sources.Split(flags.dataset_split, mixed=len(flags.data) > 1)
         self.sources = sources.find(flags.data, flags.dataset_config, split, flags.encoding)
         if flags.dataset_config and all(isinstance(one.content, Path) for one in self.sources):
             raise InputError("--dataset_config is for a Hub data set, and none is named.", "Leave it out.")
-        self.tokenizer = data.load_tokenizer(config)
-        self.template = Template(self.tokenizer)
-        limit = getattr(hub.model_config(config).get_text_config(), "max_position_embeddings", None)
-        self.positions: int = limit or _NO_LIMIT
-        self._shape = Prompts(self.template, self.positions, "answers")
         self._system = run.flags.get("system_prompt") if flags.system_prompt is None else flags.system_prompt
+        self._shape = self._new_shape()
         self._schemas: dict[int, pa.Schema] = {}
         self.digest = ""
         """Of all rows, as the last whole pass found them."""
+
+    def _new_shape(self) -> Prompts:
+        config = self._run.data_config(**self._changes)
+        return Prompts.of(config, data.load_tokenizer(config), self._architecture, self.positions)
+
+    @property
+    def template(self) -> Template:
+        return self._shape.template
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.template.tokenizer
 
     def __iter__(self) -> Iterator[InputRow]:
         number, total = 0, xxhash.xxh3_64()
         for at, source in enumerate(self.sources):
             reader = Reader(source, self._columns.known, lambda _: True, every=True)
+            gallery = Gallery(source, self._flags.image_root)
             for record in reader:
-                if reader.schema is not None:
-                    self._schemas[at] = reader.schema
-                row = InputRow(number, f"{source.name} {record.unit} {record.number}", record, _cells(record, reader))
+                where = f"{source.name} {record.unit} {record.number}"
+                row = InputRow(number, where, record, _cells(record, reader), gallery)
                 total.update(row.spelled)
                 number += 1
                 yield row
+            if reader.schema is not None:
+                self._schemas[at] = reader.schema
         self.digest = total.hexdigest()
 
-    def survey(self) -> Survey:
-        """Reads every row, and says what it found. Refuses an input of which no row can be answered."""
-        found, layouts, failures = Survey(), Counter[str](), 0
-        first, doubts = None, labels.Doubts()
+    def survey(self, folder: Path) -> Survey:
+        """Reads every row, and says what it found. Refuses an input of which no row can be answered.
+
+        `folder` is that of the output.
+        """
+        found, layouts = Survey(permissions.of_copy(self.sources, folder)), Counter[str]()
+        first, doubts, stamps = None, labels.Doubts(), xxhash.xxh3_64()
         for row in self:
             found.rows += 1
             found.names |= dict.fromkeys(row.cells)
-            noticed = Findings()
+            noticed = self._findings(row)
             try:
-                layout = self._read(row, noticed)[1].layout
+                example, reading = self._read(row, noticed)
             except (BadRow, Dropped) as error:
-                failures += 1
-                first = first or InputError(
-                    f"No row can be answered. {_reason(row, error)}.", getattr(error, "fix", "")
-                )
-            else:
-                layouts[layout.title] += 1
-                found.asking |= {*layout.options, *(name for role, name in layout.columns.items() if role != "answer")}
-            doubts.add(noticed, row.where)
+                fix = error.fix if isinstance(error, BadRow) else "Mend the rows."
+                first = first or InputError(f"No row can be answered. {_reason(row, error)}.", fix)
+                continue
+            finally:
+                doubts.add(noticed, row.where)
+            layouts[(layout := reading.layout).title] += 1
+            found.asking |= {name for role, name in layout.columns.items() if role != "answer"}
+            found.asking |= {*layout.options, *reading.images}
+            for image in media.of_chat(example.messages):
+                found.has_images = True
+                if path := row.gallery.file_of(image):
+                    stamps.update(f"{path.stat().st_size} {path.stat().st_mtime_ns}".encode())
+                    found.mode &= permissions.of_copy([sources.Source(str(path), path)], folder)
         name = self.sources[0].name + f" and {len(self.sources) - 1} more" * (len(self.sources) > 1)
         if not layouts:
             raise first or InputError(f"{name} is empty: it has no rows.", "Check that this is the right file.")
         doubts.refuse()
         self._columns.require_named()
-        console.say("data", f"{name}: {found.rows:,} rows of {', '.join(layouts)}")
+        for flag in () if found.has_images else ("image_root", "max_pixels"):
+            fix = "Leave it out, or name the column of the images with --columns image=COLUMN."
+            require(getattr(self._flags, flag) is None, f"--{flag} is for images, and the rows hold none.", fix)
+        if found.has_images:
+            self._run.gets_images = True
+            self._shape = self._new_shape()
+        console.say("data", f"{name}: {found.rows:,} rows of {', '.join(layouts)}{', with images' * found.has_images}")
         if others := [name for name in found.names if name not in found.asking]:
             console.say("data", f"not part of the prompt: {listed(others)}")
-        return replace(found, digest=self.digest, schemas=list(self._schemas.values()))
+        return replace(found, digest=self.digest, image_stamps=stamps.hexdigest(), schemas=[*self._schemas.values()])
 
     def ask(self, row: InputRow, *, tokenized: bool = True) -> None:
         """Gives `row` its question, or else its error."""
         try:
-            example, reading = self._read(row, Findings())
-            if not self._flags.reward:
-                example = replace(example, reference=None)
-            reference = example.reference or {"role": "assistant", "content": ""}
-            question = data.Question(
-                row.where, example.messages, example.tools, reference, {}, [], [], example.accepted
-            )
-            question = replace(question, **questions._about(reading, row.record))
-            if tokenized or "tool_calls" in reference:
-                question = questions._tokenized(question, example, self.template)
-            if len(question.prompt_ids) >= self.positions:
-                size = len(question.prompt_ids)
+            example, reading = self._read(row, self._findings(row))
+            if self._system and example.messages[0]["role"] != "system" and not self.is_formatted(example.messages):
+                example.messages = [{"role": "system", "content": self._system}, *example.messages]
+            example.reference = example.reference if self._flags.reward else None
+            question = questions.of_prompt(example, reading, row.record, row.where, self._shape, row.gallery, tokenized)
+            if (size := len(question.prompt_ids)) >= self.positions:
                 raise Dropped(f"the prompt has {size:,} tokens, and the model {self.positions:,} positions")
+            # As in grpo, a reward gets the system prompt that the model gets.
+            question.is_chat = question.is_chat or bool(self._system and question.messages[0]["role"] == "system")
             row.example, row.question = example, question
         except (BadRow, Dropped) as error:
             row.error = _reason(row, error)
@@ -167,21 +204,22 @@ class InputRows:
         """Whether `messages` are one text that is in the model's chat format already."""
         return [turn["role"] for turn in messages] == ["user"] and bool(self.template.as_prompt(messages[0]["content"]))
 
+    def _findings(self, row: InputRow) -> Findings:
+        return Findings(has_file=row.gallery.has_file) if self._columns.reads_images else Findings()
+
     def _read(self, row: InputRow, found: Findings) -> tuple[Prompt, examples.Reading]:
         # The Hub's test splits have the class -1 in each row, as they are unlabelled.
         given = examples.record(row.record)
         cells = given | {name: "" for name, cell in given.items() if getattr(cell, "number", 0) < 0}
         kind = examples.Reading if self._flags.reward else _Unjudged
-        example = self._shape.example(reading := kind(row.record._replace(value=cells), self._columns, found))
-        if self._system and example.messages[0]["role"] != "system" and not self.is_formatted(example.messages):
-            example.messages = [{"role": "system", "content": self._system}, *example.messages]
-        return example, reading
+        reading = kind(row.record._replace(value=cells), self._columns, found)
+        return self._shape.example(reading), reading
 
 
 def _run_columns(run: SavedModel) -> tuple[str, ...]:
     """The run's --columns, of which new rows need not have all."""
     pairs = (pair.partition("=") for pair in run.flags.get("columns", ()))
-    known = {name for role, names in ROLES.items() for name in (role, *names)} | {"image"}
+    known = {name for role, names in ROLES.items() for name in (role, *names)} | {"image", "images"}
     return tuple(f"{role}?={column}" for written, _, column in pairs if (role := written.removesuffix("?")) in known)
 
 

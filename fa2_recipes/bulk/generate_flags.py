@@ -40,6 +40,10 @@ class GenerateFlags(SamplingFlags, ComputeFlags):
     """Names the columns of --data, as in: prompt=ticket. Default: as in the run."""
     good_if: tuple[str, ...] | None = None
     """For --reward: which value of a label marks a reference as good, as in: label=1. Default: as in the run."""
+    image_root: str | None = None
+    """The folder that the paths of images start from, and may not leave. Default: that of each data file."""
+    max_pixels: int | None = None
+    """Scales larger images down to this many pixels. Default: as in the run, or else as in training."""
     system_prompt: str | None = None
     """The system message of each row that has none. Default: the run's."""
     chat_template: str | None = None

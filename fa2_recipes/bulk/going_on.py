@@ -20,7 +20,7 @@ from fa2_recipes.trained.saved import SavedModel
 
 _ANSWERING = (
     *("precision", "columns", "system_prompt", "chat_template_kwargs", "choices", "num_generations"),
-    *("top_p", "top_k", "min_p", "repetition_penalty", "seed"),
+    *("top_p", "top_k", "min_p", "repetition_penalty", "seed", "max_pixels"),
 )
 _SCORING = ("reward_weights", "keep", "min_reward", "good_if")
 _EXISTS = "Name another --output, or add --overwrite to replace it."
@@ -83,7 +83,7 @@ def end(output: Path, progress: Journal, survey: Survey) -> None:
 
 
 def _mark(output: Path, survey: Survey) -> list[str]:
-    return [survey.digest, records.checksum(output)]
+    return [survey.digest, survey.image_stamps, records.checksum(output)]
 
 
 def _require_same_flags(flags: GenerateFlags, before: dict[str, Any], now: dict[str, Any], count: int) -> None:
@@ -100,8 +100,11 @@ def _require_same_rows(flags: GenerateFlags, progress: Journal, rows: InputRows,
     """Rows that have no answer yet may be mended, and more may follow."""
     fix = "Put the earlier rows back to go on. Or name another --output, or add --overwrite."
     for row in rows:
-        if digest := progress.digest(row.number):
-            require(digest == row.digest, f"{row.where} has changed since it was answered for {flags.output}.", fix)
+        if before := progress.identity(row.number):
+            if before[1]:
+                rows.ask(row)
+            is_same = before == (row.digest, row.image_hashes)
+            require(is_same, f"{row.where} has changed since it was answered for {flags.output}.", fix)
             if not (count := count - 1):
                 return
     raise InputError(f"--data has lost {count:,} rows that were answered for {flags.output}.", fix)

@@ -13,7 +13,6 @@ from fa2_recipes.bulk.journal import Journal
 from fa2_recipes.bulk.parquet_output import ParquetOutput
 from fa2_recipes.bulk.text_output import TextOutput
 from fa2_recipes.config.model import require
-from fa2_recipes.data.readers import permissions
 from fa2_recipes.errors import InputError, Stopped
 from fa2_recipes.evaluation.metrics.metric import Metric
 from fa2_recipes.system import hardware
@@ -33,10 +32,10 @@ def answer_all(flags: GenerateFlags, run: SavedModel, rewards: Sequence[Metric])
     output, rows = named.resolve(), InputRows(flags, run)
     require(output.suffix == named.suffix, f"--output {named} is a link to {output}.", "Name that file itself.")
     going_on.check_output(flags, output, rows)
-    survey = rows.survey()
+    survey = rows.survey(output.parent)
     answerer = (Picking if flags.choices else Writing)(flags, run, rows)
     results = result_rows.KEEPS[flags.keep](flags, rewards, rows, survey)
-    settings, mode = going_on.settings(flags, run, rows, rewards), permissions.of_copy(rows.sources, output.parent)
+    settings, mode = going_on.settings(flags, run, rows, rewards), survey.mode
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         journal.create(output, mode)

@@ -22,7 +22,7 @@ PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
 BEGIN EXCLUSIVE;
 CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value TEXT);
-CREATE TABLE IF NOT EXISTS rows (number INTEGER PRIMARY KEY, digest TEXT, answers TEXT, result TEXT);
+CREATE TABLE IF NOT EXISTS rows (number INTEGER PRIMARY KEY, digest TEXT, images TEXT, answers TEXT, result TEXT);
 COMMIT;
 """
 
@@ -74,10 +74,9 @@ class Journal:
         spelled = [(name, json.dumps(value)) for name, value in notes.items()]
         self._database.executemany("INSERT OR REPLACE INTO notes VALUES (?, ?)", spelled)
 
-    def digest(self, number: int) -> str | None:
-        """That of the row in this place when it was answered, or None if it was not."""
-        found = self._database.execute("SELECT digest FROM rows WHERE number = ?", (number,)).fetchone()
-        return found and found[0]
+    def identity(self, number: int) -> tuple[str, str] | None:
+        """The hashes of the cells and the images that the row in this place was answered for. None if it was not."""
+        return self._database.execute("SELECT digest, images FROM rows WHERE number = ?", (number,)).fetchone()
 
     def restore(self, row: InputRow) -> None:
         """Gives `row` the answers and the result that it has got so far."""
@@ -86,8 +85,8 @@ class Journal:
             row.answers, row.result = map(json.loads, found)
 
     def save(self, row: InputRow) -> None:
-        values = (row.number, row.digest, json.dumps(row.answers), json.dumps(row.result))
-        self._database.execute("INSERT OR REPLACE INTO rows VALUES (?, ?, ?, ?)", values)
+        values = (row.number, row.digest, row.image_hashes, json.dumps(row.answers), json.dumps(row.result))
+        self._database.execute("INSERT OR REPLACE INTO rows VALUES (?, ?, ?, ?, ?)", values)
 
     def drop_results(self) -> None:
         """The answers stay, and are scored again."""

@@ -1,20 +1,24 @@
 """Makes the output's rows of an input row: one for each answer, or one that `sft` or `dpo` trains on."""
 
+import base64
 import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import count
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from fa2_recipes import data
 from fa2_recipes.bulk.asking import InputRow, InputRows, Survey
 from fa2_recipes.bulk.generate_flags import GenerateFlags
 from fa2_recipes.bulk.rewarding import Rewarding, Verdict
+from fa2_recipes.data.images.picture import Picture
 from fa2_recipes.data.layouts.cells import fold
 from fa2_recipes.data.layouts.columns import Columns
 from fa2_recipes.data.rows import BadRow, Chat, Dropped, Findings, Message
 from fa2_recipes.data.shapes import SHAPES
+from fa2_recipes.data.tokens.image_parts import as_parts
 from fa2_recipes.data.tokens.render import Rendering
 from fa2_recipes.evaluation.metrics.metric import Metric
 from fa2_recipes.generation.answering import Answer
@@ -37,6 +41,7 @@ class AllAnswers:
 
     def __init__(self, flags: GenerateFlags, rewards: Sequence[Metric], rows: InputRows, survey: Survey) -> None:
         self._flags, self._rows, self._rewarding = flags, rows, Rewarding(flags, rewards, rows)
+        self._has_images, self._folder = survey.has_images, Path(flags.output).expanduser().resolve().parent
         self._parts = [reward.name for reward in rewards if len(rewards) > 1]
         self.inputs, self._own = self._names(survey)
         """The output's name for each column of the input that it has."""
@@ -117,7 +122,7 @@ class BestAnswers(AllAnswers):
         """A column that a recipe would read, such as the reference, takes another name."""
         own = ["prompt", *self._columns, *(f"reward_{name}" for name in self._columns if self._flags.reward)]
         own = ["reward" if name == "reward_completion" else name for name in own]
-        own += ["input", "tools", "chat_template_kwargs"]
+        own += [*["images"] * survey.has_images, "input", "tools", "chat_template_kwargs"]
         readers = [Columns(SHAPES[task].wanted, ()) for task in ("sft", "dpo")]
         others = [name for name in survey.names if name not in survey.asking]
         read = [name for name in others if fold(name) in map(fold, own) or any(one.used(name) for one in readers)]
@@ -142,8 +147,11 @@ class BestAnswers(AllAnswers):
         """`mask` is added to the earlier answers of a chat. What has no fixed shape is JSON text, as Parquet needs."""
         assert row.example is not None
         history, example = _history(row), row.example
-        cells: Cells = {"prompt": [_portable(turn | mask if turn["role"] == "assistant" else turn) for turn in history]}
-        if self._rows.is_formatted(history):
+        turns = [_portable(turn | mask if turn["role"] == "assistant" else turn) for turn in history]
+        cells: Cells = {"prompt": list(map(_in_parts, turns)) if self._has_images else turns}
+        if row.question and row.question.pictures:
+            cells["images"] = [_image(one, self._folder) for one in row.question.pictures]
+        elif self._rows.is_formatted(history):
             # As a message, the text would be put in the chat format a second time.
             cells = {"input": history[0]["content"]}
         settings = {"tools": example.tools, "chat_template_kwargs": example.variables}
@@ -200,6 +208,20 @@ def _portable(turn: Message) -> Message:
         for call in turn.get("tool_calls", ())
     ]
     return turn | {"tool_calls": calls} if calls else turn
+
+
+def _in_parts(turn: Message) -> Message:
+    """With a list of parts as its content, which holds the place of each image."""
+    content = as_parts(turn)["content"]
+    parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+    return {key: value for key, value in turn.items() if key != "images"} | {"content": parts}
+
+
+def _image(picture: Picture, folder: Path) -> str:
+    """Its path from `folder` if it lies in there, and else its bytes, since rows may not read files elsewhere."""
+    if isinstance(picture.content, str) and Path(picture.content).is_relative_to(folder):
+        return f"./{Path(picture.content).relative_to(folder)}"
+    return f"data:application/octet-stream;base64,{base64.b64encode(picture.read()).decode()}"
 
 
 def _gist(turn: Message) -> Message:

@@ -64,11 +64,14 @@ class Gallery:
         self._store = store
 
     def has_file(self, name: str) -> bool:
+        return self.file_of(name) is not None
+
+    def file_of(self, given: Any) -> Path | None:
+        """The file that an image of a row names, if it names one that may be read."""
         try:
-            self._located(name)
+            return self._located(given) if isinstance(given, str) and not media.is_encoded(given) else None
         except BadRow:
-            return False
-        return True
+            return None
 
     def image(self, given: Any) -> ImageFile:
         """Reads and checks a path, a data URL, bytes or a Pillow image. Raises BadRow."""
