@@ -47,19 +47,24 @@ def test_the_answers_are_those_of_transformers_and_a_lost_image_is_a_reason(comm
 
 def test_the_probabilities_of_choices_are_those_of_transformers(command, model, source, tmp_path):
     command(generate, model=model, data=source, output=tmp_path / "out.jsonl", choices=CHOICES)
-    plain, tokenizer, _ = stock(model, source)
+    plain, _, inputs = stock(model, source)
+    stop = data.stop_token_ids(data.load_tokenizer(DataConfig(model=model)))[0]
     processor, found = tiny_vision.processor(model), rows_in(tmp_path / "out.jsonl")
-    for row, asked in zip(found, stock(model, source)[2], strict=True):
+    for row, asked in zip(found, inputs, strict=True):
         totals, start = [], asked["input_ids"].size(1)
         for choice in CHOICES:
             chat = [*row["prompt"], {"role": "assistant", "content": choice}]
-            whole = tiny_vision.stock_inputs(processor, chat, [Image.open(source.parent / one) for one in row["images"]])
+            whole = tiny_vision.stock_inputs(
+                processor, chat, [Image.open(source.parent / one) for one in row["images"]]
+            )
             ids = whole["input_ids"][0]
-            end = start + ids[start:].tolist().index(data.stop_token_ids(tokenizer)[0]) + 1
+            end = start + ids[start:].tolist().index(stop) + 1
             with torch.no_grad():
                 totals.append(plain(**whole).logits[0].log_softmax(1)[range(start - 1, end - 1), ids[start:end]].sum())
         wanted = torch.stack(totals).log_softmax(0).tolist()
-        assert torch.tensor([row[f"probability_{one}"] for one in CHOICES]).log().tolist() == pytest.approx(wanted, abs=1e-3)
+        assert torch.tensor([row[f"probability_{one}"] for one in CHOICES]).log().tolist() == pytest.approx(
+            wanted, abs=1e-3
+        )
     assert found[0]["probability_blue cat"] != found[1]["probability_blue cat"]
 
 
