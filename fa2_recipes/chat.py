@@ -2,11 +2,12 @@
 
     python -m fa2_recipes.chat --run runs/my-sft
 
-Each line is one message. /new forgets the conversation, and Ctrl-D ends it.
+Each line is one message. /image FILE adds an image to the next one. /new forgets the conversation, and Ctrl-D ends it.
 """
 
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -21,6 +22,8 @@ from fa2_recipes.terminal import console
 class Config(ComputeFlags):
     prompt: str | None = None
     """Answer this one message, and exit."""
+    image: tuple[str, ...] = ()
+    """Image files that go with the first message: before its text, or at its <image> marks."""
     system: str | None = None
     """A system message."""
     compare: bool = False
@@ -44,6 +47,8 @@ def main(config: Config) -> None:
     run = SavedModel(config)
     fix = f"`fa2-recipes eval --run {config.run} --data PAIRS` scores pairs with it."
     require(run.objective.head.writes_text, f"{config.run} is a reward model, which writes no text.", fix)
+    run.gets_images = bool(config.image)
+    images = _checked(config.image)
 
     from fa2_recipes.evaluation.conversation import Conversation
     from fa2_recipes.trained.variants import BASE, TUNED, Variants, compute_dtype
@@ -54,16 +59,37 @@ def main(config: Config) -> None:
         if config.prompt is None and text == "/new":
             for side in sides:
                 side.turns.clear()
+            images = list(config.image)
             continue
         try:
+            if config.prompt is None and text.startswith("/image "):
+                images += _checked([text.removeprefix("/image ").strip()])
+                continue
+            shown, images = images, []
             for side in sides:
                 if config.compare:
                     console.terminal(stderr=False).print(f"{side.name}: ", style="bold cyan", end="")
-                side.reply(text, config.max_new_tokens, config.temperature)
+                side.reply(text, config.max_new_tokens, config.temperature, shown)
         except InputError as error:
             if config.prompt is not None or not sys.stdin.isatty():
                 raise
             console.fail(str(error))
+
+
+def _checked(names: Sequence[str]) -> list[str]:
+    """The images' paths. A broken one is refused at once."""
+    if not names:
+        return []
+    from fa2_recipes.data.images.gallery import Gallery
+    from fa2_recipes.data.rows import BadRow
+
+    paths = [os.path.expanduser(name) for name in names]  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    try:
+        for path in paths:
+            Gallery(None).image(path)
+    except BadRow as error:
+        raise InputError(f"{error.cause[0].upper()}{error.cause[1:]}.", error.fix) from error
+    return paths
 
 
 def _typed() -> Iterator[str]:

@@ -27,6 +27,8 @@ class Config(ComputeFlags):
     """Says which value of a label or mask in --data means good, as in: label=1. Default: as in the run."""
     encoding: str | None = None
     """The text encoding of --data, such as cp1252."""
+    image_root: str | None = None
+    """The folder that the paths of the images in --data start from. Default: that of each data file."""
     answers: int = 16
     """How many prompts each model answers without --metric. 0 gives only the loss."""
     max_new_tokens: int | None = None
@@ -40,9 +42,9 @@ class Config(ComputeFlags):
         require(self.answers >= 0, f"--answers is {self.answers}.", "Give 0 or more.")
         if self.max_new_tokens is not None:
             check_generation(self.max_new_tokens)
-        is_stray = not self.data and (self.dataset_split or self.columns is not None or self.good_if or self.encoding)
-        cause = "--dataset_split, --columns, --good_if and --encoding describe --data, which is missing."
-        require(not is_stray, cause, "Add --data.")
+        described = self.dataset_split or self.columns is not None or self.good_if or self.encoding or self.image_root
+        cause = "--dataset_split, --columns, --good_if, --encoding and --image_root describe --data, which is missing."
+        require(bool(self.data) or not described, cause, "Add --data.")
 
 
 def main(config: Config) -> None:
@@ -58,7 +60,9 @@ def main(config: Config) -> None:
     from fa2_recipes.evaluation import held_out, measure
     from fa2_recipes.trained.variants import Variants, compute_dtype
 
-    reading = {name: getattr(config, name) for name in ("dataset_split", "columns", "good_if", "encoding")}
+    reading = {
+        name: getattr(config, name) for name in ("dataset_split", "columns", "good_if", "encoding", "image_root")
+    }
     rows = held_out.of_data(run, config.data, **reading) if config.data else held_out.of_run(run, chosen)
     console.say("data", f"{len(rows.rows):,} to score: {rows.source}")
     if trained := sum(rows.trained_rows):

@@ -5,6 +5,7 @@ python -m fa2_recipes.preview --task sft --model HuggingFaceTB/SmolLM2-135M-Inst
 
 import json
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from rich.text import Text
@@ -48,17 +49,25 @@ class Config(DataConfig):
 
 def main(config: Config) -> None:
     from fa2_recipes import data
+    from fa2_recipes.data.images import picture
     from fa2_recipes.data.shapes import SHAPES
 
     prepared, shape = data.prepare(config, config.task), SHAPES[config.task]
 
+    def pictures_of(row: dict[str, Any]) -> list[Any]:
+        return picture.loads(row.get(picture.COLUMN))
+
     def spans_of(row: dict[str, Any]) -> Spans:
-        spans = [(kind, _decode(prepared.tokenizer, ids)) for kind, ids in shape.spans(row)]
+        spans, at = [], 0
+        for kind, ids in shape.spans(row):
+            spans.append((kind, picture.decode(partial(_decode, prepared.tokenizer), ids, pictures_of(row), at)))
+            at += len(ids)
         return [*spans, ("reference", prepared.text.of(row).reference["content"])] if shape.keeps_text else spans
 
     if config.json:
         for row in prepared.kept:
-            print(json.dumps(_as_json(prepared.tokenizer, row, spans_of(row))))
+            images = [_about(one) for one in pictures_of(row)]
+            print(json.dumps(_as_json(prepared.tokenizer, row, spans_of(row)) | ({"images": images} if images else {})))
         return
     for index in range(min(config.rows, len(prepared.kept))):
         row = prepared.kept[index]
@@ -69,6 +78,10 @@ def main(config: Config) -> None:
 
 def _decode(tokenizer: Any, ids: list[int]) -> str:
     return tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+
+def _about(picture: Any) -> dict[str, Any]:
+    return {name: getattr(picture, name) for name in ("name", "width", "height", "start")} | {"tokens": picture.length}
 
 
 def _as_json(tokenizer: Any, row: dict[str, Any], spans: Spans) -> dict[str, Any]:
@@ -112,6 +125,8 @@ def _show_totals(summary: dict[str, Any]) -> None:
     if trained := summary["trained_tokens"]:
         tokens = summary["tokens"]
         terminal.print(f"\nThe loss covers {trained:,} of {tokens:,} tokens ({trained / tokens:.0%}).")
+    if images := summary["images"]:
+        terminal.print(f"The {images['count']:,} images of the kept rows take {images['tokens']:,} tokens.")
     if labels := summary.get("labels"):
         terminal.print(f"Of the rows to train on, {labels['good']:,} are good and {labels['bad']:,} bad.")
     if (longer := summary["chosen_longer"]) is not None:

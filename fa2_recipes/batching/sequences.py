@@ -81,6 +81,14 @@ class TokenSequence:
         return np.flatnonzero(self.mask[1:])
 
     @property
+    def is_text(self) -> np.ndarray:
+        """True for each token that is not part of an image. Only such a token may be scored."""
+        found = np.ones(len(self.ids), bool)
+        for one in self.media:
+            found[one.start : one.stop] = False
+        return found
+
+    @property
     def prompt(self) -> np.ndarray:
         """The ids before the first scored one."""
         return self.ids[: self.mask.argmax()] if self.mask.any() else self.ids

@@ -119,9 +119,9 @@ def _with_answers_marked(row: Any) -> Any:
 
 
 def _with_prompt_scored(row: Any) -> Any:
-    """ORPO's SFT term covers all of the chosen sequence. The rejected one still borrows the prompt."""
+    """ORPO's SFT term covers all text of the chosen sequence. The rejected one still borrows the prompt."""
     chosen, rejected = _with_answers_marked(row).sequences
-    return replace(row, sequences=[replace(chosen, mask=chosen.mask | True), rejected])
+    return replace(row, sequences=[replace(chosen, mask=chosen.is_text), rejected])
 
 
 SFT = Objective(

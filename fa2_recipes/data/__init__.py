@@ -8,6 +8,7 @@ from fa2_recipes.data.pipeline import prepare
 from fa2_recipes.data.prepared import Prepared
 from fa2_recipes.data.questions import Question as Question
 from fa2_recipes.data.tokens.inference import answer_ids as answer_ids
+from fa2_recipes.data.tokens.inference import exchange as exchange
 from fa2_recipes.data.tokens.inference import is_still_reasoning as is_still_reasoning
 from fa2_recipes.data.tokens.inference import prompt_ids as prompt_ids
 from fa2_recipes.data.tokens.inference import split_reasoning as split_reasoning

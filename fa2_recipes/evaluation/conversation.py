@@ -1,6 +1,8 @@
 """One model's side of a chat: its history, and its streamed answers."""
 
-from fa2_recipes import data
+from collections.abc import Sequence
+from typing import Any
+
 from fa2_recipes.batching.sequences import TokenSequence
 from fa2_recipes.errors import InputError
 from fa2_recipes.generation.answering import positions
@@ -14,12 +16,12 @@ class Conversation:
         self.name = name
         self._variants = variants
         self._system = [{"role": "system", "content": system}] if system else []
-        self.turns: list[dict[str, str]] = []
+        self.turns: list[dict[str, Any]] = []
 
-    def reply(self, text: str, max_new_tokens: int, temperature: float) -> None:
-        """Prints the answer to `text` on standard output as it is generated."""
-        question = {"role": "user", "content": text}
-        prompt = TokenSequence.of(self._prompt(question, max_new_tokens))
+    def reply(self, text: str, max_new_tokens: int, temperature: float, images: Sequence[str] = ()) -> None:
+        """Prints the answer to `text` and its `images` on standard output as it is generated."""
+        question = {"role": "user", "content": text, "images": list(images)}
+        prompt = self._prompt(question, max_new_tokens)
         try:
             sampling = Sampling(temperature=temperature)
             (answer,) = self._variants.generate([self.name], [prompt], max_new_tokens, sampling, stream=_show)[
@@ -33,16 +35,16 @@ class Conversation:
         if answer.text.strip():
             self.turns += [question, {"role": "assistant", "content": answer.text}]
 
-    def _prompt(self, question: dict[str, str], max_new_tokens: int) -> list[int]:
+    def _prompt(self, question: dict[str, Any], max_new_tokens: int) -> TokenSequence:
         limit = positions(self._variants.model)
         room = min(max_new_tokens, limit // 2)
         for first in range(0, len(self.turns) + 1, 2):
-            prompt = data.prompt_ids(self._variants.tokenizer, [*self._system, *self.turns[first:], question])
-            if len(prompt) + room <= limit:
+            prompt = self._variants.sequence([*self._system, *self.turns[first:], question])
+            if len(prompt.ids) + room <= limit:
                 break
-        if len(prompt) >= limit:
+        if len(prompt.ids) >= limit:
             raise InputError(
-                f"The prompt has {len(prompt):,} tokens, and the model {limit:,} positions.", "Shorten it."
+                f"The prompt has {len(prompt.ids):,} tokens, and the model {limit:,} positions.", "Shorten it."
             )
         if first:
             console.say("history", f"the oldest {first} messages are dropped, to fit {limit:,} positions", "dim")

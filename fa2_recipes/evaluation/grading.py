@@ -6,7 +6,9 @@ from itertools import compress
 from typing import Any
 
 from fa2_recipes import data
+from fa2_recipes.batching.steps import prompt_of
 from fa2_recipes.config.model import require
+from fa2_recipes.data.images import picture
 from fa2_recipes.evaluation import intervals
 from fa2_recipes.evaluation.intervals import Figure
 from fa2_recipes.evaluation.metrics import functions, text
@@ -48,8 +50,9 @@ class Grader:
     def __init__(self, tokenizer: Any, questions: Sequence[data.Question], metrics: Sequence[Metric]) -> None:
         self._tokenizer, self.questions, self.metrics = tokenizer, questions, metrics
         self.references = [reference_of(tokenizer, question) for question in questions]
-        self.prompts = [list(ids) for ids in dict.fromkeys(tuple(question.prompt_ids) for question in questions)]
-        """Each prompt once: several rows may share theirs."""
+        distinct = {question.key: question for question in questions}
+        self.prompts, self.keys = list(map(prompt_of, distinct.values())), list(distinct)
+        """Each prompt once, and its `Question.key`: several rows may share theirs."""
         cause = "--metric needs rows with a prompt and an answer, and these have none, as in raw text or bad answers."
         fix = "Leave it out: the loss is measured anyway. If other rows have good answers, hold out more."
         require(bool(questions) or not metrics, cause, fix)
@@ -69,8 +72,8 @@ class Grader:
 
     def grade(self, answers: Sequence[Answer]) -> Graded:
         """Takes one answer for each of `prompts`."""
-        by_prompt = dict(zip(map(tuple, self.prompts), answers, strict=True))
-        answers = [by_prompt[tuple(question.prompt_ids)] for question in self.questions]
+        by_prompt = dict(zip(self.keys, answers, strict=True))
+        answers = [by_prompt[question.key] for question in self.questions]
         tried = attempts(self._tokenizer, self.questions, answers)
         scored = functions.score_all(self.metrics, tried)
         scores = {metric.name: one.scores for metric, one in zip(self.metrics, scored, strict=True)}
@@ -111,7 +114,7 @@ class Grader:
         question = self.questions[at]
         return {
             "where": question.where,
-            "prompt": self._tokenizer.decode(question.prompt_ids),
+            "prompt": picture.decode(self._tokenizer.decode, question.prompt_ids, question.pictures),
             "question": question.messages[-1]["content"] if question.messages else "",
             "reference": self.references[at],
         }

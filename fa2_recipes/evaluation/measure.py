@@ -5,7 +5,6 @@ from itertools import compress
 from statistics import fmean
 from typing import Any
 
-from fa2_recipes.batching.sequences import TokenSequence
 from fa2_recipes.evaluation import intervals, limits
 from fa2_recipes.evaluation.figures import scorer_of
 from fa2_recipes.evaluation.figures.scorer import Figures, Scorer
@@ -46,14 +45,11 @@ def evaluate(
             for part in parts:
                 part.measure(name, forward)
     with meter.showing("answering", len(names) * len(grader.prompts)) as show:
-        prompts = [TokenSequence.of(ids) for ids in grader.prompts]
-        written = variants.generate(names, prompts, limit, progress=show) if asked else {}
+        written = variants.generate(names, grader.prompts, limit, progress=show) if asked else {}
     for name in names:
         graded[name] = grader.grade(written[name]) if asked else []
         for part in parts:
-            part.add_answers(
-                name, graded[name], dict(zip(map(tuple, grader.prompts), written.get(name, ()), strict=True))
-            )
+            part.add_answers(name, graded[name], dict(zip(grader.keys, written.get(name, ()), strict=True)))
     for metric in metrics:
         if left_out := sum(one["scores"][metric.name] is None for one in graded[TUNED]):
             reason = f"their references do not hold {metric.needs}" if metric.needs else "it gave None"
@@ -85,7 +81,7 @@ def _asked(variants: Variants, held: Rows, most: int | None, trained: bool) -> l
         if count := len(held.questions) - len(fitting):
             console.warn(f"--metric leaves out {count:,} rows, whose prompts fill the model's {room:,} positions")
         return fitting
-    distinct = {tuple(held.questions[at].prompt_ids): at for at in fitting if held.trained_questions[at] == trained}
+    distinct = {held.questions[at].key: at for at in fitting if held.trained_questions[at] == trained}
     return list(distinct.values())[:most] if variants.run.objective.head.writes_text else []
 
 
@@ -100,9 +96,9 @@ class _Part:
     def measure(self, name: str, forward: Forward) -> None:
         self._figures[name] = self._scorer.measure(name, forward)
 
-    def add_answers(self, name: str, graded: Graded, by_prompt: dict[tuple[int, ...], Answer]) -> None:
+    def add_answers(self, name: str, graded: Graded, by_prompt: dict[tuple[int | str, ...], Answer]) -> None:
         self._graded[name] = list(compress(graded, self._own))
-        if written := [by_prompt[tuple(prompt)] for prompt in self._grader.prompts]:
+        if written := [by_prompt[key] for key in self._grader.keys]:
             self._figures[name] |= self._grader.figures(self._graded[name]) | {
                 "ends_by_itself": intervals.share([answer.ended for answer in written]),
                 "answer_tokens": {"value": fmean(len(answer.ids) for answer in written)},

@@ -98,7 +98,7 @@ class KTOTrainer(ReferenceLoop, trl.KTOTrainer):
         ):
             prompt = row.sequences[0].prompt
             answer = before.sequences[0].answer[: self.args.max_length and self.args.max_length - len(prompt)]
-            mismatched.append(Row([TokenSequence.of(prompt, answer)], group=row.group))
+            mismatched.append(Row([TokenSequence.of(prompt, answer, row.sequences[0].media)], group=row.group))
         return mismatched
 
     def _other_than(self, row: Row) -> Row:
@@ -108,7 +108,10 @@ class KTOTrainer(ReferenceLoop, trl.KTOTrainer):
         found = list(itertools.islice(others, 64))
         cause = "Every row has the same answer, and KTO estimates the KL divergence from other rows' answers."
         require(bool(found), cause, "Add other rows, or take --loss_type apo_zero_unpaired.")
-        return min(found, key=lambda one: np.array_equal(one.sequences[0].prompt, own.prompt))
+        return min(
+            found,
+            key=lambda one: one.sequences[0].common_length(own) >= len(own.prompt) == len(one.sequences[0].prompt),
+        )
 
     def _log_probs(self, model: nn.Module, step: Step) -> Tensor:
         """The policy's log-probability of each row's answer, from all processes and without a gradient."""

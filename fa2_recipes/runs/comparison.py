@@ -20,7 +20,7 @@ Record = dict[str, Any]
 _MAY_CHANGE = {"output_dir", "overwrite", "max_memory", "report_to", "save_steps", "allow_changed_base"}
 _MAY_CHANGE |= {"push_to_hub", "hub_model_id", "hub_private_repo", "reward_timeout", "tool_timeout"}
 # What these name is compared itself: the rows' tokens, the adapter's weights and the base's files.
-_ROWS = ("data", "eval_data", "encoding", "chat_template", "good_if", "columns")
+_ROWS = ("data", "eval_data", "encoding", "chat_template", "good_if", "columns", "image_root")
 _MAY_CHANGE |= {*_ROWS, "adapter", "model", "revision", "teacher", "teacher_revision", "teacher_load_in_4bit"}
 _LENGTH = {"max_steps", "num_train_epochs"}
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from fa2_recipes.batching.sequences import TokenSequence
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.errors import GuardError, InputError
 from fa2_recipes.evaluation.grading import Grader
@@ -59,8 +58,7 @@ class Scoring:
         try:
             with torch.no_grad(), trainer.forward.adding_before_rounding():
                 # A new engine, so that the graphs of its large batches are freed for the next training step.
-                prompts = [TokenSequence.of(ids) for ids in self._grader.prompts]
-                return own_answers(trainer, Engine(trainer.forward), "held out", prompts, self._limit)
+                return own_answers(trainer, Engine(trainer.forward), "held out", self._grader.prompts, self._limit)
         except Signalled:
             return []
         except torch.OutOfMemoryError as error:

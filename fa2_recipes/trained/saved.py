@@ -42,6 +42,8 @@ class SavedModel:
     """Holds the weights. For an adapter's checkpoint it is a private copy, as the run may remove the original."""
     run_folder: Path | None = None
     """Holds run.json. An adapter from elsewhere has none, and its `record` and `flags` are empty."""
+    gets_images = False
+    """A caller that will show it images sets this before it loads the tokenizer, whatever the run was trained on."""
     step: int | None = None
     """A checkpoint's step."""
     objective: Objective
@@ -135,7 +137,7 @@ class SavedModel:
             # A checkpoint of all weights has no tokenizer, so that is made again as training made it.
             flags["chat_template"] = self.locate(flags["chat_template"])
         config = DataConfig(**flags | changes)
-        config.has_images = bool(images)
+        config.has_images = self.gets_images or bool(images)
         is_made_again = not self.method.has_adapter and self.needs_base
         config.adds_end_token = is_made_again and bool(self.record.get("end_token_ids"))
         if is_made_again:

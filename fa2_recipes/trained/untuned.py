@@ -47,5 +47,5 @@ class UntunedModel(SavedModel):
     def data_config(self, **changes: Any) -> DataConfig:
         flags = {"model": self.base, "revision": self.revision, "trust_remote_code": self.trust_remote_code}
         config = DataConfig(**self.flags | flags | changes)
-        config.adds_end_token = False
+        config.adds_end_token, config.has_images = False, self.gets_images
         return config

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,8 +12,10 @@ from transformers.utils import logging as transformers_logging
 
 from fa2_recipes import data, precision
 from fa2_recipes.batching.sequences import TokenSequence
-from fa2_recipes.config.model import ModelConfig
-from fa2_recipes.data.tokens import special
+from fa2_recipes.batching.steps import media_of
+from fa2_recipes.config.model import ModelConfig, require
+from fa2_recipes.data.images.processing import ImageProcessing
+from fa2_recipes.data.tokens import image_parts, special
 from fa2_recipes.errors import InputError
 from fa2_recipes.execution.forward import Forward
 from fa2_recipes.execution.route import ForwardSettings
@@ -90,6 +93,22 @@ class Variants:
     def sharing_base(self) -> AbstractContextManager[None]:
         """Inside, a distilled run's teacher is loaded onto this model's base, if it was in training."""
         return self._shelf.in_use() if self._shelf else nullcontext()
+
+    def sequence(
+        self, messages: Sequence[Any], answer: str | None = None, tools: list[Any] | None = None, images: Any = None
+    ) -> TokenSequence:
+        """A chat as the model reads it, with its images. `answer` is scored, and without one the model is to answer."""
+        prompt, ids, pictures = data.exchange(self.tokenizer, messages, answer, tools, images, lambda: self._processing)
+        return TokenSequence.of(prompt, ids, media_of(pictures))
+
+    @cached_property
+    def _processing(self) -> ImageProcessing:
+        config, fix = self.run.data_config(), "Leave the images out."
+        require(self.run.objective.head.writes_text, f"{self.run.name} is a reward model, which reads only text.", fix)
+        processing = ImageProcessing(config, hub.model_config(config))
+        cause = f"The chat template of {self.run.name} is for text, and cannot write an image."
+        require(image_parts.writes_images(self.tokenizer), cause, f"{fix} Or train a run on rows with images.")
+        return processing
 
     def find_start(self) -> bool:
         """Whether the run went on from an adapter that is still as it was. Warns if that is gone or has changed."""

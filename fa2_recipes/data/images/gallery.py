@@ -2,10 +2,12 @@
 
 import base64
 import hashlib
+import importlib.util
 import os
 import re
 import tempfile
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -13,6 +15,7 @@ from urllib.parse import unquote
 from fa2_recipes.data.layouts import media
 from fa2_recipes.data.readers.sources import Source
 from fa2_recipes.data.rows import BadRow
+from fa2_recipes.errors import InputError
 
 _MOST_BYTES = 500_000_000
 _ADDRESS = re.compile(r"(?!file:)\w[\w+.-]+://", re.IGNORECASE)
@@ -30,6 +33,12 @@ class ImageFile(NamedTuple):
     """The hash of its bytes."""
     width: int
     height: int
+
+
+@cache
+def require_pillow() -> None:
+    if importlib.util.find_spec("PIL") is None:
+        raise InputError("Reading images needs Pillow, which is not installed.", "Run `pip install pillow`.")
 
 
 def checksum(content: bytes) -> str:
@@ -62,6 +71,7 @@ class Gallery:
         self.watch: Callable[[Path], None] = lambda _: None
         """Is told of each file that decides what comes out, before it is read."""
         self._store = store
+        self._hint = ", or name the folder of the images with --image_root" if source else ""
 
     def has_file(self, name: str) -> bool:
         return self.file_of(name) is not None
@@ -75,6 +85,7 @@ class Gallery:
 
     def image(self, given: Any) -> ImageFile:
         """Reads and checks a path, a data URL, bytes or a Pillow image. Raises BadRow."""
+        require_pillow()
         from fa2_recipes.data.images import upright
 
         is_path = isinstance(given, str) and not media.is_encoded(given)
@@ -108,9 +119,7 @@ class Gallery:
                 return path
         except (OSError, ValueError) as error:
             raise BadRow("cannot be read", "Check its path and its permissions.") from error
-        raise BadRow(
-            f"is not a file in {self.base}", "Mend its path, or name the folder of the images with --image_root."
-        )
+        raise BadRow(f"is not a file in {self.base}", f"Mend its path{self._hint}.")
 
 
 def _read(path: Path) -> bytes:

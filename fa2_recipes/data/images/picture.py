@@ -1,7 +1,7 @@
 """An image of a prepared row: where its file is, and which tokens stand for it."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -74,6 +74,16 @@ class Picture:
             cause = f"The processor gives the image {self.name} {len(written.ids)} tokens, and not {self.length}."
             raise InputError(cause, "Scale the image to another size, and report this as a bug.")
         return tensors
+
+
+def decode(to_text: Callable[[list[int]], str], ids: list[int], pictures: Iterable[Picture], offset: int = 0) -> str:
+    """The text of a row's `ids` from `offset` on, with a note in place of the tokens of each image."""
+    text, done = "", 0
+    for one in (one for one in pictures if 0 <= one.start - offset < len(ids)):
+        text += to_text(ids[done : one.start - offset])
+        text += f"[image {one.name}: {one.width} x {one.height} pixels, {one.length:,} tokens]"
+        done = one.start - offset + one.length
+    return text + to_text(ids[done:])
 
 
 def dumps(pictures: Iterable[Picture]) -> str:

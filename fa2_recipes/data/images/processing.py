@@ -1,7 +1,6 @@
 """The model's own processor: the tokens that it writes for an image, and the tensors that it makes of one."""
 
 import hashlib
-import importlib.util
 import json
 import re
 from functools import lru_cache
@@ -12,10 +11,12 @@ import numpy as np
 
 from fa2_recipes.config.data import DataConfig
 from fa2_recipes.config.model import require
+from fa2_recipes.data.images.gallery import require_pillow
 from fa2_recipes.data.images.sizing import SIZINGS
 from fa2_recipes.data.rows import BadRow
 from fa2_recipes.errors import InputError, first_line
 from fa2_recipes.lookup import hub
+from fa2_recipes.stored import identity
 
 LOADED: dict[str, "ImageProcessing"] = {}
 """The processors of this process by their `key`, which is how a prepared row names its own."""
@@ -47,7 +48,7 @@ class ImageProcessing:
         require(reads_images(architecture), f"{self.model} reads no images.", "Take a vision-language model.")
         self._processor = processor = _load(config)
         self._sizing = SIZINGS.get(type(processor).__name__)
-        self.max_pixels = config.max_pixels or (self._sizing and self._sizing.default)
+        self.max_pixels = config.max_pixels or _inherited_bound(config) or (self._sizing and self._sizing.default)
         self._changes = self._bound(self.max_pixels) if self.max_pixels else {}
         own = processor.image_processor
         processor.image_processor = type(own).from_dict(own.to_dict() | self._changes) if self._changes else own
@@ -141,14 +142,19 @@ class ImageProcessing:
         return Written(decode(ids[:first]), own, decode(ids[last + 1 :]))
 
 
+def _inherited_bound(config: DataConfig) -> int | None:
+    """The --max_pixels of the run that wrote --adapter, whose images had that size."""
+    run = identity.run_of(config.adapter) if config.adapter else None
+    return run[1]["config"].get("max_pixels") if run else None
+
+
 def _grid(outputs: dict[str, Any]) -> Any:
     return tuple(outputs["image_grid_thw"][0].tolist()) if "image_grid_thw" in outputs else None
 
 
 def _load(config: DataConfig) -> Any:
     name, revision = hub.base_name(config), hub.base_revision(config)
-    if importlib.util.find_spec("PIL") is None:
-        raise InputError("Reading images needs Pillow, which is not installed.", "Run `pip install pillow`.")
+    require_pillow()
     files = [path for one in _FILES if (path := hub.find_file(name, one, revision))]
     require(bool(files), f"{name} holds no processor for images.", f"Copy the original's {_FILES[1]} into it.")
     try:

@@ -75,7 +75,7 @@ def of_columns(
     """The images in the columns `names`, by column. `said` is the row's text. `named`: --columns names them."""
     certain, possible = {}, {}
     for name in names:
-        if not (sources := _sources(record[name], name)):
+        if not (sources := listed(record[name], name)):
             continue
         about = _COLUMN.fullmatch(fold(name))
         if named or about is None:
@@ -103,7 +103,7 @@ def of_columns(
 
 def of_message(cell: Any, message: Message, what: str) -> None:
     """Places the images that a message lists beside its text, as Ollama's do."""
-    if sources := _sources(cell, what):
+    if sources := listed(cell, what):
         message.update(placed([message | {"role": "user"}], sources)[0], role=message["role"])
 
 
@@ -221,8 +221,9 @@ def _has_place(said: str) -> bool:
     return bool(_PLACEHOLDER.search(said) or re.search(r"""["']type["']: ?["']image["']""", said))
 
 
-def _sources(cell: Any, what: str) -> list[Any]:
-    cell = unspelled(cell, what)
+def listed(cell: Any, what: str) -> list[Any]:
+    """The images in a cell that holds none, one or a list of them."""
+    cell = list(cell) if isinstance(cell, tuple) else unspelled(cell, what)
     return [source for item in (cell if isinstance(cell, list) else [cell]) if (source := _source(item, what))]
 
 

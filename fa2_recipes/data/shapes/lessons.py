@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from fa2_recipes.data.layouts import references
+from fa2_recipes.data.layouts import media, references
 from fa2_recipes.data.layouts.columns import Header, Wanted
 from fa2_recipes.data.layouts.examples import Reading
-from fa2_recipes.data.rows import BadRow, Chat, Findings, Prompt
+from fa2_recipes.data.rows import BadRow, Chat, Findings, Prompt, turns_of
 from fa2_recipes.data.shapes import chats, prompts
 from fa2_recipes.data.shapes.shape import Flags, Ids, Shape, Texts, Tokens
 from fa2_recipes.data.tokens import IGNORED
@@ -40,11 +40,12 @@ class Lessons(Shape[Chat | Prompt | str]):
         self._chats, self._prompts = chats.Chats(*args), prompts.Prompts(*args)
 
     def example(self, reading: Reading) -> Chat | Prompt | str:
-        if reading.images:
+        is_prompt = reading.layout.name == _PROMPTS or ("text" not in reading.cells and not _has_answer(reading))
+        example = (self._prompts if is_prompt else self._chats).example(reading)
+        if media.of_chat(turns_of(example)):
             fix = "Let the teacher answer with `generate` and train with `sft`, or give --columns image=none."
             raise BadRow("the row holds an image, and distillation reads only text", fix)
-        is_prompt = reading.layout.name == _PROMPTS or ("text" not in reading.cells and not _has_answer(reading))
-        return (self._prompts if is_prompt else self._chats).example(reading)
+        return example
 
     def texts(self, example: Chat | Prompt | str, found: Findings) -> Texts:
         return self._prompts.texts(example, found) if isinstance(example, Prompt) else self._chats.texts(example, found)

@@ -3,11 +3,16 @@
 Each function takes a tokenizer from `load_tokenizer`, which carries the run's template variables and special tokens.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
+from fa2_recipes.data.images.gallery import Gallery
+from fa2_recipes.data.images.picture import Picture
+from fa2_recipes.data.images.placing import Placing
+from fa2_recipes.data.images.processing import ImageProcessing
+from fa2_recipes.data.layouts import media
 from fa2_recipes.data.layouts import messages as spelling
 from fa2_recipes.data.layouts.tools import schemas
 from fa2_recipes.data.rows import BadRow, Chat, Dropped, Findings, Message
@@ -17,6 +22,13 @@ from fa2_recipes.data.tokens.template import Template
 from fa2_recipes.errors import InputError
 
 
+class Exchange(NamedTuple):
+    prompt: list[int]
+    answer: list[int]
+    pictures: list[Picture]
+    """The images in `prompt`."""
+
+
 def stop_token_ids(tokenizer: Any) -> list[int]:
     """The template's end-of-turn token, EOS, and the token that ends a turn with tool calls."""
     return _template(tokenizer).stop_token_ids()
@@ -24,18 +36,41 @@ def stop_token_ids(tokenizer: Any) -> list[int]:
 
 def prompt_ids(tokenizer: Any, messages: Sequence[Message], tools: list[Any] | None = None) -> list[int]:
     """The ids after which the model answers `messages`."""
-    with _rendering(tokenizer, messages, tools) as rendering:
-        return encode(tokenizer, [[rendering.prompt()]])[0][0]
+    return exchange(tokenizer, messages, None, tools).prompt
 
 
 def answer_ids(
     tokenizer: Any, messages: Sequence[Message], answer: str | Message, tools: list[Any] | None = None
 ) -> tuple[list[int], list[int]]:
     """The ids of the prompt, and those of `answer` (text, or a whole message) with its end-of-turn token."""
-    last = {"role": "assistant", "content": answer} if isinstance(answer, str) else answer
-    with _rendering(tokenizer, [*messages, last], tools) as rendering:
-        prompt, ids = encode(tokenizer, [rendering.exchange(len(rendering.read) - 1)])[0]
-    return prompt, ids
+    return exchange(tokenizer, messages, answer, tools)[:2]
+
+
+def exchange(
+    tokenizer: Any,
+    messages: Sequence[Message],
+    answer: str | Message | None = None,
+    tools: list[Any] | None = None,
+    images: Any = None,
+    processing: Callable[[], ImageProcessing] | None = None,
+) -> Exchange:
+    """The ids of a prompt that may have images, and those of `answer` if there is one.
+
+    `images` is one image or a list, which is placed as a row's column is. Messages may also hold their own.
+    `processing` gives the model's processor, and is called only if there is an image.
+    """
+    last = [] if answer is None else [{"role": "assistant", "content": answer} if isinstance(answer, str) else answer]
+    with _explained():
+        turns = spelling.conversation([*messages, *last], "the chat", Findings())
+        turns = media.placed(turns, media.listed(images, "`images`"))
+        files = list(map(Gallery(None).image, media.of_chat(turns)))
+        if files and processing is None:
+            raise BadRow("it holds an image, and only text is read here", "Leave the image out.")
+        placing = Placing(processing(), files, tokenizer) if files and processing else None
+        rendering = Rendering(_template(tokenizer), Chat(turns, schemas(tools)), Findings())
+        pieces = rendering.exchange(len(rendering.read) - 1) if last else [rendering.prompt(), ""]
+        (prompt, ids), pictures = placing.encode(pieces) if placing else (encode(tokenizer, [pieces])[0], [])
+    return Exchange(prompt, ids, pictures)
 
 
 def split_reasoning(tokenizer: Any, texts: Sequence[str]) -> list[tuple[str, str]]:
@@ -68,10 +103,9 @@ def _probed(tokenizer: Any, *state: object) -> Template:
 
 
 @contextmanager
-def _rendering(tokenizer: Any, messages: Sequence[Message], tools: list[Any] | None) -> Iterator[Rendering]:
+def _explained() -> Iterator[None]:
     try:
-        chat = Chat(spelling.conversation(list(messages), "the chat", Findings()), schemas(tools))
-        yield Rendering(_template(tokenizer), chat, Findings())
+        yield
     except BadRow as error:
         raise InputError(f"Cannot render the chat: {error.cause}.", error.fix) from error
     except Dropped as reason:

@@ -1,10 +1,11 @@
 """ORPO and SimPO: an answer's reward is beta times the mean log-probability of its tokens."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from fa2_recipes.batching.sequences import Row, TokenSequence
+from fa2_recipes.batching.sequences import Row
 from fa2_recipes.config.recipes import SIMPO_FLAGS
 from fa2_recipes.evaluation.figures import pair_figures
 from fa2_recipes.evaluation.figures.scorer import Figures, Scorer, totals
@@ -23,10 +24,10 @@ class OwnLoss(Scorer):
         means, nll, tokens = sums / lengths, -sums[:, 0], lengths[:, 0]
         chosen, rejected = means.T
         if self.loss_type == "orpo":
-            whole = [Row([TokenSequence.of(ids[:1], ids[1:])]) for ids in (row.sequences[0].ids for row in rows)]
+            whole = [Row([replace(one, mask=one.is_text)]) for one in (row.sequences[0] for row in rows)]
             nll, tokens = (
                 -torch.tensor(totals(forward, whole)).double(),
-                torch.tensor([row.length - 1 for row in whole]),
+                torch.tensor([len(row.sequences[0].scored) for row in whole]),
             )
             terms, sft_weight = pair_losses.orpo(chosen, rejected, beta), 1.0
         else:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _SIGNATURE = "Write `def {}(prompts, completions, references, **columns)`, returning a number for each answer."
 _NONE = {"metric": "None leaves a row out.", "reward": "None leaves an answer to the other rewards."}
 _TRL_KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", *calls.LOGGERS)
-_OWN_KEYWORDS = ("references", "replies", "environments")
+_OWN_KEYWORDS = ("references", "replies", "environments", "image_files")
 _MOST_ROWS_NAMED = 16
 
 
@@ -123,6 +123,7 @@ class _Function:
             "completions": [one.reply if one.completion is None else one.completion for one in attempts],
             "completion_ids": [one.ids for one in attempts],
             "references": [one.reference for one in attempts],
+            "image_files": [[picture.content for picture in one.question.pictures] for one in attempts],
             "replies": [one.reply for one in attempts],
             "trainer_state": state,
             **dict.fromkeys(calls.LOGGERS),

@@ -57,6 +57,8 @@ class _Judge:
 
         limit, sequences = positions(self._variants.model), []
         for one in attempts:
+            cause = f"{one.question.where} holds an image, and the reward model {self._run.name} reads only text."
+            require(not one.question.pictures, cause, "Score such rows with a built-in metric or a function.")
             prompt, answer = data.answer_ids(
                 self._variants.tokenizer, one.question.messages, one.reply, one.question.tools
             )
