@@ -347,7 +347,7 @@ def test_max_pixels_bounds_the_tokens_also_for_other_programs(rows_of, refusal, 
         for flags in ({}, {"max_pixels": least})
     )
     shutil.copytree(models(family), tmp_path / "served")
-    LOADED[bound[0].content.processor].save_bound(tmp_path / "served")
+    LOADED[bound[0].content.processor].save(tmp_path / "served")
     for before, after in zip(free, bound, strict=True):
         assert after.length < before.length and after.digest != before.digest
         chat, processor = [turn("user", IMAGE, "blue")], tiny_vision.processor(tmp_path / "served")

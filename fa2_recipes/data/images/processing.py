@@ -44,14 +44,15 @@ class ImageProcessing:
     """The base model's processor, bounded by --max_pixels. Its methods are safe in a thread."""
 
     def __init__(self, config: DataConfig, architecture: Any) -> None:
-        self.model = hub.base_name(config)
+        self.model, self._revision = hub.base_name(config), hub.base_revision(config)
         require(reads_images(architecture), f"{self.model} reads no images.", "Take a vision-language model.")
-        self._processor = processor = _load(config)
+        self._processor = processor = load_processor(config)
         self._sizing = SIZINGS.get(type(processor).__name__)
         self.max_pixels = config.max_pixels or _inherited_bound(config) or (self._sizing and self._sizing.default)
-        self._changes = self._bound(self.max_pixels) if self.max_pixels else {}
+        self.changes = self._bound(self.max_pixels) if self.max_pixels else {}
+        """The settings of the image processor that --max_pixels has changed."""
         own = processor.image_processor
-        processor.image_processor = type(own).from_dict(own.to_dict() | self._changes) if self._changes else own
+        processor.image_processor = type(own).from_dict(own.to_dict() | self.changes) if self.changes else own
 
         tokenizer = processor.tokenizer
         self.placeholder = str(processor.image_token)
@@ -85,11 +86,14 @@ class ImageProcessing:
         tensors = {name: value for name, value in made.items() if name not in of_text}
         return self._split(ids[first + 1 : last])._replace(grid=_grid(made)), tensors
 
-    def save_bound(self, folder: Path) -> None:
-        """Writes --max_pixels into the processor's files in `folder`, so that other programs resize as we do."""
-        for path in (folder / name for name in _FILES if self._changes and (folder / name).is_file()):
+    def save(self, folder: Path) -> None:
+        """Writes the processor's files with --max_pixels in them, so that other programs resize as we do."""
+        for name in (*_FILES, "video_preprocessor_config.json"):
+            if source := hub.find_file(self.model, name, self._revision):
+                (folder / name).write_bytes(source.read_bytes())
+        for path in (folder / name for name in _FILES if self.changes and (folder / name).is_file()):
             settings = json.loads(path.read_bytes())
-            (settings if path.name == _FILES[1] else settings.get("image_processor", {})).update(self._changes)
+            (settings if path.name == _FILES[1] else settings.get("image_processor", {})).update(self.changes)
             path.write_text(json.dumps(settings, indent=2) + "\n")
 
     def _bound(self, pixels: int) -> dict[str, Any]:
@@ -108,7 +112,7 @@ class ImageProcessing:
         except (ValueError, IndexError, ZeroDivisionError) as error:
             cause = f"the model's processor refuses an image of {width:,} x {height:,} pixels: {first_line(error)}"
             raise BadRow(cause.rstrip("."), "Crop or pad the image.") from error
-        if found.grid and self._changes:
+        if found.grid and self.changes:
             # Qwen's processor keeps a whole token of height, however thin the image is.
             pixels = int(np.prod(found.grid)) * self._processor.image_processor.patch_size**2
             if pixels > (self.max_pixels or pixels):
@@ -152,7 +156,8 @@ def _grid(outputs: dict[str, Any]) -> Any:
     return tuple(outputs["image_grid_thw"][0].tolist()) if "image_grid_thw" in outputs else None
 
 
-def _load(config: DataConfig) -> Any:
+def load_processor(config: DataConfig) -> Any:
+    """The processor of the base model, as its files describe it."""
     name, revision = hub.base_name(config), hub.base_revision(config)
     require_pillow()
     files = [path for one in _FILES if (path := hub.find_file(name, one, revision))]
