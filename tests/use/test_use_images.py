@@ -53,6 +53,7 @@ def stock(home):
         inputs = tiny_vision.stock_inputs(processor, QUESTION, [image], add_generation_prompt=True)
         start = inputs["input_ids"].shape[1]
         text = processor.decode(model.generate(**inputs, max_new_tokens=6, do_sample=False)[0, start:])
+        text = text.removesuffix(processor.tokenizer.eos_token)
         whole = tiny_vision.stock_inputs(processor, [*QUESTION, {"role": "assistant", "content": "red"}], [image])
         # The template's last token is the newline after the end of the turn.
         log_probs = model(**whole).logits[0, start - 1 : -2].log_softmax(-1)
