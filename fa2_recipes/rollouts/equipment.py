@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -88,7 +88,9 @@ class Equipment:
         bounds = hosting.Bounds(flags.tool_timeout, flags.max_tool_output, watch.CURRENT.get().seconds, self._forks)
         stage = stages.WorkerStage(code, bounds) if isinstance(code, serving.Files) else stages.LocalStage(code, bounds)
         try:
-            yield stage
+            # A tool of this process may change the working directory.
+            with chdir(os.curdir):
+                yield stage
         finally:
             faults, self._forks = stage.close(), stage.bounds.forks
         if fault := next((response.fault for response in faults), None):

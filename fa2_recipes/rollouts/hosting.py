@@ -146,6 +146,8 @@ class _Seat:
                     response = self._carry_out(order)
                 except InputError as fault:
                     response = Response(self.key, fault=InputError(fault.cause, fault.fix))
+                except Exception as error:  # noqa: BLE001 (a user's value may raise when it is read)
+                    response = Response(self.key, fault=self._fault(f"gave an unusable value: {error!r:.200}", _MEND))
                 self._post(response)
         self._is_disturbed = bool(self.lane.stuck)
         try:

@@ -4,7 +4,6 @@ import asyncio
 import ctypes
 import dataclasses
 import inspect
-import math
 import multiprocessing
 import threading
 import time
@@ -19,6 +18,7 @@ from fa2_recipes.rollouts.calls import Abandoned
 
 # The seconds that a function gets to leave, once it is told to.
 _GRACE = 0.25
+_LONGEST_WAIT = threading.TIMEOUT_MAX / 2
 
 
 @dataclasses.dataclass
@@ -99,7 +99,7 @@ def _awaited(
     future: Future[Returned], deadline: float, ending: Future[None], stop: Callable[[Future[Returned]], None]
 ) -> Returned:
     waited: list[Future[Any]] = [future, ending]
-    wait(waited, None if deadline == math.inf else max(deadline - time.monotonic(), 0), FIRST_COMPLETED)
+    wait(waited, min(max(deadline - time.monotonic(), 0), _LONGEST_WAIT), FIRST_COMPLETED)
     if wait([future], _GRACE if ending.done() else 0).done:
         return future.result()
     stop(future)

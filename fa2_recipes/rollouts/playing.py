@@ -124,7 +124,7 @@ class Player:
         elif expected:
             engine.drive(sampling, expected, game.in_session)
         stage.send([Finish(one.key) for one in episodes if "get_reward" in one.offer.hooks])
-        for response in _all_responses(stage, game.by_key, rules.look):
+        for response in jointly(engine, lambda: _all_responses(stage, game.by_key, rules.look)):
             game.by_key[response.key].rewards.append(response.reward)
         return [one.finished() for one in episodes]
 

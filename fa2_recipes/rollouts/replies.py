@@ -7,6 +7,7 @@ from typing import Any
 from transformers.utils.chat_parsing import parse_response
 from transformers.utils.chat_parsing.response_templates import ResponseTemplate, load_response_template
 
+from fa2_recipes.data.layouts.cells import checked
 from fa2_recipes.data.rows import BadRow, Chat, Dropped, Findings, Message
 from fa2_recipes.data.tokens.encode import encode
 from fa2_recipes.data.tokens.render import Rendering
@@ -80,9 +81,13 @@ def _call(function: Any) -> ToolCall:
         raise ValueError("it has no name")
     if function.get("arguments") is None:
         function["arguments"] = {}
-    if not isinstance(function["arguments"], dict):
+    if not isinstance(function["arguments"], dict) or not all(isinstance(key, str) for key in function["arguments"]):
         raise ValueError("its arguments are not an object")
-    return ToolCall(function["name"].encode(errors="replace").decode(), function["arguments"])
+    try:
+        checked(function, "it")
+    except BadRow as error:
+        raise ValueError("it is nested too deeply, or is no valid text") from error
+    return ToolCall(function["name"], function["arguments"])
 
 
 def _formats(tokenizer: Any) -> Iterator[dict[str, Any] | ResponseTemplate]:

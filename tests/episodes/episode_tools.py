@@ -1,8 +1,8 @@
 """Tools, environments and rewards for the tests of episodes."""
 
 import asyncio
+import json
 import os
-import signal
 import sqlite3
 import time
 from pathlib import Path
@@ -120,7 +120,8 @@ class Quiz:
     async def _suffer(self, accident):
         if accident == "fault":
             raise KeyError("lost")
-        os.kill(int(accident), signal.SIGTERM)
+        for process, number in json.loads(accident):
+            os.kill({"run": os.getppid(), "worker": os.getpid()}[process], number)
         await asyncio.sleep(600)
 
     def _note(self, event):

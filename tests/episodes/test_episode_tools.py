@@ -5,6 +5,7 @@ import threading
 import time
 
 import episode_tools
+import numpy as np
 import pytest
 from episode_tools import Ledger, Quiz, add, do, echo, stall
 from scripting import END, call, question
@@ -36,6 +37,7 @@ def test_each_failure_is_a_message_and_is_counted(play):
         "<tool_call>\n{bad}\n</tool_call>": "cannot be read",
         '<tool_call>\n{"name": "add", "arguments": [1]}\n</tool_call>': "not an object",
         "<tool_call>\n[]\n</tool_call>": "cannot be read",
+        call("echo", text="\ud800"): "no valid text",
         "So </tool_call>": "not in the form of a call",
     }
     scripts = [[turn + END, call("increase", step=1) + END, END] for turn in failing]
@@ -106,6 +108,7 @@ def test_each_row_takes_the_environment_that_it_names(play):
         ("user_turn", lambda self, reply: 5, "gave 5 in user_turn"),
         ("turn_reward", lambda self: float("nan"), "gave nan in turn_reward"),
         ("get_reward", lambda self: "high", "gave 'high' in get_reward"),
+        ("is_done", lambda self: np.ones(2), "gave an unusable value: ValueError"),
         ("close", lambda self: Quiz.close(self) or {}["a"], "fails in close: KeyError"),
     ],
 )

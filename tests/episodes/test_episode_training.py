@@ -2,7 +2,10 @@
 
 import copy
 import json
+import multiprocessing
 import os
+import signal
+import time
 
 import episode_tools
 import pytest
@@ -12,10 +15,11 @@ import torch
 import trl
 from datasets import Dataset
 from episode_tools import Counter, add, echo, total, wordy
+from jobs import launch
 from scripting import END, call
 from transformers import AutoTokenizer
 
-from fa2_recipes import fast, grpo, models
+from fa2_recipes import cli, fast, grpo, models
 from fa2_recipes.errors import InputError, Stopped
 from fa2_recipes.runs import Run
 
@@ -120,7 +124,7 @@ def test_a_run_that_stops_in_mid_episode_closes_all_and_resumes_as_an_unbroken_o
     monkeypatch.setenv("QUIZ_LOG", str(log := tmp_path / "log"))
     flags = dict(environment=f"{FILE}:Quiz", reward=f"{FILE}:heard", max_turn_length=4, save_steps=100)
     whole, step = tiny.run(grpo, **flags_for("whole", **flags)), fast.GRPOTrainer.training_step
-    accidents = {1: "fault", 2: str(os.getpid())}
+    accidents = {1: "fault", 2: json.dumps([["run", signal.SIGTERM]])}
 
     def unlucky(trainer, *arguments, **keywords):
         if accident := accidents.pop(trainer.state.global_step, None):
@@ -136,3 +140,32 @@ def test_a_run_that_stops_in_mid_episode_closes_all_and_resumes_as_an_unbroken_o
     resumed = tiny.run(grpo, **flags_for(**flags))
     assert resumed.series("reward") == whole.series("reward") and len(set(whole.series("reward"))) == 3
     assert tiny.distance(resumed.weights, whole.weights) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("signals", [[["run", signal.SIGKILL]], [["run", signal.SIGTERM], ["worker", signal.SIGTERM]]])
+def test_environments_are_closed_when_the_job_is_killed(flags_for, monkeypatch, tmp_path, signals):
+    monkeypatch.setenv("QUIZ_LOG", str(log := tmp_path / "log"))
+    (tmp_path / "accident").write_text(json.dumps(signals))
+    words = tiny.argv(**flags_for(environment=f"{FILE}:Quiz", max_turn_length=4, eval_fraction=0))
+    job = multiprocessing.get_context("fork").Process(target=cli.run, args=(grpo.main, grpo.Config, words))
+    job.start()
+    job.join(200)
+    assert job.exitcode == (143 if len(signals) > 1 else -signal.SIGKILL)
+    for _ in range(100):
+        time.sleep(0.2 * (log.read_text().count("close") < 2 * GROUP))
+    assert log.read_text().count("open") == log.read_text().count("close") == 2 * GROUP
+
+
+@pytest.mark.slow
+def test_two_processes_play_what_one_does(flags_for, tmp_path):
+    flags = dict(environment=f"{FILE}:Quiz", reward=f"{FILE}:heard", metric=f"{FILE}:heard", max_turn_length=3)
+    flags |= dict(max_steps=2, batch_size=3 * GROUP, eval_fraction=0.1)
+    strategies = ("ddp", "fsdp")
+    launch(
+        tmp_path, [{"recipe": grpo.__name__, "flags": flags_for(one, strategy=one, **flags)} for one in strategies], 2
+    )
+    one = tiny.run(grpo, **flags_for(**flags))
+    for name in ("reward", "grad_norm", "eval_reward", "eval_heard", "episodes/turns"):
+        for strategy in strategies:
+            assert tiny.Finished(tmp_path / strategy).series(name) == pytest.approx(one.series(name), rel=5e-3) != []
