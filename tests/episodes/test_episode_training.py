@@ -3,7 +3,6 @@
 import copy
 import json
 import multiprocessing
-import os
 import signal
 import time
 
