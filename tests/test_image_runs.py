@@ -78,6 +78,15 @@ def test_two_epochs_decode_and_encode_each_image_once(flags, encoded, monkeypatc
         assert tiny.distance(*(_vision_tensors(one) for one in (run.folder, flags()["model"]))) == 0
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("recipe", "task", "family"), [(dpo, "dpo", "gemma3"), (kto, "kto", "qwen2_5_vl")])
+def test_a_step_equals_the_stock_modules_on_padded_rows(flags, recipe, task, family):
+    trainer = tiny.trainer_of(recipe, **flags(task, family))
+    tiny.wake(trainer.model)
+    assert trainer.forward.route.path == "fused"
+    tiny.assert_same_step(tiny.step_of(trainer, 4), tiny.stock_step_of(trainer, 4))
+
+
 def _vision_tensors(folder):
     return {key: value for key, value in multimodal.tower_tensors(folder).items() if "text_model" not in key}
 

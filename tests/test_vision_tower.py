@@ -74,7 +74,7 @@ def test_a_checkpoint_without_its_tower_is_refused_at_the_first_image(tmp_path):
 
 
 def test_a_full_cache_keeps_its_first_images_and_the_latest():
-    cache = FeatureCache(8 * 40, pool=None)
+    cache = FeatureCache(8 * 40)
     for number in range(20):
         cache.put(str(number), torch.full((10,), float(number)))
     assert [number for number in range(20) if str(number) in cache] == [0, 1, 2, 3, 4, 5, 18, 19]

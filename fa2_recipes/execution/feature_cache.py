@@ -1,7 +1,7 @@
 """Keeps the frozen tower's features in the host's memory, so that an image is encoded once."""
 
 from collections import OrderedDict
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -17,8 +17,8 @@ class FeatureCache:
     next turn. The later ones take turns in the rest of the room, which serves a step's reference, policy and answers.
     """
 
-    def __init__(self, limit: int, pool: Executor) -> None:
-        self._limit, self._pool = limit, pool
+    def __init__(self, limit: int) -> None:
+        self._limit, self._pool = limit, ThreadPoolExecutor(1, "features")
         self._values: dict[str, Future[Tensor]] = {}
         self._recent: OrderedDict[str, int] = OrderedDict()
         self._kept_bytes = self._recent_bytes = 0

@@ -24,7 +24,7 @@ class ImageReader:
         self._device = device = hardware.device()
         cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         self._threads = min(max(cores - 1, 1), _MOST_THREADS)
-        self.pool = ThreadPoolExecutor(self._threads, "images", _begin_thread, (device,))
+        self._pool = ThreadPoolExecutor(self._threads, "images", _begin_thread, (device,))
         self._waiting: dict[str, Media] = {}
         self._begun: dict[str, Future[Pixels]] = {}
         self._largest = 0
@@ -52,7 +52,7 @@ class ImageReader:
 
     def _begin(self, image: Media) -> Future[Pixels]:
         self._waiting.pop(image.digest, None)
-        return self.pool.submit(_read, image, self._device.type == "cuda")
+        return self._pool.submit(_read, image, self._device.type == "cuda")
 
 
 def _begin_thread(device: torch.device) -> None:

@@ -101,7 +101,7 @@ class Images:
 
     @cached_property
     def cache(self) -> FeatureCache:
-        return FeatureCache(self._cache_bytes, self._reader.pool)
+        return FeatureCache(self._cache_bytes)
 
     @cached_property
     def _cache_bytes(self) -> int:
