@@ -1,14 +1,16 @@
 """Distillation's rows: those of SFT, and prompts without an answer, which the student answers itself."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from fa2_recipes.data.layouts import media, references
+from fa2_recipes.data.images.picture import Picture
+from fa2_recipes.data.layouts import references
 from fa2_recipes.data.layouts.columns import Header, Wanted
 from fa2_recipes.data.layouts.examples import Reading
-from fa2_recipes.data.rows import BadRow, Chat, Findings, Prompt, turns_of
+from fa2_recipes.data.rows import Chat, Findings, Prompt
 from fa2_recipes.data.shapes import chats, prompts
 from fa2_recipes.data.shapes.shape import Flags, Ids, Shape, Texts, Tokens
 from fa2_recipes.data.tokens import IGNORED
@@ -41,11 +43,7 @@ class Lessons(Shape[Chat | Prompt | str]):
 
     def example(self, reading: Reading) -> Chat | Prompt | str:
         is_prompt = reading.layout.name == _PROMPTS or ("text" not in reading.cells and not _has_answer(reading))
-        example = (self._prompts if is_prompt else self._chats).example(reading)
-        if media.of_chat(turns_of(example)):
-            fix = "Let the teacher answer with `generate` and train with `sft`, or give --columns image=none."
-            raise BadRow("the row holds an image, and distillation reads only text", fix)
-        return example
+        return (self._prompts if is_prompt else self._chats).example(reading)
 
     def texts(self, example: Chat | Prompt | str, found: Findings) -> Texts:
         return self._prompts.texts(example, found) if isinstance(example, Prompt) else self._chats.texts(example, found)
@@ -58,6 +56,10 @@ class Lessons(Shape[Chat | Prompt | str]):
             row.columns = row.columns if is_answered else (row.columns[0], np.full_like(row.columns[0], IGNORED))
             row.flags = {"is_answered": is_answered, "has_prompt": not texts.is_raw}
         return made
+
+    def with_pictures(self, row: Tokens, pictures: list[Picture]) -> Tokens:
+        shape = self._chats if row.flags["is_answered"] else self._prompts
+        return replace(shape.with_pictures(row, pictures), flags=row.flags)
 
     def describe(self, kept: Flags, train: Flags, held_out: Flags) -> tuple[dict[str, Any], list[str]]:
         return {"prompts_alone": int(np.count_nonzero(~train["is_answered"]))}, []
