@@ -27,7 +27,8 @@ TEACHER = dict(hidden_size=192, num_attention_heads=3, initializer_range=0.1)
 def trainer_for(flags_for, model_of, rows_of):
     def trainer(student="llama", teacher="llama", rows=(tiny.VOCABULARY, tiny.VOCABULARY), **changes):
         names = dict(
-            model=model_of(student, vocab_size=rows[0]), teacher=model_of(teacher, vocab_size=rows[1], **TEACHER)
+            model=model_of(student, vocab_size=rows[0], lm_head_bias=True),
+            teacher=model_of(teacher, vocab_size=rows[1], **TEACHER),
         )
         found = tiny.trainer_of(
             distill, **flags_for(distill, data=rows_of("sft"), **names | {"method": "lora"} | changes)
@@ -91,6 +92,7 @@ def test_a_step_is_that_of_both_of_trls_trainers(trainer_for, monkeypatch, beta)
         dict(student="qwen2", teacher="gemma2", method="full", beta=1),
         dict(rows=(328, 336), beta=0),
         dict(rows=(336, 328), beta=1),
+        dict(student="phimoe", method="full", beta=0),
         dict(fast=False),
         dict(student="starcoder2", teacher="lfm2"),
     ],

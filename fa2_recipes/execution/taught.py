@@ -33,10 +33,8 @@ def with_teacher(
     """The memory of training beside `teacher`, which may be on the meta device and holds `weights` bytes of its own."""
     text, unit = base_of(teacher).config.get_text_config(), dtype.itemsize
     tower = tower_sizes.measure(base_of(teacher), dtype, workload.largest_image)
-    way, units = (
-        route.choose(teacher, replace(settings_of(config), images=bool(workload.largest_image)), dtype),
-        sizes.Units(unit, unit, 1.0),
-    )
+    way = route.choose(teacher, replace(settings_of(config), images=bool(workload.largest_image)), dtype)
+    units = sizes.Units(unit, unit, 1.0)
     if way.path == "fused":
         fused = route.fuse(teacher, way, dtype)
         layers, scratch = [layer.sizes(units) for layer in fused.layers], fused.buffer_bytes(0)
