@@ -12,6 +12,7 @@ from rich.text import Text
 
 from fa2_recipes import cli, plan
 from fa2_recipes.config import DataConfig
+from fa2_recipes.config.episode_flags import EpisodeFlags
 from fa2_recipes.config.model import require
 from fa2_recipes.config.objective import Rows
 from fa2_recipes.terminal import console
@@ -31,7 +32,7 @@ _BAR = 40
 
 
 @dataclass(kw_only=True)
-class Config(DataConfig):
+class Config(EpisodeFlags, DataConfig):
     task: Rows = "sft"
     """The recipe that the rows are for. A reward model reads those of dpo."""
     rows: int = 3
@@ -45,6 +46,8 @@ class Config(DataConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.rows >= 0, f"--rows is {self.rows}.", "Give 0 or more.")
+        cause = f"--tools and --environment are for the episodes of grpo, and --task is {self.task}."
+        require(self.task == "grpo" or not (self.tools or self.environment), cause, "Give --task grpo.")
 
 
 def main(config: Config) -> None:
@@ -53,6 +56,17 @@ def main(config: Config) -> None:
     from fa2_recipes.data.shapes import SHAPES
 
     prepared, shape = data.prepare(config, config.task), SHAPES[config.task]
+    player = _player(config, prepared.tokenizer) if config.tools or config.environment else None
+
+    def as_played(row: dict[str, Any]) -> dict[str, Any]:
+        """With the tools in its prompt, and with what the environment's reset adds."""
+        if not player:
+            return row
+        with player.equipment.stage() as stage:
+            (one,) = player.open(stage, [prepared.text.of(row)])
+        asked = player.writer.question(one.question, one.offer.schemas, one.observation)
+        played = {"prompt_ids": asked.prompt_ids, "length": len(asked.prompt_ids)}
+        return row | played | ({picture.COLUMN: picture.dumps(asked.pictures)} if asked.pictures else {})
 
     def pictures_of(row: dict[str, Any]) -> list[Any]:
         return picture.loads(row.get(picture.COLUMN))
@@ -65,15 +79,22 @@ def main(config: Config) -> None:
         return [*spans, ("reference", prepared.text.of(row).reference["content"])] if shape.keeps_text else spans
 
     if config.json:
-        for row in prepared.kept:
+        for row in map(as_played, prepared.kept):
             images = [_about(one) for one in pictures_of(row)]
             print(json.dumps(_as_json(prepared.tokenizer, row, spans_of(row)) | ({"images": images} if images else {})))
         return
     for index in range(min(config.rows, len(prepared.kept))):
-        row = prepared.kept[index]
+        row = as_played(prepared.kept[index])
         spans = [(kind, text or "(none)") for kind, text in spans_of(row)]
-        _show_row(f"{prepared.where(row)}, {row['length']:,} tokens", spans)
+        _show_row(f"{prepared.where(row)}, {row['length']:,} tokens", spans, is_whole=bool(player))
     _show_totals(prepared.summary)
+
+
+def _player(config: Config, tokenizer: Any) -> Any:
+    from fa2_recipes.rollouts.equipment import Equipment
+    from fa2_recipes.rollouts.playing import Player
+
+    return Player(Equipment(config.tools, config.environment, EpisodeFlags.of(config)), tokenizer)
 
 
 def _decode(tokenizer: Any, ids: list[int]) -> str:
@@ -92,12 +113,12 @@ def _as_json(tokenizer: Any, row: dict[str, Any], spans: Spans) -> dict[str, Any
     return {"line": row["line"], "ids": ids, "text": _decode(tokenizer, ids), "trained": trained}
 
 
-def _show_row(title: str, spans: Spans) -> None:
+def _show_row(title: str, spans: Spans, is_whole: bool) -> None:
     terminal = console.terminal(stderr=False)
     coloured = terminal.color_system is not None and not terminal.no_color
     body = Text()
     for kind, text in spans:
-        if (extra := len(text) - _LONGEST_SPAN) > 100:
+        if (extra := len(text) - _LONGEST_SPAN) > 100 and not is_whole:
             text = f"{text[: _LONGEST_SPAN // 2]} ... ({extra:,} more characters) ... {text[-_LONGEST_SPAN // 2 :]}"
         if kind not in ("prompt", "trained"):
             body.append(f"\n{kind + ':':<9} ", "bold")

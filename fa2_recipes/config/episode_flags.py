@@ -1,10 +1,13 @@
 """The flags that give a model tools or an environment, and that bound each episode."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 from fa2_recipes.config.model import require
+
+TOOL_SECONDS, TOOL_CHARACTERS = 30.0, 4000
 
 
 @dataclass(kw_only=True)
@@ -19,10 +22,11 @@ class EpisodeFlags:
     """The most turns of the model in an episode. Default: as many as the limit on an answer's tokens allows."""
     max_turn_length: int | None = None
     """The most tokens in one turn of the model. The episode goes on after a turn that is cut off."""
-    tool_timeout: float = 30.0
-    """The seconds that one call of a tool may take. After that the model is told that the call has failed."""
-    max_tool_output: int = 4000
-    """The most characters of a tool's output that the model sees."""
+    tool_timeout: float | None = None
+    """The seconds that one call of a tool may take. After that the model is told that the call has failed.
+    Default: 30."""
+    max_tool_output: int | None = None
+    """The most characters of a tool's output that the model sees. Default: 4000."""
 
     def __post_init__(self) -> None:
         getattr(super(), "__post_init__", lambda: None)()
@@ -36,13 +40,16 @@ class EpisodeFlags:
         names = [one.name for one in dataclasses.fields(cls)] if isinstance(config, EpisodeFlags) else []
         return cls(**{name: getattr(config, name) for name in names})
 
+    def with_limits_of(self, run: Mapping[str, Any]) -> Self:
+        """With the limits in a run's flags, where these set none."""
+        return dataclasses.replace(self, **{name: getattr(self, name) or run.get(name) for name in _LIMITS})
+
     def refuse_idle_limits(self, has_tools: bool, has_environment: bool) -> None:
         """Refuses a limit that has nothing to bound."""
         for name in _LIMITS:
             is_read = has_tools or (has_environment and "turn" in name)
             cause = f"--{name} bounds episodes, and the model has no tools{' or environment' * (not has_environment)}."
-            is_default = getattr(self, name) == getattr(EpisodeFlags, name)
-            require(is_read or is_default, cause, "Add --tools or --environment, or leave it out.")
+            require(is_read or getattr(self, name) is None, cause, "Add --tools or --environment, or leave it out.")
 
 
 _LIMITS = ("max_turns", "max_turn_length", "tool_timeout", "max_tool_output")

@@ -24,9 +24,7 @@ class Conversation:
         prompt = self._prompt(question, max_new_tokens)
         try:
             sampling = Sampling(temperature=temperature)
-            (answer,) = self._variants.generate([self.name], [prompt], max_new_tokens, sampling, stream=_show)[
-                self.name
-            ]
+            (answer,) = self._variants.generate([self.name], [prompt], max_new_tokens, sampling, stream=show)[self.name]
         finally:
             print(flush=True)
         if not answer.ended:
@@ -35,11 +33,11 @@ class Conversation:
         if answer.text.strip():
             self.turns += [question, {"role": "assistant", "content": answer.text}]
 
-    def _prompt(self, question: dict[str, Any], max_new_tokens: int) -> TokenSequence:
+    def _prompt(self, question: dict[str, Any], max_new_tokens: int, tools: list[Any] | None = None) -> TokenSequence:
         limit = positions(self._variants.model)
         room = min(max_new_tokens, limit // 2)
-        for first in range(0, len(self.turns) + 1, 2):
-            prompt = self._variants.sequence([*self._system, *self.turns[first:], question])
+        for first in (at for at, turn in enumerate([*self.turns, question]) if turn["role"] == "user"):
+            prompt = self._variants.sequence([*self._system, *self.turns[first:], question], tools=tools)
             if len(prompt.ids) + room <= limit:
                 break
         if len(prompt.ids) >= limit:
@@ -52,5 +50,5 @@ class Conversation:
         return prompt
 
 
-def _show(text: str) -> None:
+def show(text: str) -> None:
     print(console.plain(text), end="", flush=True)

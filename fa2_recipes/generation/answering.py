@@ -88,7 +88,7 @@ def generate(
     for one, counts in zip(requests, adapted, strict=False):
         one.adapted = counts
     shares = {one: float(not one.has_ended) for one in requests}
-    streamer, left, shown = stream and _Streamer(tokenizer, stream), sum(shares.values()), 0
+    streamer, left, shown = stream and Streamer(tokenizer, stream), sum(shares.values()), 0
 
     places = {one: (at, one.left) for at, one in enumerate(requests)}
     answers: dict[Request, Answer] = {}
@@ -118,7 +118,9 @@ def generate(
     return [answer_of(one) for one in requests]
 
 
-class _Streamer(TextStreamer):
+class Streamer(TextStreamer):
+    """Gives `stream` the text of the tokens that it is given, word by word."""
+
     def __init__(self, tokenizer: Any, stream: Callable[[str], None]) -> None:
         super().__init__(tokenizer, clean_up_tokenization_spaces=False)
         self._stream = stream

@@ -38,6 +38,13 @@ _CHARTS = {
 }
 _GROUP_CHARTS = {
     "Tokens in an answer": {"completions/mean_length": "training", "eval_completions/mean_length": "held out"},
+    "Turns in an episode": {"episodes/turns": "training", "eval_episodes/turns": "held out"},
+    "Calls in an episode": {"tools/call_frequency": "training", "eval_tools/call_frequency": "held out"},
+    "Share of calls that failed": {"tools/failure_frequency": "training", "eval_tools/failure_frequency": "held out"},
+    "Episodes out of tokens": {
+        "episodes/frac_out_of_tokens": "training",
+        "eval_episodes/frac_out_of_tokens": "held out",
+    },
     "Shares that teach little": {"frac_reward_zero_std": "equal rewards", "completions/clipped_ratio": "cut off"},
     "KL from the start": {"kl": "training", "eval_kl": "held out"},
     "Entropy": {"entropy": "training", "eval_entropy": "held out"},

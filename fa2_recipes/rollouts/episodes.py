@@ -28,6 +28,8 @@ class Episode(Answer):
     """All tokens. The model's own are scored, and have their log-probabilities under `sampled`."""
     prompt: list[Message]
     """With what `reset` has added."""
+    observation: str
+    """That text."""
     messages: list[Message]
     """What follows the prompt, as TRL passes it to a reward."""
     transcript: list[dict[str, Any]]
@@ -40,6 +42,10 @@ class Episode(Answer):
     """Finds the environment while that is open."""
     reward: float | None
     """The sum of what the environment gave."""
+
+    def record(self) -> dict[str, Any]:
+        """What a run's files keep of it."""
+        return {"observation": self.observation, "turns": self.transcript, "limit": self.limit}
 
     @property
     def turns(self) -> int:
@@ -158,6 +164,7 @@ class Ongoing:
                 self.prompt, ids=np.array(request.ids), mask=mask, values={"sampled": sampled}
             ),
             prompt=[*earlier, last | {"content": last["content"] + self.observation}],
+            observation=self.observation,
             messages=self.messages,
             transcript=self.transcript,
             limit=self._limit or NO_ROOM * (not request.stopped and not self.room),

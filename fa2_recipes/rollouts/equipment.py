@@ -1,12 +1,12 @@
 """Loads what --tools and --environment name, or takes TRL's `tools` and `environment_factory`."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import chdir, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fa2_recipes.config.episode_flags import EpisodeFlags
+from fa2_recipes.config.episode_flags import TOOL_CHARACTERS, TOOL_SECONDS, EpisodeFlags
 from fa2_recipes.config.model import require
 from fa2_recipes.errors import InputError, did_you_mean
 from fa2_recipes.rollouts import hosting, serving, stages, toolbox, watch, worker
@@ -51,13 +51,14 @@ class Equipment:
         flags.refuse_idle_limits(self.has_tools, self.has_environment)
 
     @classmethod
-    def of(cls, config: Any, here: bool = False) -> "Equipment | None":
-        """What the flags in `config` name, or None."""
-        flags = EpisodeFlags.of(config)
-        if flags.tools or flags.environment:
-            return cls(flags.tools, flags.environment, flags, here)
-        flags.refuse_idle_limits(False, False)
-        return None
+    def of(cls, flags: EpisodeFlags, defaults: Mapping[str, Any]) -> "Equipment | None":
+        """What `flags` name, or None. `defaults` are a run's flags, whose limits hold where `flags` set none."""
+        if not (flags.tools or flags.environment):
+            flags.refuse_idle_limits(False, False)
+            return None
+        equipment = cls(flags.tools, flags.environment, flags)
+        equipment.flags = flags.with_limits_of(defaults)
+        return equipment
 
     def checksums(self) -> dict[str, str]:
         root = os.path.commonpath([file.parent for file in self._files]) if self._files else ""
@@ -85,7 +86,12 @@ class Equipment:
     def stage(self) -> Iterator[stages.Stage]:
         """The environments that are opened inside are closed at the end, however that comes."""
         flags, code = self.flags, self._code
-        bounds = hosting.Bounds(flags.tool_timeout, flags.max_tool_output, watch.CURRENT.get().seconds, self._forks)
+        bounds = hosting.Bounds(
+            flags.tool_timeout or TOOL_SECONDS,
+            flags.max_tool_output or TOOL_CHARACTERS,
+            watch.CURRENT.get().seconds,
+            self._forks,
+        )
         stage = stages.WorkerStage(code, bounds) if isinstance(code, serving.Files) else stages.LocalStage(code, bounds)
         try:
             # A tool of this process may change the working directory.

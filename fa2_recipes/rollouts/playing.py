@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from fa2_recipes import data
 from fa2_recipes.batching.sequences import TokenSequence
+from fa2_recipes.batching.steps import prompt_of
 from fa2_recipes.config.model import require
 from fa2_recipes.data.rows import Message
 from fa2_recipes.data.tokens.template import Template
@@ -72,7 +73,7 @@ class Player:
             offer, order = self.equipment.opening(0, question)
             if order.name not in seen:
                 seen.add(order.name)
-                self.writer.prompt(question, offer.schemas, "?")
+                self.writer.question(question, offer.schemas, "?")
 
     def open(
         self, stage: Stage, questions: Sequence[data.Question], look: Callable[[], None] = lambda: None
@@ -93,22 +94,31 @@ class Player:
         """Those of a group are written once."""
         keys = [(id(one.question), one.observation) for one in episodes]
         written = {
-            key: self.writer.prompt(one.question, one.offer.schemas, one.observation)
+            key: prompt_of(self.writer.question(one.question, one.offer.schemas, one.observation))
             for key, one in dict(zip(keys, episodes, strict=True)).items()
         }
         return [written[key] for key in keys]
 
     def play(
-        self, stage: Stage, engine: Engine, episodes: Sequence[Ongoing], rules: Rules, seeds: Sequence[Sequence[int]]
+        self,
+        stage: Stage,
+        engine: Engine,
+        episodes: Sequence[Ongoing],
+        rules: Rules,
+        seeds: Sequence[Sequence[int]],
+        prompts: Sequence[TokenSequence] = (),
     ) -> list[Episode]:
-        """Plays opened episodes to their ends. With sharded weights all processes call, each with its own episodes."""
+        """Plays opened episodes to their ends. With sharded weights all processes call, each with its own episodes.
+
+        `prompts` take the place of those of the episodes' questions.
+        """
         model, flags = engine.forward.base, self.equipment.flags
         sampling = dataclasses.replace(rules.sampling, stops=tuple(stop_ids(model, self.tokenizer)))
         game = _Game(self, stage, episodes, dataclasses.replace(rules, sampling=sampling))
 
         def begin() -> None:
             begun = functools.cache(lambda prompt: game.begun(self.tokenizer.decode(prompt.ids)))
-            for one, prompt, seed in zip(episodes, self.prompts(episodes), seeds, strict=True):
+            for one, prompt, seed in zip(episodes, prompts or self.prompts(episodes), seeds, strict=True):
                 room = positions(model) - len(prompt.ids)
                 cause = f"With its tools and what `reset` adds, the prompt of {one.question.where} has "
                 cause += f"{len(prompt.ids):,} tokens, and the model {positions(model):,} positions."

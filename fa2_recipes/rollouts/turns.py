@@ -8,8 +8,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from fa2_recipes.batching.sequences import TokenSequence
-from fa2_recipes.batching.steps import prompt_of
 from fa2_recipes.config.model import require
 from fa2_recipes.data.questions import Question, rendered_again
 from fa2_recipes.data.rows import BadRow, Dropped, Findings, Message
@@ -29,8 +27,8 @@ class TurnWriter:
         added = self._tokenizer.added_tokens_decoder.values()
         self._tags = any_of({*template.controls, *(one.content for one in added if TAG.fullmatch(one.content))})
 
-    def prompt(self, question: Question, tools: list[Any], observation: str) -> TokenSequence:
-        """The question's prompt with `tools`, and with `observation` at the end of its last message."""
+    def question(self, question: Question, tools: list[Any], observation: str) -> Question:
+        """`question` rendered with `tools`, and with `observation` at the end of its last message."""
         *earlier, last = question.messages
         last = last | {"content": last["content"] + self._as_text(observation)}
         fix = "Give the row a prompt, or return one from `reset`."
@@ -46,7 +44,7 @@ class TurnWriter:
             cause = "is in the model's chat format already" if is_ready else "has a template that lists no tools"
             fix = "Give it as plain text or as messages." if is_ready else OTHER_TEMPLATE
             raise InputError(f"The model would not see the tools: the prompt of {question.where} {cause}.", fix)
-        return prompt_of(asked)
+        return asked
 
     def between(self, messages: Sequence[Message], stop: int | None, variables: dict[str, Any]) -> tuple[str, str]:
         """The end of turn that the model's last token stands for, or "", and the text from there to its next turn.

@@ -112,6 +112,9 @@ def _answers(entry: dict[str, Any]) -> str:
     parts = [f"{found[1]} {entry[key]:.4g}" for key in entry if (found := re.fullmatch("rewards/(.+)/mean", key))]
     text = f" ({', '.join(parts)})" * bool(parts)
     text += f", mean length {entry[_LENGTH]:,.0f} tokens, {entry['completions/clipped_ratio']:.0%} cut off"
+    text += f", {turns:.1f} turns" if (turns := entry.get("episodes/turns")) else ""
+    if calls := entry.get("tools/call_frequency"):
+        text += f", {calls:.1f} calls ({entry['tools/failure_frequency']:.0%} failed)"
     return text + (f", {share:.0%} not scored" if (share := entry.get("frac_unscored")) else "")
 
 

@@ -3,10 +3,10 @@
 import json
 import re
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 
 import episode_tools
-import numpy as np
 import tiny
 import torch
 from transformers import AutoTokenizer
@@ -16,9 +16,9 @@ from fa2_recipes import cli, data, models, sft
 from fa2_recipes.config.episode_flags import EpisodeFlags
 from fa2_recipes.execution.forward import Forward
 from fa2_recipes.execution.route import ForwardSettings
-from fa2_recipes.generation import decoding_step, fallback
+from fa2_recipes.generation import decoding_step, fallback, sampler
 from fa2_recipes.generation.engine import Engine
-from fa2_recipes.generation.requests import Request, Sampling
+from fa2_recipes.generation.requests import Sampling
 from fa2_recipes.rollouts.equipment import Equipment
 from fa2_recipes.rollouts.playing import Player, Rules
 
@@ -61,17 +61,25 @@ def ids_of(tokenizer, turns):
 
 
 def script(patch, tokens_of):
-    """Each request draws `tokens_of(request)`, turn after turn. They take the place of its random numbers."""
+    """Each episode draws `tokens_of(request)`, turn after turn. The engine's self-check still draws at random."""
+    batch, load, begin = [], decoding_step.DecodingStep.load, fallback._Draw.__init__
 
-    def uniform(request, count):
-        wanted = [token for turn in tokens_of(request) for token in turn][len(request.drawn) :]
-        return np.array([*wanted, *[0] * count][:count], np.float32)
+    def loading(step, running, *others):
+        batch[:] = [held.request for held in running]
+        load(step, running, *others)
 
-    def sample(logits, tokens, _seen, sampling, *_):
-        log_probs = (logits.float() / sampling.temperature).log_softmax(1)
-        return tokens.long(), log_probs.gather(1, tokens.long()[:, None])[:, 0]
+    def beginning(draw, requests, *others):
+        batch[:] = requests
+        begin(draw, requests, *others)
 
-    patch.setattr(Request, "uniform", uniform)
+    def sample(logits, uniform, seen, sampling, *others):
+        if not batch[0].pauses:
+            return sampler.sample(logits, uniform, seen, sampling, *others)
+        tokens = torch.tensor([[*chain(*tokens_of(one)), 0][len(one.drawn)] for one in batch])
+        return tokens, (logits.float() / (sampling.temperature or 1)).log_softmax(1).gather(1, tokens[:, None])[:, 0]
+
+    patch.setattr(decoding_step.DecodingStep, "load", loading)
+    patch.setattr(fallback._Draw, "__init__", beginning)
     for module in (decoding_step, fallback):
         patch.setattr(module, "sample", sample)
 
@@ -92,10 +100,9 @@ class Table:
 
     def play(self, patch, scripts, tools=(), environment=None, tokens=900, rows=None, rules=None, **flags):
         player = Player(Equipment(tools, environment, EpisodeFlags(**flags)), self.tokenizer)
-        self.engine.can_pause([Request([5] * 8, 1)])  # Its self-check draws at random.
         scripts = [ids_of(self.tokenizer, turns) for turns in scripts]
-        script(patch, lambda request: scripts[request.seed[0]])
         rules = Rules(tokens, Sampling(temperature=1.0), **rules or {})
-        with player.equipment.stage() as stage:
+        with patch.context() as own, player.equipment.stage() as stage:
+            script(own, lambda request: scripts[request.seed[0]])
             opened = player.open(stage, rows or [question()] * len(scripts))
             return player.play(stage, self.engine, opened, rules, [(at,) for at in range(len(scripts))])

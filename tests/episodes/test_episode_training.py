@@ -70,7 +70,6 @@ def test_tokens_masks_loss_and_gradients_equal_trls(flags_for, model_with, monke
     as_objects(monkeypatch, [total, wordy], **given)
     ours = tiny.trainer_of(grpo, **flags_for(model=model_with("qwen2_5"), max_completion_length=170, **changes))
     tiny.wake(ours.model)
-    ours.engine.can_pause([scripting.Request([5] * 8, 1)])
     scripts = [scripting.ids_of(ours.processing_class, turns) for turns in SCRIPTS]
     scripting.script(monkeypatch, lambda request: scripts[request.seed[-2] * GROUP + request.seed[-1]])
     loss, gradients = tiny.step_of(ours, 2)
