@@ -210,7 +210,8 @@ class Builder:
                 if files := [future.result() for future in futures]:
                     media.identify(turns_of(example), [file.sha for file in files])
                     placing = Placing(self.shape.processing, files, self.shape.template.tokenizer)
-                    placing.check(texts.sequences[-1], found.images_shown)
+                    if not self.shape.may_be_clipped(texts.sequences[-1]):
+                        placing.check(texts.sequences[-1], found.images_shown)
                     texts = texts._replace(sequences=list(map(placing.text, texts.sequences)))
             except BadRow as error:
                 self._refuse(error, *origin[:3])

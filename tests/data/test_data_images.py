@@ -8,6 +8,8 @@ import re
 import shutil
 import subprocess
 import sys
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import datasets
@@ -28,6 +30,7 @@ from fa2_recipes.data.images.gallery import Gallery
 from fa2_recipes.data.images.processing import LOADED, ImageProcessing
 from fa2_recipes.data.layouts.columns import Columns
 from fa2_recipes.data.rows import BadRow, Record
+from fa2_recipes.data.shapes.shape import NOTHING
 from fa2_recipes.data.tokens.template import Template
 from fa2_recipes.errors import InputError
 from fa2_recipes.lookup import hub
@@ -261,6 +264,7 @@ def test_a_fault_names_its_row_or_is_skipped(prepare, refusal, models):
         (PLAIN | {"question": "is <image> blue", "images": []}, "has no image"),
         (asked(IMAGE, "blue"), "1 image part and 0 images"),
         (asked({"type": "video", "video": "a.mp4"}), "of type 'video'"),
+        (PLAIN | {"image": {"src": "a.png"}}, "holds no path"),
         (good | {"audio": "a.wav"}, "a video or a sound"),
         ({"messages": [turn("user", "blue"), turn("assistant", IMAGE)], "image": "a.png"}, "an answer holds an image"),
     ]
@@ -318,7 +322,7 @@ def test_rows_that_share_an_image_stay_on_one_side(prepare, models):
     assert shown(prepared.eval) == {"2.png"} and prepared.summary["overlap"] == 1
 
 
-@pytest.mark.parametrize("train_on", ["answers", "all"])
+@pytest.mark.parametrize("train_on", ["answers", "turns", "all"])
 def test_an_image_is_never_cut_or_trained(rows_of, train_on):
     chat = [turn("user", IMAGE, "blue"), turn("assistant", "red")] * 2
     rows = [{"messages": chat, "images": [saved("a.png", 40, 24)] * 2}]
@@ -328,6 +332,31 @@ def test_an_image_is_never_cut_or_trained(rows_of, train_on):
     for limit in (second.start + 1, second.stop - 1):
         (cut,) = rows_of(rows, train_on=train_on, max_length=limit)[0].sequences
         assert cut.media == (first,) and first.stop < len(cut.ids) <= second.start
+
+
+def test_a_long_text_before_an_image_is_dropped_and_not_broken(prepare, models):
+    rows = [PLAIN, asked("blue " * 2000, IMAGE, image=url())]
+    assert list(prepare(rows, model=models(), max_length=40).summary["dropped"]) == [NOTHING]
+
+
+@pytest.mark.slow
+def test_memory_does_not_grow_with_the_images(prepare, models):
+    noise = np.random.default_rng(0)
+
+    def peak(count):
+        files = (io.BytesIO() for _ in range(count))
+        rows = [
+            Image.fromarray(noise.integers(0, 255, (128, 128, 3), np.uint8)).save(one, "BMP") or one for one in files
+        ]
+        datasets.Dataset.from_list([PLAIN | {"image": one.getvalue()} for one in rows]).to_parquet("rows.parquet")
+        tracemalloc.start()
+        prepare(name="rows.parquet", model=models())
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    peak(1)
+    assert peak(400) - peak(140) < 0.25 * 260 * 128 * 128 * 3
 
 
 def test_orpo_scores_no_token_of_an_image(rows_of):
@@ -361,6 +390,8 @@ def test_tokens_are_counted_without_resizing(models, family):
     processing = ImageProcessing(config, hub.model_config(config))
     sizes = [(1, 3), (3, 3), (16, 16), (17, 33), (250, 9), (64, 65), (500, 700)]
     wanted = [processing.inputs(draw(*size))[0] for size in sizes]
+    with ThreadPoolExecutor(4) as threads:
+        assert [one[0] for one in threads.map(processing.inputs, (draw(*size) for size in sizes))] == wanted
     processing.inputs = None
     assert [processing.written(*size) for size in sizes] == wanted
 

@@ -15,6 +15,10 @@ from fa2_recipes.data.tokens.encode import encode
 Ids = list[list[int]]
 
 
+def _begins(ids: Sequence[int] | np.ndarray, image: list[int]) -> bool:
+    return np.array_equal(ids[: len(image)], image[: len(ids)])
+
+
 class Placing:
     """The images of one example. Each of its sequences shows the first few of them, in order.
 
@@ -49,9 +53,10 @@ class Placing:
         """The images that begin within `ids`. The last may reach past them, if they are cut."""
         found, at = list[Picture](), 0
         for file, written in zip(self._files, self._written, strict=True):
-            if not len(starts := np.flatnonzero(np.equal(ids[at:], written.ids[0]))):
+            # A mark that is no special token may also have been typed, so all the image's ids must follow.
+            starts = at + np.flatnonzero(np.equal(ids[at:], written.ids[0]))
+            if (start := next((int(one) for one in starts if _begins(ids[one:], written.ids)), None)) is None:
                 break
-            start = at + int(starts[0])
             found.append(Picture(*file, self._processing.key, start, len(written.ids), written.grid))
             at = start + len(written.ids)
         return found

@@ -12,7 +12,7 @@ import numpy as np
 from fa2_recipes.config.data import DataConfig
 from fa2_recipes.config.model import require
 from fa2_recipes.data.images.gallery import require_pillow
-from fa2_recipes.data.images.sizing import SIZINGS
+from fa2_recipes.data.images.sizing import SIZINGS, sizing_of
 from fa2_recipes.data.rows import BadRow
 from fa2_recipes.errors import InputError, first_line
 from fa2_recipes.lookup import hub
@@ -47,7 +47,7 @@ class ImageProcessing:
         self.model, self._revision = hub.base_name(config), hub.base_revision(config)
         require(reads_images(architecture), f"{self.model} reads no images.", "Take a vision-language model.")
         self._processor = processor = load_processor(config)
-        self._sizing = SIZINGS.get(type(processor).__name__)
+        self._sizing = sizing_of(processor)
         self.max_pixels = config.max_pixels or _inherited_bound(config) or (self._sizing and self._sizing.default)
         self.changes = self._bound(self.max_pixels) if self.max_pixels else {}
         """The settings of the image processor that --max_pixels has changed."""
@@ -67,7 +67,11 @@ class ImageProcessing:
         self._spelled = lru_cache(maxsize=512)(self._spell)
 
         # This first call also settles the tokenizer's state, which threads must not change.
-        probed = self._probed(*_PROBE_SIZE)
+        try:
+            probed = self._probed(*_PROBE_SIZE)
+        except (TypeError, ValueError, LookupError, AttributeError) as error:
+            cause = f"The processor of {self.model} fails on a blank image: {first_line(error)}"
+            raise InputError(cause, "Check that its files are whole and of a recent revision.") from error
         self._outlines = self._sizing is not None and self._outlined(*_PROBE_SIZE) == probed
         settings = {name: value for name, value in processor.image_processor.to_dict().items() if "type" not in name}
         about = json.dumps([settings, probed], sort_keys=True, default=str)

@@ -121,3 +121,9 @@ SIZINGS = {
     ),
 }
 """By the processor's class. Any other processor is run once for each size of image, and takes no --max_pixels."""
+
+
+def sizing_of(processor: Any) -> Sizing | None:
+    found = SIZINGS.get(type(processor).__name__)
+    # LLaVA's processor also serves towers that take any size.
+    return None if found is _FIXED and not all(_fixed_size(processor)) else found

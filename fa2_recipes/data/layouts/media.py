@@ -19,7 +19,7 @@ _COLUMN = re.compile(
 )
 _STILL = r"jpe?g|png|gif|webp|bmp|tiff?|avif|heic|svg|p[pgb]m"
 _MOVING = r"mp[34]|avi|mov|mkv|webm|wav|flac|ogg|m4a"
-_FILE = re.compile(rf"\A\w+://|\.({_STILL}|{_MOVING})\b", re.IGNORECASE)
+_FILE = re.compile(rf"\.({_STILL}|{_MOVING})\b", re.IGNORECASE)
 _NOT_STILL = re.compile(rf"\Adata:(video|audio)|\.({_MOVING})\Z", re.IGNORECASE)
 # The start of a data URL, or of a JPEG, PNG, GIF, WebP, BMP or TIFF file in base64.
 _ENCODED = re.compile(r"data:[\w/.+-]*[;,]|(/9j/|iVBOR|R0lGOD|UklGR|Qk[0-3]|SUkq|TU0A)[\w+/=\s]{40}[^.]*\Z")
@@ -50,11 +50,14 @@ def is_pillow(value: Any) -> bool:
     return "PIL.Image" in sys.modules and isinstance(value, sys.modules["PIL.Image"].Image)
 
 
-def is_part(part: Any) -> bool:
-    """Whether a part of a message is an image, or the place for one."""
+def is_part(part: Any, strictly: bool = False) -> bool:
+    """Whether a part of a message is an image, or the place for one.
+
+    `strictly` is for a tool's result, whose own JSON may have the type "image". A part has no other keys than ours.
+    """
     fields = folded(part) if isinstance(part, dict) else {}
     if "type" in fields:
-        return fold(str(fields["type"])) in _KINDS and fields.keys() <= {*_INSIDE, *_ABOUT, *_SIZES}
+        return fold(str(fields["type"])) in _KINDS and (not strictly or fields.keys() <= {*_INSIDE, *_ABOUT, *_SIZES})
     if isinstance(inner := first(fields, "inlinedata", "filedata"), dict):  # Vertex
         return str(folded(inner).get("mimetype", "image")).startswith("image")
     return fields.keys() in ({"image"}, {"imageurl"}) and _is_file(fields)
@@ -83,7 +86,9 @@ def of_columns(
         elif about["kind"] in ("video", "audio"):
             if (_is_file(sources) and not about["reference"]) or _OTHER_PLACEHOLDER.search(said):
                 raise _not_still(repr(name))
-        elif _is_file(sources) and (not about["reference"] or all(map(_is_content, sources))):
+        elif all(map(_is_content, sources)) or (
+            not about["reference"] and (_is_file(sources) or "://" in str(sources))
+        ):
             certain[name] = sources
         elif _has_place(said) or all(isinstance(one, str) and found.has_file(one) for one in sources):
             possible[name] = sources  # An address or a number beside the text may only say where the row comes from.
@@ -232,7 +237,8 @@ def _source(value: Any, what: str = "an image part") -> Any:
     for _ in range(MAX_DEPTH):
         if not isinstance(value, dict):
             break
-        fields = folded(value)
+        if not (fields := folded(value)).keys() & _INSIDE and _is_file(fields):
+            break
         value = next((fields[key] for key in _INSIDE if key in fields and fields[key] not in ("", b"")), None)
     if isinstance(value, list | dict):
         raise BadRow(f"{what} holds no path, data URL or bytes of an image", f"Give one of these. {_WITHOUT}")

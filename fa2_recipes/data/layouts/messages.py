@@ -106,7 +106,8 @@ def _add(chat: list[Message], item: Any, what: str, found: Findings) -> None:
 def _has_typed_parts(content: Any) -> bool:
     """Whether a tool's message holds parts, and not a result that happens to be a list."""
     return isinstance(content, list) and all(
-        isinstance(part, dict) and (parts.kind_of(part) in (*parts.TEXT, *parts.RESULT) or media.is_part(part))
+        isinstance(part, dict)
+        and (parts.kind_of(part) in (*parts.TEXT, *parts.RESULT) or media.is_part(part, strictly=True))
         for part in content
     )
 

@@ -56,7 +56,7 @@ def read(message: Message, parts: list[Any], what: str, found: Findings) -> list
 
 def _result(fields: dict[str, Any], what: str, found: Findings) -> Message:
     content = first(fields, "content", "output")
-    if not (isinstance(content, list) and any(map(media.is_part, content))):
+    if not (isinstance(content, list) and any(media.is_part(part, strictly=True) for part in content)):
         return tools.result(fields, what)
     message = tools.result(fields | {"content": ""}, what)
     read(message, content, what, found)

@@ -20,7 +20,6 @@ from fa2_recipes.lookup import hub_errors
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".txt")
 _NOT_DATA = re.compile(r"[._~].*|(readme|licen[cs]e|notice|requirements|dataset_infos?)(\..*)?", re.IGNORECASE)
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train|training|test|validation|valid|val|dev|eval)(?![a-z])")
-_IMAGES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 _HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test")
 
 
@@ -137,6 +136,11 @@ def is_listing(path: Any) -> bool:
     return isinstance(path, Path) and path.name in ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 
+def _names_files(listing: Path) -> bool:
+    with listing.open("rb") as file:
+        return listing.suffix == ".parquet" or b"file_name" in file.read(2**16)
+
+
 def _folder(name: str, folder: Path, split: Split) -> list[Source]:
     """A folder's data files. Where their names tell training from test rows, only the wanted ones."""
     files = [
@@ -147,9 +151,7 @@ def _folder(name: str, folder: Path, split: Split) -> list[Source]:
         and not any(_NOT_DATA.fullmatch(part) for part in path.relative_to(folder).parts)
     ]
     # Beside images, other files are often annotations in a format of their own.
-    listings = [path for path in files if is_listing(path)]
-    if any(path.suffix.lower() in _IMAGES for listing in listings for path in listing.parent.rglob("*")):
-        files = listings
+    files = [path for path in files if is_listing(path) and _names_files(path)] or files
     if not files:
         raise InputError(f"The folder {name} holds no data files.", f"These are read: {' '.join(SUFFIXES)}.")
     labels = {path: str(path.relative_to(folder)).lower() for path in files}

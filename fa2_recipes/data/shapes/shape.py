@@ -123,6 +123,9 @@ class Shape(Generic[E]):
         """The parts of a trainer's row, each with the kind that `preview` shows."""
         raise NotImplementedError
 
+    def may_be_clipped(self, pieces: Pieces) -> bool:
+        return sum(map(len, pieces)) >= (self.max_length + 1) * _CHARACTERS_PER_TOKEN
+
     def clipped(self, sequences: list[Pieces]) -> list[Pieces]:
         """Without the text that lies far past the maximum length."""
         return [list(_first(pieces, (self.max_length + 1) * _CHARACTERS_PER_TOKEN)) for pieces in sequences]
