@@ -16,7 +16,6 @@ from fa2_recipes.config.data import DataConfig
 from fa2_recipes.data import cache, questions
 from fa2_recipes.data.images import tally
 from fa2_recipes.data.images.gallery import Gallery, ImageFile
-from fa2_recipes.data.images.placing import Placing
 from fa2_recipes.data.layouts import labels, media
 from fa2_recipes.data.layouts.columns import Columns
 from fa2_recipes.data.layouts.examples import Reading
@@ -28,6 +27,7 @@ from fa2_recipes.data.table import Provenance, image_keys, prompt_keys, question
 from fa2_recipes.data.tokens import image_parts
 from fa2_recipes.data.tokens.added import named
 from fa2_recipes.data.tokens.encode import encode
+from fa2_recipes.data.tokens.placing import Placing
 from fa2_recipes.errors import InputError
 from fa2_recipes.terminal import console
 

@@ -17,7 +17,6 @@ from fa2_recipes.data import cache
 from fa2_recipes.data.images import picture
 from fa2_recipes.data.images.gallery import Gallery, ImageFile
 from fa2_recipes.data.images.picture import Picture
-from fa2_recipes.data.images.placing import Placing
 from fa2_recipes.data.images.processing import LOADED
 from fa2_recipes.data.layouts import media
 from fa2_recipes.data.layouts.columns import Columns
@@ -41,6 +40,7 @@ from fa2_recipes.data.rows import (
 from fa2_recipes.data.shapes.shape import Shape
 from fa2_recipes.data.table import last_prompts
 from fa2_recipes.data.tokens.encode import encode
+from fa2_recipes.data.tokens.placing import Placing
 from fa2_recipes.data.tokens.render import Rendering
 from fa2_recipes.data.tokens.template import Template
 from fa2_recipes.errors import InputError

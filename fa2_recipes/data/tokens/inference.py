@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from fa2_recipes.data.images.gallery import Gallery
 from fa2_recipes.data.images.picture import Picture
-from fa2_recipes.data.images.placing import Placing
 from fa2_recipes.data.images.processing import ImageProcessing
 from fa2_recipes.data.layouts import media
 from fa2_recipes.data.layouts import messages as spelling
 from fa2_recipes.data.layouts.tools import schemas
 from fa2_recipes.data.rows import BadRow, Chat, Dropped, Findings, Message
 from fa2_recipes.data.tokens.encode import encode
+from fa2_recipes.data.tokens.placing import Placing
 from fa2_recipes.data.tokens.render import Rendering
 from fa2_recipes.data.tokens.template import Template
 from fa2_recipes.errors import InputError
