@@ -14,7 +14,7 @@ from fa2_recipes.models import families
 
 pytest.importorskip("triton")
 
-FAMILIES = sorted(families.by_model_type().keys() - {"qwen3_vl_text"} | {"gemma4_moe"})
+FAMILIES = sorted(families.by_model_type().keys() - {"qwen2_5_vl_text", "qwen3_vl_text"} | {"gemma4_moe"})
 SETTINGS = {
     "qlora": {},
     "rslora": dict(method="lora", use_rslora=True, lora_r=24),

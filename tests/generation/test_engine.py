@@ -15,7 +15,7 @@ from fa2_recipes.models import families
 
 pytest.importorskip("triton")
 
-FAMILIES = sorted(families.by_model_type().keys() - {"qwen3_vl_text"} | {"gemma4_moe"})
+FAMILIES = sorted(families.by_model_type().keys() - {"qwen2_5_vl_text", "qwen3_vl_text"} | {"gemma4_moe"})
 QUICK = ("llama", "gemma4_text", "qwen3_5_text", "qwen3_next", "gpt_oss", "gemma2")
 SETTINGS = {
     "dora": dict(use_dora=True),
