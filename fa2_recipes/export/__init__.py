@@ -22,7 +22,7 @@ Quantization = Literal[
 @dataclass(kw_only=True)
 class Config(UploadFlags, OpenFlags):
     format: Literal["gguf", "adapter"]
-    """gguf writes a merged GGUF file and an Ollama Modelfile. adapter writes the LoRA adapter for vLLM."""
+    """gguf writes the merged model for llama.cpp and Ollama. adapter writes the LoRA adapter for vLLM."""
     output_dir: str
     """The folder to make. One that holds anything is refused."""
     quantize: Quantization | None = None
@@ -55,8 +55,8 @@ def main(config: Config) -> None:
         from fa2_recipes.export import gguf_file, vllm_adapter
 
         if config.format == "gguf":
-            file = gguf_file.write(run, folder, tools, config.quantize, target.name, config.allow_failed_check)
-            commands = gguf_file.commands(target / file)
+            written = gguf_file.write(run, folder, tools, config.quantize, target.name, config.allow_failed_check)
+            commands = written.commands(target)
         else:
             commands = [vllm_adapter.command(run, target, vllm_adapter.write(run, folder))]
             vllm_adapter.check(run, config.allow_failed_check)

@@ -6,7 +6,11 @@ from typing import Any
 
 from fa2_recipes import data
 from fa2_recipes.batching.sequences import TokenSequence
+from fa2_recipes.batching.steps import prompt_of
+from fa2_recipes.data.layouts import media
+from fa2_recipes.data.tokens import image_parts
 from fa2_recipes.evaluation import kept
+from fa2_recipes.export import image_checks
 from fa2_recipes.export.drift import in_fp32
 from fa2_recipes.export.llama_cpp import CONTEXT
 from fa2_recipes.generation.answering import positions
@@ -17,7 +21,8 @@ ENOUGH = 0.9
 """The share of equal answers below which the check fails."""
 TOKENS = 32
 """The most tokens in an answer."""
-_MOST_CHATS = 30
+WITH_IMAGES = "held-out prompts with images"
+_MOST_CHATS, _MOST_WITH_IMAGES = 30, 10
 _QUESTIONS = (
     "What is the capital of France?",
     "A box holds 12 eggs. How many are in 7 boxes?",
@@ -32,32 +37,49 @@ _QUESTIONS = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ProbeChat:
     source: str
-    prompt: list[int]
+    prompt: TokenSequence
     messages: list[dict[str, Any]] | None = None
-    """Only a fixed chat has them, for checking another program's template and tokenizer."""
+    """A fixed chat and one with images have them, for checking another program's template and tokenizer."""
 
 
 def chats(variants: Variants) -> list[ProbeChat]:
-    """The fixed chats, and then the first prompts that the run held out. Those that are too long are left out."""
+    """The fixed chats, and then the first prompts that the run held out. Those that are too long are left out.
+
+    A run with images that held out none gets a chat with a drawn one.
+    """
+    run, room = variants.run, positions(variants.model) - TOKENS
     fixed = [[{"role": "user", "content": question}] for question in _QUESTIONS]
-    found = [ProbeChat("fixed chats", data.prompt_ids(variants.tokenizer, messages), messages) for messages in fixed]
-    if held_out := variants.run.run_folder and kept.read(variants.run.run_folder, variants.run.data_config()):
-        prompts = dict.fromkeys(tuple(question.prompt_ids) for question in held_out[1])
-        found += [ProbeChat("held-out prompts", list(prompt)) for prompt in prompts]
-    room = min(positions(variants.model), CONTEXT) - TOKENS
-    return [chat for chat in found if len(chat.prompt) < room][:_MOST_CHATS]
+    found = [ProbeChat("fixed chats", variants.sequence(messages), messages) for messages in fixed]
+    held_out = run.run_folder and kept.read(run.run_folder, run.data_config())
+    questions = {one.key: one for one in held_out[1] if len(one.prompt_ids) < room}.values() if held_out else []
+    found += [ProbeChat("held-out prompts", prompt_of(one)) for one in questions if not one.pictures]
+    texts = [chat for chat in found if len(chat.prompt.ids) < min(room, CONTEXT - TOKENS)][:_MOST_CHATS]
+    pictured = [ProbeChat(WITH_IMAGES, prompt_of(one), _messages(one)) for one in questions if _is_plain_with_images(one)]
+    if run.data_config().has_images and not pictured:
+        pictured = [ProbeChat("chats with a drawn image", variants.sequence(chat := image_checks.chat()), chat)]
+    return texts + pictured[:_MOST_WITH_IMAGES]
+
+
+def _is_plain_with_images(question: data.Question) -> bool:
+    """Whether it has images, and is a chat that any server takes as it is."""
+    is_plain = all(turn.keys() <= {"role", "content"} for turn in question.messages)
+    return bool(question.pictures) and is_plain and not question.tools and not question.variables
+
+
+def _messages(question: data.Question) -> list[dict[str, Any]]:
+    turns = map(image_parts.as_parts, media.from_text(question.messages, question.marks))
+    return [{"role": turn["role"], "content": turn["content"]} for turn in turns]
 
 
 def greedy(variants: Variants, asked: list[ProbeChat]) -> list[str]:
     """The tuned model's answers, computed in fp32."""
     if not asked:
         return []
-    prompts = [TokenSequence.of(chat.prompt) for chat in asked]
     with in_fp32(variants.model):
-        return [answer.text for answer in variants.generate([TUNED], prompts, TOKENS)[TUNED]]
+        return [answer.text for answer in variants.generate([TUNED], [chat.prompt for chat in asked], TOKENS)[TUNED]]
 
 
 def report(who: str, asked: list[ProbeChat], theirs: Sequence[str | None], trained: list[str]) -> float:

@@ -4,12 +4,13 @@ Everything computes in fp32, a layer at a time, so the drift is that of the stor
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook
 from transformers import AutoConfig, AutoTokenizer
 
 from fa2_recipes import data
@@ -18,6 +19,7 @@ from fa2_recipes.batching.sequences import Row, TokenSequence
 from fa2_recipes.errors import GuardError
 from fa2_recipes.execution.forward import Forward
 from fa2_recipes.execution.route import ForwardSettings
+from fa2_recipes.export import image_checks
 from fa2_recipes.generation.answering import positions
 from fa2_recipes.models import classes, towers
 from fa2_recipes.models.weights import usual_attention
@@ -45,7 +47,10 @@ _PROBES = (
 
 
 class Probe:
-    """Holds the outputs of the loaded models on a few fixed chats, so that those can be freed before the check."""
+    """Holds the outputs of the loaded models on a few fixed chats, so that those can be freed before the check.
+
+    For a run with images, one more chat has a drawn image.
+    """
 
     def __init__(self, variants: Variants) -> None:
         self._run, self._head, tokenizer = variants.run, variants.run.objective.head, variants.tokenizer
@@ -56,7 +61,10 @@ class Probe:
             ids = (prompt + said)[-positions(variants.model) :]
             start = max(len(ids) - len(said), 1)
             self._rows.append(Row([TokenSequence.of(ids[:start], ids[start:])]))
-        with variants.loaded(TUNED) as model, _largest_outputs(model) as peaks:
+        self._with_image = variants.sequence(image_checks.chat()) if self._run.data_config().has_images else None
+        if self._with_image:
+            self._rows.append(Row([variants.sequence(image_checks.chat(), image_checks.ANSWER)]))
+        with variants.loaded(TUNED) as model, _largest_outputs() as peaks:
             self._outputs = {TUNED: self._output(model)}
         self.fits_fp16 = max(peaks) < _MOST_IN_FP16
         """Whether the tuned model's activations stay well within the range of fp16."""
@@ -84,6 +92,8 @@ class Probe:
         unexpected = (name for name in report["unexpected_keys"] if towers.is_text(model, name))
         if odd := sorted({*report["missing_keys"], *unexpected}):
             raise GuardError(f"The merged model does not load whole: see {odd[0]}.", "Use the run without merging.")
+        if self._with_image:
+            image_checks.check_processor(folder, self._run, self._with_image)
         if self._head.writes_text:
             return self.distance_to(model)
         # A server gets a chat as text, and scores the last token that the folder's template and tokenizer make of it.
@@ -128,8 +138,8 @@ class Probe:
 
 
 @contextmanager
-def _largest_outputs(model: nn.Module) -> Iterator[list[float]]:
-    """Yields a list that gets the largest finite magnitude in each output of a module."""
+def _largest_outputs() -> Iterator[list[float]]:
+    """Yields a list that gets the largest finite magnitude in each output of any module, a frozen tower's too."""
     peaks: list[float] = []
 
     def note(_module: nn.Module, _inputs: Any, output: Any) -> None:
@@ -137,9 +147,7 @@ def _largest_outputs(model: nn.Module) -> Iterator[list[float]]:
         if torch.is_tensor(values) and values.is_floating_point() and values.numel():
             peaks.append(float(values.nan_to_num(0, 0, 0).abs().max()))
 
-    with ExitStack() as hooks:
-        for module in model.modules():
-            hooks.enter_context(module.register_forward_hook(note))
+    with register_module_forward_hook(note):
         yield peaks
 
 

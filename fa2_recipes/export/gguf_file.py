@@ -8,13 +8,17 @@ import shlex
 import shutil
 import struct
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from fa2_recipes.data.images.processing import reads_images
 from fa2_recipes.data.tokens import added, variables
 from fa2_recipes.errors import GuardError
-from fa2_recipes.export import answers, merging, modelfile, standard_model
+from fa2_recipes.export import answers, image_checks, merging, modelfile, projector, standard_model
 from fa2_recipes.export.llama_cpp import INSTALL, LlamaCpp
 from fa2_recipes.generation.answering import Answer, positions, stop_ids
 from fa2_recipes.terminal import console
@@ -27,27 +31,45 @@ _TOKEN_TYPES = b"tokenizer.ggml.token_type" + struct.pack("<II", 9, 5)
 _CONTROL, _USER_DEFINED = struct.pack("<i", 3), struct.pack("<i", 4)
 # Ollama takes the memory for its whole context at once, so a model's limit of 262,144 tokens is too much to ask for.
 _USUAL_CONTEXT = 32_768
-_USE = """This is a GGUF file of the type {kind}, with the training merged into its weights. In its folder, run one of:
+_USE = """This is a GGUF file of the type {kind}, with the training merged into its weights. In its folder, run{one_of}:
 
 ```sh
-llama-server --jinja --model {file}
-ollama create my-model --file Modelfile
+{commands}
 ```
 """
 
 
-def write(run: SavedModel, folder: Path, tools: LlamaCpp, quantize: str | None, name: str, force: bool) -> Path:
-    """Fills `folder` with a GGUF file, a Modelfile and a card. Returns the GGUF file's name.
+@dataclass
+class Written:
+    """The names of the files that `write` made."""
 
-    With `force`, a file is kept although llama.cpp turns chats into other tokens than training did.
+    model: str
+    has_modelfile: bool
+    projector: str | None = None
+    size_flags: list[str] = field(default_factory=list)
+
+    def flags(self, folder: Path) -> list[str]:
+        """What llama-server needs in order to read images."""
+        return ["--mmproj", str(folder / self.projector), *self.size_flags] if self.projector else []
+
+    def commands(self, folder: Path) -> list[str]:
+        """How to serve the files once they are in `folder`."""
+        llama_cpp = ["llama-server", "--jinja", "--model", str(folder / self.model), *self.flags(folder)]
+        ollama = ["ollama", "create", "my-model", "--file", str(folder / modelfile.NAME)]
+        return [shlex.join(words) for words in (llama_cpp, *[ollama] * self.has_modelfile)]
+
+
+def write(run: SavedModel, folder: Path, tools: LlamaCpp, quantize: str | None, name: str, force: bool) -> Written:
+    """Fills `folder` with a GGUF file, that of a vision tower if there is one, a Modelfile and a card.
+
+    With `force`, the files are kept although llama.cpp reads chats otherwise than training did.
     """
     variants = Variants(run, None)
     tokenizer, stops = variants.tokenizer, stop_ids(variants.model, variants.tokenizer)
     chats = answers.chats(variants) if tools.program("llama-server") else []
-    trained = answers.greedy(variants, chats)
+    trained = dict(zip(chats, answers.greedy(variants, chats), strict=True))
     context = min(positions(variants.model), max(_USUAL_CONTEXT, _longest(run)))
-    if hasattr(variants.model, "towers"):
-        console.say("gguf", "it holds the text model only. llama.cpp keeps a vision tower in a file of its own")
+    has_tower, has_images = reads_images(variants.model.config), run.data_config().has_images
     del variants
     gc.collect()
 
@@ -55,39 +77,83 @@ def write(run: SavedModel, folder: Path, tools: LlamaCpp, quantize: str | None, 
     in_16_bits = "bf16" if run.precision == "bf16" else "fp16"
     dtype = standard_model.write(run, merged, _DTYPES.get(str(quantize), "auto"), first=in_16_bits)
     unquantized = next(kind for kind in _DTYPES if _DTYPES[kind] == dtype)
-    kind = quantize or unquantized
+    kind, name = quantize or unquantized, re.sub(r"[^\w.-]+", "-", name)
     file = folder / f"model-{kind}.gguf"
+    written = Written(file.name, has_modelfile=not has_images)
     console.say("gguf", f"{kind}: {'as asked' if quantize else 'as merged'}")
-    (folder / modelfile.NAME).write_text(modelfile.render(file.name, tokenizer, stops, context), encoding="utf-8")
+    if has_images:
+        written.size_flags = projector.size_flags(image_checks.processor_in(merged, run))
+        console.say("ollama", f"there is no {modelfile.NAME}, which cannot say how to size and place this run's images")
+    else:
+        text = modelfile.render(file.name, tokenizer, stops, context)
+        (folder / modelfile.NAME).write_text(text, encoding="utf-8")
     variables.fix_for_llama_cpp(tokenizer)
     merging.write_tokenizer(run, tokenizer, merged)
     _fit_tokenizer(merged, tokenizer, stops[0])
 
+    if has_tower:
+        written.projector = f"mmproj-{unquantized}.gguf"
+        projector.fit_settings(merged)
+        with _unless_needed(has_images, written, folder):
+            tools.convert_projector(merged, folder / written.projector, unquantized, name)
     first = kind if kind in tools.CONVERTER_TYPES else unquantized
-    tools.convert(merged, source := folder / f"model-{first}.gguf", first, re.sub(r"[^\w.-]+", "-", name))
+    tools.convert(merged, source := folder / f"model-{first}.gguf", first, name)
     shutil.rmtree(merged)
     if shown := set(tokenizer.convert_tokens_to_ids(added.named(tokenizer))) - {*stops, *tokenizer.all_special_ids}:
         _show_tokens(source, shown)
     if source != file:
         tools.quantize(source, file, kind)
         source.unlink()
-    merging.write_card(run, folder, merged_as=kind, use=_USE.format(kind=kind, file=file.name))
     if not chats:
         console.say("check", f"the file was not run, as there is no llama-server. {INSTALL}")
-    elif difference := _compare(tools, file, tokenizer, stops, chats, trained):
+    elif difference := _check(tools, folder, written, tokenizer, stops, trained, is_quantized=kind != unquantized):
         if not force:
             fix = "Serve the result of `fa2-recipes merge`, or add --allow_failed_check to keep the file all the same."
             raise GuardError(f"{difference} Nothing was saved.", fix)
         console.warn(f"{difference} The file is kept, as --allow_failed_check asks")
-    return Path(file.name)
+    use = _USE.format(kind=kind, one_of=" one of" * written.has_modelfile, commands="\n".join(written.commands(Path())))
+    merging.write_card(run, folder, merged_as=kind, use=use)
+    return written
 
 
-def commands(file: Path) -> list[str]:
-    """How to serve the GGUF `file`."""
-    return [
-        shlex.join(["llama-server", "--jinja", "--model", str(file)]),
-        shlex.join(["ollama", "create", "my-model", "--file", str(file.with_name(modelfile.NAME))]),
-    ]
+@contextmanager
+def _unless_needed(is_needed: bool, written: Written, folder: Path) -> Iterator[None]:
+    """A run on text alone is exported without its tower, if llama.cpp fails on that inside."""
+    try:
+        yield
+    except (GuardError, ConnectionError) as error:
+        if is_needed:
+            raise
+        reason = str(getattr(error, "cause", error)).rpartition("nothing was saved: ")[2]
+        console.say("gguf", f"it holds the text model only, as llama.cpp cannot take this vision tower: {reason}")
+        (folder / str(written.projector)).unlink(missing_ok=True)
+        written.projector = None
+
+
+def _check(
+    tools: LlamaCpp,
+    folder: Path,
+    written: Written,
+    tokenizer: Any,
+    stops: list[int],
+    trained: dict[answers.ProbeChat, str],
+    is_quantized: bool,
+) -> str:
+    """Runs the files. Returns a sentence on how llama.cpp reads chats otherwise than training did, or ""."""
+    file, pictured = folder / written.model, {chat: text for chat, text in trained.items() if chat.prompt.media}
+    texts = {chat: text for chat, text in trained.items() if chat not in pictured}
+    try:
+        found = _compare(tools, file, tokenizer, stops, list(texts), list(texts.values()))
+        if pictured:
+            flags = written.flags(folder)
+            return projector.compare(tools, file, flags, pictured, tokenizer, stops, is_quantized) or found
+        if written.projector:
+            with _unless_needed(False, written, folder):
+                projector.try_once(tools, file, written.flags(folder))
+    except ConnectionError as error:
+        cause = f"{tools.program('llama-server')} cannot run the GGUF file, so nothing was saved: {error}"
+        raise GuardError(cause, f"The converter and the programs must be of one version. {INSTALL}") from error
+    return found
 
 
 def _longest(run: SavedModel) -> int:
@@ -123,19 +189,15 @@ def _compare(
     tools: LlamaCpp, file: Path, tokenizer: Any, stops: list[int], chats: list[answers.ProbeChat], trained: list[str]
 ) -> str:
     """Prints how far llama.cpp's answers agree. Returns a sentence on how its prompts differ from training's, or ""."""
-    try:
-        with tools.serving(file) as server:
-            prompts = [(chat, server.prompt_ids(chat.messages)) for chat in chats if chat.messages]
-            outputs = [server.greedy(chat.prompt, answers.TOKENS) for chat in chats]
-    except ConnectionError as error:
-        cause = f"{tools.program('llama-server')} cannot run the GGUF file, so nothing was saved: {error}"
-        raise GuardError(cause, f"The converter and the programs must be of one version. {INSTALL}") from error
+    with tools.serving(file) as server:
+        prompts = [(chat, server.prompt_ids(chat.messages)) for chat in chats if chat.messages]
+        outputs = [server.greedy(chat.prompt.ids.tolist(), answers.TOKENS) for chat in chats]
     texts = [None if ids is None else Answer.of(tokenizer, ids, stops).text for ids in outputs]
     if answers.report("llama.cpp", chats, texts, trained) < answers.ENOUGH:
         finer = "--quantize f32 rounds nothing" if file.stem.endswith("16") else "--quantize q8_0 or f16 rounds less"
         console.warn(f"One changed token changes the rest of an answer, so try the file on your task. {finer}")
     for chat, ids in prompts:
-        if ids != chat.prompt and ids != (today := _with_todays_date(tokenizer, chat)):
+        if ids != chat.prompt.ids.tolist() and ids != (today := _with_todays_date(tokenizer, chat)):
             at = next(at for at, (one, other) in enumerate(zip_longest(ids, today)) if one != other)
             theirs, ours = (tokenizer.convert_ids_to_tokens(one[at : at + 4]) for one in (ids, today))
             return f"llama.cpp turns a chat into other tokens than training did: {theirs} in place of {ours}."

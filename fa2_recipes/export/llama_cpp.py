@@ -1,5 +1,6 @@
 """Runs llama.cpp's converter and programs. Names and paths reach them as arguments, never through a shell."""
 
+import base64
 import http.client
 import json
 import os
@@ -9,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,12 @@ from fa2_recipes.config.model import require
 from fa2_recipes.errors import GuardError
 
 CONTEXT = 2048
-"""The most tokens in a chat that the server is given, with its answer."""
+"""The most tokens in a chat without images that the server is given, with its answer."""
 _CONVERTER = "convert_hf_to_gguf.py"
 _CLONE = (
     "Clone and build https://github.com/ggml-org/llama.cpp as docs/serving.md shows, and add --llama_cpp llama.cpp."
 )
+_UNSUPPORTED = "Update the checkout, and check that llama.cpp supports this model. `merge` writes a standard model."
 INSTALL = "Build llama.cpp in that checkout: `cmake -B build && cmake --build build --config Release`."
 
 
@@ -47,30 +49,37 @@ class LlamaCpp:
 
     def convert(self, model: Path, file: Path, kind: str, name: str) -> None:
         """Writes the transformers model in the folder `model` as the GGUF `file`, with tensors of the type `kind`."""
-        options = [f"--outfile={file}", f"--outtype={kind}", f"--model-name={name}"]
-        command = [sys.executable, str(self._folder / _CONVERTER), str(model), *options]
-        fix = "Update the checkout, and check that llama.cpp supports this model. `merge` writes a standard model."
+        command = self._converting(model, file, kind, name)
         if _drop_draft_layers(model / "config.json"):
             try:
-                return _run("llama.cpp's converter", [*command, "--no-mtp"], fix)
+                return _run("llama.cpp's converter", [*command, "--no-mtp"], _UNSUPPORTED)
             except GuardError as error:
                 # A converter that refuses the flag for this model is from before it expected those layers.
                 if "mtp" not in error.cause.replace(str(model.parent), ""):
                     raise
-        return _run("llama.cpp's converter", command, fix)
+        return _run("llama.cpp's converter", command, _UNSUPPORTED)
+
+    def convert_projector(self, model: Path, file: Path, kind: str, name: str) -> None:
+        """As `convert`, for the model's towers and their projectors."""
+        command = [*self._converting(model, file, kind, name), "--mmproj"]
+        _run("llama.cpp's converter of vision towers", command, _UNSUPPORTED)
+
+    def _converting(self, model: Path, file: Path, kind: str, name: str) -> list[str]:
+        options = [f"--outfile={file}", f"--outtype={kind}", f"--model-name={name}"]
+        return [sys.executable, str(self._folder / _CONVERTER), str(model), *options]
 
     def quantize(self, source: Path, file: Path, kind: str) -> None:
         command = [str(self.program("llama-quantize")), str(source), str(file), kind.upper()]
         _run("llama-quantize", command, "Check that it is as new as the checkout, or take --quantize q8_0.")
 
     @contextmanager
-    def serving(self, file: Path) -> Iterator["Server"]:
+    def serving(self, file: Path, flags: Sequence[str] = (), context: int = CONTEXT) -> Iterator["Server"]:
         """Runs llama-server on `file`. It listens on a socket in a private folder, not on the network."""
         with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+", errors="replace") as log:
             server = Server(f"{folder}/server.sock")
             command = [str(self.program("llama-server")), "--model", str(file), "--host", server.path, "--jinja"]
             process = subprocess.Popen(
-                [*command, "--ctx-size", str(CONTEXT), "--parallel", "1"],
+                [*command, *flags, "--ctx-size", str(context), "--parallel", "1"],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -112,13 +121,33 @@ class Server(http.client.HTTPConnection):
 
     def greedy(self, prompt: list[int], most: int) -> list[int] | None:
         """The answer's tokens, with the stop token. None if they are not valid text, which the server holds back."""
+        return self._completed(prompt, most).get("tokens")
+
+    def greedy_with_images(
+        self, chat: list[dict[str, Any]], images: Sequence[bytes], most: int
+    ) -> tuple[list[int] | None, int | None]:
+        """As `greedy`, through the file's own template, and with the number of tokens that the prompt became.
+
+        `images` are the files of the chat's image parts.
+        """
+        encoded = [base64.b64encode(image).decode() for image in images]
+        parts = ({"type": "image_url", "image_url": {"url": f"data:image/png;base64,{one}"}} for one in encoded)
+
+        def filled(content: Any) -> Any:
+            return content if isinstance(content, str) else [one if "text" in one else next(parts) for one in content]
+
+        text = self._ask("apply-template", messages=[turn | {"content": filled(turn["content"])} for turn in chat])
+        answer = self._completed({"prompt_string": text["prompt"], "multimodal_data": encoded}, most)
+        return answer.get("tokens"), answer.get("tokens_evaluated")
+
+    def _completed(self, prompt: Any, most: int) -> dict[str, Any]:
         options = {"n_predict": most, "temperature": 0, "repeat_penalty": 1, "cache_prompt": False}
         try:
-            return self._ask("completion", prompt=prompt, return_tokens=True, **options)["tokens"]
+            return self._ask("completion", prompt=prompt, return_tokens=True, **options)
         except ConnectionError as error:
             if "Failed to parse input" not in str(error):
                 raise
-            return None
+            return {}
 
     def _ask(self, route: str, **body: Any) -> Any:
         try:

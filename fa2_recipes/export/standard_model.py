@@ -5,9 +5,11 @@ import math
 import shutil
 from pathlib import Path
 
+from fa2_recipes.data.images.processing import ImageProcessing
 from fa2_recipes.errors import GuardError
 from fa2_recipes.export import merging
 from fa2_recipes.export.drift import Probe
+from fa2_recipes.lookup import hub
 from fa2_recipes.precision.policy import DTYPES
 from fa2_recipes.terminal import console
 from fa2_recipes.trained.saved import SavedModel
@@ -41,6 +43,8 @@ def write(run: SavedModel, folder: Path, requested: str, first: str | None = Non
         # The check loads a second model, and there may be no room for both. So a further try loads the run again.
         merging.write(loaded.pop() if loaded else Variants(run, None), folder, DTYPES[dtype])
         gc.collect()
+        if (config := run.data_config()).has_images:
+            ImageProcessing(config, hub.model_config(config)).save(folder)
         drift = probe.drift(folder)
         is_small = probe.report("merging", drift)
         if is_small or dtype == dtypes[-1]:
