@@ -101,10 +101,10 @@ def render(run: History, merged_as: str | None = None, use: str | None = None, f
     hub_name = base if _HUB_NAME.fullmatch(base) else None
     is_adapter = run.method.has_adapter and not merged_as
     tags = [run.free_loss or run.get("task"), run.method.name]
-    is_ours = bool(run.mapping("config"))
+    is_ours, has_images = bool(run.mapping("config")), bool(run.get("data", "images"))
     header = {
         "library_name": "gguf" if use else "peft" if is_adapter else "transformers",
-        "pipeline_tag": head.pipeline_tag,
+        "pipeline_tag": "image-text-to-text" if has_images else head.pipeline_tag,
         **({"base_model": hub_name} if hub_name else {}),
         "tags": ["fa2_recipes", "trl", *(tag for tag in tags if tag in (*OBJECTIVES, *METHODS))] * is_ours,
     }
@@ -127,7 +127,8 @@ def render(run: History, merged_as: str | None = None, use: str | None = None, f
         head=head,
         use=use,
         dequantizing=is_adapter and _DEQUANTIZING.get(str(run.get("base_stored_as"))),
-        **_loading(files or run.folder, is_adapter, head),
+        has_images=has_images,
+        **_loading(files or run.folder, is_adapter, head, has_images),
         dtype={"bf16": "bfloat16", "fp16": "float16"}.get(str(run.get("results", "precision")), "float32"),
         is_ours=is_ours,
         findings=findings.of(run) if is_ours else [],
@@ -181,12 +182,12 @@ def _last_part(value: object) -> object:
     return _FOLDERS.sub(lambda found: found[1] or "", value) if isinstance(value, str) else value
 
 
-def _loading(folder: Path, is_adapter: bool, head: Head) -> dict[str, object]:
+def _loading(folder: Path, is_adapter: bool, head: Head, has_images: bool) -> dict[str, object]:
     """What the Python example must do for the model in `folder`."""
     config = records.read_optional(folder / ("adapter_config.json" if is_adapter else "config.json"))
     # The adapter of a multimodal model excludes the towers by a pattern.
     is_multimodal = isinstance(config.get("exclude_modules"), str) if is_adapter else "text_config" in config
-    writer = "AutoModelForImageTextToText" if is_multimodal else "AutoModelForCausalLM"
+    writer = "AutoModelForImageTextToText" if is_multimodal or has_images else "AutoModelForCausalLM"
     return {
         "auto": writer if head.writes_text else "AutoModelForSequenceClassification",
         "has_code": "auto_map" in config,

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 from fa2_recipes.config.trl_fields import SAMPLER_GAP
 from fa2_recipes.reporting import scores
 from fa2_recipes.reporting.history import History, finite
+from fa2_recipes.reporting.thumbnails import Thumbnail
 
 FILE = "sampled_answers.jsonl"
 """A line for each step that samples, with the group whose rewards differed most."""
@@ -69,6 +70,7 @@ class _Group(BaseModel):
     question: str
     reference: str
     answers: list[_Answer] = Field(min_length=1)
+    thumbnails: list[Thumbnail] = []
 
 
 def concerns(entries: Sequence[dict[str, Any]]) -> Iterator[tuple[str, str]]:
@@ -102,7 +104,6 @@ def samples(run: History) -> list[scores.Table]:
         rows = [["reference", scores.excerpt(group.reference)]] if group.reference else []
         for reward, answer in (*ranked[:1], *ranked[-1:]):
             rows.append([f"{reward:.4g}", scores.excerpt(answer.text) + " (cut off)" * (not answer.ended)])
-        tables.append(
-            scores.Table(f"Step {group.step:,}: {scores.excerpt(group.question)}", ["reward", "answer"], rows)
-        )
+        title = f"Step {group.step:,}: {scores.excerpt(group.question)}"
+        tables.append(scores.Table(title, ["reward", "answer"], rows, group.thumbnails))
     return tables

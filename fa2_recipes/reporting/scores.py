@@ -1,14 +1,16 @@
 """The scores of --metric that a run folder holds, as text for the report and for `eval`'s tables."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
+from fa2_recipes.reporting import thumbnails
 from fa2_recipes.reporting.history import History
+from fa2_recipes.reporting.thumbnails import Thumbnail
 from fa2_recipes.stored import records
 
 SCORES = "held_out_scores.json"
@@ -27,6 +29,10 @@ class Table:
     title: str
     header: list[str]
     rows: list[list[str]]
+    thumbnails: list[Thumbnail] = field(default_factory=list)
+    """The images of the prompt that the whole table is about."""
+    row_thumbnails: list[list[Thumbnail]] = field(default_factory=list)
+    """Those of each row, if the rows are prompts."""
 
 
 class _Figure(BaseModel):
@@ -59,6 +65,7 @@ class _Row(BaseModel):
     reference: str
     trained: bool = False
     """Whether it is among the training rows that are scored apart."""
+    thumbnails: list[Thumbnail] = []
 
     def of(self, model: str) -> _Answer:
         return self.__pydantic_extra__[model]
@@ -151,15 +158,19 @@ class Comparison(BaseModel):
             yield Table(f"What {model} answered", ["reference", *heads, "(other)"], rows)
 
     def _changes(self, most: int) -> Iterator[Table]:
+        return (self._shown(title, rows, most) for title, rows in self.changed_rows().items())
+
+    def changed_rows(self) -> dict[str, list[_Row]]:
+        """The rows that got better in the first metric, those that got worse, and those still at 0, under a title."""
         if not self.metrics or len(self.models) < 2:
-            return
+            return {}
         metric, before = self.metrics[0], [*self.models][-2]
         groups: dict[str, list[_Row]] = {"Got better": [], "Got worse": [], "Still at 0": []}
         for row in (row for row in self.answers if not row.trained):
             old, new = row.of(before).scores.get(metric), row.of("tuned").scores.get(metric)
             if old is not None and new is not None and (old != new or new == 0):
                 groups["Got better" if new > old else "Got worse" if new < old else "Still at 0"].append(row)
-        yield from (self._shown(f"{title} in {metric}", rows, most) for title, rows in groups.items())
+        return {f"{title} in {metric}": rows for title, rows in groups.items()}
 
     def _shown(self, title: str, rows: list[_Row], most: int) -> Table:
         cells = [
@@ -168,13 +179,15 @@ class Comparison(BaseModel):
             for row in rows[:most]
         ]
         count = f"{most} of {len(rows):,}" if len(rows) > most else str(len(rows))
-        return Table(f"{title}: {count}", ["prompt", "reference", *self.models], cells)
+        images = [row.thumbnails for row in rows[:most]]
+        return Table(f"{title}: {count}", ["prompt", "reference", *self.models], cells, row_thumbnails=images)
 
 
 class _Sample(BaseModel):
     question: str
     reference: str
     reply: str
+    thumbnails: list[Thumbnail] = []
 
 
 class _Evaluation(BaseModel):
@@ -191,6 +204,15 @@ def comparison(run: History) -> Comparison | None:
     return found if run.get("status") != "finished" or found.step == run.saved_step else None
 
 
+def with_thumbnails(result: dict[str, Any], questions: Sequence[Any]) -> dict[str, Any]:
+    """The comparison `result`, with thumbnails in the rows that the report shows. `questions` are those of its rows."""
+    if not (pictures := {question.where: question.pictures for question in questions if question.pictures}):
+        return result
+    shown = {row.where for rows in Comparison.model_validate(result).changed_rows().values() for row in rows[:_ROWS]}
+    made = {where: thumbnails.of(pictures[where]) for where in shown & pictures.keys()}
+    return result | {"answers": [row | made.get(row["where"], {}) for row in result["answers"]]}
+
+
 def samples(run: History) -> list[Table]:
     """How the answers to a few rows changed during training."""
     found = read_valid(run.folder / ANSWERS, _Evaluation)
@@ -201,6 +223,7 @@ def samples(run: History) -> list[Table]:
             ["", "answer"],
             [["reference", excerpt(first.reference)]]
             + [[f"step {one.step:,}", excerpt(one.samples[at].reply)] for one in shown if at < len(one.samples)],
+            first.thumbnails,
         )
         for at, first in enumerate(found[0].samples if found else ())
     ]
