@@ -6,10 +6,10 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 COMMANDS := sft dpo kto grpo reward sweep new preview plan doctor eval generate chat merge export report
 
-.PHONY: help install demo test test-slow test-gpu lint $(COMMANDS)
+.PHONY: help install demo test test-slow test-torchvision test-gpu lint $(COMMANDS)
 
 help:
-	@echo "make install | demo | test | test-slow | test-gpu | lint"
+	@echo "make install | demo | test | test-slow | test-torchvision | test-gpu | lint"
 	@echo "make COMMAND [MODEL=...] [DATA=...] [ARGS=...], where COMMAND is one of: $(COMMANDS)"
 
 install: $(INSTALLED)
@@ -33,6 +33,11 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m "slow and not gpu"
+
+# With torchvision, transformers takes other image processors, and Mistral's needs it.
+test-torchvision: $(INSTALLED)
+	python=$$(PYTHON=$(BIN)/python .ci/torchvision-python) && \
+	    "$$python" -m pytest -m "not gpu" tests/data/test_data_images.py tests/use/test_use_merge_images.py
 
 test-gpu: $(INSTALLED)
 	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'PyTorch finds no GPU.')"
