@@ -23,8 +23,10 @@ from transformers.core_model_loading import dot_natural_key, revert_weight_conve
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from fa2_recipes import data
+from fa2_recipes.config.data import DataConfig
 from fa2_recipes.config.method import LORA, METHODS
 from fa2_recipes.config.model import require
+from fa2_recipes.data.images.processing import ImageProcessing
 from fa2_recipes.errors import GuardError
 from fa2_recipes.export import answers, drift, merging
 from fa2_recipes.lookup import hub
@@ -48,11 +50,13 @@ _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 # The families whose class in vLLM 0.36 sets `is_3d_moe_weight`, and so takes PEFT's stacks of experts. Others get
 # keys for each expert, as their checkpoints have. Qwen3.5-MoE without its vision tower is one of those.
 _STACKED = ("qwen3_5_moe", "qwen3_vl_moe", "gpt_oss", "gemma4", "gemma4_text", "gemma4_unified")
+# The limits on an image's size that vLLM takes: those of Qwen and Gemma 4.
+_IMAGE_SETTINGS = ("min_pixels", "max_pixels", "max_soft_tokens")
 _PREFIX = "base_model.model."
 
 
 def write(run: SavedModel, folder: Path) -> list[str]:
-    """Fills `folder` with the adapter, the tokenizer and a card. Returns the flags that vLLM needs for its weights."""
+    """Fills `folder` with the adapter, the tokenizer and a card. Returns the flags that vLLM needs for it."""
     require(run.method.has_adapter, f"{run.name} trained all weights, so it has no adapter.", _MERGE)
     require(
         run.objective.head.writes_text, f"{run.name} is a reward model, whose score head is no part of LoRA.", _MERGE
@@ -67,6 +71,8 @@ def write(run: SavedModel, folder: Path) -> list[str]:
     require(not vision_tower.is_among(base, stored), cause, _MERGE)
     require(not adapter.is_resized, f"{run.name} has resized its base's embeddings, which vLLM cannot do.", _MERGE)
     require(not adapter.changes_base, f"{run.name} also changes its base's own weights, which vLLM cannot do.", _MERGE)
+
+    for_images = _image_flags(run, config, base.config)
 
     with torch.device("meta"):
         model = adapters.attach(base, lora)
@@ -91,8 +97,10 @@ def write(run: SavedModel, folder: Path) -> list[str]:
     if hub.find_file(run.base, GENERATION_CONFIG_NAME, run.revision):
         base.generation_config = GenerationConfig.from_pretrained(run.base, revision=run.revision)
     merging.write_generation_config(base, tokenizer, folder)
+    if config.has_images:
+        ImageProcessing(config, base.config).save(folder)
     merging.write_card(run, folder, merged_as=None)
-    flags = ["--enable-lora", "--max-lora-rank", str(min(rank for rank in _RANKS if rank >= lora.r))]
+    flags = [*for_images, "--enable-lora", "--max-lora-rank", str(min(rank for rank in _RANKS if rank >= lora.r))]
     # Without this flag, vLLM serves the adapter and leaves these two layers out.
     tables = (base.get_input_embeddings(), base.get_output_embeddings())
     return flags + ["--enable-lora-embedding-modules"] * any(layer in tables for layer in layers.values())
@@ -138,6 +146,15 @@ def command(run: SavedModel, folder: Path, flags: list[str]) -> str:
     words += ["--tokenizer", str(folder), "--chat-template", str(folder / "chat_template.jinja")]
     words += ["--generation-config", str(folder)]
     return shlex.join(words + ["--trust-remote-code"] * run.trust_remote_code)
+
+
+def _image_flags(run: SavedModel, config: DataConfig, architecture: Any) -> list[str]:
+    """vLLM loads the base's processor, so it must be told where the run sized images otherwise."""
+    if not config.has_images or not (changes := ImageProcessing(config, architecture).changes):
+        return []
+    settings = {name: changes[name] for name in _IMAGE_SETTINGS if name in changes}
+    require(bool(settings), f"{run.name} has a --max_pixels that vLLM cannot be given for this family.", _MERGE)
+    return ["--mm-processor-kwargs", json.dumps(settings)]
 
 
 def _usual(lora: LoraConfig) -> tuple[int, float]:

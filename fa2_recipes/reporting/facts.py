@@ -60,6 +60,7 @@ def data(run: History) -> Facts:
     dropped = run.mapping("data", "dropped")
     longer = run.number("data", "chosen_longer")
     lengths = ((name, run.number("data", "lengths", name)) for name in ("min", "median", "p95", "max"))
+    of_image = (_count(run.get("data", "images", f"{end}_tokens")) for end in ("fewest", "most"))
     return _shown(
         {
             "Source": [source.get("name") for source in run.objects("data", "sources")],
@@ -75,6 +76,8 @@ def data(run: History) -> Facts:
             "Tokens": _count(run.get("data", "tokens")),
             "Tokens under the loss": _count(run.get("data", "trained_tokens") or None),
             "Tokens in a row": [f"{name} {value:,.0f}" for name, value in lengths if value is not None],
+            "Images": _count(run.get("data", "images", "count")),
+            "Tokens in an image": " to ".join(dict.fromkeys(filter(None, of_image))) or None,
             "Chosen is the longer": None if longer is None else f"{longer:.0%} of pairs",
         }
     )

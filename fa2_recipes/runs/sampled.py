@@ -10,7 +10,7 @@ from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 from fa2_recipes.errors import GuardError
 from fa2_recipes.objectives.rollouts import AnsweredRow
-from fa2_recipes.reporting import groups, scores
+from fa2_recipes.reporting import groups, scores, thumbnails
 from fa2_recipes.runs import storage
 from fa2_recipes.stored import records
 from fa2_recipes.system import processes
@@ -81,7 +81,7 @@ class Sampled(TrainerCallback):
             "question": question.messages[-1]["content"],
             "reference": question.reference["content"],
             "answers": [self._answer(row) for row in group],
-        }
+        } | thumbnails.of(question.pictures)
 
     def _answer(self, row: AnsweredRow) -> dict[str, Any]:
         rollout = row.rollout
