@@ -22,6 +22,7 @@ from fa2_recipes import reporting
 from fa2_recipes.config import TrainConfig, recipes
 from fa2_recipes.config.model import require
 from fa2_recipes.data import Prepared
+from fa2_recipes.data.images.processing import ImageProcessing
 from fa2_recipes.data.tokens import scored
 from fa2_recipes.errors import InputError, Stopped
 from fa2_recipes.evaluation.metrics import Given, require_rewards
@@ -284,6 +285,8 @@ class Run:
         if not trainer.objective.head.writes_text:
             tokenizer = scored.tokenizer_for_servers(tokenizer)
             tokenizer.save_pretrained(staging)
+        if self._config.has_images:
+            ImageProcessing(self._config, hub.model_config(self._config)).save(staging)
         portable.respell(staging, tokenizer, self._tokenizer_sources)
         written = sorted(staging.iterdir())
         # The names are recorded first, so that a crash in between leaves no file without an owner.
