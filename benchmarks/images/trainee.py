@@ -165,7 +165,9 @@ def _timed(train: Train, cell: dict, micro_batch: int | None) -> dict:
     if torch.cuda.is_available():
         torch.cuda.reset_peak_memory_stats()
     try:
-        result = train(cell["rows"], cell["rows_per_step"], micro_batch) | {"step_ends": ends}
+        result = train(cell["rows"], cell["rows_per_step"], micro_batch)
+        # Ours first tries its optimizer on other weights.
+        result["step_ends"] = ends[-len(result["loss"]) :]
     except torch.OutOfMemoryError:
         result = {"error": "out of memory"}
     hook.remove()
@@ -196,7 +198,8 @@ def main() -> None:
     Path("ready").touch()
     sys.stdin.readline()
     if cell["profile"]:
-        _profile_step(cell["steps"] + 1, Path("profile.txt"))
+        # The step that follows the timed ones, and the optimizer's trial before them.
+        _profile_step(cell["steps"] + 2, Path("profile.txt"))
     for micro_batch in cell["micro_batches"]:
         with Path("results.jsonl").open("a") as results:
             print(json.dumps(_timed(train, cell, micro_batch)), file=results)

@@ -57,7 +57,9 @@ def chats(variants: Variants) -> list[ProbeChat]:
     questions = {one.key: one for one in held_out[1] if len(one.prompt_ids) < room}.values() if held_out else []
     found += [ProbeChat("held-out prompts", prompt_of(one)) for one in questions if not one.pictures]
     texts = [chat for chat in found if len(chat.prompt.ids) < min(room, CONTEXT - TOKENS)][:_MOST_CHATS]
-    pictured = [ProbeChat(WITH_IMAGES, prompt_of(one), _messages(one)) for one in questions if _is_plain_with_images(one)]
+    pictured = [
+        ProbeChat(WITH_IMAGES, prompt_of(one), _messages(one)) for one in questions if _is_plain_with_images(one)
+    ]
     if run.data_config().has_images and not pictured:
         pictured = [ProbeChat("chats with a drawn image", variants.sequence(chat := image_checks.chat()), chat)]
     return texts + pictured[:_MOST_WITH_IMAGES]

@@ -13,7 +13,7 @@ from fa2_recipes.evaluation.grading import Grader
 from fa2_recipes.generation.answering import Answer
 from fa2_recipes.generation.engine import Engine
 from fa2_recipes.objectives.rollouts import own_answers
-from fa2_recipes.reporting import scores
+from fa2_recipes.reporting import scores, thumbnails
 from fa2_recipes.rollouts.watch import Signalled
 from fa2_recipes.runs import storage
 from fa2_recipes.stored import records
@@ -51,8 +51,9 @@ class Scoring:
             "models": {name: self._grader.figures(answers) for name, answers in graded.items()},
             "step": step,
         }
+        result = scores.with_thumbnails(result | self._grader.compare(graded), self._grader.questions)
         with storage.writing(self._folder):
-            records.write_whole(self._folder / scores.SCORES, json.dumps(result | self._grader.compare(graded)))
+            records.write_whole(self._folder / scores.SCORES, json.dumps(result))
 
     def _own_answers(self, trainer: Any) -> list[Answer]:
         try:
@@ -68,7 +69,10 @@ class Scoring:
     def _graded(self, answers: list[Answer], step: int) -> dict[str, float]:
         graded = self._grader.grade(answers)
         spread = range(0, len(graded), -(-len(graded) // _SAMPLES))
-        samples = [self._grader.row(at) | {"reply": graded[at]["reply"]} for at in spread]
+        samples = [
+            self._grader.row(at) | {"reply": graded[at]["reply"]} | thumbnails.of(self._grader.questions[at].pictures)
+            for at in spread
+        ]
         with storage.writing(self._folder):
             records.append_step(self._folder / scores.ANSWERS, {"step": step, "answers": graded, "samples": samples})
         figures = self._grader.figures(graded)
