@@ -37,7 +37,7 @@ def processor_in(folder: Path, run: SavedModel) -> Any:
 
 
 def check_processor(folder: Path, run: SavedModel, prompt: TokenSequence) -> None:
-    """Raises unless the processor in `folder` makes of `chat()` the tokens and pixels of `prompt`, which is the run's."""
+    """Raises unless the processor in `folder` makes of `chat()` the tokens and pixels of the run's `prompt`."""
     options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
     made, (image,) = processor_in(folder, run).apply_chat_template(chat(), **options), prompt.media
     same = {"tokens": made["input_ids"][0].tolist() == prompt.ids.tolist()}
