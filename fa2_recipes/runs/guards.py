@@ -63,7 +63,7 @@ class FiniteGuard(TrainerCallback):
         else:
             return
         rows = [origin._asdict() for origin in sorted(row.origin for row in outcome.rows)]
-        fix = "Look at those rows with `fa2-recipes preview`. If they are sound, start again with a lower --learning_rate."
+        fix = "Look at those rows with `fa2-recipes preview`. If they are sound, lower --learning_rate."
         if args.fp16:
             wider = "bf16 or fp32" if hardware.has_native_bf16() else "fp32"
             fix = f"The model's values have probably passed the range of fp16. Start again with --precision {wider}"
