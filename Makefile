@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
-COMMANDS := sft dpo kto grpo reward sweep new preview plan doctor eval generate chat merge export report
+COMMANDS := sft dpo kto grpo distill reward sweep new preview plan doctor eval generate chat merge export report
 
 .PHONY: help install demo test test-slow test-torchvision test-gpu lint $(COMMANDS)
 

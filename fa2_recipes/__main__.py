@@ -11,6 +11,7 @@ COMMANDS = {
     "dpo": "teach a model to prefer chosen answers",
     "kto": "teach a model from answers labelled good or bad",
     "grpo": "teach a model from rewards for its own answers",
+    "distill": "teach a small model from a large one",
     "reward": "train a reward model on pairs",
     "sweep": "train a recipe with several settings, and rank them",
     "new": "copy a recipe out, to edit",
