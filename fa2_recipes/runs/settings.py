@@ -91,9 +91,7 @@ def build(config: TrainConfig, folder: Path, config_class: type, own: dict[str, 
     if (flag := config.flag_that_needs_evaluations) and settings["eval_strategy"] == "no":
         raise InputError(f"--{flag} needs evaluations, and --eval_strategy is no.", "Leave one of them out.")
     for key, value in given.items():
-        if not (
-            key == "beta" and value == 0 and objective.answer_tokens
-        ):  # Neither GRPO nor distillation divides by it.
+        if not (key == "beta" and value == 0 and objective.answer_tokens):  # GRPO and distillation take 0.
             trl_fields.check_numbers(key, value, key)
         if key in _CHOICES and str(value).lower() not in _CHOICES[key]:
             raise InputError(f"{key} is {value!r}.", f"Give one of: {', '.join(_CHOICES[key])}.")
