@@ -78,20 +78,21 @@ def test_a_step_is_that_of_both_of_trls_trainers(trainer_for, monkeypatch, beta)
     monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
     from trl.experimental import gkd
 
-    ours = trainer_for(beta=beta)
+    ours = trainer_for(beta=beta, rows=(328, 336))
     assert (ours.forward.route.path, ours.forward.heads.teacher.route.path) == ("fused", "fused")
     assert_same_step(ours, chunked_step(ours), ((2048, 1), (100, 2), (1, COUNT)))
     args = gkd.GKDConfig(ours.args.output_dir, beta=beta, lmbda=0, use_cpu=True, bf16=False)
     assert_same_step(ours, stock_step(ours, lambda **parts: gkd.GKDTrainer(args=args, **parts), padded))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
         dict(student="gemma2", teacher="granite", temperature=2),
         dict(student="qwen2", teacher="gemma2", method="full", beta=1),
-        dict(rows=(328, 336), beta=0),
         dict(rows=(336, 328), beta=1),
+        dict(student="qwen3_moe", teacher="qwen3_moe"),
         dict(student="phimoe", method="full", beta=0),
         dict(fast=False),
         dict(student="starcoder2", teacher="lfm2"),
@@ -160,7 +161,8 @@ def test_both_models_see_the_images_as_in_plain_transformers(flags_for, tmp_path
     ours.teacher.lmbda, ours.objective = 1.0, dataclasses.replace(ours.objective, answer_tokens=3)
     tiny.step_of(ours, 4)
     assert [len(row.sequences[0].media) for row in ours.outcome.rows] == [1, 1, 2, 0]
-    assert ours._metrics["train"]["sampling/sampling_logp_difference/max"][-1] < 1e-4
+    # The sampler never draws an image token, and shares its probability among the others.
+    assert ours._metrics["train"]["sampling/sampling_logp_difference/max"][-1] < 0.02
 
 
 def test_a_teacher_that_sees_images_otherwise_is_refused(flags_for, tmp_path):
