@@ -1,6 +1,7 @@
-"""Compare a trained model with its base, on the rows that its run held out or on other data.
+"""Compare a trained model with its base, or several runs with each other, on held-out rows or on other data.
 
 python -m fa2_recipes.eval --run runs/my-sft --metric exact_match
+python -m fa2_recipes.eval --run runs/first runs/second --metric number --temperature 0.7 --num_generations 8
 """
 
 import json
@@ -9,11 +10,15 @@ from dataclasses import dataclass
 from fa2_recipes import cli
 from fa2_recipes.config.model import require
 from fa2_recipes.config.opening import ComputeFlags, check_generation
+from fa2_recipes.config.sampling_flags import SamplingFlags
 from fa2_recipes.terminal import console
 
 
 @dataclass(kw_only=True)
-class Config(ComputeFlags):
+class Config(SamplingFlags, ComputeFlags):
+    run: tuple[str, ...]  # type: ignore[assignment]
+    """A finished run's folder, one of a run's checkpoint-N folders, or a LoRA adapter from elsewhere. Several are
+    compared with each other, on the rows that none of them trained on."""
     metric: tuple[str, ...] = ()
     """Scores an answer to every row: exact_match, contains, number, math, choice, json, tool_call, the folder of a
     reward run, or FILE.py:FUNCTION."""
@@ -40,6 +45,14 @@ class Config(ComputeFlags):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.answers >= 0, f"--answers is {self.answers}.", "Give 0 or more.")
+        require(bool(self.run), "--run is empty.", "Name a run.")
+        require(len(set(self.run)) == len(self.run), "--run names a run twice.", "Name each once.")
+        self.check_sampling()
+        cause = "Several answers to a prompt, and the answers of several runs, are written only to be scored."
+        is_asked = self.max_new_tokens or self.answers not in (0, Config.answers) or self.sampling != {"temperature": 0}
+        require(
+            bool(self.metric) or not (self.num_generations > 1 or (self.run[1:] and is_asked)), cause, "Add --metric."
+        )
         if self.max_new_tokens is not None:
             check_generation(self.max_new_tokens)
         described = self.dataset_split or self.columns is not None or self.good_if or self.encoding or self.image_root
@@ -52,29 +65,41 @@ def main(config: Config) -> None:
     from fa2_recipes.evaluation import metrics, result_tables
     from fa2_recipes.trained.saved import SavedModel
 
-    run = SavedModel(config)
-    chosen = metrics.load(config.metric, run.objective, config.trust_remote_code)
+    run, *others = runs = [SavedModel(config.of_run(name)) for name in config.run]
+    # A reward model among the runs refuses a metric.
+    objective = min((one.objective for one in runs), key=lambda one: one.head.writes_text)
+    chosen = metrics.load(config.metric, objective, config.trust_remote_code)
     if chosen and config.answers != Config.answers:
         console.warn("--answers has no effect: --metric scores an answer to every row")
 
-    from fa2_recipes.evaluation import held_out, measure
+    from fa2_recipes.evaluation import held_out, measure, several_runs
     from fa2_recipes.trained.variants import Variants, compute_dtype
 
     reading = {
         name: getattr(config, name) for name in ("dataset_split", "columns", "good_if", "encoding", "image_root")
     }
-    rows = held_out.of_data(run, config.data, **reading) if config.data else held_out.of_run(run, chosen)
+    rows, *_ = held = [
+        held_out.of_data(one, config.data, run, **reading) if config.data else held_out.of_run(one, chosen)
+        for one in runs
+    ]
+    if others:
+        result = several_runs.compare(runs, held, chosen, config.precision, config.max_new_tokens, config)
+        if config.json:
+            print(json.dumps(result, indent=2))
+        else:
+            result_tables.show_runs(result)
+        return
     console.say("data", f"{len(rows.rows):,} to score: {rows.source}")
     if trained := sum(rows.trained_rows):
         fate = "they are scored apart" if trained < len(rows.rows) else "they do not show how it does on new rows"
         console.say("data", f"the model was trained on the prompts of {trained:,} of them, so {fate}")
     variants = Variants(run, compute_dtype(run, config.precision))
-    result = measure.evaluate(variants, rows, chosen, config.answers, config.max_new_tokens)
+    result = measure.evaluate(variants, rows, chosen, config.answers, config.max_new_tokens, config)
     if config.json:
         print(json.dumps(result, indent=2))
     else:
         result_tables.show(result, run.objective)
-    if chosen and run.run_folder and run.is_as_finished:
+    if chosen and run.run_folder and run.is_as_finished and "sampling" not in result:
         reporting.add_scores(run.run_folder, result, run.record, rows.file_mode)
     elif result["answers"] and not chosen:
         # The run's own metrics are only named, since one may be a file of code.

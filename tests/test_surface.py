@@ -101,7 +101,7 @@ MORE_FLAGS = {
     "kto": f"{TRAIN} {MORE_TRAIN} {WEIGHTS} beta=0.1 loss_type=kto",
     "grpo": f"{TRAIN.replace('size=16', 'size=64')} {MORE_TRAIN} {GROUPS} beta=0.0 loss_type=dapo",
     "preview": MORE_DATA,
-    "eval": OPENING + " metric=() encoding good_if",
+    "eval": f"{OPENING} {SAMPLING} metric=() encoding good_if image_root",
     "generate": f"run {OPENING} {SAMPLING} revision precision=auto data=() output= overwrite=False dataset_config "
     "dataset_split encoding columns good_if system_prompt chat_template chat_template_kwargs=() max_new_tokens "
     "choices=() reward=() reward_weights=() keep=all min_reward image_root max_pixels",

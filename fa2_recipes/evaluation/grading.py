@@ -9,7 +9,7 @@ from fa2_recipes import data
 from fa2_recipes.batching.steps import prompt_of
 from fa2_recipes.config.model import require
 from fa2_recipes.data.images import picture
-from fa2_recipes.evaluation import intervals
+from fa2_recipes.evaluation import intervals, votes
 from fa2_recipes.evaluation.intervals import Figure
 from fa2_recipes.evaluation.metrics import functions, text
 from fa2_recipes.evaluation.metrics.metric import Attempt, Metric
@@ -17,7 +17,8 @@ from fa2_recipes.generation.answering import Answer
 from fa2_recipes.rollouts.episodes import Episode
 
 Graded = list[dict[str, Any]]
-"""For each question: the answer's `text`, its `reply` without reasoning, whether it `ended`, and its `scores`."""
+"""For each question: the answer's `text`, its `reply` without reasoning, whether it `ended`, its `tokens` and its
+`scores`. Of several answers these are the first one's, but `scores` sums up all, and `samples` lists them."""
 
 _MOST_LABELS = 12
 
@@ -44,11 +45,19 @@ def attempts(tokenizer: Any, questions: Sequence[data.Question], answers: Sequen
     return found
 
 
+def samples(row: dict[str, Any]) -> Graded:
+    """Each of the answers that one question has got."""
+    return row.get("samples", [row])
+
+
 class Grader:
     """Refuses at once a metric that cannot be called, or that fits none of the references."""
 
-    def __init__(self, tokenizer: Any, questions: Sequence[data.Question], metrics: Sequence[Metric]) -> None:
-        self._tokenizer, self.questions, self.metrics = tokenizer, questions, metrics
+    def __init__(
+        self, tokenizer: Any, questions: Sequence[data.Question], metrics: Sequence[Metric], generations: int = 1
+    ) -> None:
+        """`generations` is the number of answers to each prompt."""
+        self._tokenizer, self.questions, self.metrics, self.generations = tokenizer, questions, metrics, generations
         self.references = [reference_of(tokenizer, question) for question in questions]
         distinct = {question.key: question for question in questions}
         self.prompts, self.keys = list(map(prompt_of, distinct.values())), list(distinct)
@@ -64,43 +73,64 @@ class Grader:
                 example = f"That of {questions[0].where} is {self.references[0][:100]!r}."
                 require(False, f"{cause} {example}", "Take another metric.")
 
+    @property
+    def names(self) -> list[str]:
+        """Those of the scores: each metric's, and with several answers its pass@k and its majority vote too."""
+        return [name for metric in self.metrics for name in votes.names(metric.name, self.generations)]
+
+    def shares(self, graded: Graded) -> set[str]:
+        """The `names` that come from a metric which has scored each answer with 0 or 1."""
+        scores = [one["scores"] for row in graded for one in samples(row)]
+        binary = (metric.name for metric in self.metrics if all(one[metric.name] in (0, 1, None) for one in scores))
+        return {name for metric in binary for name in votes.names(metric, self.generations)}
+
     def of_some(self, taken: Sequence[bool]) -> "Grader":
         """A grader of the questions that are `taken`. The metrics are not checked again."""
-        some = Grader(self._tokenizer, list(compress(self.questions, taken)), [])
+        some = Grader(self._tokenizer, list(compress(self.questions, taken)), [], self.generations)
         some.metrics = self.metrics
         return some
 
     def grade(self, answers: Sequence[Answer]) -> Graded:
-        """Takes one answer for each of `prompts`."""
-        by_prompt = dict(zip(self.keys, answers, strict=True))
-        answers = [by_prompt[question.key] for question in self.questions]
-        tried = attempts(self._tokenizer, self.questions, answers)
+        """Takes the answers to each of `prompts`, those to one prompt side by side."""
+        count = self.generations
+        firsts = dict(zip(self.keys, range(0, len(answers), count), strict=True))
+        answers = [answers[firsts[question.key] + at] for question in self.questions for at in range(count)]
+        tried = attempts(self._tokenizer, [question for question in self.questions for _ in range(count)], answers)
         scored = functions.score_all(self.metrics, tried)
         scores = {metric.name: one.scores for metric, one in zip(self.metrics, scored, strict=True)}
         # A prompt that fills the model's positions gets no token, which says nothing about the model.
         for at in (at for at, answer in enumerate(answers) if not (answer.ids or answer.ended or answer.text)):
             for values in scores.values():
                 values[at] = None
-        return [
-            {"text": answer.text, "reply": attempt.reply, "ended": answer.ended}
+        each: Graded = [
+            {"text": answer.text, "reply": attempt.reply, "ended": answer.ended, "tokens": len(answer.ids)}
             | {"scores": {name: values[at] for name, values in scores.items()}}
             for at, (answer, attempt) in enumerate(zip(answers, tried, strict=True))
         ]
 
+        def summed_up(own: slice) -> dict[str, Any]:
+            parts = (votes.summed_up(metric, tried[own], scores[metric.name][own]) for metric in self.metrics)
+            return each[own.start] | {
+                "scores": dict(item for one in parts for item in one.items()),
+                "samples": each[own],
+            }
+
+        return each if count == 1 else [summed_up(slice(at, at + count)) for at in range(0, len(each), count)]
+
     def figures(self, graded: Graded) -> dict[str, Figure]:
         """Each metric's score, and the number of `rows` in it. A metric that scored no row is left out."""
         found = {}
-        for metric in self.metrics:
-            if values := [score for one in graded if (score := one["scores"][metric.name]) is not None]:
-                found[metric.name] = intervals.score(values) | {"rows": len(values)}
-        return found
+        for name in self.names:
+            if values := [score for one in graded if (score := one["scores"][name]) is not None]:
+                found[name] = intervals.score(values) | {"rows": len(values)}
+        return found | {name: intervals.within_0_and_1(found[name]) for name in found.keys() & self.shares(graded)}
 
     def compare(self, graded: dict[str, Graded]) -> dict[str, Any]:
         """The `metrics`, `differences`, `confusion` and `answers` of `eval --json`. The tuned model comes last."""
         *others, tuned = graded
         labels = self._labels()
         return {
-            "metrics": [metric.name for metric in self.metrics],
+            "metrics": self.names,
             "differences": {name: self._differences(graded[name], graded[tuned]) for name in others if self.metrics},
             "confusion": {name: self._confusion(labels, answers) for name, answers in graded.items() if labels},
             "answers": [
@@ -121,7 +151,7 @@ class Grader:
 
     def _differences(self, before: Graded, after: Graded) -> dict[str, Figure]:
         found = {}
-        for name in (metric.name for metric in self.metrics):
+        for name in self.names:
             pairs = [(old["scores"][name], new["scores"][name]) for old, new in zip(before, after, strict=True)]
             if pairs := [pair for pair in pairs if None not in pair]:
                 found[name] = intervals.difference(*zip(*pairs, strict=True))
@@ -137,7 +167,8 @@ class Grader:
         """`counts` has a row for each label as the reference, and a column for each as the answer, then for others."""
         matches = self.metrics[0].compare or text.exact_match
         counts = {label: [0] * (len(labels) + 1) for label in labels}
-        for reference, answer in zip(map(str.strip, self.references), graded, strict=True):
+        rows = zip(map(str.strip, self.references), graded, strict=True)
+        for reference, answer in ((reference, one) for reference, row in rows for one in samples(row)):
             named = next((label for label in (reference, *labels) if matches(answer["reply"], label)), None)
             if self.metrics[0].needs and answer["scores"][self.metrics[0].name] == 1:
                 named = reference

@@ -70,19 +70,22 @@ def of_run(run: SavedModel, metrics: Sequence[Metric]) -> Rows:
     return _rows(run, prepared, prepared.eval, _HELD_OUT if same else changed, same)
 
 
-def of_data(run: SavedModel, names: Any, **reading: Any) -> Rows:
+def of_data(run: SavedModel, names: Any, like: SavedModel | None = None, **reading: Any) -> Rows:
     """All rows of `names`, which is anything that a recipe's --data takes.
 
     `reading` may give `dataset_split`, `encoding`, `image_root`, `columns` and `good_if`.
-    The last two default to the run's.
+    The last two default to the run's. With `like`, the rows are read as that run reads them, in this one's tokens.
     """
     flags = {"data": names, "dataset_split": None, "data_weights": (), "encoding": None}
     flags |= {"eval_data": (), "eval_split": None, "eval_fraction": 0}
-    if isinstance(names, tuple) and list(names) == run.flags.get("data"):
-        flags["encoding"] = run.flags.get("encoding")
+    own = (like or run).data_config()
+    flags |= {name: getattr(own, name) for name in ("columns", "good_if", "train_on", "max_prompt_length")}
+    if isinstance(names, tuple) and list(names) == (like or run).flags.get("data"):
+        flags |= {name: getattr(own, name) for name in ("encoding", "dataset_config", "image_root")}
     else:
         flags |= {"dataset_config": None, "image_root": None}
-    prepared = prepared_again(run, **flags | {name: value for name, value in reading.items() if value is not None})
+    flags |= {name: value for name, value in reading.items() if value is not None}
+    prepared = prepared_again(run, (like or run).objective.rows, **flags)
     cause = "The rows hold images, and a reward model reads only text."
     require(run.objective.head.writes_text or not prepared.summary["images"], cause, "Give --columns image=none.")
     for warning in prepared.summary["warnings"]:

@@ -80,17 +80,22 @@ def paired(
 
     def change(before: list[float], after: list[float]) -> Figure:
         changes = [new - old for old, new in zip(before, after, strict=True)]
-        return difference(before, after) | (_weighted(changes, counted) if counted else {})
+        return difference(before, after) | (mean(unweighted(changes, counted)) if counted else {})
 
-    figures = {name: _weighted(values, counted) if counted else score(values) for name, values in kept.items()}
+    figures = {name: mean(unweighted(values, counted)) if counted else score(values) for name, values in kept.items()}
     differences = {name: {other: change(kept[other], kept[name]) for other in kept if other != name} for name in kept}
     return {name: figure | {"rows": len(rows)} for name, figure in figures.items()}, differences
 
 
-def _weighted(values: Sequence[float], weights: Sequence[float]) -> Figure:
-    """The weighted mean. It is a ratio of two sums over the rows, and has the interval of the delta method."""
+def unweighted(values: Sequence[float], weights: Sequence[float]) -> list[float]:
+    """A number for each row. Their plain mean is the weighted mean of `values`, with the delta method's variance."""
     value, usual = fmean(values, weights), fmean(weights)
-    return mean([value + (one - value) * weight / usual for one, weight in zip(values, weights, strict=True)])
+    return [value + (one - value) * weight / usual for one, weight in zip(values, weights, strict=True)]
+
+
+def within_0_and_1(figure: Figure) -> Figure:
+    """The figure of a mean of shares, whose interval by Student may reach past what is possible."""
+    return figure | {end: min(max(figure[end], 0.0), 1.0) for end in ("low", "high") if end in figure}
 
 
 def _student(freedom: int) -> float:

@@ -5,20 +5,29 @@ from itertools import compress
 from statistics import fmean
 from typing import Any
 
+from fa2_recipes.config.sampling_flags import SamplingFlags
 from fa2_recipes.evaluation import intervals, limits
 from fa2_recipes.evaluation.figures import scorer_of
 from fa2_recipes.evaluation.figures.scorer import Figures, Scorer
-from fa2_recipes.evaluation.grading import Graded, Grader
+from fa2_recipes.evaluation.grading import Graded, Grader, samples
 from fa2_recipes.evaluation.held_out import Rows
 from fa2_recipes.evaluation.metrics.metric import Metric
 from fa2_recipes.execution.forward import Forward
-from fa2_recipes.generation.answering import Answer, positions
+from fa2_recipes.generation.answering import positions
+from fa2_recipes.generation.requests import Sampling
 from fa2_recipes.terminal import console, meter
 from fa2_recipes.trained.variants import BASE, START, TUNED, Variants
 
+GREEDY = SamplingFlags()
+
 
 def evaluate(
-    variants: Variants, held: Rows, metrics: Sequence[Metric], answers: int, max_new_tokens: int | None
+    variants: Variants,
+    held: Rows,
+    metrics: Sequence[Metric],
+    answers: int,
+    max_new_tokens: int | None,
+    how: SamplingFlags = GREEDY,
 ) -> dict[str, Any]:
     """The object that `eval --json` prints. With `metrics` every row is answered, and else the first `answers`.
 
@@ -27,29 +36,24 @@ def evaluate(
     run, tokenizer = variants.run, variants.tokenizer
     sides = sorted(set(held.trained_rows))
     asked = _asked(variants, held, None if metrics else answers, sides[0])
-    grader = Grader(tokenizer, [held.questions[at] for at in asked], metrics)
+    grader = Grader(tokenizer, [held.questions[at] for at in asked], metrics, how.num_generations)
     sampled = run.flags.get("max_completion_length") or 0
     limit = limits.choose(max_new_tokens, grader.questions, sampled) if asked else 0
 
-    free_loss = run.objective.name if run.objective.variant_of else None
+    names = [BASE, START, TUNED] if variants.find_start() else [BASE, TUNED]
     parts = []
     for side in sides:
         rows = list(compress(held.rows, (trained == side for trained in held.trained_rows)))
-        scorer = scorer_of(run.objective)(rows, run.flags, free_loss)
-        parts.append(_Part(scorer, grader, [held.trained_questions[at] == side for at in asked]))
-
-    graded: dict[str, Graded] = {}
-    names = [BASE, START, TUNED] if variants.find_start() else [BASE, TUNED]
+        own = [held.trained_questions[at] == side for at in asked]
+        parts.append(_Part(_scorer(variants, rows, names), grader, own))
     for name in names:
         with variants.use(name) as forward:
             for part in parts:
                 part.measure(name, forward)
-    with meter.showing("answering", len(names) * len(grader.prompts)) as show:
-        written = variants.generate(names, grader.prompts, limit, progress=show) if asked else {}
+    graded = answered(variants, names, grader, limit, how)
     for name in names:
-        graded[name] = grader.grade(written[name]) if asked else []
         for part in parts:
-            part.add_answers(name, graded[name], dict(zip(grader.keys, written.get(name, ()), strict=True)))
+            part.add_answers(name, graded[name])
     for metric in metrics:
         if left_out := sum(one["scores"][metric.name] is None for one in graded[TUNED]):
             reason = f"their references do not hold {metric.needs}" if metric.needs else "it gave None"
@@ -64,13 +68,64 @@ def evaluate(
         "run": run.name,
         "task": run.task,
         "data": about,
-        **({"loss_type": free_loss} if free_loss else {}),
+        **({"loss_type": run.objective.name} if run.objective.variant_of else {}),
+        **described(how),
         **main,
     }
     for other in apart:
         result["answers"] += [row | {"trained": True} for row in other.pop("answers")]
         result["training_rows"] = {key: other[key] for key in ("rows", "models", "differences", "confusion")}
     return result
+
+
+def answered(
+    variants: Variants, names: Sequence[str], grader: Grader, limit: int, how: SamplingFlags
+) -> dict[str, Graded]:
+    """Has each of the models `names` answer the grader's questions, and grades them. All draw the same numbers."""
+    if not grader.prompts:
+        return {name: [] for name in names}
+    prompts = [prompt for prompt in grader.prompts for _ in range(grader.generations)]
+    seeds = [(how.seed, *divmod(at, grader.generations)) for at in range(len(prompts))]
+    with meter.showing("answering", len(names) * len(prompts)) as show:
+        written = variants.generate(names, prompts, limit, Sampling(**how.sampling), seeds=seeds, progress=show)
+    return {name: grader.grade(written[name]) for name in names}
+
+
+def described(how: SamplingFlags) -> dict[str, Any]:
+    """What the result says of how the answers were drawn. Nothing if they are plainly greedy."""
+    sampling = how.sampling | {"num_generations": how.num_generations, "seed": how.seed}
+    return {} if how.sampling == GREEDY.sampling else {"sampling": sampling}
+
+
+def row_figures(variants: Variants, held: Rows) -> dict[str, dict[int, float]]:
+    """The tuned model's headline figure, by the place of each row that it was not trained on."""
+    places = [at for at, is_trained in enumerate(held.trained_rows) if not is_trained]
+    values = headline_by_row(variants, [held.rows[at] for at in places]) if places else []
+    return {scorer_of(variants.run.objective).headline: dict(zip(places, values, strict=False))}
+
+
+def headline_by_row(variants: Variants, rows: list[dict[str, Any]]) -> list[float]:
+    """A value for each row, whose mean is the tuned model's headline figure. Empty if that cannot be measured."""
+    run = variants.run
+    names = [TUNED]
+    if run.objective.needs_reference:
+        if run.flags.get("adapter") and not variants.find_start():
+            return []
+        names.append(START if run.flags.get("adapter") else BASE)
+    scorer = _scorer(variants, rows, names)
+    for name in names:
+        with variants.use(name) as forward:
+            scorer.measure(name, forward)
+    if run.objective.needs_reference:
+        scorer.against(*names)
+    return scorer.by_row.get(TUNED, [])
+
+
+def _scorer(variants: Variants, rows: list[dict[str, Any]], names: Sequence[str]) -> Scorer:
+    objective = variants.run.objective
+    scorer = scorer_of(objective)(rows, variants.run.flags, objective.name if objective.variant_of else None)
+    scorer.open(variants, names)
+    return scorer
 
 
 def _asked(variants: Variants, held: Rows, most: int | None, trained: bool) -> list[int]:
@@ -96,12 +151,14 @@ class _Part:
     def measure(self, name: str, forward: Forward) -> None:
         self._figures[name] = self._scorer.measure(name, forward)
 
-    def add_answers(self, name: str, graded: Graded, by_prompt: dict[tuple[int | str, ...], Answer]) -> None:
+    def add_answers(self, name: str, graded: Graded) -> None:
         self._graded[name] = list(compress(graded, self._own))
-        if written := [by_prompt[key] for key in self._grader.keys]:
+        keys = (question.key for question in self._grader.questions)
+        if written := list(dict(zip(keys, map(samples, self._graded[name]), strict=True)).values()):
+            ends = intervals.score([fmean(one["ended"] for one in own) for own in written])
             self._figures[name] |= self._grader.figures(self._graded[name]) | {
-                "ends_by_itself": intervals.share([answer.ended for answer in written]),
-                "answer_tokens": {"value": fmean(len(answer.ids) for answer in written)},
+                "ends_by_itself": intervals.within_0_and_1(ends),
+                "answer_tokens": {"value": fmean(one["tokens"] for own in written for one in own)},
             }
 
     def result(self, reference: str) -> dict[str, Any]:

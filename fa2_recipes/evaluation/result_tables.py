@@ -1,9 +1,11 @@
 """Prints the result of `eval` on a terminal."""
 
+from itertools import combinations
 from typing import Any
 
 from fa2_recipes.config.objective import Objective
 from fa2_recipes.evaluation.figures import scorer_of
+from fa2_recipes.evaluation.grading import samples
 from fa2_recipes.reporting.scores import Comparison
 from fa2_recipes.terminal import console
 
@@ -37,6 +39,9 @@ def show(result: dict[str, Any], objective: Objective) -> None:
     answered = sum(not row.get("trained") for row in result["answers"])
     rows = figures(f"{kind} scored: {result['data']['rows']:,}. Prompts answered: {answered:,}.", models)
     notes = ["In brackets: the 95% interval."] if any("(" in cell for row in rows for cell in row[1:]) else []
+    if sampling := result.get("sampling"):
+        count = sampling["num_generations"]
+        notes.append(f"Each prompt got {count:,} answer{'s' * (count > 1)} at temperature {sampling['temperature']:g}.")
     if "start" in models:
         notes.append("start is the adapter that the run went on from.")
     if note := scorer.note(result):
@@ -49,6 +54,36 @@ def show(result: dict[str, Any], objective: Objective) -> None:
     for table in comparison.tables(_SHOWN_ANSWERS)[::-1] or [comparison.samples(_SHOWN_ANSWERS)]:
         terminal.print()
         console.table(table.title, table.header, table.rows, stderr=False)
+
+
+def show_runs(result: dict[str, Any]) -> None:
+    """Several runs: a table of their figures, and one of the difference of each run from each before it."""
+    runs, models = result["runs"], result["models"]
+    names = list(dict.fromkeys(name for figures in models.values() for name in figures))
+    every = [one["scores"] for row in result["answers"] for own in row["runs"].values() for one in samples(own)]
+    shares = {name for name in names if name == "accuracy" or (name in result["metrics"] and _is_share(name, every))}
+    forms = {name: ".1%" if name in shares else ".4g" for name in names}
+    rows = [(run, name, _cell(models[run].get(name), forms[name])) for name in names for run in runs]
+    title = f"Scores of {result['data']['rows']:,} rows, with 95% intervals"
+    console.table(title, ("run", "figure", "score"), rows, stderr=False)
+    changes = [
+        (f"{later} - {earlier}", name, _cell(figure, f"+{forms[name]}"), _verdict(figure, earlier, later))
+        for name in names
+        for earlier, later in combinations(runs, 2)
+        if (figure := result["differences"][later][earlier].get(name))
+    ]
+    console.terminal(stderr=False).print()
+    console.table("Paired differences", ("runs", "figure", "difference", "clearly higher"), changes, stderr=False)
+
+
+def _is_share(name: str, scores: list[dict[str, float | None]]) -> bool:
+    """Whether single answers score only 0 or 1 in the metric behind the figure `name`."""
+    metric = max((one for one in scores[0] if name.startswith(one)), key=len)
+    return all(one[metric] in (0, 1, None) for one in scores)
+
+
+def _verdict(figure: dict[str, float], earlier: str, later: str) -> str:
+    return later if figure.get("low", 0) > 0 else earlier if figure.get("high", 0) < 0 else "neither"
 
 
 def _cell(figure: dict[str, float] | None, form: str) -> str:

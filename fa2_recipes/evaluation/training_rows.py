@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fa2_recipes import data
+from fa2_recipes.config.objective import Rows
 from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.data.pipeline import TRAINED_PROMPTS as FILE
 from fa2_recipes.data.pipeline import stored_prompts
@@ -42,11 +43,11 @@ def read(run: SavedModel, later: tuple[Path, ...] = ()) -> np.ndarray | None:
     return np.union1d(own, _of_start(start, run.trust_remote_code, (*later, run.run_folder.resolve())))
 
 
-def prepared_again(run: SavedModel, **changes: Any) -> data.Prepared:
-    """The rows that the run's data flags give now, with `changes` to those flags."""
+def prepared_again(run: SavedModel, task: Rows | None = None, **changes: Any) -> data.Prepared:
+    """The rows that the run's data flags give now, with `changes` to those flags, or for another `task`."""
     # Its messages are about rows to train on.
     with redirect_stderr(io.StringIO()):
-        return data.prepare(run.data_config(**changes), run.objective.rows)
+        return data.prepare(run.data_config(**changes), task or run.objective.rows)
 
 
 def _of_start(name: str, trust_remote_code: bool, later: tuple[Path, ...]) -> np.ndarray:

@@ -140,16 +140,18 @@ class Variants:
     def generate(
         self, names: Sequence[str], prompts: Sequence[TokenSequence], limit: int, *args: Any, **options: Any
     ) -> dict[str, list[answering.Answer]]:
-        """The answers of each of the models that `names` has. The other arguments are those of `text.generate`.
+        """The answers of each of the models that `names` has. The other arguments are those of `answering.generate`.
 
-        Where only the adapter tells `base` from `tuned`, both answer in one batch.
+        Where only the adapter tells `base` from `tuned`, both answer in one batch. All get the same `seeds`.
         """
         batches: dict[str, list[str]] = {}
         for name in names:
             batches.setdefault(TUNED if name == BASE and self._shares_base else name, []).append(name)
         found: dict[str, list[answering.Answer]] = {}
         show, later = options.pop("progress", lambda _: None), len(names) * len(prompts)
+        seeds = options.pop("seeds", ())
         for own, some in batches.items():
+            options["seeds"] = [*seeds] * len(some)
             adapted, later = [name == own for name in some for _ in prompts], later - len(some) * len(prompts)
             with self._engine(own) as engine:
                 if self._dtype:

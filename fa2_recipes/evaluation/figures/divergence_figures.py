@@ -68,6 +68,7 @@ class Divergence(Scorer):
                 "The divergence is not finite.", "Take --precision fp32. If it stays so, a model is damaged."
             )
         tokens = [len(row.sequences[0].scored) for row in rows]
+        self.by_row[name] = intervals.unweighted(means["divergence"], tokens)
         figures, _ = intervals.paired({"divergence": means["divergence"], "teacher_agreement": means["agrees"]}, tokens)
         return figures
 

@@ -9,6 +9,7 @@ from fa2_recipes.execution.forward import Forward
 
 class ImplicitRewards(Scorer):
     labels = pair_figures.LABELS
+    headline = "accuracy"
 
     def measure(self, name: str, forward: Forward) -> Figures:
         self.scores[name] = pair_figures.paired(totals(forward, self.rows))
@@ -16,7 +17,9 @@ class ImplicitRewards(Scorer):
 
     def against(self, tuned: str, reference: str) -> Figures:
         beta, both = self.flags.get("beta", 0.1), zip(self.scores[tuned], self.scores[reference], strict=True)
-        return pair_figures.preference([(beta * (now[0] - then[0]), beta * (now[1] - then[1])) for now, then in both])
+        rewards = [(beta * (now[0] - then[0]), beta * (now[1] - then[1])) for now, then in both]
+        self.by_row[tuned] = pair_figures.wins(rewards)
+        return pair_figures.preference(rewards)
 
     @staticmethod
     def note(result: dict[str, Any]) -> str:

@@ -15,6 +15,7 @@ from fa2_recipes.objectives import pair_losses
 
 class OwnLoss(Scorer):
     labels = pair_figures.LABELS
+    headline = "accuracy"
 
     def measure(self, name: str, forward: Forward) -> Figures:
         flags, rows = {"beta": 0.1, "label_smoothing": 0.0} | SIMPO_FLAGS | self.flags, self.rows
@@ -37,6 +38,7 @@ class OwnLoss(Scorer):
         steps = torch.arange(len(rows)).split(flags["batch_size"])
         sft = sum(len(step) * nll[step].sum() / tokens[step].sum() for step in steps) / len(rows)
         loss = {"value": float(terms.mean() + sft_weight * sft)}
+        self.by_row[name] = pair_figures.wins(means.tolist())
         return pair_figures.preference((beta * means).tolist()) | {"loss": loss} | pair_figures.likelihood(log_probs)
 
     @staticmethod

@@ -26,11 +26,15 @@ def paired(scores: list[float]) -> Pairs:
     return list(zip(scores[::2], scores[1::2], strict=True))
 
 
+def wins(rewards: Pairs) -> list[float]:
+    return [float(chosen > rejected) for chosen, rejected in rewards]
+
+
 def preference(rewards: Pairs, wanted: Sequence[float] = (0.0,)) -> Figures:
     """`wanted` has the margin that the loss asks of each pair, or one for all."""
     margins = [chosen - rejected for chosen, rejected in rewards]
     return {
-        "accuracy": intervals.share([margin > 0 for margin in margins]),
+        "accuracy": intervals.share(wins(rewards)),
         "margin": intervals.mean(margins),
         "loss": {"value": float(softplus(torch.tensor(wanted) - torch.tensor(margins, dtype=torch.float64)).mean())},
     }

@@ -9,9 +9,11 @@ from fa2_recipes.execution.forward import Forward
 
 class Ranking(Scorer):
     labels = pair_figures.LABELS
+    headline = "accuracy"
 
     def measure(self, name: str, forward: Forward) -> Figures:
         rewards = pair_figures.paired(totals(forward, self.rows))
+        self.by_row[name] = pair_figures.wins(rewards)
         return pair_figures.preference(rewards, [row.values.get("margin", 0.0) for row in self.rows])
 
     @staticmethod

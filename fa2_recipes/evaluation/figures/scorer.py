@@ -12,6 +12,7 @@ from fa2_recipes.errors import DivergedError
 from fa2_recipes.evaluation import intervals
 from fa2_recipes.execution.forward import Forward
 from fa2_recipes.terminal import meter
+from fa2_recipes.trained.variants import Variants
 
 Figures = dict[str, intervals.Figure]
 Labels = dict[str, tuple[str, str]]
@@ -22,12 +23,19 @@ class Scorer:
     """Measures several models on the same held-out rows. This class gives no figure."""
 
     labels: ClassVar[Labels] = {}
+    headline: ClassVar[str] = ""
+    """The figure by which runs are compared with each other, whatever their beta is."""
 
     def __init__(self, rows: list[dict[str, Any]], flags: dict[str, Any], loss_type: str | None) -> None:
         """`flags` are the run's, and `loss_type` is its loss if that needs no reference."""
         self.rows, self.flags, self.loss_type = list(map(row_of, rows)), flags, loss_type
         self.scores: dict[str, Any] = {}
         """What `measure` keeps of each model for `against`."""
+        self.by_row: dict[str, list[float]] = {}
+        """For each model, the `headline` as a value for each row. Their mean is the figure."""
+
+    def open(self, variants: Variants, names: Sequence[str]) -> None:
+        """Is called once, outside `variants.use`, with the names of the models that will be measured."""
 
     def measure(self, name: str, forward: Forward) -> Figures:
         """The figures of one model."""
