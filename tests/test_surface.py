@@ -82,6 +82,7 @@ FLAGS = {
 # The flags added since the first release.
 MORE_DATA = (
     "data_weights=() encoding chat_template_kwargs=() special_tokens=() good_if=() system_prompt max_prompt_length"
+    " image_root max_pixels"
 )
 UPLOAD = "push_to_hub=False hub_model_id hub_private_repo=True"
 MORE_TRAIN = f"{MORE_DATA} {UPLOAD}" + (
@@ -105,7 +106,7 @@ MORE_FLAGS = {
     "generate": f"run {OPENING} {SAMPLING} revision precision=auto data=() output= overwrite=False dataset_config "
     "dataset_split encoding columns good_if system_prompt chat_template chat_template_kwargs=() max_new_tokens "
     "choices=() reward=() reward_weights=() keep=all min_reward image_root max_pixels",
-    "chat": OPENING + " chat_template_kwargs=()",
+    "chat": OPENING + " chat_template_kwargs=() image=()",
     "merge": f"{OPENING} {UPLOAD}",
     "export": f"run output_dir format quantize llama_cpp allow_failed_check=False {OPENING} {UPLOAD}",
 }
@@ -124,7 +125,7 @@ LAYERS = [
     "parallel",
     "precision attention data",
     "ops lookup inspection system",
-    "stored",
+    "stored tasks",
     "cli config errors terminal __init__",
 ]
 
@@ -159,9 +160,9 @@ def test_an_opened_run_keeps_its_methods():
 
     methods = {name: bare_signature(value) for name, value in vars(TrainedModel).items() if not name.startswith("_")}
     assert methods == {
-        "generate": "(self, prompts, *, max_new_tokens=256, temperature=0.0, tools=None, base=False)",
-        "score": "(self, prompts, answers, *, base=False)",
-        "evaluate": "(self, data=None, *, metric=(), columns=None, max_new_tokens=None)",
+        "generate": "(self, prompts, *, max_new_tokens=256, temperature=0.0, tools=None, images=None, base=False)",
+        "score": "(self, prompts, answers, *, images=None, base=False)",
+        "evaluate": "(self, data=None, *, metric=(), columns=None, image_root=None, max_new_tokens=None)",
     }
 
 

@@ -75,8 +75,7 @@ class Builder:
         self._threads = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
         self._images = tally.Tally()
         self._has_met_images = False
-        self._doubts: dict[str, tuple[str, str]] = {}
-        self._classes: set[str] = set()
+        self._doubts = labels.Doubts()
         self.facts: dict[str, Any] = {
             "sources": [],
             "kept": 0,
@@ -139,21 +138,8 @@ class Builder:
                     batch, size, images = [], 0, 0
             guessed = reader.text.encoding if reader.text and reader.text.guessed else ""
             about |= {"format": reader.format, "is_text": bool(reader.text), "guessed_encoding": guessed}
-        self._refuse_doubts()
+        self._doubts.refuse()
         yield batch
-
-    def _refuse_doubts(self) -> None:
-        """After the last row, since a column that also holds 2 or 3 is a class, and its 0 is no verdict."""
-        for name, (where, word) in self._doubts.items():
-            if name not in self._classes:
-                cause = f"{where}: {name!r} is {word[:40]}, which may or may not mark an answer as not to be trained."
-                values = ("1", "0") if word in ("-1", "0", "1") else ("VALUE",)
-                flags = " or ".join(f"--good_if {name}={value}" for value in values)
-                fix = (
-                    f"Name the value of the answers to train: {flags}. "
-                    f"If it says nothing about that, give --good_if {name}={labels.ANY}."
-                )
-                raise InputError(cause, fix + f" {labels.POINTER}." * bool(labels.column_among([name])))
 
     def _render(self, index: int, row: Record, about: dict[str, Any]) -> _Rendered | None:
         about["rows"] += 1
@@ -178,9 +164,7 @@ class Builder:
         except BadRow as error:
             self._refuse(error, index, row.number, about["rows"])
         finally:
-            for name, word in found.doubts.items():
-                self._doubts.setdefault(name, (f"{self.sources[index].name} {row.unit} {row.number}", word))
-            self._classes.update(found.classes)
+            self._doubts.add(found, f"{self.sources[index].name} {row.unit} {row.number}")
             self.facts["ruled"] += found.ruled.difference(self.facts["ruled"])
             for kind, names in (("unused_columns", found.unused_columns), ("unused_keys", found.unused_keys)):
                 if names:

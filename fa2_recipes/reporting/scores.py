@@ -52,6 +52,7 @@ class _Answer(BaseModel):
     reply: str
     ended: bool
     scores: dict[str, float | None]
+    samples: list["_Answer"] = []
 
 
 class _Row(BaseModel):
@@ -138,10 +139,8 @@ class Comparison(BaseModel):
     def _text(self, metric: str, figure: _Figure | None, sign: str = "") -> str:
         if figure is None:
             return ""
-        is_share = all(
-            row.of(model).scores.get(metric) in (0, 1, None) for row in self.answers for model in self.models
-        )
-        form = sign + (".1%" if is_share else ".4g")
+        given = (row.of(model) for row in self.answers for model in self.models)
+        form = sign + score_format(metric, [one.scores for answer in given for one in answer.samples or [answer]])
         has_interval = figure.low is not None and figure.high is not None
         return f"{figure.value:{form}}" + (f" ({figure.low:{form}} to {figure.high:{form}})" if has_interval else "")
 
@@ -193,6 +192,12 @@ class _Sample(BaseModel):
 class _Evaluation(BaseModel):
     step: int
     samples: list[_Sample]
+
+
+def score_format(name: str, scores: list[dict[str, float | None]]) -> str:
+    """A percentage if each single answer scores 0 or 1 in the metric whose figure `name` is, such as its pass@k."""
+    metric = max((one for own in scores[:1] for one in own if name.startswith(one)), key=len, default=name)
+    return ".1%" if all(own.get(metric) in (0, 1, None) for own in scores) else ".4g"
 
 
 def comparison(run: History) -> Comparison | None:

@@ -44,5 +44,5 @@ def test_a_prompt_is_dropped_and_never_cut(prepare):
 
 
 def test_rows_without_a_prompt_are_refused(prepare):
-    with pytest.raises(InputError, match=r"GRPO needs a prompt.*\n.*--columns prompt=COLUMN"):
+    with pytest.raises(InputError, match=r"row needs a prompt.*\n.*--columns prompt=COLUMN"):
         prepare([{"text": "the cat"}])

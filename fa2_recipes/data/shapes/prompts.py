@@ -25,7 +25,7 @@ def recognise(header: Header) -> tuple[str, Sequence[str]]:
         is_meant = "answer" in named or any(references.is_final(name) or name not in usual for name in reference)
         return "prompts", ["system", "messages", *MATERIAL, *SETTINGS, *["answer"] * is_meant]
     if not found.keys() & {"prompt", "input"} and not header.asks_by_image:
-        raise header.lacks(["prompt"], "GRPO needs a prompt or messages")
+        raise header.lacks(["prompt"], "a row needs a prompt or messages")
     return "prompts", [*QUESTION, "answer", *SETTINGS]
 
 
