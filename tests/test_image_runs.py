@@ -164,6 +164,15 @@ def test_the_plan_counts_the_tower_only_for_rows_with_images(flags, rows_of, mon
 
 
 @pytest.mark.slow
+def test_zero_3_trains_beside_a_frozen_tower(flags, tmp_path):
+    jobs.needs_deepspeed("zero3")
+    short = dict(batch_size=2, max_steps=3)
+    jobs.launch(tmp_path, [dict(recipe=sft.__name__, flags=flags(name="zero3", strategy="zero3", **short))], 2)
+    wanted = tiny.run(sft, **flags(**short)).series("loss")
+    assert tiny.Finished(tmp_path / "zero3").series("loss") == pytest.approx(wanted, rel=1e-3)
+
+
+@pytest.mark.slow
 def test_two_processes_make_the_update_of_one(flags, tmp_path):
     # With two rows a step, a process at times has no image.
     short = dict(batch_size=2, max_steps=4)

@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import wait
 
 import image_rows
+import multimodal
 import pytest
 import tiny
 import tiny_vision
@@ -71,6 +72,22 @@ def test_a_checkpoint_without_its_tower_is_refused_at_the_first_image(tmp_path):
     save_file(kept, tmp_path / "model.safetensors", {"format": "pt"})
     with pytest.raises(InputError, match=r"cannot read images: it has no model\.connector"):
         Forward(image_rows.load(folder), torch.float32).allow_images()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", tiny_vision.FAMILIES)
+def test_a_frozen_tower_computes_in_bf16(vision_of, family):
+    base, media = base_of(image_rows.load(vision_of(family))), media_for(vision_of(family), SIZES[:1])
+    [found], [wanted] = (Images(base, dtype, fast=True).features(media) for dtype in (torch.bfloat16, torch.float32))
+    assert found.dtype == torch.bfloat16
+    assert tiny.distance(found, wanted) < 0.1
+
+
+def test_a_tower_that_is_stored_in_4_bits_is_dequantized(vision_of, tmp_path):
+    folders = multimodal.save_in_4_bits(tmp_path, vision_of("llava")), vision_of("llava")
+    bases, media = (base_of(image_rows.load(one, method="qlora")) for one in folders), media_for(folders[1], SIZES[:1])
+    [found], [wanted] = (Images(base, torch.float32, fast=True).features(media) for base in bases)
+    assert 0.01 < tiny.distance(found, wanted) < 0.4
 
 
 def test_a_full_cache_keeps_its_first_images_and_the_latest():

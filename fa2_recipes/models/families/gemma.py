@@ -1,6 +1,7 @@
 """Gemma 2, 3 and 4, which have a norm on both sides of each part."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fa2_recipes.models.families.description import Attention, Experts, Family, LayerInput, Mlp, Vision, layer_window
@@ -48,15 +49,18 @@ _GEMMA_4 = replace(
 FAMILIES = [_GEMMA_2, _GEMMA_3, _GEMMA_4]
 
 
-def _sliding_layers(config: Any) -> tuple[str, ...]:
+_ALL_LAYERS = ("full_attention", "sliding_attention")
+
+
+def _if_asked(layer_types: tuple[str, ...], config: Any) -> tuple[str, ...]:
     """The small sizes of Gemma 4 read an image causally."""
-    return ("sliding_attention",) if config.text_config.use_bidirectional_attention == "vision" else ()
+    return layer_types if config.text_config.use_bidirectional_attention == "vision" else ()
 
 
 VISION = [
     Vision(
         model_types=("gemma3",),
-        both_ways=lambda _: ("full_attention", "sliding_attention"),
+        both_ways=lambda _: _ALL_LAYERS,
         joins_features=True,
         bare_matrix=("mm_input_projection_weight", "mm_soft_emb_norm"),
         patches_per_token=lambda config: (
@@ -66,8 +70,8 @@ VISION = [
     Vision(
         model_types=("gemma4",),
         modules=("vision_tower", "embed_vision"),
-        both_ways=_sliding_layers,
+        both_ways=partial(_if_asked, ("sliding_attention",)),
         patches_per_token=lambda config: config.vision_config.pooling_kernel_size**2,
     ),
-    Vision(model_types=("gemma4_unified",), modules=("embed_vision",), both_ways=_sliding_layers),
+    Vision(model_types=("gemma4_unified",), modules=("embed_vision",), both_ways=partial(_if_asked, _ALL_LAYERS)),
 ]
