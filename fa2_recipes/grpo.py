@@ -1,8 +1,6 @@
 """Group relative policy optimization: teach a model from rewards for its own answers.
 
     python -m fa2_recipes.grpo --model Qwen/Qwen2.5-3B-Instruct --data sums.csv --reward number
-
-Each step samples a group of answers to each prompt, and makes the better ones of a group likelier.
 """
 
 from dataclasses import dataclass
@@ -11,20 +9,17 @@ from typing import Literal
 from fa2_recipes import cli
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.episode_flags import EpisodeFlags
+from fa2_recipes.config.group_flags import GroupFlags
 
 Loss = Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo"]
 
 
 @dataclass(kw_only=True)
-class Config(EpisodeFlags, TrainConfig, objective="grpo"):
+class Config(EpisodeFlags, GroupFlags, TrainConfig, objective="grpo"):
     """A field that you add here becomes a flag and a YAML key."""
 
     reward: tuple[str, ...] = ()
     """exact_match, contains, number, math, choice, json, tool_call, FILE.py:FUNCTION or a reward run. They add up."""
-    reward_weights: tuple[float, ...] = ()
-    """One weight for each --reward. Default: 1 each."""
-    reward_timeout: float = 1200.0
-    """The seconds that your functions may take for one step's answers. After that the run saves and stops."""
     batch_size: int = 64
     """Answers per optimizer step, over all processes. A multiple of --num_generations."""
     num_generations: int = 8
@@ -34,15 +29,11 @@ class Config(EpisodeFlags, TrainConfig, objective="grpo"):
     temperature: float = 1.0
     """Higher values make the answers differ more."""
     learning_rate: float | None = None
-    """The peak learning rate. Default: 1e-5 for an adapter, 1e-6 for --method full."""
+    """The peak learning rate. Default: 5e-5 for an adapter, 1e-6 for --method full."""
     beta: float = 0.0
     """Above 0, the weight of a KL term that keeps the model close to its start. That takes one more pass."""
     loss_type: Loss = "dapo"
     """One of TRL's losses."""
-    advantage: Literal["grpo", "rloo"] = "grpo"
-    """grpo measures an answer against its group's mean and spread, and rloo against the mean of the group's others."""
-    max_refills: int = 0
-    """How often a step may sample answers to fresh prompts, in place of the groups whose rewards tie."""
 
 
 def main(config: Config) -> None:
@@ -59,8 +50,8 @@ def main(config: Config) -> None:
         names = ("num_generations", "max_completion_length", "temperature", "beta", "loss_type")
         own = {name: getattr(config, name) for name in names} | {"reward_weights": list(config.reward_weights) or None}
         own["scale_rewards"] = "none" if config.advantage == "rloo" else "group"
-        rate = config.learning_rate or (1e-6 if config.method == "full" else 1e-5)
-        settings = run.settings(GRPOConfig, learning_rate=rate, disable_dropout=True, **own)
+        own["learning_rate"] = config.learning_rate or (1e-6 if config.method == "full" else 5e-5)
+        settings = run.settings(GRPOConfig, disable_dropout=True, **own)
         dtype = precision.choose(config.precision)
         model = models.load(config, dtype)
 

@@ -74,7 +74,6 @@ def _check_grpo(config: Any) -> None:
     seconds, beta = flags.get("reward_timeout", math.inf), flags.get("beta", 0)
     require(seconds > 0, f"--reward_timeout is {seconds}.", "Give a number of seconds above 0, or inf for no limit.")
     require(0 <= beta < math.inf, f"--beta is {beta}.", "Give a number of 0 or more.")
-    require((refills := flags.get("max_refills") or 0) >= 0, f"--max_refills is {refills}.", "Give 0 or more.")
     cause = "--beta needs the model's first weights, which are not kept under ZeRO-3."
     require(not beta or config.strategy != "zero3", cause, "Take --strategy fsdp, or --beta 0.")
     if weights := flags.get("reward_weights"):

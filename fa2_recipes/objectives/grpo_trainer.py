@@ -4,6 +4,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,13 @@ from torch import Tensor, nn
 from fa2_recipes.batching.sequences import Row
 from fa2_recipes.batching.splitting import MicroBatch, Step
 from fa2_recipes.config import TrainConfig, recipes, trl_fields
+from fa2_recipes.config.group_flags import GroupFlags
 from fa2_recipes.config.model import require
 from fa2_recipes.config.trl_fields import SAMPLER_GAP
 from fa2_recipes.errors import InputError
 from fa2_recipes.inspection.architecture import overridden
 from fa2_recipes.objectives import advantages, rounds
+from fa2_recipes.objectives.exploration import Exploration
 from fa2_recipes.objectives.reference import Start
 from fa2_recipes.objectives.rollouts import AnsweredRow, Rewards, Rollout, RolloutLoop, episode_metrics, require_room
 from fa2_recipes.objectives.weighting import counted
@@ -57,8 +60,10 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
         self.beta = args.beta
         # TRL's loss is that of one micro-batch alone. `share_of_loss` weighs it, and adds the entropy's term.
         self.current_gradient_accumulation_steps, self._entropy_bonus_enabled = 1, False
-        self.is_rloo, self.max_refills = getattr(recipe, "advantage", "") == "rloo", getattr(recipe, "max_refills", 0)
-        self.round = rounds.Round([], {})
+        # A recipe that was copied before these flags existed trains as it did.
+        self.flags = recipe if isinstance(recipe, GroupFlags) else GroupFlags(max_refills=0, exploration=0)
+        self._exploration = Exploration()
+        self.round = rounds.SampledRound([], {})
         self.place = 0
         """That of the current step in its round. Step 0 samples."""
 
@@ -86,17 +91,21 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
     def save_extras(self, folder: Path) -> None:
         if self.place + 1 < len(self.round.steps) * self.num_iterations:
             self.round.save(folder)
+        if self.flags.exploration:
+            self._exploration.save(folder)
 
     def load_extras(self, folder: Path) -> None:
+        if self.flags.exploration:
+            self._exploration.load(folder)
         self._is_restored = (folder / rounds.FILE).exists()
         if self._is_restored:
-            self.round = rounds.Round.load(folder)
+            self.round = rounds.SampledRound.load(folder)
 
     def answered(self, rows: list[Row]) -> tuple[list[Row], dict[str, float]]:
         if not self.model.training:
             held_out = self._new_round(rows, iter(()), 1)
             return held_out.rows, held_out.metrics
-        fresh = self.get_train_dataloader().fresh(rows, self.state.global_step - self.place, self.max_refills)
+        fresh = self.get_train_dataloader().fresh(rows, self.state.global_step - self.place, self.flags.max_refills)
         if self.place == 0:
             self.round = self._new_round(rows, fresh, -(-len(rows) // self.rows_per_step))
         elif self._is_restored:
@@ -106,7 +115,7 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
             raise InputError(cause, "Delete that checkpoint, and the same command goes on from the one before.")
         return self.round.steps[self.place % len(self.round.steps)], self.round.metrics
 
-    def _new_round(self, prompts: list[Row], fresh: Iterator[list[Row]], parts: int) -> rounds.Round:
+    def _new_round(self, prompts: list[Row], fresh: Iterator[list[Row]], parts: int) -> rounds.SampledRound:
         """Samples and scores a group for each prompt. Groups to the `fresh` prompts replace those that tie."""
         wanted, weights = len(prompts), self.reward_weights.double()
         with self.losing_no_step(InputError):
@@ -116,21 +125,13 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
             # Those that teach come first, and so are dealt evenly to the steps.
             kept = sorted(range(len(groups)), key=lambda at: not differ[at])[:wanted]
             scores = _scores(groups)
-            totals, relative = advantages.of(scores[kept], weights, self.args, self.is_rloo)
+            totals, relative = advantages.of(scores[kept], weights, self.args, self.flags.advantage == "rloo")
             self._check_size([prompts[at] for at in kept], scores[kept], relative)
-        values = dict(zip(kept, zip(totals.tolist(), relative.tolist(), strict=True), strict=True))
-        # A group whose answers tie adds nothing to the gradient, so it is not computed. One of each step always is.
-        skips = self.model.training and not (self.beta or self.aux_loss_enabled or self.entropy_coef)
-        steps: list[list[Row]] = []
-        for part in (sorted(kept[first::parts]) for first in range(parts)):
-            teaching = [at for at in part if not skips or any(values[at][1])] or part[:1]
-            steps.append(
-                [
-                    self._row(prompts[at], at, at in teaching, *answer)
-                    for at in part
-                    for answer in zip(groups[at], *values[at], strict=True)
-                ]
-            )
+        if self.model.training:
+            self._exploration.see(totals.flatten().tolist())
+        found = zip(kept, totals.tolist(), relative.tolist(), strict=True)
+        rows = {at: self._rows(prompts[at], at, groups[at], *values) for at, *values in found}
+        steps = [self._step_of([rows[at] for at in sorted(kept[first::parts])]) for first in range(parts)]
         if not self.model.training:
             self.held_out_rewards += totals.nanmean(1)[np.argsort(kept)].tolist()
         rollouts = [one for group in groups for one in group]
@@ -138,12 +139,34 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
         metrics |= episode_metrics(rollouts)
         if self.model.training:
             metrics |= _sameness(prompts, groups) | {"sampling/prompts": len(prompts)}
-        return rounds.Round(steps, metrics)
+            metrics["frac_stuck"] = sum(group[0].values["is_stuck"] for group in rows.values()) / wanted
+        return rounds.SampledRound(steps, metrics)
 
-    def _row(self, prompt: Row, group: int, computed: bool, one: Rollout, reward: float, advantage: float) -> Row:
-        sequence, counts = one.sequence(prompt.sequences[0]), one.answer.ended or not self.mask_truncated_completions
-        values = {"reward": reward, "advantage": advantage, "counts": counts}
-        return AnsweredRow([sequence], prompt.weight * computed, prompt.origin, values, group, rollout=one)
+    def _rows(
+        self, prompt: Row, at: int, group: list[Rollout], rewards: list[float], relative: list[float]
+    ) -> list[Row]:
+        """A row for each answer of one group."""
+        sequences = [one.sequence(prompt.sequences[0]) for one in group]
+        is_stuck = self.model.training and self._exploration.is_stuck(sequences, rewards)
+        rows: list[Row] = []
+        for one, sequence, reward, advantage in zip(group, sequences, rewards, relative, strict=True):
+            counts = one.answer.ended or not self.mask_truncated_completions
+            values = {"reward": reward, "advantage": advantage, "counts": counts, "is_stuck": is_stuck}
+            rows.append(AnsweredRow([sequence], prompt.weight, prompt.origin, values, at, rollout=one))
+        return rows
+
+    def _step_of(self, groups: list[list[Row]]) -> list[Row]:
+        """A group that adds nothing to the gradient gets the weight 0, and is not computed. One always is."""
+        needs_all = not self.model.training or self.beta or self.aux_loss_enabled
+        teaches = [needs_all or any(row.values["advantage"] or self._bonus(row) for row in rows) for rows in groups]
+        teaches[0] = teaches[0] or not any(teaches)
+        return [
+            row if on else replace(row, weight=0.0) for on, rows in zip(teaches, groups, strict=True) for row in rows
+        ]
+
+    def _bonus(self, row: Row) -> float:
+        """The weight of the entropy of the row's tokens."""
+        return self.entropy_coef + self.flags.exploration * row.values["is_stuck"]
 
     def _check_size(self, rows: list[Row], scores: Tensor, relative: Tensor) -> None:
         """Names a reward that is too large to train on. Left to overflow, it would look like a high learning rate."""
@@ -214,7 +237,8 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
         loss = loss * (int(mask.sum()) / self._divisor if is_over_tokens else step.row_share(batch))
         if self.entropy_coef:
             shares["policy_loss"] = loss.item()
-            loss = loss - self.entropy_coef * (scores["entropy"] * mask).sum() / self._tokens
+        if any(bonuses := [self._bonus(row) for row in batch.rows]):
+            loss = loss - (torch.tensor(bonuses)[:, None] * scores["entropy"] * mask).sum() / self._tokens
         return loss, shares
 
 

@@ -54,7 +54,7 @@ class Rounds(Steps):
 
 
 @dataclass
-class Round:
+class SampledRound:
     steps: list[list[Row]]
     """The answered rows of each step. A row's `group` is its prompt's place among those that were sampled."""
     metrics: dict[str, float]

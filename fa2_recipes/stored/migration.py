@@ -28,6 +28,8 @@ def upgraded(record: Record, read_metrics: Callable[[], list[Record]] = list) ->
             record = _with_earlier_defaults(record)
         if "objective" not in record and record["task"] not in OBJECTIVES:
             record = _with_objective(record, read_metrics)
+    if record["data"].get("task") == "grpo" and "exploration" not in record["config"]:
+        record = _with_earlier_grpo(record)
     return record
 
 
@@ -66,6 +68,14 @@ def _with_earlier_defaults(record: Record) -> Record:
         # Whatever the adapter's own method was.
         kept["method"] = "qlora"
     return record | {"config": flags | kept, "kept_flags": kept}
+
+
+def _with_earlier_grpo(record: Record) -> Record:
+    """GRPO had no --exploration, and an adapter's default learning rate was 1e-5."""
+    kept: Record = {"exploration": 0.0}
+    if record["config"].get("learning_rate") is None and record["results"].get("learning_rate") == 1e-5:
+        kept["learning_rate"] = 1e-5
+    return record | {"config": record["config"] | kept, "kept_flags": record.get("kept_flags", {}) | kept}
 
 
 def _with_objective(record: Record, read_metrics: Callable[[], list[Record]]) -> Record:

@@ -35,19 +35,24 @@ def keep_flags(config: ModelConfig, base: str, rows: str) -> None:
         return
     for folder, record in earlier_runs(config, base):
         can_go_on = record["status"] == "finished" or records.checkpoints(folder)
-        if can_go_on and record["data"].get("task") == rows and _is_same_recipe(config, record["config"]):
-            for name, value in record.get("kept_flags", {}).items():
-                now = getattr(config, name)
-                is_left_out = now == config.auto_method if name == "method" else now is None
-                if is_left_out and now != value:
+        kept = record.get("kept_flags", {})
+        if can_go_on and record["data"].get("task") == rows and _is_same_recipe(config, record["config"].keys() - kept):
+            # A copied recipe may lack a flag, and then does as it always did.
+            for name, value in ((name, value) for name, value in kept.items() if hasattr(config, name)):
+                now, default = (
+                    getattr(config, name),
+                    config.auto_method if name == "method" else getattr(type(config), name),
+                )
+                is_typed = name in config.typed_flags and name != "method" and now is not None
+                if now == default != value and not is_typed:
                     console.say("run", f"{folder} keeps --{name} {value}, the default when it began")
                     setattr(config, name, value)
                     config.kept_from = str(folder)
             return
 
 
-def _is_same_recipe(config: TrainConfig, flags: dict[str, Any]) -> bool:
+def _is_same_recipe(config: TrainConfig, flags: set[str]) -> bool:
     """Tells recipes that read the same rows apart by the flags that they add. A later release may add more."""
     shared = {field.name for field in dataclasses.fields(TrainConfig)}
-    ours, theirs = {field.name for field in dataclasses.fields(config)} - shared, flags.keys() - shared
+    ours, theirs = {field.name for field in dataclasses.fields(config)} - shared, flags - shared
     return theirs <= ours and bool(theirs) == bool(ours)
