@@ -8,10 +8,11 @@ Each line is one message. /image FILE adds an image to the next one. /new forget
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from fa2_recipes import cli
+from fa2_recipes.config.episode_flags import EpisodeFlags
 from fa2_recipes.config.model import require
 from fa2_recipes.config.opening import ComputeFlags, check_generation
 from fa2_recipes.errors import InputError
@@ -19,7 +20,7 @@ from fa2_recipes.terminal import console
 
 
 @dataclass(kw_only=True)
-class Config(ComputeFlags):
+class Config(EpisodeFlags, ComputeFlags):
     prompt: str | None = None
     """Answer this one message, and exit."""
     image: tuple[str, ...] = ()
@@ -34,11 +35,16 @@ class Config(ComputeFlags):
     """0 takes the likeliest token each time. Above 0, tokens are sampled."""
     chat_template_kwargs: tuple[str, ...] = ()
     """Variables of the chat template that overrule the run's, as in: enable_thinking=true."""
+    row: tuple[str, ...] = ()
+    """The columns that the reset of --environment gets, as in: secret=7. A value is read as JSON where it is JSON."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_generation(self.max_new_tokens, self.temperature)
         require(self.prompt is None or bool(self.prompt.strip()), "--prompt is empty.", "Give a message.")
+        require(bool(self.environment) or not self.row, "--row sets an environment up.", "Add --environment.")
+        for pair in self.row:
+            require("=" in pair, f"--row got {pair!r}.", "Write NAME=VALUE, as in secret=7.")
 
 
 def main(config: Config) -> None:
@@ -50,30 +56,45 @@ def main(config: Config) -> None:
     run.gets_images = bool(config.image)
     images = _checked(config.image)
 
+    from fa2_recipes.data.tokens import variables
+    from fa2_recipes.evaluation import played_rows
     from fa2_recipes.evaluation.conversation import Conversation
+    from fa2_recipes.evaluation.played_chat import PlayedConversation
+    from fa2_recipes.rollouts.playing import Player
     from fa2_recipes.trained.variants import BASE, TUNED, Variants, compute_dtype
 
+    equipment = played_rows.equipment_for([run], config)
     variants = Variants(run, compute_dtype(run, config.precision), config.chat_template_kwargs)
-    sides = [Conversation(variants, name, config.system) for name in ((BASE, TUNED) if config.compare else (TUNED,))]
-    for text in _typed() if config.prompt is None else [config.prompt]:
-        if config.prompt is None and text == "/new":
-            for side in sides:
-                side.turns.clear()
-            images = list(config.image)
-            continue
-        try:
-            if config.prompt is None and text.startswith("/image "):
-                images += _checked([text.removeprefix("/image ").strip()])
+    player, names = equipment and Player(equipment, variants.tokenizer), (BASE, TUNED) if config.compare else (TUNED,)
+
+    def anew() -> Sequence[Conversation]:
+        stack.close()
+        if not player:
+            return [Conversation(variants, name, config.system) for name in names]
+        stage, row = stack.enter_context(player.equipment.stage()), variables.parse(config.row)
+        return [PlayedConversation(variants, name, config.system, player, stage, row) for name in names]
+
+    with ExitStack() as stack:
+        sides = anew()
+        for text in _typed() if config.prompt is None else [config.prompt]:
+            if config.prompt is None and text == "/new":
+                sides, images = anew(), list(config.image)
                 continue
-            shown, images = images, []
-            for side in sides:
-                if config.compare:
-                    console.terminal(stderr=False).print(f"{side.name}: ", style="bold cyan", end="")
-                side.reply(text, config.max_new_tokens, config.temperature, shown)
-        except InputError as error:
-            if config.prompt is not None or not sys.stdin.isatty():
-                raise
-            console.fail(str(error))
+            is_image = config.prompt is None and text.startswith("/image ")
+            try:
+                if is_image:
+                    images += _checked([text.removeprefix("/image ").strip()])
+                    continue
+                shown, images = images, []
+                for side in sides:
+                    if config.compare:
+                        console.terminal(stderr=False).print(f"{side.name}: ", style="bold cyan", end="")
+                    side.reply(text, config.max_new_tokens, config.temperature, shown)
+            except InputError as error:
+                # An episode that was broken off has left its environment in an unknown state.
+                if config.prompt is not None or not sys.stdin.isatty() or (config.environment and not is_image):
+                    raise
+                console.fail(str(error))
 
 
 def _checked(names: Sequence[str]) -> list[str]:

@@ -8,6 +8,7 @@ import json
 from dataclasses import dataclass
 
 from fa2_recipes import cli
+from fa2_recipes.config.episode_flags import EpisodeFlags
 from fa2_recipes.config.model import require
 from fa2_recipes.config.opening import ComputeFlags, check_generation
 from fa2_recipes.config.sampling_flags import SamplingFlags
@@ -15,7 +16,7 @@ from fa2_recipes.terminal import console
 
 
 @dataclass(kw_only=True)
-class Config(SamplingFlags, ComputeFlags):
+class Config(EpisodeFlags, SamplingFlags, ComputeFlags):
     run: tuple[str, ...]  # type: ignore[assignment]
     """A finished run's folder, one of a run's checkpoint-N folders, or a LoRA adapter from elsewhere. Several are
     compared with each other, on the rows that none of them trained on."""
@@ -51,7 +52,9 @@ class Config(SamplingFlags, ComputeFlags):
         cause = "Several answers to a prompt, and the answers of several runs, are written only to be scored."
         is_asked = self.max_new_tokens or self.answers not in (0, Config.answers) or self.sampling != {"temperature": 0}
         require(
-            bool(self.metric) or not (self.num_generations > 1 or (self.run[1:] and is_asked)), cause, "Add --metric."
+            bool(self.metric or self.environment) or not (self.num_generations > 1 or (self.run[1:] and is_asked)),
+            cause,
+            "Add --metric.",
         )
         if self.max_new_tokens is not None:
             check_generation(self.max_new_tokens)
@@ -69,19 +72,27 @@ def main(config: Config) -> None:
     # A reward model among the runs refuses a metric.
     objective = min((one.objective for one in runs), key=lambda one: one.head.writes_text)
     chosen = metrics.load(config.metric, objective, config.trust_remote_code)
-    if chosen and config.answers != Config.answers:
-        console.warn("--answers has no effect: --metric scores an answer to every row")
 
-    from fa2_recipes.evaluation import held_out, measure, several_runs
+    from fa2_recipes.evaluation import held_out, measure, played_rows, several_runs
     from fa2_recipes.trained.variants import Variants, compute_dtype
 
+    for one in () if config.data else runs:
+        played_rows.require_environment(one, config)
+    equipment = played_rows.equipment_for(runs, config)
+    require(objective.head.writes_text or not equipment, "A reward model plays no episodes.", "Leave the flags out.")
+    chosen = played_rows.with_rewards(chosen, equipment)
+    require(bool(chosen) or config.num_generations == 1, "The environment gives no reward.", "Add --metric.")
+    if chosen and config.answers != Config.answers:
+        console.warn("--answers has no effect: --metric scores an answer to every row")
+    readers = played_rows.readers(chosen, equipment)
     reading = {
         name: getattr(config, name) for name in ("dataset_split", "columns", "good_if", "encoding", "image_root")
     }
     rows, *_ = held = [
-        held_out.of_data(one, config.data, run, **reading) if config.data else held_out.of_run(one, chosen)
+        held_out.of_data(one, config.data, run, **reading) if config.data else held_out.of_run(one, readers)
         for one in runs
     ]
+    rows.equipment = equipment
     if others:
         result = several_runs.compare(runs, held, chosen, config.precision, config.max_new_tokens, config)
         if config.json:
@@ -99,8 +110,9 @@ def main(config: Config) -> None:
         print(json.dumps(result, indent=2))
     else:
         result_tables.show(result, run.objective)
-    if chosen and run.run_folder and run.is_as_finished and "sampling" not in result:
-        reporting.add_scores(run.run_folder, result, run.record, rows.file_mode)
+    is_as_trained = run.is_as_finished and "sampling" not in result and not played_rows.lacks(run, config)
+    if chosen and run.run_folder and is_as_trained:
+        reporting.add_scores(run.run_folder, result, run.record, rows.file_mode, rows.questions)
     elif result["answers"] and not chosen:
         # The run's own metrics are only named, since one may be a file of code.
         names = run.flags.get("metric") or run.flags.get("reward") or [*metrics.BUILT_IN, "FILE.py:FUNCTION"]

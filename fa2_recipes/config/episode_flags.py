@@ -52,4 +52,10 @@ class EpisodeFlags:
             require(is_read or getattr(self, name) is None, cause, "Add --tools or --environment, or leave it out.")
 
 
+def words_of(run: Mapping[str, Any]) -> list[str]:
+    """The words of a command line that name the tools and the environment in a run's flags."""
+    named = {"--tools": run.get("tools") or [], "--environment": [*filter(None, [run.get("environment")])]}
+    return [str(word) for flag, values in named.items() if values for word in (flag, *values)]
+
+
 _LIMITS = ("max_turns", "max_turn_length", "tool_timeout", "max_tool_output")

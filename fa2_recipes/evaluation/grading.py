@@ -15,6 +15,7 @@ from fa2_recipes.evaluation.metrics import functions, text
 from fa2_recipes.evaluation.metrics.metric import Attempt, Metric
 from fa2_recipes.generation.answering import Answer
 from fa2_recipes.rollouts.episodes import Episode
+from fa2_recipes.rollouts.equipment import Equipment
 
 Graded = list[dict[str, Any]]
 """For each question: the answer's `text`, its `reply` without reasoning, whether it `ended`, its `tokens` and its
@@ -54,14 +55,22 @@ class Grader:
     """Refuses at once a metric that cannot be called, or that fits none of the references."""
 
     def __init__(
-        self, tokenizer: Any, questions: Sequence[data.Question], metrics: Sequence[Metric], generations: int = 1
+        self,
+        tokenizer: Any,
+        questions: Sequence[data.Question],
+        metrics: Sequence[Metric],
+        generations: int = 1,
+        equipment: Equipment | None = None,
     ) -> None:
-        """`generations` is the number of answers to each prompt."""
+        """`generations` is the number of answers to each prompt. With `equipment` they are episodes."""
         self._tokenizer, self.questions, self.metrics, self.generations = tokenizer, questions, metrics, generations
         self.references = [reference_of(tokenizer, question) for question in questions]
-        distinct = {question.key: question for question in questions}
+        self.equipment = equipment
+        self.row_keys: list[Any] = [at if equipment else question.key for at, question in enumerate(questions)]
+        """Equal for rows that share their answers. Each row has its own episodes, as it may hide something."""
+        distinct = dict(zip(self.row_keys, questions, strict=True))
         self.prompts, self.keys = list(map(prompt_of, distinct.values())), list(distinct)
-        """Each prompt once, and its `Question.key`: several rows may share theirs."""
+        """Each prompt once, and its key."""
         cause = "--metric needs rows with a prompt and an answer, and these have none, as in raw text or bad answers."
         fix = "Leave it out: the loss is measured anyway. If other rows have good answers, hold out more."
         require(bool(questions) or not metrics, cause, fix)
@@ -84,9 +93,12 @@ class Grader:
         binary = (metric.name for metric in self.metrics if all(one[metric.name] in (0, 1, None) for one in scores))
         return {name for metric in binary for name in votes.names(metric, self.generations)}
 
+    def playing_with(self, equipment: Equipment) -> "Grader":
+        return Grader(self._tokenizer, self.questions, self.metrics, self.generations, equipment)
+
     def of_some(self, taken: Sequence[bool]) -> "Grader":
         """A grader of the questions that are `taken`. The metrics are not checked again."""
-        some = Grader(self._tokenizer, list(compress(self.questions, taken)), [], self.generations)
+        some = Grader(self._tokenizer, list(compress(self.questions, taken)), [], self.generations, self.equipment)
         some.metrics = self.metrics
         return some
 
@@ -94,7 +106,7 @@ class Grader:
         """Takes the answers to each of `prompts`, those to one prompt side by side."""
         count = self.generations
         firsts = dict(zip(self.keys, range(0, len(answers), count), strict=True))
-        answers = [answers[firsts[question.key] + at] for question in self.questions for at in range(count)]
+        answers = [answers[firsts[key] + at] for key in self.row_keys for at in range(count)]
         tried = attempts(self._tokenizer, [question for question in self.questions for _ in range(count)], answers)
         scored = functions.score_all(self.metrics, tried)
         scores = {metric.name: one.scores for metric, one in zip(self.metrics, scored, strict=True)}
@@ -105,6 +117,7 @@ class Grader:
         each: Graded = [
             {"text": answer.text, "reply": attempt.reply, "ended": answer.ended, "tokens": len(answer.ids)}
             | {"scores": {name: values[at] for name, values in scores.items()}}
+            | ({"episode": attempt.episode.record()} if attempt.episode else {})
             for at, (answer, attempt) in enumerate(zip(answers, tried, strict=True))
         ]
 

@@ -15,6 +15,7 @@ from fa2_recipes.errors import InputError
 from fa2_recipes.evaluation import kept, training_rows
 from fa2_recipes.evaluation.metrics.metric import Metric
 from fa2_recipes.evaluation.training_rows import prepared_again
+from fa2_recipes.rollouts.equipment import Equipment
 from fa2_recipes.terminal import console
 from fa2_recipes.trained.saved import SavedModel
 
@@ -38,6 +39,8 @@ class Rows:
     """Of each row and each question, whether the model was trained on its prompt."""
     file_mode: int = 0o666
     """The widest mode for a file that holds their text."""
+    equipment: Equipment | None = None
+    """The tools and the environment with which they are answered."""
 
 
 def of_run(run: SavedModel, metrics: Sequence[Metric]) -> Rows:

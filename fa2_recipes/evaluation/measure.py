@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from fa2_recipes.config.sampling_flags import SamplingFlags
-from fa2_recipes.evaluation import intervals, limits
+from fa2_recipes.evaluation import intervals, limits, played_rows
 from fa2_recipes.evaluation.figures import scorer_of
 from fa2_recipes.evaluation.figures.scorer import Figures, Scorer
 from fa2_recipes.evaluation.grading import Graded, Grader, samples
@@ -15,6 +15,7 @@ from fa2_recipes.evaluation.metrics.metric import Metric
 from fa2_recipes.execution.forward import Forward
 from fa2_recipes.generation.answering import positions
 from fa2_recipes.generation.requests import Sampling
+from fa2_recipes.rollouts.playing import Player, Rules
 from fa2_recipes.terminal import console, meter
 from fa2_recipes.trained.variants import BASE, START, TUNED, Variants
 
@@ -36,7 +37,7 @@ def evaluate(
     run, tokenizer = variants.run, variants.tokenizer
     sides = sorted(set(held.trained_rows))
     asked = _asked(variants, held, None if metrics else answers, sides[0])
-    grader = Grader(tokenizer, [held.questions[at] for at in asked], metrics, how.num_generations)
+    grader = Grader(tokenizer, [held.questions[at] for at in asked], metrics, how.num_generations, held.equipment)
     sampled = run.flags.get("max_completion_length") or 0
     limit = limits.choose(max_new_tokens, grader.questions, sampled) if asked else 0
 
@@ -84,6 +85,13 @@ def answered(
     """Has each of the models `names` answer the grader's questions, and grades them. All draw the same numbers."""
     if not grader.prompts:
         return {name: [] for name in names}
+    if grader.equipment:
+        player, found = Player(grader.equipment, variants.tokenizer), {}
+        for name in names:
+            with variants.engine(name) as (engine, adapted):
+                rules = Rules(limit, Sampling(**how.sampling), adapted, played_rows.rounds_of_calls(variants.run))
+                found[name] = played_rows.graded(player, engine, grader, rules, name, how.seed)
+        return found
     prompts = [prompt for prompt in grader.prompts for _ in range(grader.generations)]
     seeds = [(how.seed, *divmod(at, grader.generations)) for at in range(len(prompts))]
     with meter.showing("answering", len(names) * len(prompts)) as show:
@@ -136,7 +144,9 @@ def _asked(variants: Variants, held: Rows, most: int | None, trained: bool) -> l
         if count := len(held.questions) - len(fitting):
             console.warn(f"--metric leaves out {count:,} rows, whose prompts fill the model's {room:,} positions")
         return fitting
-    distinct = {held.questions[at].key: at for at in fitting if held.trained_questions[at] == trained}
+    distinct = {
+        at if held.equipment else held.questions[at].key: at for at in fitting if held.trained_questions[at] == trained
+    }
     return list(distinct.values())[:most] if variants.run.objective.head.writes_text else []
 
 
@@ -153,8 +163,8 @@ class _Part:
 
     def add_answers(self, name: str, graded: Graded) -> None:
         self._graded[name] = list(compress(graded, self._own))
-        keys = (question.key for question in self._grader.questions)
-        if written := list(dict(zip(keys, map(samples, self._graded[name]), strict=True)).values()):
+        self._figures[name] |= played_rows.figures(self._graded[name])
+        if written := list(dict(zip(self._grader.row_keys, map(samples, self._graded[name]), strict=True)).values()):
             ends = intervals.score([fmean(one["ended"] for one in own) for own in written])
             self._figures[name] |= self._grader.figures(self._graded[name]) | {
                 "ends_by_itself": intervals.within_0_and_1(ends),

@@ -12,6 +12,9 @@ from fa2_recipes.terminal import console
 _OF_ANSWERS = {
     "ends_by_itself": ("answers that end by themselves", ".0%"),
     "answer_tokens": ("tokens in an answer", ".1f"),
+    "episode_turns": ("turns in an episode", ".2f"),
+    "episode_calls": ("calls in an episode", ".2f"),
+    "episode_failed_calls": ("failed calls in an episode", ".2f"),
 }
 _SHOWN_ANSWERS = 3
 

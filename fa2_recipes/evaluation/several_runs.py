@@ -3,6 +3,7 @@
 import gc
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -35,6 +36,8 @@ def compare(
     """The object that `eval --json` prints for several runs. `held` has the rows of each, in its own tokens."""
     is_own = held[0].as_in_training is not None
     key_of: Callable[[Question], Hashable] = _gist if is_own else attrgetter("where")
+    if is_own and (equipment := held[0].equipment):
+        key_of = partial(_task, equipment.reads)
     questions, trained = _shared(
         zip(map(key_of, own.questions), own.questions, own.trained_questions, strict=True) for own in held
     )
@@ -58,7 +61,9 @@ def compare(
     graded: dict[str, Graded] = {}
     for run, own_rows, own_questions in zip(runs, rows, questions, strict=True):
         variants = Variants(run, compute_dtype(run, precision))
-        grader = Grader(variants.tokenizer, own_questions if metrics else [], metrics, how.num_generations)
+        grader = Grader(
+            variants.tokenizer, own_questions if metrics else [], metrics, how.num_generations, held[0].equipment
+        )
         if headline and (values := measure.headline_by_row(variants, own_rows)):
             scores.setdefault(headline, {})[run.name] = values
         graded[run.name] = measure.answered(variants, [TUNED], grader, limit, how)[TUNED]
@@ -115,6 +120,11 @@ def _gist(question: Question) -> Hashable:
     """Equal for one row in the copies of two runs, whatever their files, templates and system prompts."""
     said = (turn["content"] for turn in question.messages if turn["role"] != "system")
     return *said, *(one.sha for one in question.pictures), question.reference["content"]
+
+
+def _task(reads: Callable[[str], bool], question: Question) -> Hashable:
+    """The gist, with the cells that an environment can read."""
+    return _gist(question), repr(sorted((name, cell) for name, cell in question.columns.items() if reads(name)))
 
 
 def _headline(runs: Sequence[SavedModel]) -> str:

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fa2_recipes.batching.sequences import Row, TokenSequence
+from fa2_recipes.config.episode_flags import EpisodeFlags
 from fa2_recipes.config.model import require
 from fa2_recipes.config.opening import check_generation
-from fa2_recipes.evaluation import held_out, measure, metrics
+from fa2_recipes.evaluation import held_out, measure, metrics, played_rows
 from fa2_recipes.evaluation.figures.scorer import totals
 from fa2_recipes.generation.answering import positions
 from fa2_recipes.generation.requests import Sampling
@@ -88,6 +89,8 @@ class TrainedModel:
         columns: Any = None,
         image_root: str | os.PathLike[str] | None = None,
         max_new_tokens: int | None = None,
+        tools: Sequence[Any] = (),
+        environment_factory: Any = None,
     ) -> dict[str, Any]:
         """The object that `eval --json` prints. Nothing is written to the run's folder.
 
@@ -97,6 +100,8 @@ class TrainedModel:
             columns: Names the columns of `data`, as in {"prompt": "ticket"}. Default: as in the run.
             image_root: The folder that the paths of the images in `data` start from. Default: that of its file.
             max_new_tokens: The most tokens in an answer. Default: room for the longest reference, and 256 or more.
+            tools: Functions, or "FILE.py:FUNCTION" words, that the model may call.
+            environment_factory: A class, or "FILE.py:CLASS", of which each episode gets an object.
         """
         run = self._variants.run
         if max_new_tokens is not None:
@@ -104,9 +109,15 @@ class TrainedModel:
         reading = {"columns": columns, "image_root": image_root and os.fspath(image_root)}
         for name, value in reading.items():
             require(data is not None or value is None, f"`{name}` describes `data`, which is missing.", "Give `data`.")
-        given = [metric] if isinstance(metric, str) or callable(metric) else metric
+        given = [metric] if isinstance(metric, str) or callable(metric) else list(metric)
         chosen = metrics.load(given, run.objective, run.trust_remote_code)
-        rows = held_out.of_run(run, chosen) if data is None else held_out.of_data(run, data, **reading)
+        flags = EpisodeFlags(tools=tuple(tools), environment=environment_factory)
+        if data is None:
+            played_rows.require_environment(run, flags)
+        equipment = played_rows.equipment_for([run], flags, here=any(map(callable, given)))
+        chosen, readers = played_rows.with_rewards(chosen, equipment), played_rows.readers(chosen, equipment)
+        rows = held_out.of_run(run, readers) if data is None else held_out.of_data(run, data, **reading)
+        rows.equipment = equipment
         return measure.evaluate(self._variants, rows, chosen, 0, max_new_tokens)
 
     def _check_lengths(self, sequences: list[TokenSequence], room: int) -> None:

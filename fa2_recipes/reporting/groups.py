@@ -10,6 +10,7 @@ from fa2_recipes.config.trl_fields import SAMPLER_GAP
 from fa2_recipes.reporting import scores
 from fa2_recipes.reporting.history import History, finite
 from fa2_recipes.reporting.thumbnails import Thumbnail
+from fa2_recipes.reporting.transcripts import Transcript
 
 FILE = "sampled_answers.jsonl"
 """A line for each step that samples, with the group whose rewards differed most."""
@@ -43,6 +44,17 @@ _CONCERNS = {
         0.5,
         "In the last steps {:.0%} were cut off, and were scored unfinished. Raise --max_completion_length.",
     ),
+    "Most calls fail": (
+        "tools/failure_frequency",
+        0.5,
+        "In the last steps {:.0%} of the calls of tools failed. " + FILE + " has the messages that the model got.",
+    ),
+    "Most episodes run out of tokens": (
+        "episodes/frac_out_of_tokens",
+        0.5,
+        "In the last steps {:.0%} had no room to go on. What tools and the user say counts too, so raise "
+        "--max_completion_length, or lower --max_tool_output.",
+    ),
     "Most answers get no reward": (
         "frac_unscored",
         0.5,
@@ -63,6 +75,7 @@ class _Answer(BaseModel):
     text: str
     ended: bool
     reward: float | None
+    episode: Transcript | None = None
 
 
 class _Group(BaseModel):
@@ -95,7 +108,7 @@ def edits(run: History) -> Iterator[tuple[str, str]]:
 
 
 def samples(run: History) -> list[scores.Table]:
-    """The best and the worst answer to one prompt, at a few steps."""
+    """The best and the worst answer to one prompt, at a few steps. Episodes are shown whole."""
     found = scores.read_valid(run.folder / FILE, _Group)
     tables = []
     for group in [*found[: -1 : -(-len(found) // (_STEPS - 1)) or 1], *found[-1:]]:
@@ -103,7 +116,8 @@ def samples(run: History) -> list[scores.Table]:
         ranked = sorted(scored, key=lambda pair: -pair[0])
         rows = [["reference", scores.excerpt(group.reference)]] if group.reference else []
         for reward, answer in (*ranked[:1], *ranked[-1:]):
-            rows.append([f"{reward:.4g}", scores.excerpt(answer.text) + " (cut off)" * (not answer.ended)])
+            text = str(answer.episode) if answer.episode else scores.excerpt(answer.text)
+            rows.append([f"{reward:.4g}", text + " (cut off)" * (not answer.ended)])
         title = f"Step {group.step:,}: {scores.excerpt(group.question)}"
         tables.append(scores.Table(title, ["reward", "answer"], rows, group.thumbnails))
     return tables

@@ -51,12 +51,12 @@ class Equipment:
         flags.refuse_idle_limits(self.has_tools, self.has_environment)
 
     @classmethod
-    def of(cls, flags: EpisodeFlags, defaults: Mapping[str, Any]) -> "Equipment | None":
+    def of(cls, flags: EpisodeFlags, defaults: Mapping[str, Any], here: bool = False) -> "Equipment | None":
         """What `flags` name, or None. `defaults` are a run's flags, whose limits hold where `flags` set none."""
         if not (flags.tools or flags.environment):
             flags.refuse_idle_limits(False, False)
             return None
-        equipment = cls(flags.tools, flags.environment, flags)
+        equipment = cls(flags.tools, flags.environment, flags, here)
         equipment.flags = flags.with_limits_of(defaults)
         return equipment
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fa2_recipes.config import recipes
+from fa2_recipes.config.episode_flags import words_of
 from fa2_recipes.config.method import METHODS
 from fa2_recipes.execution import memory
 from fa2_recipes.reporting import groups
@@ -60,11 +61,12 @@ def show(folder: Path, record: dict[str, Any]) -> None:
         console.say("note", f"only {steps}, which is probably too few to learn much. {fix}", "bold yellow")
     rewards = record["config"].get("reward")
     metric = f" --metric {shlex.join(rewards)}" if rewards else ""
+    equipped = "".join(f" {shlex.quote(word)}" for word in words_of(record["config"]))
     rows = "" if record["data"]["eval"] else " --data NEW_ROWS"
-    console.say("next", f"python -m fa2_recipes.eval --run {quoted}{rows}{metric}")
+    console.say("next", f"python -m fa2_recipes.eval --run {quoted}{rows}{metric}{equipped}")
     console.say("or", f"open {shlex.quote(str(folder / REPORT))}")
     if (objective := recipes.recorded(record)).head.writes_text:
-        console.say("or", f"python -m fa2_recipes.chat --run {quoted}")
+        console.say("or", f"python -m fa2_recipes.chat --run {quoted}{equipped}")
     if objective.rows == "sft" and objective.head.writes_text:
         start = "--adapter" if method.has_adapter else "--model"
         flag = "" if method.quantizes_base else f" --method {method.name}"

@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,13 @@ import torch
 
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.errors import GuardError, InputError
-from fa2_recipes.evaluation.grading import Grader
-from fa2_recipes.generation.answering import Answer
+from fa2_recipes.evaluation import played_rows
+from fa2_recipes.evaluation.grading import Graded, Grader
 from fa2_recipes.generation.engine import Engine
-from fa2_recipes.objectives.rollouts import own_answers
+from fa2_recipes.generation.requests import Sampling
+from fa2_recipes.objectives.rollouts import RolloutLoop, own_answers
 from fa2_recipes.reporting import scores, thumbnails
+from fa2_recipes.rollouts.playing import Player
 from fa2_recipes.rollouts.watch import Signalled
 from fa2_recipes.runs import storage
 from fa2_recipes.stored import records
@@ -33,11 +36,15 @@ class Scoring:
     def measure(self, trainer: Any) -> dict[str, float]:
         """Each metric's score for the weights as they are now. A failure loses no step."""
         with trainer.losing_no_step(InputError, GuardError):
-            shares = processes.together(lambda: self._own_answers(trainer))
+            player = trainer.rewards.player if isinstance(trainer, RolloutLoop) else None
+            if player and not self._grader.equipment:
+                self._grader = self._grader.playing_with(player.equipment)
+            shares = processes.together(lambda: self._own_answers(trainer, player))
             # The run stops here if a process has left early for a signal.
             trainer.control = trainer.callback_handler.on_prediction_step(trainer.args, trainer.state, trainer.control)
             answers = [shares[at % len(shares)][at // len(shares)] for at in range(len(self._grader.prompts))]
-            return processes.on_first(lambda: self._graded(answers, trainer.state.global_step))
+            step = trainer.state.global_step
+            return processes.on_first(lambda: self._noted(answers if player else self._grader.grade(answers), step))
 
     def compare(self, step: int) -> None:
         """Writes how the answers at `step` differ from those before training, for the report."""
@@ -55,19 +62,23 @@ class Scoring:
         with storage.writing(self._folder):
             records.write_whole(self._folder / scores.SCORES, json.dumps(result))
 
-    def _own_answers(self, trainer: Any) -> list[Answer]:
+    def _own_answers(self, trainer: Any, player: Player | None) -> list[Any]:
+        """Episodes come graded already, since their environments are in this process."""
         try:
             with torch.no_grad(), trainer.forward.adding_before_rounding():
                 # A new engine, so that the graphs of its large batches are freed for the next training step.
-                return own_answers(trainer, Engine(trainer.forward), "held out", self._grader.prompts, self._limit)
+                engine = Engine(trainer.forward)
+                if player:
+                    rules = replace(trainer.rules(Sampling()), tokens=self._limit)
+                    return played_rows.graded(player, engine, self._grader, rules, "held out", 0)
+                return own_answers(trainer, engine, "held out", self._grader.prompts, self._limit)
         except Signalled:
             return []
         except torch.OutOfMemoryError as error:
             cause = f"Generating the answers for --metric ran out of memory after step {trainer.state.global_step}."
             raise GuardError(cause, "Free the GPU, or raise --max_memory.") from error
 
-    def _graded(self, answers: list[Answer], step: int) -> dict[str, float]:
-        graded = self._grader.grade(answers)
+    def _noted(self, graded: Graded, step: int) -> dict[str, float]:
         spread = range(0, len(graded), -(-len(graded) // _SAMPLES))
         samples = [
             self._grader.row(at) | {"reply": graded[at]["reply"]} | thumbnails.of(self._grader.questions[at].pictures)

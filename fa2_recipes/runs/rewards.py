@@ -114,7 +114,8 @@ class RowRewards(Rewards):
             edits.append({"step": step + 1, "files": sorted(changed)})
             names = " and ".join(sorted(changed))
             console.warn(f"{names} was edited since step {step:,}. The new reward scores from step {step + 1:,} on")
-        return {"rewards": self.names, "reward_checksums": now, "reward_edits": edits}
+        played = {"plays_episodes": True} if self.player else {}
+        return {"rewards": self.names, "reward_checksums": now, "reward_edits": edits} | played
 
     def _check_references(self, rows: Sequence[Attempt]) -> str:
         """Returns a checksum of the references, and of the columns that a reward can ask for."""

@@ -11,6 +11,8 @@ from transformers import TrainerCallback, TrainerState, TrainingArguments
 from fa2_recipes.errors import GuardError
 from fa2_recipes.objectives.rollouts import AnsweredRow
 from fa2_recipes.reporting import groups, scores, thumbnails
+from fa2_recipes.reporting.transcripts import Transcript
+from fa2_recipes.rollouts.episodes import Episode
 from fa2_recipes.runs import storage
 from fa2_recipes.stored import records
 from fa2_recipes.system import processes
@@ -93,7 +95,7 @@ class Sampled(TrainerCallback):
             "rewards": dict(zip(self._trainer.rewards.names, rollout.scores, strict=True)),
             "advantage": row.values["advantage"],
             "extra": rollout.extras,
-        }
+        } | ({"episode": rollout.answer.record()} if isinstance(rollout.answer, Episode) else {})
 
 
 def _reward(row: AnsweredRow) -> float | None:
@@ -105,7 +107,8 @@ def _show(group: dict[str, Any], count: int | None) -> None:
     rows = []
     for one in group["answers"][:count]:
         figures = (*one["rewards"].values(), one["advantage"])
-        cells = [one["text"] + " (cut off)" * (not one["ended"]), one["tokens"]]
+        text = str(Transcript(**one["episode"])) if "episode" in one else one["text"]
+        cells = [text + " (cut off)" * (not one["ended"]), one["tokens"]]
         rows.append([*cells, *("" if value is None else f"{value:.4g}" for value in figures)])
     header = ["answer", "tokens", *group["answers"][0]["rewards"], "advantage"]
     console.table(f"Step {group['step']:,}, {group['where']}: {scores.excerpt(group['question'])}", header, rows)

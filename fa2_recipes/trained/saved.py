@@ -137,6 +137,7 @@ class SavedModel:
             # A checkpoint of all weights has no tokenizer, so that is made again as training made it.
             flags["chat_template"] = self.locate(flags["chat_template"])
         config = DataConfig(**flags | changes)
+        config.has_environment = bool(read.get("has_environment"))
         config.has_images = self.gets_images or bool(images)
         is_made_again = not self.method.has_adapter and self.needs_base
         config.adds_end_token = is_made_again and bool(self.record.get("end_token_ids"))

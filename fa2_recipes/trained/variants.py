@@ -153,13 +153,20 @@ class Variants:
         for own, some in batches.items():
             options["seeds"] = [*seeds] * len(some)
             adapted, later = [name == own for name in some for _ in prompts], later - len(some) * len(prompts)
-            with self._engine(own) as engine:
-                if self._dtype:
-                    engine.forward.keep_dense()
+            with self.engine(own) as (engine, _):
                 options |= {"adapted": adapted, "progress": lambda left, later=later: show(left + later)}
                 answers = answering.generate(engine, self.tokenizer, [*prompts] * len(some), limit, *args, **options)
             found |= {name: answers[at * len(prompts) : (at + 1) * len(prompts)] for at, name in enumerate(some)}
         return found
+
+    @contextmanager
+    def engine(self, name: str) -> Iterator[tuple[Engine, bool]]:
+        """Yields the engine that generates for one of the three, and whether its requests take the adapter."""
+        is_switched = name == BASE and self._shares_base
+        with self._engine(TUNED if is_switched else name) as engine:
+            if self._dtype:
+                engine.forward.keep_dense()
+            yield engine, not is_switched
 
     @property
     def _shares_base(self) -> bool:
