@@ -162,7 +162,8 @@ def test_an_opened_run_keeps_its_methods():
     assert methods == {
         "generate": "(self, prompts, *, max_new_tokens=256, temperature=0.0, tools=None, images=None, base=False)",
         "score": "(self, prompts, answers, *, images=None, base=False)",
-        "evaluate": "(self, data=None, *, metric=(), columns=None, image_root=None, max_new_tokens=None)",
+        "evaluate": "(self, data=None, *, metric=(), columns=None, image_root=None, max_new_tokens=None, "
+        "tools=(), environment_factory=None)",
     }
 
 

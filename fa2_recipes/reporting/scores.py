@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from fa2_recipes.reporting import thumbnails
 from fa2_recipes.reporting.history import History
 from fa2_recipes.reporting.thumbnails import Thumbnail
+from fa2_recipes.reporting.transcripts import Transcript
 from fa2_recipes.stored import records
 
 SCORES = "held_out_scores.json"
@@ -52,6 +53,11 @@ class _Answer(BaseModel):
     reply: str
     ended: bool
     scores: dict[str, float | None]
+    episode: Transcript | None = None
+
+    def __str__(self) -> str:
+        return (str(self.episode) if self.episode else excerpt(self.reply)) + " [does not end]" * (not self.ended)
+
     samples: list["_Answer"] = []
 
 
@@ -174,7 +180,7 @@ class Comparison(BaseModel):
     def _shown(self, title: str, rows: list[_Row], most: int) -> Table:
         cells = [
             [f"{excerpt(row.question)}\n({row.where})", excerpt(row.reference)]
-            + [excerpt(row.of(model).reply) + " [does not end]" * (not row.of(model).ended) for model in self.models]
+            + [str(row.of(model)) for model in self.models]
             for row in rows[:most]
         ]
         count = f"{most} of {len(rows):,}" if len(rows) > most else str(len(rows))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
+from fa2_recipes.config.episode_flags import words_of
 from fa2_recipes.config.model import require
 from fa2_recipes.errors import DivergedError, GuardError, InputError, Stopped
 from fa2_recipes.lookup import hub
@@ -137,7 +138,8 @@ class _Series:
         if failed or not scores:
             cause = f"These trials failed: {'; '.join(failed)}." if failed else "No trial gave a trained model."
             raise GuardError(cause, "The warnings above say why. Trials that are done are not trained again.")
-        best = shlex.quote(str(self._folder / ranking.order[0].folder_name))
+        first = ranking.order[0]
+        best = shlex.join([str(self._folder / first.folder_name), *words_of(vars(first.config))])
         console.say("next", f"python -m fa2_recipes.eval --run {best}")
 
     def _checksum(self, trial: Trial) -> str | None:
