@@ -15,7 +15,7 @@ from fa2_recipes import dpo, grpo, kto, new, reward, sft, sweep
 from fa2_recipes.data.build import Builder
 from fa2_recipes.errors import GuardError, InputError, Stopped
 from fa2_recipes.sweeping import trials
-from fa2_recipes.sweeping.ranking import Criterion, Ranking
+from fa2_recipes.sweeping.standings import Criterion, Standings
 from fa2_recipes.training.loop import StepLoop
 
 
@@ -184,7 +184,7 @@ def test_the_verdict_compares_row_by_row(noise, verdict):
         trial: {str(row): row + worse * (1 + noise * math.cos(math.pi * row)) for row in range(6)}
         for trial, worse in zip(grid.trials, (0.1, 0, 0.2), strict=True)
     }
-    ranking = Ranking(grid, Criterion("loss", is_greatest=False), scores, {})
+    ranking = Standings(grid, Criterion("loss", is_greatest=False), scores, {})
     assert [trial.name for trial in ranking.order] == ["lora_r=8", "lora_r=4", "lora_r=16"]
     (remark,) = ranking.remarks()
     assert remark.startswith(f"lora_r=8 {verdict}")

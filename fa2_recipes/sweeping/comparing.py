@@ -16,7 +16,7 @@ from fa2_recipes.evaluation.figures import scorer_of
 from fa2_recipes.reporting import history
 from fa2_recipes.reporting.scores import ANSWERS, REWARDS
 from fa2_recipes.stored import records
-from fa2_recipes.sweeping.ranking import Criterion
+from fa2_recipes.sweeping.standings import Criterion
 from fa2_recipes.sweeping.trials import Grid, Trial
 from fa2_recipes.trained.saved import SavedModel
 from fa2_recipes.trained.variants import Variants, compute_dtype

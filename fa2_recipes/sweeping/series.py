@@ -18,7 +18,7 @@ from fa2_recipes.models.shelf import Shelf
 from fa2_recipes.reporting import history, page
 from fa2_recipes.stored import records
 from fa2_recipes.sweeping import comparing
-from fa2_recipes.sweeping.ranking import Criterion, Ranking
+from fa2_recipes.sweeping.standings import Criterion, Standings
 from fa2_recipes.sweeping.trials import Grid, Trial
 from fa2_recipes.terminal import console
 
@@ -118,7 +118,7 @@ class _Series:
     def _conclude(self, outcomes: dict[Trial, Outcome]) -> None:
         scores = {trial: one["scores"] for trial, one in outcomes.items() if "scores" in one}
         fates = {trial: one["status"] for trial, one in outcomes.items() if trial not in scores}
-        ranking = Ranking(self._grid, self._criterion, scores, fates)
+        ranking = Standings(self._grid, self._criterion, scores, fates)
         table, remarks = ranking.table(), ranking.remarks()
         failed = [trial.name for trial, fate in fates.items() if fate == "failed"]
         ranked = [

@@ -19,7 +19,7 @@ class Criterion:
     """Whether the highest value is the best."""
 
 
-class Ranking:
+class Standings:
     """`scores` has a value for each held-out row, for each trial that finished. `fates` says what became of the rest.
 
     Only the rows that all finished trials have scored count.
