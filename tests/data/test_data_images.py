@@ -35,12 +35,9 @@ from fa2_recipes.data.tokens.template import Template
 from fa2_recipes.errors import InputError
 from fa2_recipes.lookup import hub
 
-FAMILIES = [
-    pytest.param(
-        name, marks=pytest.mark.skipif(name == "mistral3" and not is_torchvision_available(), reason="torchvision")
-    )
-    for name in tiny_vision.LAYOUTS
-]
+MARKS = {name: [pytest.mark.slow] for name in ("qwen3_vl", "qwen3_5", "gemma4_e2b", "mistral3")}
+MARKS["mistral3"].append(pytest.mark.skipif(not is_torchvision_available(), reason="its processor needs torchvision"))
+FAMILIES = [pytest.param(name, marks=MARKS.get(name, ())) for name in tiny_vision.LAYOUTS]
 IMAGE = {"type": "image"}
 
 
@@ -396,7 +393,7 @@ def test_tokens_are_counted_without_resizing(models, family):
     assert [processing.written(*size) for size in sizes] == wanted
 
 
-def test_what_cannot_take_images_is_refused(refusal, models, monkeypatch):
+def test_what_cannot_take_images_is_refused(refusal, models):
     rows = [PLAIN | {"image": saved("a.png", 40, 24)}]
     assert "only text is trained" in refusal(rows)
     assert "cannot write one" in refusal(rows, model=models(), chat_template="none")
@@ -408,6 +405,12 @@ def test_what_cannot_take_images_is_refused(refusal, models, monkeypatch):
     pairs = [{"prompt": "blue", "chosen": "red", "rejected": "green", "image": "a.png"}]
     with pytest.raises(InputError, match="a reward model reads only text"):
         data.prepare(reward.Config(model=models(), data=pairs), "dpo")
+
+
+@pytest.mark.skipif(is_torchvision_available(), reason="torchvision is installed")
+def test_only_mistrals_images_need_torchvision(prepare, refusal, models):
+    assert "pip install torchvision" in refusal([PLAIN | {"image": url()}], model=models("mistral3"))
+    assert len(prepare([PLAIN], model=models("mistral3")).kept) == 1
 
 
 def test_the_processors_template_takes_over_only_for_images(prepare, models):
