@@ -111,6 +111,15 @@ def test_chat_takes_images(home, stock, command, monkeypatch):
         command(chat, prompt="blue", image="gone.png", **flags)
 
 
+def test_images_that_are_too_large_to_copy_are_read_again(home, evaluated, tmp_path, monkeypatch):
+    monkeypatch.setattr(kept, "MOST_IMAGE_BYTES", 0)
+    rows = tiny_vision.save_rows(tmp_path / "rows.jsonl", count=4)
+    run = tiny.run(sft, **FLAGS | dict(model=home / "model", data=rows, output_dir=tmp_path / "run", max_steps=1))
+    assert (run.folder / kept.IMAGES).stat().st_size < 500
+    loss = evaluated(run.folder)["models"]["tuned"]["loss"]["value"]
+    assert loss == pytest.approx(run.record["results"]["eval_after"]["eval_loss"], abs=1e-4)
+
+
 def test_a_changed_image_stops_a_run_from_going_on(home, tmp_path):
     rows = tiny_vision.save_rows(tmp_path / "rows.jsonl", count=4)
     flags = FLAGS | dict(model=home / "model", data=rows, output_dir=tmp_path / "run", eval_fraction=0, max_steps=1)
