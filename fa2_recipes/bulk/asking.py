@@ -1,7 +1,7 @@
 """Streams the rows of --data, and makes a question of each. A row that gives none says why."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,11 +17,14 @@ from fa2_recipes.data import questions
 from fa2_recipes.data.images.gallery import Gallery
 from fa2_recipes.data.images.processing import reads_images
 from fa2_recipes.data.layouts import examples, labels, media
+from fa2_recipes.data.layouts.cells import fold
 from fa2_recipes.data.layouts.columns import ROLES, Columns, listed
 from fa2_recipes.data.readers import class_labels, permissions, sources
 from fa2_recipes.data.readers.reader import Reader
 from fa2_recipes.data.rows import BadRow, Dropped, Findings, Message, Prompt, Record
 from fa2_recipes.data.shapes.prompts import Prompts
+from fa2_recipes.data.tokens.encode import encode
+from fa2_recipes.data.tokens.render import Rendering
 from fa2_recipes.data.tokens.template import Template
 from fa2_recipes.errors import InputError
 from fa2_recipes.lookup import hub
@@ -111,6 +114,9 @@ class InputRows:
         self._system = run.flags.get("system_prompt") if flags.system_prompt is None else flags.system_prompt
         self._shape = self._new_shape()
         self._schemas: dict[int, pa.Schema] = {}
+        self._encodings: set[str] = set()
+        self.notes = Counter[str]()
+        """What the chat template has left out of the prompts so far, with the number of rows."""
         self.digest = ""
         """Of all rows, as the last whole pass found them."""
 
@@ -137,6 +143,8 @@ class InputRows:
                 total.update(row.spelled)
                 number += 1
                 yield row
+            if reader.text and reader.text.guessed:
+                self._encodings.add(reader.text.encoding)
             if reader.schema is not None:
                 self._schemas[at] = reader.schema
         self.digest = total.hexdigest()
@@ -180,20 +188,42 @@ class InputRows:
             self._run.gets_images = True
             self._shape = self._new_shape()
         console.say("data", f"{name}: {found.rows:,} rows of {', '.join(layouts)}{', with images' * found.has_images}")
+        if self._encodings:
+            console.say(
+                "data", f"the text is read as {' and '.join(sorted(self._encodings))}; --encoding names another"
+            )
         if others := [name for name in found.names if name not in found.asking]:
             console.say("data", f"not part of the prompt: {listed(others)}")
         return replace(found, digest=self.digest, image_stamps=stamps.hexdigest(), schemas=[*self._schemas.values()])
 
-    def ask(self, row: InputRow, *, tokenized: bool = True) -> None:
-        """Gives `row` its question, or else its error."""
+    def ask(self, rows: Sequence[InputRow]) -> None:
+        """Gives each row its question with the prompt's ids, or else its error. Texts are tokenized together."""
+        texts: list[tuple[data.Question, str]] = []
+        for row in rows:
+            self.read(row)
+            if row.example and row.question and not row.question.prompt_ids:
+                try:
+                    rendering = Rendering(self.template, row.example, found := Findings())
+                    texts.append((row.question, rendering.prompt()))
+                    row.question.messages = rendering.read
+                    self.notes.update(found.notes)
+                except (BadRow, Dropped) as error:
+                    row.error = _reason(row, error)
+        clipped = self._shape.clipped([[text] for _, text in texts])
+        for (question, _), (ids,) in zip(texts, encode(self.tokenizer, clipped), strict=True):
+            question.prompt_ids = ids
+        for row in rows:
+            if row.question and len(row.question.prompt_ids) >= self.positions:
+                row.error = f"{row.where}: the prompt fills the model's {self.positions:,} positions"
+
+    def read(self, row: InputRow) -> None:
+        """Gives `row` its question, which may lack its ids, or else its error."""
         try:
             example, reading = self._read(row, self._findings(row))
             if self._system and example.messages[0]["role"] != "system" and not self.is_formatted(example.messages):
                 example.messages = [{"role": "system", "content": self._system}, *example.messages]
             example.reference = example.reference if self._flags.reward else None
-            question = questions.of_prompt(example, reading, row.record, row.where, self._shape, row.gallery, tokenized)
-            if (size := len(question.prompt_ids)) >= self.positions:
-                raise Dropped(f"the prompt has {size:,} tokens, and the model {self.positions:,} positions")
+            question = questions.of_prompt(example, reading, row.record, row.where, self._shape, row.gallery, False)
             # As in grpo, a reward gets the system prompt that the model gets.
             question.is_chat = question.is_chat or bool(self._system and question.messages[0]["role"] == "system")
             row.example, row.question = example, question
@@ -219,8 +249,9 @@ class InputRows:
 def _run_columns(run: SavedModel) -> tuple[str, ...]:
     """The run's --columns, of which new rows need not have all."""
     pairs = (pair.partition("=") for pair in run.flags.get("columns", ()))
-    known = {name for role, names in ROLES.items() for name in (role, *names)} | {"image", "images"}
-    return tuple(f"{role}?={column}" for written, _, column in pairs if (role := written.removesuffix("?")) in known)
+    known = {fold(name) for role, names in ROLES.items() for name in (role, *names)} | {"image", "images"}
+    named = ((written.removesuffix("?"), column) for written, _, column in pairs)
+    return tuple(f"{role}?={column}" for role, column in named if fold(role) in known)
 
 
 def _cells(record: Record, reader: Reader) -> dict[str, Any]:

@@ -96,6 +96,9 @@ class GenerateFlags(SamplingFlags, ComputeFlags):
             run = SavedModel(given) if is_run else UntunedModel(given, self.revision, self.chat_template)
         cause = f"{run.name} is a reward model, which writes no text."
         require(run.objective.head.writes_text, cause, f"It can score another model's answers: --reward {run.name}.")
+        cause = f"{run.name} was trained with tools or an environment, and generate writes one turn and runs neither."
+        fix = "`fa2-recipes eval --data FILE --json` with its --tools or --environment plays an episode for each row."
+        require(not (run.flags.get("tools") or run.flags.get("environment")), cause, fix)
         return run
 
     def new_tokens(self, run: "SavedModel") -> int:

@@ -102,7 +102,7 @@ def _require_same_rows(flags: GenerateFlags, progress: Journal, rows: InputRows,
     for row in rows:
         if before := progress.identity(row.number):
             if before[1]:
-                rows.ask(row)
+                rows.read(row)
             is_same = before == (row.digest, row.image_hashes)
             require(is_same, f"{row.where} has changed since it was answered for {flags.output}.", fix)
             if not (count := count - 1):

@@ -3,6 +3,7 @@
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 from fa2_recipes.bulk import going_on, journal, result_rows
@@ -23,6 +24,7 @@ from fa2_recipes.trained.saved import SavedModel
 _ANSWERS = {"cuda": 8192, "cpu": 512}
 _BYTES = 256 * 2**20
 _BYTES_PER_TOKEN = 64
+_TOKENIZED_AT_ONCE = 64
 # A reward may take long for a call, however few answers it gets. So it waits this many times as long for the next.
 _PAUSE = 10
 
@@ -59,6 +61,8 @@ def answer_all(flags: GenerateFlags, run: SavedModel, rewards: Sequence[Metric])
         require(
             rows.digest == survey.digest, cause, "Run the same command again: it keeps the answers that still hold."
         )
+        for note, count in rows.notes.items():
+            console.warn(f"In {count:,} of the rows, {note}")
         _sum_up(flags, survey, queue)
         file.close()
         going_on.end(output, progress, survey)
@@ -68,12 +72,14 @@ def answer_all(flags: GenerateFlags, run: SavedModel, rewards: Sequence[Metric])
 def _shares(rows: InputRows, progress: Journal, per_row: int) -> Iterator[list[InputRow]]:
     """The rows in order. Each has its result from an earlier command, its question, or its error."""
     share, size, most = list[InputRow](), 0, _ANSWERS[hardware.device().type]
-    for row in rows:
-        progress.restore(row)
-        if not row.result:
-            rows.ask(row)
-        share.append(row)
-        size += len(row.spelled) + (len(row.question.prompt_ids) * per_row * _BYTES_PER_TOKEN if row.question else 0)
+    stream = iter(rows)
+    while some := list(islice(stream, max(min(_TOKENIZED_AT_ONCE, most // per_row), 1))):
+        for row in some:
+            progress.restore(row)
+        rows.ask([row for row in some if not row.result])
+        share += some
+        tokens = sum(len(row.question.prompt_ids) for row in some if row.question)
+        size += sum(len(row.spelled) for row in some) + tokens * per_row * _BYTES_PER_TOKEN
         if len(share) * per_row >= most or size >= _BYTES:
             yield share
             share, size = [], 0

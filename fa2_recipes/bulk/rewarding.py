@@ -62,7 +62,7 @@ class _References(Sequence[Attempt]):
 
     def __iter__(self) -> Iterator[Attempt]:
         for row in self._rows:
-            self._rows.ask(row, tokenized=False)
+            self._rows.read(row)
             if row.question:
                 yield Attempt(row.question, grading.reference_of(self._rows.tokenizer, row.question), "")
 

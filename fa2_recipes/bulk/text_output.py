@@ -36,7 +36,8 @@ def as_json(value: Any) -> str:
 def as_text(cell: Any) -> str:
     """A cell where only text can stand. A list or an object is JSON."""
     cell = _plain(cell)
-    return cell if isinstance(cell, str) else "" if cell is None else as_json(cell)
+    # A number from JSON has the spelling that it was typed in.
+    return str(cell) if isinstance(cell, str | float) else "" if cell is None else as_json(cell)
 
 
 def _plain(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """`generate`: what it writes for each row, in each format."""
 
 import datetime
+import json
 import shutil
 
 import datasets
@@ -226,3 +227,13 @@ def test_references_that_a_reward_cannot_trust_are_refused(answered):
         answered(PETS, reward="number")
     with pytest.raises(InputError, match="--good_if label=1"):
         answered([PETS[0] | {"answer": "red", "label": 0}, PETS[1] | {"answer": "blue", "label": 1}], reward="contains")
+
+
+def test_a_run_that_could_not_answer_as_it_was_trained_is_refused(answered, routed, run_of, tmp_path):
+    with pytest.raises(InputError, match="is a reward model"):
+        answered(PETS, run=run_of("reward"))
+    path = shutil.copytree(routed, tmp_path / "run") / "run.json"
+    record = json.loads(path.read_text())
+    path.write_text(json.dumps(record | {"config": record["config"] | {"tools": ["tools.py:add"]}}))
+    with pytest.raises(InputError, match="was trained with tools"):
+        answered(PETS, run=path.parent)
