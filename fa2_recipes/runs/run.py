@@ -157,7 +157,11 @@ class Run:
         # Before the first forward pass, which a wrong dtype would crash with a message of its own.
         check_weights(trainer.model, trainer.args)
         cause = "The run must know the trainer's teacher, to record it and to notice if it changes."
-        require(getattr(trainer, "teacher", None) is self._teacher, cause, "Write Run(config, task, rows, teacher).")
+        require(
+            not trainer.objective.needs_teacher or trainer.teacher is self._teacher,
+            cause,
+            "Write Run(config, task, rows, teacher).",
+        )
         trainer.start()
         self._evaluations.check(trainer, is_new=not self._resume)
         step, checkpoint = self._resume or (None, None)
