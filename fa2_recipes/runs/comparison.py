@@ -21,7 +21,8 @@ _MAY_CHANGE = {"output_dir", "overwrite", "max_memory", "report_to", "save_steps
 _MAY_CHANGE |= {"push_to_hub", "hub_model_id", "hub_private_repo", "reward_timeout", "tool_timeout"}
 # What these name is compared itself: the rows' tokens, the adapter's weights and the base's files.
 _ROWS = ("data", "eval_data", "encoding", "chat_template", "good_if", "columns", "image_root")
-_MAY_CHANGE |= {*_ROWS, "adapter", "model", "revision", "teacher", "teacher_revision", "teacher_load_in_4bit"}
+_MAY_CHANGE |= {*_ROWS, "adapter", "model", "revision"}
+_TEACHER = {"teacher", "teacher_revision", "teacher_load_in_4bit"}
 _LENGTH = {"max_steps", "num_train_epochs"}
 
 
@@ -40,6 +41,8 @@ def changes(earlier: Record, record: Record, config: TrainConfig) -> list[str]:
     More steps are no difference.
     """
     free = _MAY_CHANGE | (_LENGTH if planned_steps(record) >= planned_steps(earlier) else set())
+    # The teacher is compared itself, unless these are a copied recipe's own flags.
+    free |= _TEACHER if "teacher" in record else set()
     # A word of --trainer_args that has since become a flag sets that flag, and is compared as a word.
     free |= key_values("trainer_args", earlier["config"]["trainer_args"]).keys() - earlier["config"].keys()
     before = _decisive(earlier["task"], _defaults(config) | earlier["config"], free)
