@@ -35,6 +35,7 @@ SIGNATURES = {
     "errors:RecipeError": "cause, fix=''",
     "evaluation:open_run": "run, **flags",
     "fast:DPOTrainer": "model, args, *, recipe, **kwargs",
+    "fast:DistillationTrainer": "model, args, *, teacher, recipe, **kwargs",
     "fast:GRPOTrainer": "model, args, *, recipe, **kwargs",
     "fast:KTOTrainer": "model, args, *, recipe, **kwargs",
     "fast:PairTrainer": "model, args, *, recipe, **kwargs",
@@ -43,6 +44,8 @@ SIGNATURES = {
     "fast:SFTTrainer": "model, args, *, recipe, **kwargs",
     "fast:SFTTrainer.scores": "self, model, batch",
     "fast:SFTTrainer.share_of_loss": "self, model, step, batch",
+    "fast:Teacher": "config, rows",
+    "fast:Teacher.loading": "self, dtype",
     "models:load": "config, dtype, *, reward=False",
     "precision:Audit": "*, strict=True, reference=None",
     "precision:autocast_args": "dtype",
@@ -50,7 +53,7 @@ SIGNATURES = {
     "precision:choose": "precision='auto'",
     "precision:fp32_trainable": "model",
     "precision:set_compute_dtype": "model, dtype",
-    "runs:Run": "config, task, rows",
+    "runs:Run": "config, task, rows, teacher=None",
     "runs:Run.rewards": "self, given",
     "runs:Run.save": "self, trainer",
     "runs:Run.settings": "self, config_class, **own",
@@ -95,10 +98,12 @@ SAMPLING = "num_generations=1 temperature top_p top_k min_p repetition_penalty s
 SIMPO = "simpo_gamma=0.5 cpo_alpha=0.0"
 WEIGHTS = "desirable_weight undesirable_weight"
 GROUPS = "reward=() reward_weights=() num_generations=8 max_completion_length=256 temperature=1.0 reward_timeout=1200.0"
+TEACHER = "teacher teacher_revision teacher_load_in_4bit lmbda"
 MORE_FLAGS = {
+    "distill": f"{TRAIN} {MORE_TRAIN} {TEACHER} beta=0.5 temperature=1.0 max_completion_length=256",
     **dict.fromkeys(("sft", "reward"), MORE_TRAIN),
     "dpo": f"{MORE_TRAIN} {SIMPO}",
-    "plan": f"{MORE_TRAIN} {SIMPO} {WEIGHTS} {GROUPS}",
+    "plan": f"{MORE_TRAIN} {SIMPO} {WEIGHTS} {TEACHER} {GROUPS}",
     "kto": f"{TRAIN} {MORE_TRAIN} {WEIGHTS} beta=0.1 loss_type=kto",
     "grpo": f"{TRAIN.replace('size=16', 'size=64')} {MORE_TRAIN} {GROUPS} beta=0.0 loss_type=dapo",
     "preview": MORE_DATA,
@@ -112,7 +117,7 @@ MORE_FLAGS = {
 }
 # A module imports from its own line and from the lines below it.
 LAYERS = [
-    "__main__ sft dpo kto grpo reward sweep new preview plan doctor eval generate chat merge report",
+    "__main__ sft dpo kto grpo distill reward sweep new preview plan doctor eval generate chat merge report",
     "fast sweeping",
     "runs evaluation bulk export reporting diagnosis",
     "objectives",
@@ -255,7 +260,7 @@ def test_each_optional_library_has_one_home(library, home):
     assert users and all(user.startswith(home) for user in users)
 
 
-@pytest.mark.parametrize("recipe", ["sft", "dpo", "kto", "grpo", "reward"])
+@pytest.mark.parametrize("recipe", ["sft", "dpo", "kto", "grpo", "distill", "reward"])
 def test_a_recipe_is_one_page_and_imports_only_what_is_public(recipe):
     public = {"fa2_recipes." + name.replace(":", ".") for name in SIGNATURES}
     public |= {name.rpartition(".")[0] for name in public}
