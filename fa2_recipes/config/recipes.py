@@ -182,6 +182,7 @@ DISTILL = Objective(
     vary=_with_own_answers,
     mean_over="tokens",
     rescaled_by=frozenset(trl_fields.DISTILL_FLAGS),
+    scorer="Divergence",
     figures=("entropy", "teacher_agreement"),
     answer_tokens=256,
 )
