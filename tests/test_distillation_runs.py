@@ -126,6 +126,16 @@ def test_two_adapters_share_one_base(usual, tuned, rows_of, tmp_path, monkeypatc
     tiny.assert_same_step(shared, tiny.step_of(apart))
 
 
+@pytest.mark.slow
+def test_eval_loads_a_shared_base_once(usual, tuned, rows_of, tmp_path, monkeypatch):
+    flags = usual | dict(teacher=tuned.folder, data=rows_of("sft"), method="qlora", max_steps=1)
+    run, loads, quantized = tiny.run(distill, **flags, output_dir=tmp_path / "run"), [], weights.four_bit.nf4
+    monkeypatch.setattr(weights.four_bit, "nf4", lambda *args, **more: loads.append(1) or quantized(*args, **more))
+    models = open_run(run.folder).evaluate()["models"]
+    found = [models[name]["divergence"]["value"] for name in ("base", "tuned")]
+    assert len(loads) == 1 and found == pytest.approx(run.series("eval_loss"), rel=1e-3)
+
+
 def test_a_run_cannot_overwrite_its_teacher(usual, tuned):
     with pytest.raises(InputError, match="which starting afresh would remove"):
         tiny.run(distill, **usual | dict(teacher=tuned.folder, output_dir=tuned.folder, overwrite=True))
@@ -214,6 +224,7 @@ def test_the_same_tokens_in_another_order_are_refused_with_the_way_out(usual, tm
     assert "generate" in refusal.value.fix and "sft" in refusal.value.fix
 
 
+@pytest.mark.slow
 def test_a_teacher_gets_the_prompts_that_it_was_trained_with(usual, rows_of, tmp_path):
     flags = dict(model=usual["teacher"], data=rows_of("sft"), precision="fp32", method="lora", max_steps=1)
     teacher = tiny.run(sft, **flags, batch_size=2, eval_fraction=0, system_prompt="a dog", output_dir=tmp_path / "big")
