@@ -1,15 +1,13 @@
 """Group relative policy optimization: teach a model from rewards for its own answers.
 
-    python -m fa2_recipes.grpo --model Qwen/Qwen2.5-3B-Instruct --data sums.csv --reward number
+python -m fa2_recipes.grpo --model Qwen/Qwen2.5-3B-Instruct --data sums.csv --reward number
 """
 
 from dataclasses import dataclass
 from typing import Literal
 
 from fa2_recipes import cli
-from fa2_recipes.config import TrainConfig
-from fa2_recipes.config.episode_flags import EpisodeFlags
-from fa2_recipes.config.group_flags import GroupFlags
+from fa2_recipes.config import EpisodeFlags, GroupFlags, TrainConfig
 
 Loss = Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo"]
 

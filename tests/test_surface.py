@@ -26,6 +26,8 @@ SIGNATURES = {
     "cli:parse": "config_class, argv=None, description=None",
     "cli:run": "main, config_class, argv=None",
     "config:DataConfig": None,
+    "config:EpisodeFlags": None,
+    "config:GroupFlags": None,
     "config:Objective": None,
     "config:TrainConfig": None,
     "data:Prepared": None,
@@ -98,20 +100,21 @@ SAMPLING = "num_generations=1 temperature top_p top_k min_p repetition_penalty s
 SIMPO = "simpo_gamma=0.5 cpo_alpha=0.0"
 WEIGHTS = "desirable_weight undesirable_weight"
 GROUPS = "reward=() reward_weights=() num_generations=8 max_completion_length=256 temperature=1.0 reward_timeout=1200.0"
+EPISODES = "tools=() environment max_turns max_turn_length tool_timeout max_tool_output"
 TEACHER = "teacher teacher_revision teacher_load_in_4bit lmbda"
 MORE_FLAGS = {
     "distill": f"{TRAIN} {MORE_TRAIN} {TEACHER} beta=0.5 temperature=1.0 max_completion_length=256",
     **dict.fromkeys(("sft", "reward"), MORE_TRAIN),
     "dpo": f"{MORE_TRAIN} {SIMPO}",
-    "plan": f"{MORE_TRAIN} {SIMPO} {WEIGHTS} {TEACHER} {GROUPS}",
+    "plan": f"{MORE_TRAIN} {SIMPO} {WEIGHTS} {TEACHER} {GROUPS} {EPISODES}",
     "kto": f"{TRAIN} {MORE_TRAIN} {WEIGHTS} beta=0.1 loss_type=kto",
-    "grpo": f"{TRAIN.replace('size=16', 'size=64')} {MORE_TRAIN} {GROUPS} beta=0.0 loss_type=dapo",
-    "preview": MORE_DATA,
-    "eval": f"{OPENING} {SAMPLING} metric=() encoding good_if image_root",
+    "grpo": f"{TRAIN.replace('size=16', 'size=64')} {MORE_TRAIN} {GROUPS} {EPISODES} beta=0.0 loss_type=dapo",
+    "preview": f"{MORE_DATA} {EPISODES}",
+    "eval": f"{OPENING} {SAMPLING} {EPISODES} metric=() encoding good_if image_root",
     "generate": f"run {OPENING} {SAMPLING} revision precision=auto data=() output= overwrite=False dataset_config "
     "dataset_split encoding columns good_if system_prompt chat_template chat_template_kwargs=() max_new_tokens "
     "choices=() reward=() reward_weights=() keep=all min_reward image_root max_pixels",
-    "chat": OPENING + " chat_template_kwargs=() image=()",
+    "chat": f"{OPENING} {EPISODES} chat_template_kwargs=() image=() row=()",
     "merge": f"{OPENING} {UPLOAD}",
     "export": f"run output_dir format quantize llama_cpp allow_failed_check=False {OPENING} {UPLOAD}",
 }

@@ -10,6 +10,7 @@ import episode_tools
 import pytest
 import scripting
 import tiny
+import tiny_vision
 import torch
 import trl
 from datasets import Dataset
@@ -167,3 +168,25 @@ def test_two_processes_play_what_one_does(flags_for, tmp_path):
     for name in ("reward", "grad_norm", "eval_reward", "eval_heard", "episodes/turns"):
         for strategy in strategies:
             assert tiny.Finished(tmp_path / strategy).series(name) == pytest.approx(one.series(name), rel=5e-3) != []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "smolvlm"])
+def test_an_episode_keeps_the_images_of_its_prompt(flags_for, monkeypatch, tmp_path, family):
+    class Looking(episode_tools.Quiz):
+        def reset(self):
+            return super().reset() or " Not <image>."
+
+    as_objects(monkeypatch, [], environment_factory=Looking)
+    flags = dict(model=tiny_vision.save_model(tmp_path / "model", family), eval_fraction=0, max_turn_length=3)
+    flags |= dict(data=tiny_vision.save_rows(tmp_path / "rows.jsonl", "grpo", 4), max_completion_length=120)
+    trainer = tiny.trainer_of(grpo, **flags_for(**flags))
+    tiny.wake(trainer.model)
+    tiny.step_of(trainer, 4)
+    rows = trainer.outcome.rows
+    assert sorted(len(row.sequences[0].media) for row in rows[::GROUP]) == [0, 1, 1, 2]
+    assert {row.rollout.answer.turns for row in rows} == {3}
+    with torch.no_grad():
+        for row, (found,) in zip(rows, trainer.forward.log_probs(rows), strict=True):
+            (text,) = row.sequences
+            assert text.values["sampled"][text.mask] == pytest.approx(found.numpy(), abs=2e-3)
