@@ -5,6 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,8 +21,10 @@ from fa2_recipes.data.rows import BadRow, Chat, Dropped, Findings, Message
 from fa2_recipes.data.shapes import SHAPES
 from fa2_recipes.data.tokens.image_parts import as_parts
 from fa2_recipes.data.tokens.render import Rendering
+from fa2_recipes.errors import InputError
 from fa2_recipes.evaluation.metrics.metric import Metric
 from fa2_recipes.generation.answering import Answer
+from fa2_recipes.rollouts.replies import ReplyReader
 from fa2_recipes.terminal import console
 
 Cells = dict[str, Any]
@@ -161,18 +164,32 @@ class BestAnswers(AllAnswers):
         """The answer as a message. None if it cannot be trained: it is cut off, empty, or unfit for the template."""
         assert row.example is not None
         example, history, template = row.example, _history(row), self._rows.template
-        turn = {"role": "assistant", "content": one.reply} | (
-            {"reasoning_content": one.reasoning} if one.reasoning else {}
-        )
+        thought = {"reasoning_content": one.reasoning} if one.reasoning else {}
+        turn: Message = {"role": "assistant", "content": one.reply} | thought
         if begun := example.messages[len(history) :]:
             turn = begun[0] | {"content": begun[0]["content"] + one.answer.text}
+        elif example.tools and row.question and (reader := self._reader):
+            opened = reader.begun(template.tokenizer.decode(row.question.prompt_ids))
+            message, calls = reader.read(one.answer.drawn, opened, example.tools)
+            if any(call.problem for call in calls):
+                return None
+            made = [{"type": "function", "function": {"name": c.name, "arguments": c.arguments}} for c in calls]
+            turn |= {"content": message["content"].strip(), "tool_calls": made} if calls else {}
         with suppress(BadRow, Dropped):
             chat = Chat([*history, turn], example.tools, example.variables, is_text=True)
-            rendering = Rendering(template, chat, Findings())
+            rendering, found = Rendering(template, chat, Findings()), Findings()
             rendering.exchange(len(rendering.read) - 1)
-            turn = rendering.read[-1]
+            # A control token that is left in its text would be trained as plain characters.
+            template.protect_turn(turn := rendering.read[-1], found)
             is_said = (turn["content"].strip() or "tool_calls" in turn) and not template.reasoning.is_unfinished(turn)
-            return _portable(turn) if one.answer.ended and is_said else None
+            return _portable(turn) if one.answer.ended and is_said and not found.typed else None
+        return None
+
+    @cached_property
+    def _reader(self) -> ReplyReader | None:
+        """None for a template whose calls no parser reads. They stay text."""
+        with suppress(InputError):
+            return ReplyReader(self._rows.template)
         return None
 
 

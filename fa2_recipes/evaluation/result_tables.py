@@ -6,7 +6,7 @@ from typing import Any
 from fa2_recipes.config.objective import Objective
 from fa2_recipes.evaluation.figures import scorer_of
 from fa2_recipes.evaluation.grading import samples
-from fa2_recipes.reporting.scores import Comparison
+from fa2_recipes.reporting.scores import Comparison, score_format
 from fa2_recipes.terminal import console
 
 _OF_ANSWERS = {
@@ -64,29 +64,25 @@ def show_runs(result: dict[str, Any]) -> None:
     runs, models = result["runs"], result["models"]
     names = list(dict.fromkeys(name for figures in models.values() for name in figures))
     every = [one["scores"] for row in result["answers"] for own in row["runs"].values() for one in samples(own)]
-    shares = {name for name in names if name == "accuracy" or (name in result["metrics"] and _is_share(name, every))}
-    forms = {name: ".1%" if name in shares else ".4g" for name in names}
+    forms = {"accuracy": ".1%"} | {name: score_format(name, every) for name in result["metrics"]}
+    forms = {name: forms.get(name, ".4f") for name in names}
     rows = [(run, name, _cell(models[run].get(name), forms[name])) for name in names for run in runs]
     title = f"Scores of {result['data']['rows']:,} rows, with 95% intervals"
     console.table(title, ("run", "figure", "score"), rows, stderr=False)
+    lower = {*names} - {"accuracy", *result["metrics"]}
     changes = [
-        (f"{later} - {earlier}", name, _cell(figure, f"+{forms[name]}"), _verdict(figure, earlier, later))
+        (f"{later} - {earlier}", name, _cell(figure, f"+{forms[name]}"), _better(figure, name in lower, earlier, later))
         for name in names
         for earlier, later in combinations(runs, 2)
         if (figure := result["differences"][later][earlier].get(name))
     ]
     console.terminal(stderr=False).print()
-    console.table("Paired differences", ("runs", "figure", "difference", "clearly higher"), changes, stderr=False)
+    console.table("Paired differences", ("runs", "figure", "difference", "clearly better"), changes, stderr=False)
 
 
-def _is_share(name: str, scores: list[dict[str, float | None]]) -> bool:
-    """Whether single answers score only 0 or 1 in the metric behind the figure `name`."""
-    metric = max((one for one in scores[0] if name.startswith(one)), key=len)
-    return all(one[metric] in (0, 1, None) for one in scores)
-
-
-def _verdict(figure: dict[str, float], earlier: str, later: str) -> str:
-    return later if figure.get("low", 0) > 0 else earlier if figure.get("high", 0) < 0 else "neither"
+def _better(figure: dict[str, float], is_lower_better: bool, earlier: str, later: str) -> str:
+    if_risen, if_fallen = (earlier, later) if is_lower_better else (later, earlier)
+    return if_risen if figure.get("low", 0) > 0 else if_fallen if figure.get("high", 0) < 0 else "neither"
 
 
 def _cell(figure: dict[str, float] | None, form: str) -> str:

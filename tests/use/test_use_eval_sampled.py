@@ -1,7 +1,9 @@
 """`eval` with sampled answers, and with several runs."""
 
 import itertools
+import json
 import math
+import re
 from statistics import fmean
 from types import SimpleNamespace
 
@@ -10,7 +12,7 @@ import pytest
 from fa2_recipes import cli, kto
 from fa2_recipes import eval as evaluate
 from fa2_recipes.errors import InputError
-from fa2_recipes.evaluation import intervals, metrics, votes
+from fa2_recipes.evaluation import intervals, metrics, result_tables, votes
 from fa2_recipes.evaluation.metrics.metric import Attempt
 
 SCORED = {"metric": "exact_match", "max_new_tokens": 3, "answers": None}
@@ -70,7 +72,7 @@ def other(run_of, tickets):
 
 
 @pytest.mark.parametrize("with_data", [False, True])
-def test_runs_are_compared_on_the_rows_that_none_trained_on(evaluated, command, routed, other, tickets, with_data):
+def test_runs_are_compared_on_the_rows_that_none_trained_on(evaluated, capsys, routed, other, tickets, with_data):
     alone = [{row["where"]: row["tuned"] for row in evaluated(run, **SCORED)["answers"]} for run in (other, routed)]
     both = alone[0].keys() & alone[1].keys()
     flags = SCORED | {"data": tickets if with_data else None}
@@ -80,8 +82,9 @@ def test_runs_are_compared_on_the_rows_that_none_trained_on(evaluated, command, 
     scores = [[own[where]["scores"]["exact_match"] for where in both] for own in alone]
     assert result["differences"][second][first]["exact_match"] == pytest.approx(intervals.difference(*scores))
     assert result["differences"][first][second]["loss"]["low"] > 0
-    if with_data:
-        assert "clearly higher" in command(evaluate, run=[other, routed], **flags).out
+    renamed = json.dumps(result).replace(first, "weak").replace(second, "strong")
+    result_tables.show_runs(json.loads(renamed))
+    assert re.search(r"strong - weak +loss +-\d.* strong *\n", capsys.readouterr().out)
 
 
 def test_the_loss_of_each_of_several_runs_is_its_own(evaluated, routed, other, rows_of):

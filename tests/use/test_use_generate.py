@@ -13,8 +13,10 @@ from generate_helpers import COLOURS, PETS, function, jsonl, rows_in
 from pyarrow import parquet
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from trl.chat_template_utils import qwen3_5_think_chat_template
 
 from fa2_recipes import cli, data, generate
+from fa2_recipes.bulk.answerers import Writing
 from fa2_recipes.config import DataConfig
 from fa2_recipes.errors import InputError
 from fa2_recipes.evaluation import open_run
@@ -237,3 +239,28 @@ def test_a_run_that_could_not_answer_as_it_was_trained_is_refused(answered, rout
     path.write_text(json.dumps(record | {"config": record["config"] | {"tools": ["tools.py:add"]}}))
     with pytest.raises(InputError, match="was trained with tools"):
         answered(PETS, run=path.parent)
+
+
+def test_a_kept_tool_call_is_a_call_and_a_broken_one_is_not_kept(answered, tmp_path, monkeypatch):
+    call = "<tool_call>\n<function=add>\n<parameter=a>\n2\n</parameter>\n</function>\n</tool_call>"
+    texts = [call, "<tool_call>\n<function=", "red<|im_start|>", "red"]
+
+    def scripted(self, rows, progress):
+        for row, text in zip(rows, (f"the cat\n</think>\n\n{text}" for text in texts), strict=True):
+            row.answers = [{"text": text, "ids": tokenizer.encode(text), "ended": True, "stop": 2}]
+
+    monkeypatch.setattr(Writing, "answer", scripted)
+    tool = {
+        "name": "add",
+        "description": "",
+        "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}},
+    }
+    model = tiny.save_model(tmp_path / "model", vocab_size=tiny.VOCABULARY + 2, max_position_embeddings=4096)
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>"])
+    tokenizer.chat_template = qwen3_5_think_chat_template
+    tokenizer.save_pretrained(model)
+    found, _ = answered([row | {"tools": [tool]} for row in PETS[:4]], "best.parquet", model=model, keep="best")
+    assert found[0]["completion"][0]["tool_calls"][0]["function"] == {"name": "add", "arguments": '{"a": 2}'}
+    trained = texts_of(model, tmp_path / "best.parquet", "sft")
+    assert trained[0] == f"the cat\n</think>\n\n{call}<|im_end|>" and [row["id"] for row in found] == [0, 3]
