@@ -225,7 +225,7 @@ LAYOUTS = {
     # Up to 2 x 2 tiles and one of the whole image, with 4 tokens each.
     "smolvlm": Layout(
         config=dict(model_type="idefics3", image_token_id="<image>", scale_factor=2, vision_config=VISION)
-        | dict(text_config=TEXT | dict(model_type="llama")),
+        | dict(text_config=TEXT | dict(model_type="llama", architectures=["VLlama3ForCausalLM"])),
         tokens=["<global-img>", *SMOLVLM_TILE_TOKENS, "<fake_token_around_image>", "<image>", "<end_of_utterance>"],
         template=SMOLVLM_TEMPLATE,
         image_processor=PIXELS

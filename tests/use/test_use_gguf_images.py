@@ -34,9 +34,13 @@ def base_of(tmp_path, monkeypatch):
 
     def save(family):
         layout = copy.deepcopy(tiny_vision.LAYOUTS[family])
+        if family == "qwen3_vl":
+            layout.config["vision_config"] |= dict(patch_size=16)
         if family == "qwen2_5_vl":
             # llama.cpp has the published size of a patch and of a window built in.
-            layout.config["vision_config"] |= dict(patch_size=14, window_size=112)
+            layout.config["vision_config"] |= dict(
+                patch_size=14, window_size=112, depth=4, fullatt_block_indexes=[1, 3]
+            )
             layout.image_processor |= dict(patch_size=14, min_pixels=3136, max_pixels=10**6)
         # The published templates also take a plain string, as llama.cpp gives them.
         layout.template = layout.template.replace(
@@ -75,7 +79,7 @@ def exported(train, command, tmp_path):
 
 @pytest.mark.parametrize(("family", "pixels"), [("smolvlm", 256), ("qwen2_5_vl", 112**2)])
 def test_the_printed_command_reads_images_as_training_did(base_of, colours, exported, tmp_path, family, pixels):
-    flags = dict(data=colours, max_pixels=pixels, method="full", max_steps=25, learning_rate=3e-3, eval_fraction=0.3)
+    flags = dict(data=colours, max_pixels=pixels, method="full", max_steps=16, learning_rate=3e-3, eval_fraction=0.3)
     printed, files = exported(base_of(family), **flags)
     assert re.search(r"answer to (\d+) of \1 held-out prompts with images", printed), printed
     assert files == {"model-f32.gguf", "mmproj-f32.gguf", "README.md"}
