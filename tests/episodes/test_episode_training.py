@@ -180,7 +180,7 @@ def test_an_episode_keeps_the_images_of_its_prompt(flags_for, monkeypatch, tmp_p
     as_objects(monkeypatch, [], environment_factory=Looking)
     flags = dict(model=tiny_vision.save_model(tmp_path / "model", family), eval_fraction=0, max_turn_length=3)
     flags |= dict(data=tiny_vision.save_rows(tmp_path / "rows.jsonl", "grpo", 4), max_completion_length=120)
-    trainer = tiny.trainer_of(grpo, **flags_for(**flags))
+    trainer = tiny.trainer_of(grpo, **flags_for(**flags, batch_size=4 * GROUP))
     tiny.wake(trainer.model)
     tiny.step_of(trainer, 4)
     rows = trainer.outcome.rows
@@ -189,4 +189,6 @@ def test_an_episode_keeps_the_images_of_its_prompt(flags_for, monkeypatch, tmp_p
     with torch.no_grad():
         for row, (found,) in zip(rows, trainer.forward.log_probs(rows), strict=True):
             (text,) = row.sequences
-            assert text.values["sampled"][text.mask] == pytest.approx(found.numpy(), abs=2e-3)
+            # The sampler gives the others the small share of the image tokens, which it never draws.
+            gaps = text.values["sampled"][text.mask] - found.numpy()
+            assert gaps.min() > 0 and gaps.max() < 0.02
