@@ -171,7 +171,8 @@ class BestAnswers(AllAnswers):
         elif example.tools and row.question and (reader := self._reader):
             opened = reader.begun(template.tokenizer.decode(row.question.prompt_ids))
             message, calls = reader.read(one.answer.drawn, opened, example.tools)
-            if any(call.problem for call in calls):
+            offered = [tool["function"].get("name") for tool in example.tools]
+            if any(call.problem or call.name not in offered for call in calls):
                 return None
             made = [{"type": "function", "function": {"name": c.name, "arguments": c.arguments}} for c in calls]
             turn |= {"content": message["content"].strip(), "tool_calls": made} if calls else {}
