@@ -124,7 +124,7 @@ ROUNDS |= dict(max_completion_length=2, learning_rate=1e-2, epsilon=0.01, eval_f
 
 
 def test_a_run_resumes_exactly_within_a_round_and_between_two(train, tmp_path):
-    flags = ROUNDS | dict(max_steps=None, num_train_epochs=1.2, save_steps=1, fast=False)
+    flags = ROUNDS | dict(max_steps=None, num_train_epochs=1.2, save_steps=5, fast=False)
     run = train(grpo, **flags)
     groups = (run.folder / "sampled_answers.jsonl").read_text()
     assert [json.loads(line)["step"] for line in groups.splitlines()] == [1, 5, 9, 11]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+import trl
 
 from fa2_recipes import cli, grpo, new
 from fa2_recipes.errors import InputError
@@ -97,6 +98,8 @@ def test_each_task_trains_as_it_is_copied(name, model_of, tmp_path, monkeypatch,
     monkeypatch.chdir(tmp_path / "my task")
     flags = dict(config=f"{name}.yaml", model=model_of("llama", max_position_embeddings=4096), precision="fp32")
     flags |= dict(max_steps=1, batch_size=4, num_generations=2, max_completion_length=48, method="lora", fast=False)
+    if name == "shop":
+        flags["chat_template"] = Path(trl.__file__).parent / "chat_templates/qwen2_5.jinja"
     if name == "gsm8k":
         rows = ({"question": f"What is {n} + 1?", "answer": f"<<{n}+1={n + 1}>>\n#### {n + 1}"} for n in range(9))
         Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))

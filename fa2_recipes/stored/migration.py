@@ -28,7 +28,7 @@ def upgraded(record: Record, read_metrics: Callable[[], list[Record]] = list) ->
             record = _with_earlier_defaults(record)
         if "objective" not in record and record["task"] not in OBJECTIVES:
             record = _with_objective(record, read_metrics)
-    if record["data"].get("task") == "grpo" and "exploration" not in record["config"]:
+    if "reward" in record["config"] and "exploration" not in record["config"]:
         record = _with_earlier_grpo(record)
     return record
 
