@@ -126,7 +126,7 @@ class Probe:
         """The rewards, or else the next token's probabilities at each position of the answers."""
         is_score = not self._head.writes_text
         # The stock modules compute, since a server has no others.
-        forward = Forward(model, torch.float32, ForwardSettings(self._head, fast=False))
+        forward = Forward(model, torch.float32, ForwardSettings(self._head, fast=False, images=bool(self._with_image)))
         with torch.no_grad(), in_fp32(model):
             found = (forward.log_probs if is_score else forward.stock_logits)(rows or self._rows)
         values = torch.cat([one.cpu() for (one,) in found])

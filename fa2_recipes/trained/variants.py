@@ -240,7 +240,10 @@ class Variants:
         if not run.method.has_adapter:
             # An adapter adds the rows of its --special_tokens itself.
             vocabulary.grow(model, special.vocabulary_size(self.tokenizer, model.config))
-        model.config.pad_token_id = model.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
+        model.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
+        if not run.objective.head.writes_text:
+            # Other programs look here for the token that a score head skips.
+            model.config.pad_token_id = self.tokenizer.pad_token_id
         return model
 
     def _from_checkpoint(self) -> PreTrainedModel:
