@@ -96,7 +96,7 @@ class InputRows:
 
     def __init__(self, flags: GenerateFlags, run: SavedModel) -> None:
         self._flags, self._run = flags, run
-        self._changes = {
+        self._changes: dict[str, Any] = {
             "chat_template_kwargs": (*run.flags.get("chat_template_kwargs", ()), *flags.chat_template_kwargs),
             "columns": _run_columns(run) if flags.columns is None else flags.columns,
             "encoding": flags.encoding,
@@ -155,7 +155,8 @@ class InputRows:
         `folder` is that of the output.
         """
         found, layouts = Survey(permissions.of_copy(self.sources, folder)), Counter[str]()
-        first, doubts, stamps = None, labels.Doubts(), xxhash.xxh3_64()
+        first: InputError | None = None
+        doubts, stamps = labels.Doubts(), xxhash.xxh3_64()
         for row in self:
             found.rows += 1
             found.names |= dict.fromkeys(row.cells)

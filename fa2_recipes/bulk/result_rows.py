@@ -63,11 +63,11 @@ class AllAnswers:
         for row in rows:
             own = [next(every) for _ in row.answers or ()]
             totals = [one.verdict.total for one in own if one.verdict.total is not None]
-            counts = {"answers": len(own), "tokens": sum(len(one.answer.ids) for one in own)}
+            counts: Cells = {"answers": len(own), "tokens": sum(len(one.answer.ids) for one in own)}
             counts |= {"cut off": sum(not one.answer.ended for one in own), "scored": len(totals)}
             made = self._made(row, own)
-            lines, fate = ([], {made: 1}) if isinstance(made, str) else (made, {})
-            row.result = {"lines": lines, "counts": counts | fate | {"reward": sum(totals)}}
+            counts |= {"reward": sum(totals)} | ({made: 1} if isinstance(made, str) else {})
+            row.result = {"lines": [] if isinstance(made, str) else made, "counts": counts}
 
     def lines(self, row: InputRow, counts: Counter[str]) -> list[Cells]:
         """The output's rows. Adds to `counts`."""

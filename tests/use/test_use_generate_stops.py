@@ -6,6 +6,7 @@ import random
 import shutil
 import signal
 import time
+import weakref
 
 import pytest
 import tiny
@@ -156,6 +157,16 @@ def test_the_answers_to_private_rows_are_private(command, flags):
     flags["data"].chmod(0o600)
     command(generate, **flags)
     assert {path.stat().st_mode & 0o777 for path in flags["output"].parent.iterdir()} == {0o600}
+
+
+def test_only_one_share_of_the_rows_is_in_memory(command, flags, monkeypatch):
+    alive, counts, save = weakref.WeakSet(), [], journal.Journal.save
+    monkeypatch.setitem(job._ANSWERS, "cpu", 4)
+    monkeypatch.setattr(
+        journal.Journal, "save", lambda *args: (save(*args), alive.add(args[1]), counts.append(len(alive)))
+    )
+    command(generate, **flags | {"max_new_tokens": 1})
+    assert len(rows_in(flags["output"])) == 24 and max(counts) <= 8
 
 
 def started(flags):
