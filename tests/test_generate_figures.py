@@ -9,7 +9,7 @@ def test_the_growth_with_the_rows_is_stored():
     sizes = json.loads((RESULTS / "generate-growth.json").read_text())["sizes"]
     for row in rows_of("docs/generate.md", "Peak memory, MiB"):
         found = sizes[row["Rows"].replace(",", "")]
-        assert (row["Seconds"], row["Peak memory, MiB"]) == (
-            f"{found['seconds']:.1f}",
+        assert (row["CPU seconds"], row["Peak memory, MiB"]) == (
+            f"{found['cpu_seconds']:.1f}",
             f"{found['peak_bytes'] / 2**20:,.0f}",
         )
