@@ -146,6 +146,13 @@ def test_two_processes_take_the_rounds_of_one(train, flags_for, tmp_path):  # no
         assert two.series(name) == pytest.approx(one.series(name), rel=5e-3, abs=1e-5), name
 
 
+def test_the_audit_allows_steps_that_tie_in_a_round_that_does_not(train, tmp_path):
+    (tmp_path / "own.py").write_text("def first(level):\n    return [at == 0 for at in range(len(level))]")
+    flags = dict(batch_size=GROUP, steps_per_generation=7, max_steps=7, warmup_steps=1, max_completion_length=1)
+    run = train(grpo, reward=f"{tmp_path}/own.py:first", eval_fraction=0, fast=False, **flags)
+    assert [norm > 0 for norm in run.series("grad_norm")] == [True] + [False] * 6
+
+
 def test_steps_per_generation_counts_micro_batches_beside_trls_accumulation():
     flags = dict(model="none", per_device_train_batch_size=8, gradient_accumulation_steps=2)
     config = cli.parse(grpo.Config, tiny.argv(steps_per_generation=6, **flags))

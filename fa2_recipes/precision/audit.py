@@ -106,7 +106,9 @@ class Audit(TrainerCallback):
             self._note_sampler(logs[f"{SAMPLER_GAP}/mean"], logs[f"{SAMPLER_GAP}/max"])
         # In GRPO a step rightly has no gradient if no answer beats its group, or if all are masked for their length.
         is_masked = getattr(args, "mask_truncated_completions", False) and logs.get("completions/clipped_ratio", 0) > 0
-        if logs.get("frac_reward_zero_std") == 1 or is_masked:
+        # The share of ties is that of all the steps that were sampled together.
+        ties, steps = logs.get("frac_reward_zero_std", 0), getattr(args, "steps_per_generation", None) or 1
+        if ties == 1 or (ties and steps > 1) or is_masked:
             self._idle_steps = 0
         has_rewards = "rewards/chosen" in logs or "rewards/rejected" in logs
         if self._watcher is not None and state.global_step == 1 and has_rewards:

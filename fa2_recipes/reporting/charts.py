@@ -45,7 +45,11 @@ _GROUP_CHARTS = {
         "episodes/frac_out_of_tokens": "training",
         "eval_episodes/frac_out_of_tokens": "held out",
     },
-    "Shares that teach little": {"frac_reward_zero_std": "equal rewards", "completions/clipped_ratio": "cut off"},
+    "Shares that teach little": {
+        "frac_reward_zero_std": "equal rewards",
+        "completions/clipped_ratio": "cut off",
+        "frac_same_answer": "same answer to other prompts",
+    },
     "KL from the start": {"kl": "training", "eval_kl": "held out"},
     "Entropy": {"entropy": "training", "eval_entropy": "held out"},
 }

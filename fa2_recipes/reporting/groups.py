@@ -29,15 +29,15 @@ _CONCERNS = {
         "frac_same_answer",
         0.8,
         "In the last steps two answers to different prompts were equal {:.0%} of the time, so the model says one thing "
-        "whatever it is asked. It cannot learn an answer that it no longer tries. Start again with a higher --beta or "
-        "a lower --learning_rate, or from an sft run that gives each kind of answer.",
+        "whatever it is asked. It cannot learn an answer that it no longer tries. Start again with a higher "
+        "--exploration or a lower --learning_rate, or from an sft run that gives each kind of answer.",
     ),
     "Most groups have equal rewards": (
         "frac_reward_zero_std",
         0.5,
         "In the last steps {:.0%} of the prompts got the same reward for every answer, and those teach nothing. If "
         "the reward is high, add harder prompts. If it is low, check it against " + FILE + ", give partial credit, "
-        "raise --num_generations, or start from an sft run.",
+        "raise --num_generations or --max_refills, or start from an sft run.",
     ),
     "Most answers hit the length limit": (
         "completions/clipped_ratio",
