@@ -3,6 +3,7 @@
 import image_rows
 import multimodal
 import pytest
+import tiny
 import tiny_vision
 import torch
 
@@ -27,10 +28,8 @@ def compare(forward, folder, examples):
     with forward.running():
         found_gradients = image_rows.gradients(forward.model, found)
     torch.testing.assert_close(found, wanted, atol=2e-5, rtol=1e-5)
-    assert found_gradients
-    for name, values in found_gradients.items():
-        torch.testing.assert_close(values, wanted_gradients[name], atol=2e-6, rtol=1e-3, msg=name)
-    return found_gradients, wanted_gradients
+    tiny.assert_same_step((0, found_gradients), (0, wanted_gradients))
+    return found_gradients
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -43,9 +42,8 @@ def test_each_path_equals_stock_transformers(tmp_path, family):
         forward.images.patches_per_call = 10**4
         if path == "packed":
             forward.step_down("asked")
-        found, wanted = compare(forward, folder, examples)
+        compare(forward, folder, examples)
         assert forward.route.path == path
-        assert found.keys() == wanted.keys()
 
 
 @pytest.mark.parametrize(
@@ -56,9 +54,8 @@ def test_the_gradients_of_a_trained_tower_equal_stock_transformers(tmp_path, fam
     forward = Forward(image_rows.load(folder, train_vision=True), torch.float32)
     forward.check()
     forward.model.train()
-    found, wanted = compare(forward, folder, image_rows.mixed(folder)[:4])
+    found = compare(forward, folder, image_rows.mixed(folder)[:4])
     assert forward.route.path == "fused"
-    assert found.keys() == wanted.keys()
     assert {name.split(".")[3] for name in found} > set(families.vision_of(forward.base.config).modules)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PreTrainedModel
 
@@ -39,11 +40,16 @@ def is_attached(model: PreTrainedModel) -> bool:
 
 def modules(model: PreTrainedModel) -> set[nn.Module]:
     """Those of the attached tower and projector."""
-    return {module for name, module in model.named_modules() if f"{name}.".startswith(prefixes(model))}
+    parts = (getattr(model.base_model, name, None) for name in names(model))
+    return {module for part in parts if part is not None for module in part.modules()}
 
 
 def trains(model: PreTrainedModel) -> bool:
-    return any(weight.requires_grad for module in modules(model) for weight in module.parameters(recurse=False))
+    """Whether the tower's features can change: it has weights that train, or an adapter that can be switched."""
+    return any(
+        isinstance(module, BaseTunerLayer) or any(weight.requires_grad for weight in module.parameters(recurse=False))
+        for module in modules(model)
+    )
 
 
 def blank(model: PreTrainedModel, dtype: torch.dtype = torch.float32) -> Any:
