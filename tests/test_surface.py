@@ -91,7 +91,7 @@ MORE_DATA = (
 )
 UPLOAD = "push_to_hub=False hub_model_id hub_private_repo=True"
 MORE_TRAIN = f"{MORE_DATA} {UPLOAD}" + (
-    " allow_changed_base=False use_dora=False use_rslora=False lora_expert_r frozen_products"
+    " allow_changed_base=False use_dora=False use_rslora=False lora_expert_r frozen_products train_vision=False"
     " metric=() max_new_tokens load_best_model_at_end "
     "metric_for_best_model greater_is_better early_stopping_patience"
 )
