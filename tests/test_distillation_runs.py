@@ -10,7 +10,7 @@ import tiny
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from fa2_recipes import cli, data, distill, merge, plan, preview, sft
+from fa2_recipes import cli, data, distill, merge, plan, preview, sft, sweep
 from fa2_recipes.batching.sequences import Row, TokenSequence
 from fa2_recipes.batching.steps import fetch
 from fa2_recipes.errors import InputError
@@ -268,6 +268,14 @@ def test_two_processes_give_the_weights_of_one(finished, settings, tmp_path):
     for run in (tiny.Finished(one["output_dir"]) for one in flags):
         assert run.series("loss") == pytest.approx(finished.series("loss"), rel=1e-4)
         assert tiny.distance(run.weights, finished.weights) < 1e-3
+
+
+@pytest.mark.slow
+def test_a_sweeps_trial_is_the_run_alone(finished, settings, tmp_path):
+    flags = settings | dict(learning_rate=None, metric=None, max_new_tokens=None, output_dir=tmp_path)
+    sweep.main(["distill", *tiny.argv(**flags), "--try", "learning_rate=1e-4,3e-3"])
+    assert tiny.distance(tiny.Finished(tmp_path / "learning_rate=3e-3").weights, finished.weights) == 0
+    assert "divergence" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.gpu

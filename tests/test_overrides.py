@@ -11,7 +11,7 @@ import pytest
 import fa2_recipes
 from fa2_recipes.config import recipes
 
-NAMES = typing.get_args(recipes.Name)
+NAMES = [{"distill": "distillation"}.get(name, name) for name in typing.get_args(recipes.Name)]
 TRAINERS = [
     kind
     for name in NAMES

@@ -96,7 +96,8 @@ class Teacher(TeacherModel):
             # An adapter that writes into its base needs a base of its own, in a sweep too.
             with shelf.Shelf().in_use(keeps=False) if self._has_same_base and not shares else nullcontext():
                 self.model = self.load(dtype)
-        console.say("teacher", self.saved.name + ", on the same copy of the base as the student" * shares)
+        if shares:
+            console.say("teacher", "uses the same copy of the base as the student")
 
     def needs(
         self,
