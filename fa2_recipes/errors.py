@@ -1,7 +1,8 @@
 """The errors that a command reports as a cause and a fix, without a traceback."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 __all__ = ["GuardError", "InputError", "RecipeError"]
 
@@ -62,3 +63,13 @@ def did_you_mean(name: str, known: Iterable[str], prefix: str = "", cutoff: floa
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote."""
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
+
+
+@contextmanager
+def refusing(cause: str, fix: str, kinds: tuple[type[Exception], ...] = (OSError,)) -> Iterator[None]:
+    """Turns an error of these `kinds` into an InputError, which quotes it after `cause`."""
+    try:
+        yield
+    except kinds as error:
+        reason = getattr(error, "strerror", None) or first_line(error)
+        raise InputError(f"{cause}: {reason.rstrip('.')}.", fix) from error

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from fa2_recipes import cli
 from fa2_recipes.config import recipes
-from fa2_recipes.errors import InputError
+from fa2_recipes.errors import InputError, refusing
 from fa2_recipes.terminal import console
 
 _FILES = resources.files("fa2_recipes.tasks")
@@ -51,12 +51,10 @@ def _copy_recipe(recipe: str, path: Path) -> None:
 
 
 def _write(path: Path, text: str) -> None:
-    try:
+    with refusing(f"Cannot write {path}", "Give another name."):
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("x", encoding="utf-8") as file:
             file.write(text)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.", "Give another name.") from error
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from pathlib import Path
 from fa2_recipes import cli
 from fa2_recipes.config import fields
 from fa2_recipes.config.model import require
-from fa2_recipes.errors import InputError
+from fa2_recipes.errors import refusing
 from fa2_recipes.terminal import console
 
 
@@ -32,14 +32,12 @@ def main(config: Config) -> None:
     runs = history.read_all([Path(name).expanduser() for name in config.run])
     own = runs[0].folder / page.NAME
     output = Path(config.output or (own if len(runs) == 1 else "comparison.html")).expanduser()
-    try:
+    with refusing(f"Cannot write {output}", "Give another --output."):
         is_free = output == own or not output.exists() or page.is_report(output)
         require(is_free, f"{output} exists, and is not a report.", "Give another --output.")
         output.parent.mkdir(parents=True, exist_ok=True)
         shown = (run.folder / name for run in runs for name in (records.RUN, scores.SCORES))
         records.write_whole(output, page.render(runs), records.shared_mode(*shown))
-    except OSError as error:
-        raise InputError(f"Cannot write {output}: {error.strerror}.", "Give another --output.") from error
     for run in runs:
         for finding in findings.of(run):
             console.warn(f"{run.name}: {finding.title}. {finding.text}")

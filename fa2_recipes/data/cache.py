@@ -24,7 +24,7 @@ from fa2_recipes.data.readers.reader import Reader
 from fa2_recipes.data.readers.sources import Source
 from fa2_recipes.data.rows import MAX_DEPTH
 from fa2_recipes.data.tokens.added import named
-from fa2_recipes.errors import InputError
+from fa2_recipes.errors import refusing
 from fa2_recipes.stored import records
 
 Facts = dict[str, Any]
@@ -37,11 +37,8 @@ def digest(source: Source, used: Callable[[str], bool], every: bool) -> str:
     content = source.content
     total = hashlib.sha256(f"{source.suffix} {source.split} {source.encoding}".encode())
     if isinstance(content, Path):
-        try:
-            with content.open("rb") as file:
-                total.update(hashlib.file_digest(file, "sha256").digest())
-        except OSError as error:
-            raise InputError(f"Cannot read {source.name}: {error.strerror}.", "Check its permissions.") from error
+        with refusing(f"Cannot read {source.name}", "Check its permissions."), content.open("rb") as file:
+            total.update(hashlib.file_digest(file, "sha256").digest())
     elif isinstance(content, datasets.Dataset) and content.format["type"] != "custom":
         # Its files would not do: a selection or a shuffle keeps them, and one in memory has none.
         total.update(repr(content.features).encode())
@@ -110,14 +107,12 @@ def fetch(name: str, write: Callable[[Path], Facts], holds: Callable[[Facts], bo
     if found := _load(entry, holds):
         cache_folder.mark_used(entry)
         return found
-    try:
+    fix = "Make room there, or set HF_DATASETS_CACHE to a folder that you can write to."
+    with refusing(f"Cannot write the tokenized rows to {home()}", fix):
         entry.parent.mkdir(parents=True, exist_ok=True)
         with cache_folder.lock(entry):
             found = _load(entry, holds) or _store(entry, write)
         cache_folder.trim()
-    except OSError as error:
-        fix = "Make room there, or set HF_DATASETS_CACHE to a folder that you can write to."
-        raise InputError(f"Cannot write the tokenized rows to {home()}: {error.strerror or error}.", fix) from error
     return found
 
 

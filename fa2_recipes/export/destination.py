@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from fa2_recipes.config.model import require
-from fa2_recipes.errors import GuardError, InputError, Stopped, first_line
+from fa2_recipes.errors import GuardError, Stopped, first_line, refusing
 from fa2_recipes.stored import records
 from fa2_recipes.terminal import console
 
@@ -27,7 +27,7 @@ def new_folder(name: str) -> Iterator[Path]:
     target = Path(os.path.realpath(Path(name).expanduser()))
     hidden = target.parent / f".{target.name}.partial-{uuid.uuid4().hex[:8]}"
     staging, lock = hidden / "files", FileLock(hidden / _LOCK)
-    try:
+    with refusing(f"Cannot write in {target.parent}", _ELSEWHERE):
         _remove_abandoned(target.parent)
         is_free = not os.path.lexists(target) or (target.is_dir() and not any(target.iterdir()))
         require(is_free, f"{name} exists, and is not an empty folder.", f"{_ELSEWHERE} Nothing is ever replaced.")
@@ -36,8 +36,6 @@ def new_folder(name: str) -> Iterator[Path]:
         hidden.mkdir(parents=True)
         lock.acquire()
         staging.mkdir()
-    except OSError as error:
-        raise InputError(f"Cannot write in {target.parent}: {error.strerror}.", _ELSEWHERE) from error
     try:
         with _stopping_on_signals():
             yield staging

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.model import ModelConfig
-from fa2_recipes.errors import InputError, first_line
+from fa2_recipes.errors import InputError, first_line, refusing
 from fa2_recipes.stored import identity, resuming
 
 if TYPE_CHECKING:
@@ -82,10 +82,8 @@ def adapter_settings(adapter: str) -> dict[str, Any]:
             if unfinished
             else "Name the folder of a finished run or of a PEFT adapter.",
         )
-    try:
+    with refusing(f"{path} is damaged", "Restore it from a copy.", (ValueError,)):
         settings = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise InputError(f"{path} is damaged: {first_line(error)}.", "Restore it from a copy.") from error
     if not isinstance(settings, dict):
         raise InputError(f"{path} holds no adapter settings.", "Restore it from a copy.")
     return settings

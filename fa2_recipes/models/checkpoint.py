@@ -17,7 +17,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.modeling_utils import load_state_dict
 
-from fa2_recipes.errors import InputError
+from fa2_recipes.errors import InputError, refusing
 from fa2_recipes.inspection.architecture import overridden
 from fa2_recipes.lookup import hub
 from fa2_recipes.models import four_bit_values, stored_forms
@@ -82,15 +82,13 @@ class Checkpoint:
             state = QuantState.from_dict(self._read(self._packed[key]), torch.device(device))
             return four_bit_values.values(self._stored(key).to(device), state, dtype or state.dtype)
         stored = self._read(list(self._scaled.get(key, [key])))
-        try:
+        fix = "Name the model that it was made from."
+        with refusing(f"Cannot dequantize {key} of {self._name}", fix, (ValueError,)):
             if key in self._scaled:
                 values, scales = (stored[part].to(device) for part in self._scaled[key])
                 return self._form.dequantize(values, scales, self._quantization, dtype or torch.bfloat16)
             if stored[key].is_floating_point() and stored[key].itemsize == 1:
                 raise ValueError("its scales are missing")
-        except ValueError as error:
-            cause = f"Cannot dequantize {key} of {self._name}: {error}."
-            raise InputError(cause, "Name the model that it was made from.") from error
         return stored[key]
 
     def _stored(self, key: str) -> Tensor:

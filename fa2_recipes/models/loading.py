@@ -14,7 +14,7 @@ from fa2_recipes.attention.interface import packing_obstacle
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.objective import SCORE, TOKENS, Head
 from fa2_recipes.data.tokens.special import embedding_rows
-from fa2_recipes.errors import InputError, first_line
+from fa2_recipes.errors import InputError, refusing
 from fa2_recipes.inspection.architecture import base_of
 from fa2_recipes.lookup import hub
 from fa2_recipes.models import (
@@ -144,10 +144,8 @@ def _trainable(
         return model
     lora = copy.deepcopy(lora)
     vocabulary.train_rows(lora, model, ids)
-    try:
+    with refusing("PEFT refuses this adapter", "Change the --lora flags.", (ValueError,)):
         return adapters.attach(model, lora, stored, ids)
-    except ValueError as error:
-        raise InputError(f"PEFT refuses this adapter: {first_line(error)}", "Change the --lora flags.") from error
 
 
 def _check_quantization(config: TrainConfig, stored: dict[str, Any] | None) -> None:

@@ -19,7 +19,7 @@ from transformers import PreTrainedModel
 from fa2_recipes import data
 from fa2_recipes.config.model import ModelConfig, require
 from fa2_recipes.config.objective import SCORE, TOKENS
-from fa2_recipes.errors import InputError, first_line
+from fa2_recipes.errors import InputError, first_line, refusing
 from fa2_recipes.lookup import adapter_files, hub
 from fa2_recipes.models import adapter_names, adapter_weights, adapters, stored_forms, vision_tower, vocabulary
 from fa2_recipes.models.adapter_weights import PREFIX, base_name
@@ -97,11 +97,9 @@ class StoredAdapter:
             cause = f"{self._name} was started with {init}, whose change to the base's weights cannot be repeated."
             fix = "Save it as plain LoRA, with PEFT's path_initial_model_for_weight_conversion. Or name the changed "
             raise InputError(cause, fix + "base in its adapter_config.json, and set init_lora_weights to true there.")
-        try:
+        fix = "Restore its adapter_config.json, or install what PEFT asks for."
+        with refusing(f"PEFT cannot read the settings of {self._name}", fix, (ValueError, TypeError, ImportError)):
             lora = LoraConfig.from_pretrained(adapter)
-        except (ValueError, TypeError, ImportError) as error:
-            cause = f"PEFT cannot read the settings of {self._name}: {first_line(error)}"
-            raise InputError(cause, "Restore its adapter_config.json, or install what PEFT asks for.") from error
         lora.inference_mode, lora.task_type = False, (SCORE if reward else TOKENS).peft_task
         if reward and isinstance(indices := lora.trainable_token_indices, dict):
             lora.trainable_token_indices = {key: ids for key, ids in indices.items() if key != "lm_head"} or None

@@ -1,5 +1,6 @@
 """The files in which a checkpoint holds its trainable weights and its optimizer's state."""
 
+import io
 import itertools
 import pickle
 import re
@@ -14,7 +15,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch import Tensor
 
-from fa2_recipes.errors import InputError
+from fa2_recipes.errors import refusing
 
 WEIGHTS, OPTIMIZER, SHARDS = "trainable.safetensors", "optimizer.pt", "shards"
 WEIGHT_PREFIX = "weights."
@@ -46,11 +47,8 @@ class _ShardReader(dcp.FileSystemReader):
 
     def read_metadata(self, *_args: Any, **_kwargs: Any) -> dcp.Metadata:
         path = Path(self.path, ".metadata")
-        try:
-            with path.open("rb") as file:
-                return _IndexUnpickler(file).load()
-        except pickle.UnpicklingError as error:
-            raise InputError(f"{path} is not an index of tensors: {error}.", "Take another checkpoint.") from error
+        with refusing(f"{path} is not an index of tensors", "Take another checkpoint.", (pickle.UnpicklingError,)):
+            return _IndexUnpickler(io.BytesIO(path.read_bytes())).load()
 
 
 def load_shards(tensors: dict[str, Any], checkpoint: Path, *, alone: bool = False) -> None:

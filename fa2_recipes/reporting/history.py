@@ -9,7 +9,7 @@ from typing import Any
 
 from fa2_recipes.config import Objective, recipes
 from fa2_recipes.config.method import METHODS, Method
-from fa2_recipes.errors import InputError
+from fa2_recipes.errors import refusing
 from fa2_recipes.stored import records
 
 Points = list[tuple[int, float]]
@@ -108,7 +108,5 @@ def read_all(folders: Sequence[Path]) -> list[History]:
 
 def _read(folder: Path, name: str) -> History:
     record = records.read_run(folder)
-    try:
+    with refusing(f"Cannot read {folder / records.METRICS}", "Restore it."):
         return History(folder, name, record, records.read_metrics(folder))
-    except OSError as error:
-        raise InputError(f"Cannot read {folder / records.METRICS}: {error.strerror}.", "Restore it.") from error

@@ -16,7 +16,7 @@ from fa2_recipes.config import Objective, TrainConfig, trl_fields
 from fa2_recipes.config.fields import key_values
 from fa2_recipes.config.lora import LoraFlags
 from fa2_recipes.data import Prepared
-from fa2_recipes.errors import InputError, all_at_once, did_you_mean, first_line
+from fa2_recipes.errors import InputError, all_at_once, did_you_mean, refusing
 from fa2_recipes.lookup import adapter_files, hub
 from fa2_recipes.runs import rehearsal
 from fa2_recipes.system import hardware, processes
@@ -95,11 +95,9 @@ def build(config: TrainConfig, folder: Path, config_class: type, own: dict[str, 
             trl_fields.check_numbers(key, value, key)
         if key in _CHOICES and str(value).lower() not in _CHOICES[key]:
             raise InputError(f"{key} is {value!r}.", f"Give one of: {', '.join(_CHOICES[key])}.")
-    try:
+    fix = f"Check {', '.join(given) or '--trainer_args'}."
+    with refusing("TRL refuses these settings", fix, rehearsal.REFUSALS):
         rehearsal.take_a_step(config_class(**settings), steps)
-    except rehearsal.REFUSALS as error:
-        fix = f"Check {', '.join(given) or '--trainer_args'}."
-        raise InputError(f"TRL refuses these settings: {first_line(error)}", fix) from error
     return settings
 
 

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import xxhash
 
-from fa2_recipes.errors import InputError
+from fa2_recipes.errors import InputError, refusing
 from fa2_recipes.stored import records
 from fa2_recipes.terminal import console
 
@@ -141,9 +141,6 @@ def _hash(path: Path, _size: int, _changed_at: int) -> bytes:
 @contextmanager
 def reading(path: Path) -> Iterator[BinaryIO]:
     """Opens a file of a model, and says what to do if it cannot be read."""
-    try:
-        with path.open("rb") as file:
-            yield file
-    except OSError as error:
-        fix = "Make the file readable, or name a copy of the model with --model."
-        raise InputError(f"Cannot read {path}: {error.strerror}.", fix) from error
+    fix = "Make the file readable, or name a copy of the model with --model."
+    with refusing(f"Cannot read {path}", fix), path.open("rb") as file:
+        yield file

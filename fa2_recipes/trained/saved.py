@@ -19,7 +19,7 @@ from fa2_recipes.config.model import ModelConfig, require
 from fa2_recipes.config.objective import Objective, Rows
 from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.config.recipes import REWARD, SFT, recorded
-from fa2_recipes.errors import InputError, first_line
+from fa2_recipes.errors import InputError, refusing
 from fa2_recipes.lookup import adapter_files, hub, remote_code
 from fa2_recipes.stored import identity, records
 from fa2_recipes.terminal import console
@@ -195,11 +195,9 @@ class SavedModel:
             raise InputError(f"{self.name} is damaged: {damage}.", fix)
         if self.method.has_adapter:
             self._copy = tempfile.TemporaryDirectory(prefix="fa2_recipes-")
-            try:
+            with refusing(f"Cannot read {self.name}", fix):
                 for path in {path for pattern in _ADAPTER_FILES for path in self.folder.glob(pattern)}:
                     shutil.copy(path, self._copy.name)
-            except OSError as error:
-                raise InputError(f"Cannot read {self.name}: {error.strerror}.", fix) from error
             self.folder = Path(self._copy.name)
             self._check_files([*_ADAPTER, "tokenizer_config.json"])
         self.check_base()
@@ -273,13 +271,11 @@ class SavedModel:
         for name in dict.fromkeys(names):
             path = self.folder / name
             require(path.is_file(), f"{self.name} has lost its {name}.", fix)
-            try:
+            with refusing(f"{Path(self.name, name)} is damaged", fix, (OSError, ValueError, SafetensorError)):
                 if path.suffix == ".safetensors":
                     safe_open(path, "numpy")
                 elif path.suffix == ".json":
                     json.loads(path.read_bytes())
-            except (OSError, ValueError, SafetensorError) as error:
-                raise InputError(f"{Path(self.name, name)} is damaged: {first_line(error)}.", fix) from error
 
 
 def _checksum(name: str, revision: str | None) -> str:

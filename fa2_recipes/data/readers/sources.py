@@ -14,7 +14,7 @@ from huggingface_hub import constants
 
 from fa2_recipes.config.data import InMemory
 from fa2_recipes.data import cache_folder
-from fa2_recipes.errors import InputError, did_you_mean, first_line
+from fa2_recipes.errors import InputError, did_you_mean, first_line, refusing
 from fa2_recipes.lookup import hub_errors
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".txt")
@@ -84,13 +84,11 @@ def find(names: Sequence[str], configuration: str | None, split: Split, encoding
     """The sources behind `names`, in order. A file that is named twice is read once."""
     found: dict[object, Source] = {}
     for group, name in enumerate(names):
-        try:
+        with refusing(f"Cannot read {name}", "Check the path and its permissions."):
             for source in _expand(name, configuration, split):
                 key = source.content.resolve() if isinstance(source.content, Path) else source.name
                 source = replace(source, encoding=encoding, group=group)
                 found.setdefault(group if isinstance(name, InMemory) else key, source)
-        except OSError as error:
-            raise InputError(f"Cannot read {name}: {error.strerror}.", "Check the path and its permissions.") from error
     return list(found.values())
 
 

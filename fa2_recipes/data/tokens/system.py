@@ -6,7 +6,7 @@ from typing import Any
 import jinja2
 
 from fa2_recipes.data.tokens import variables
-from fa2_recipes.errors import InputError, first_line
+from fa2_recipes.errors import InputError, refusing
 
 _SIGNATURE = "{#- the system prompt of training #}\n"
 _EARLIER = re.compile(rf"^.*{re.escape(_SIGNATURE)}", re.MULTILINE)
@@ -23,10 +23,8 @@ def set_default(tokenizer: Any, prompt: str) -> None:
         tokenizer, lambda source: _EARLIER.sub(lambda _: line, source) if _SIGNATURE in source else line + source
     )
     fix = "Leave it out, or give a --chat_template that writes system messages."
-    try:
+    with refusing("The chat template refuses --system_prompt", fix, (jinja2.TemplateError,)):
         text = tokenizer.apply_chat_template([{"role": "user", "content": "Question"}], tokenize=False)
-    except jinja2.TemplateError as error:
-        raise InputError(f"The chat template refuses --system_prompt: {first_line(error)}", fix) from error
     # A template may act on a word such as /no_think and remove it.
     if prompt.split() and not any(word in text for word in prompt.split()):
         raise InputError("The chat template leaves --system_prompt out.", fix)
