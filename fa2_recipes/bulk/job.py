@@ -14,7 +14,7 @@ from fa2_recipes.bulk.journal import Journal
 from fa2_recipes.bulk.parquet_output import ParquetOutput
 from fa2_recipes.bulk.text_output import TextOutput
 from fa2_recipes.config.model import require
-from fa2_recipes.errors import InputError, Stopped
+from fa2_recipes.errors import Stopped, refusing
 from fa2_recipes.evaluation.metrics.metric import Metric
 from fa2_recipes.system import hardware
 from fa2_recipes.terminal import console, meter
@@ -38,11 +38,9 @@ def answer_all(flags: GenerateFlags, run: SavedModel, rewards: Sequence[Metric])
     answerer = (Picking if flags.choices else Writing)(flags, run, rows)
     results = result_rows.KEEPS[flags.keep](flags, rewards, rows, survey)
     settings, mode = going_on.settings(flags, run, rows, rewards), survey.mode
-    try:
+    with refusing(f"Cannot write {flags.output}", "Name another --output."):
         output.parent.mkdir(parents=True, exist_ok=True)
         journal.create(output, mode)
-    except OSError as error:
-        raise InputError(f"Cannot write {flags.output}: {error.strerror}.", "Name another --output.") from error
     with journal.opened(output) as progress:
         going_on.begin(flags, output, progress, settings, rows, survey)
         file: TextOutput | ParquetOutput = (

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from fa2_recipes.data.images.gallery import ImageFile, checksum
 from fa2_recipes.data.images.processing import LOADED
-from fa2_recipes.errors import InputError
+from fa2_recipes.errors import InputError, refusing
 
 COLUMN = "pictures"
 """Holds a row's pictures as JSON. TRL would take a column named `images` for its own."""
@@ -50,10 +50,8 @@ class Picture:
         if isinstance(self.content, bytes):
             return self.content
         fix = "Put it back, or run the command again to read the images as they are now."
-        try:
+        with refusing(f"The image {self.content} cannot be read any more", fix):
             content = Path(self.content).read_bytes()
-        except OSError as error:
-            raise InputError(f"The image {self.content} cannot be read any more: {error.strerror}.", fix) from error
         if checksum(content) != self.sha:
             raise InputError(f"The image {self.content} has changed since the rows were prepared.", fix)
         return content
