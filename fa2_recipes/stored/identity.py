@@ -1,6 +1,7 @@
 """Finds the base model of a stored run by what it holds, wherever it lies now. Needs no torch."""
 
 import functools
+import hashlib
 import os
 import re
 import zlib
@@ -131,11 +132,8 @@ def sampled_checksum(model: Path) -> str:
 
 @functools.cache
 def _hash(path: Path, _size: int, _changed_at: int) -> bytes:
-    digest = xxhash.xxh3_128()
     with reading(path) as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.digest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).digest()  # type: ignore[arg-type]
 
 
 @contextmanager
