@@ -47,8 +47,8 @@ def show(result: dict[str, Any], objective: Objective) -> None:
         notes.append(f"Each prompt got {count:,} answer{'s' * (count > 1)} at temperature {sampling['temperature']:g}.")
     if "start" in models:
         notes.append("start is the adapter that the run went on from.")
-    if note := scorer.note(result):
-        notes.append(note)
+    if result["reference"] if objective.needs_reference else scorer.headline in models["tuned"]:
+        notes.append(scorer.note.format_map(result))
     terminal.print(" ".join(notes), soft_wrap=True)
     if not result["answers"]:
         return

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 
@@ -30,6 +30,7 @@ class Divergence(Scorer):
         "teacher_agreement": ("same likeliest token as the teacher", ".1%"),
     }
     headline = "divergence"
+    note = "The divergence is the run's loss. Where a row has no answer, each model sampled its own."
 
     def open(self, variants: Variants, names: Sequence[str]) -> None:
         self._answered: dict[str, list[Row]] = {}
@@ -71,11 +72,6 @@ class Divergence(Scorer):
         self.by_row[name] = intervals.unweighted(means["divergence"], tokens)
         figures, _ = intervals.paired({"divergence": means["divergence"], "teacher_agreement": means["agrees"]}, tokens)
         return figures
-
-    @staticmethod
-    def note(result: dict[str, Any]) -> str:
-        is_measured = "divergence" in result["models"]["tuned"]
-        return "The divergence is the run's loss. Where a row has no answer, each model sampled its own." * is_measured
 
 
 def _pieces(rows: list[Row], tokens: int) -> list[list[Row]]:

@@ -1,7 +1,5 @@
 """DPO: an answer's reward is beta times the rise of its log-probability over the reference's."""
 
-from typing import Any
-
 from fa2_recipes.evaluation.figures import pair_figures
 from fa2_recipes.evaluation.figures.scorer import Figures, Scorer, totals
 from fa2_recipes.execution.forward import Forward
@@ -10,6 +8,7 @@ from fa2_recipes.execution.forward import Forward
 class ImplicitRewards(Scorer):
     labels = pair_figures.LABELS
     headline = "accuracy"
+    note = "Accuracy, margin and loss are DPO's, with {reference} as the reference."
 
     def measure(self, name: str, forward: Forward) -> Figures:
         self.scores[name] = pair_figures.paired(totals(forward, self.rows))
@@ -20,8 +19,3 @@ class ImplicitRewards(Scorer):
         rewards = [(beta * (now[0] - then[0]), beta * (now[1] - then[1])) for now, then in both]
         self.by_row[tuned] = pair_figures.wins(rewards)
         return pair_figures.preference(rewards)
-
-    @staticmethod
-    def note(result: dict[str, Any]) -> str:
-        reference = result["reference"]
-        return f"Accuracy, margin and loss are DPO's, with {reference} as the reference." if reference else ""

@@ -1,7 +1,6 @@
 """ORPO and SimPO: an answer's reward is beta times the mean log-probability of its tokens."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -16,6 +15,7 @@ from fa2_recipes.objectives import pair_losses
 class OwnLoss(Scorer):
     labels = pair_figures.LABELS
     headline = "accuracy"
+    note = "Accuracy, margin and loss are those of --loss_type {loss_type}, which has no reference."
 
     def measure(self, name: str, forward: Forward) -> Figures:
         flags, rows = {"beta": 0.1, "label_smoothing": 0.0} | SIMPO_FLAGS | self.flags, self.rows
@@ -40,7 +40,3 @@ class OwnLoss(Scorer):
         loss = {"value": float(terms.mean() + sft_weight * sft)}
         self.by_row[name] = pair_figures.wins(means.tolist())
         return pair_figures.preference((beta * means).tolist()) | {"loss": loss} | pair_figures.likelihood(log_probs)
-
-    @staticmethod
-    def note(result: dict[str, Any]) -> str:
-        return f"Accuracy, margin and loss are those of --loss_type {result['loss_type']}, which has no reference."

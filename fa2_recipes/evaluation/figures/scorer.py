@@ -25,6 +25,8 @@ class Scorer:
     labels: ClassVar[Labels] = {}
     headline: ClassVar[str] = ""
     """The figure by which runs are compared with each other, whatever their beta is."""
+    note: ClassVar[str] = ""
+    """What the table says below the figures if they were measured. Braces name the result's fields."""
 
     def __init__(self, rows: list[dict[str, Any]], flags: dict[str, Any], loss_type: str | None) -> None:
         """`flags` are the run's, and `loss_type` is its loss if that needs no reference."""
@@ -44,11 +46,6 @@ class Scorer:
     def against(self, tuned: str, reference: str) -> Figures:
         """The figures that compare two measured models. Empty if the objective has no reference."""
         return {}
-
-    @staticmethod
-    def note(result: dict[str, Any]) -> str:
-        """What the table says below the figures of this result."""
-        return ""
 
 
 def totals(forward: Forward, rows: Sequence[Row]) -> list[float]:

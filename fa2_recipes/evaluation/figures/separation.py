@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from statistics import fmean
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from fa2_recipes.evaluation import intervals
 from fa2_recipes.evaluation.figures.scorer import Figures, Labels, Scorer, totals
@@ -19,6 +19,7 @@ class Separation(Scorer):
         "log_prob_bad": ("log-probability of bad answers", ".2f"),
     }
     headline = "accuracy"
+    note = "Rewards and their margin are KTO's, with {reference} as the reference."
 
     def measure(self, name: str, forward: Forward) -> Figures:
         self.scores[name] = totals(forward, self.rows)
@@ -33,11 +34,6 @@ class Separation(Scorer):
         self.by_row[tuned] = self._placements(rewards, sorted(good), sorted(bad))
         accuracy = intervals.within_0_and_1(intervals.mean(self.by_row[tuned]))
         return {"accuracy": accuracy, "margin": intervals.gap(good, bad)} | self._means("reward", rewards)
-
-    @staticmethod
-    def note(result: dict[str, Any]) -> str:
-        reference = result["reference"]
-        return f"Rewards and their margin are KTO's, with {reference} as the reference." if reference else ""
 
     def _placements(self, rewards: list[float], good: list[float], bad: list[float]) -> list[float]:
         """Their mean is the share of the pairs of a good and a bad row that rank right, with DeLong's variance."""
