@@ -13,45 +13,38 @@ _DIGIT_WIDTH = 8
 COLOURS = 8
 _MOST_POINTS = 300
 
+
+def _with_held_out(metric: str) -> dict[str, str]:
+    return {metric: "training", f"eval_{metric}": "held out"}
+
+
 # Each chart's title, and the metrics in it with their labels.
 _CHARTS = {
-    "Loss": {"loss": "training", "eval_loss": "held out"},
+    "Loss": _with_held_out("loss"),
     "Rewards": {"rewards/chosen": "chosen", "rewards/rejected": "rejected"},
-    "Margin": {
-        **{"rewards/margins": "training", "eval_rewards/margins": "held out"},
-        **{"margin": "training", "eval_margin": "held out"},
-    },
-    "Preference accuracy": {
-        **{"rewards/accuracies": "training", "eval_rewards/accuracies": "held out"},
-        **{"accuracy": "training", "eval_accuracy": "held out"},
-    },
+    "Margin": _with_held_out("rewards/margins") | _with_held_out("margin"),
+    "Preference accuracy": _with_held_out("rewards/accuracies") | _with_held_out("accuracy"),
     "Log-probabilities": {"logps/chosen": "chosen", "logps/rejected": "rejected"},
-    "Token accuracy": {"mean_token_accuracy": "training", "eval_mean_token_accuracy": "held out"},
-    "Same likeliest token as the teacher": {"teacher_agreement": "training", "eval_teacher_agreement": "held out"},
-    "Tokens in the student's answers": {
-        "own_answers/mean_length": "training",
-        "eval_own_answers/mean_length": "held out",
-    },
+    "Token accuracy": _with_held_out("mean_token_accuracy"),
+    "Same likeliest token as the teacher": _with_held_out("teacher_agreement"),
+    "Tokens in the student's answers": _with_held_out("own_answers/mean_length"),
     "Gradient norm": {"grad_norm": ""},
     "Learning rate": {"learning_rate": ""},
     "Tokens a second": {"tokens_per_second": ""},
 }
 _GROUP_CHARTS = {
-    "Tokens in an answer": {"completions/mean_length": "training", "eval_completions/mean_length": "held out"},
-    "Turns in an episode": {"episodes/turns": "training", "eval_episodes/turns": "held out"},
-    "Calls in an episode": {"tools/call_frequency": "training", "eval_tools/call_frequency": "held out"},
-    "Share of calls that failed": {"tools/failure_frequency": "training", "eval_tools/failure_frequency": "held out"},
-    "Episodes out of tokens": {
-        "episodes/frac_out_of_tokens": "training",
-        "eval_episodes/frac_out_of_tokens": "held out",
-    },
+    "Tokens in an answer": _with_held_out("completions/mean_length"),
+    "Turns in an episode": _with_held_out("episodes/turns"),
+    "Calls in an episode": _with_held_out("tools/call_frequency"),
+    "Share of calls that failed": _with_held_out("tools/failure_frequency"),
+    "Episodes out of tokens": _with_held_out("episodes/frac_out_of_tokens"),
     "Shares that teach little": {
         "frac_reward_zero_std": "equal rewards",
         "completions/clipped_ratio": "cut off",
         "frac_same_answer": "same answer to other prompts",
     },
-    "KL from the start": {"kl": "training", "eval_kl": "held out"},
-    "Entropy": {"entropy": "training", "eval_entropy": "held out"},
+    "KL from the start": _with_held_out("kl"),
+    "Entropy": _with_held_out("entropy"),
 }
 _FROM_ZERO = ("Shares that teach little", "Gradient norm", "Learning rate", "Tokens a second")
 
@@ -85,7 +78,7 @@ def of(runs: Sequence[History]) -> list[Chart]:
     if rewards := dict.fromkeys(name for run in runs for name in run.rewards):
         lines = {"Reward": "reward"} if len(rewards) > 1 else {}
         lines |= {f"Reward: {name}": f"rewards/{name}/mean" for name in rewards}
-        scores |= {title: {line: "training", f"eval_{line}": "held out"} for title, line in lines.items()}
+        scores |= {title: _with_held_out(line) for title, line in lines.items()}
         usual = _GROUP_CHARTS | usual
     charts = (_chart(title, metrics, runs) for title, metrics in (scores | usual).items())
     return [chart for chart in charts if chart]
