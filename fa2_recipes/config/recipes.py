@@ -102,15 +102,13 @@ def divergence_name(beta: float) -> str:
 
 def _with_own_answers(objective: Objective, settings: Any) -> Objective:
     names = {"answer_tokens": "max_completion_length", "temperature": "temperature"}
-    return replace(
-        objective, **{ours: getattr(settings, flag) for ours, flag in names.items() if hasattr(settings, flag)}
-    )
+    given = {ours: getattr(settings, flag) for ours, flag in names.items() if hasattr(settings, flag)}
+    return replace(objective, **given)
 
 
 def _with_sampling(objective: Objective, settings: Any) -> Objective:
-    names = {"answers": "num_generations", "answer_tokens": "max_completion_length", "temperature": "temperature"}
-    given = {ours: getattr(settings, flag) for ours, flag in names.items() if hasattr(settings, flag)}
-    return replace(objective, needs_reference=bool(getattr(settings, "beta", 0)), **given)
+    answers, has_beta = getattr(settings, "num_generations", objective.answers), bool(getattr(settings, "beta", 0))
+    return replace(_with_own_answers(objective, settings), answers=answers, needs_reference=has_beta)
 
 
 def _with_answers_marked(row: Any) -> Any:
