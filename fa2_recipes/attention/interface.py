@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -58,12 +58,10 @@ def _dry_run(model: PreTrainedModel) -> str | None:
     return None
 
 
-@contextmanager
-def packed_attention(model: PreTrainedModel) -> Iterator[None]:
+def packed_attention(model: PreTrainedModel) -> AbstractContextManager[None]:
     """Inside, the model needs `packed_layout` and `packed_backend` with each call. Outside, it is as it was."""
     AttentionInterface.register(_NAME, _forward)
-    with internals.using_attention(model.config.get_text_config(), _NAME):
-        yield
+    return internals.using_attention(model.config.get_text_config(), _NAME)
 
 
 @contextmanager
@@ -79,14 +77,12 @@ def without_misleading_warnings(*more: str) -> Iterator[None]:
     def is_sound(record: logging.LogRecord) -> bool:
         return not any(text in record.getMessage() for text in misleading)
 
-    loggers = [logging.getLogger(f"transformers.modeling_{name}") for name in ("utils", "flash_attention_utils")]
-    for logger in loggers:
-        logger.addFilter(is_sound)
-    try:
+    with ExitStack() as stack:
+        for name in ("utils", "flash_attention_utils"):
+            logger = logging.getLogger(f"transformers.modeling_{name}")
+            logger.addFilter(is_sound)
+            stack.callback(logger.removeFilter, is_sound)
         yield
-    finally:
-        for logger in loggers:
-            logger.removeFilter(is_sound)
 
 
 def _forward(

@@ -84,14 +84,11 @@ def same_dropout(fused: "FusedModel", packed: Packed, seed: int = 0) -> Iterator
         yield
 
 
-@contextmanager
-def rounded_again(embeddings: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+def rounded_again(embeddings: nn.Module, dtype: torch.dtype) -> AbstractContextManager[Any]:
     """Moves the embeddings by about one rounding to `dtype`, so that every later rounding falls differently."""
 
     def nudge(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
-        return (output * (1 + torch.finfo(dtype).eps / 2 * torch.randn_like(output, dtype=torch.float32))).to(
-            output.dtype
-        )
+        factors = 1 + torch.finfo(dtype).eps / 2 * torch.randn_like(output, dtype=torch.float32)
+        return (output * factors).to(output.dtype)
 
-    with embeddings.register_forward_hook(nudge):
-        yield
+    return embeddings.register_forward_hook(nudge)

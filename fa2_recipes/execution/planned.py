@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -267,7 +267,5 @@ def _checkpointable(base: Any) -> list[nn.Module]:
 
 
 def _checkpoint(offload: bool, function: Callable[..., Any], *args: Any) -> Any:
-    with ExitStack() as stack:
-        if offload and hardware.device().type == "cuda":
-            stack.enter_context(save_on_cpu(pin_memory=True))
+    with save_on_cpu(pin_memory=True) if offload and hardware.device().type == "cuda" else nullcontext():
         return checkpoint(function, *args, use_reentrant=False)

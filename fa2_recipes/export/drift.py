@@ -4,7 +4,7 @@ Everything computes in fp32, a layer at a time, so the drift is that of the stor
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -172,11 +172,9 @@ def in_fp32(model: nn.Module) -> Iterator[None]:
     for buffer in model.buffers():
         buffer.data = buffer.data.to(device)
     widen(set(model.parameters()) - {weight for layer in layers for weight in layer.parameters()})
-    hooks = [layer.register_forward_pre_hook(lambda module, _: widen(module.parameters())) for layer in layers]
-    hooks += [layer.register_forward_hook(lambda module, *_: put_back(module.parameters())) for layer in layers]
-    try:
+    with ExitStack() as stack:
+        stack.callback(lambda: put_back(list(held)))
+        for layer in layers:
+            stack.enter_context(layer.register_forward_pre_hook(lambda module, _: widen(module.parameters())))
+            stack.enter_context(layer.register_forward_hook(lambda module, *_: put_back(module.parameters())))
         yield
-    finally:
-        put_back(list(held))
-        for hook in hooks:
-            hook.remove()

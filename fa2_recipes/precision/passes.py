@@ -1,6 +1,7 @@
 """Sees which dtypes the first forward pass of each kind really computes in."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -70,14 +71,13 @@ class PassWatcher:
         self.passes: dict[str, Pass] = {}
         self._reference = reference
         self._calls: _Calls | None = None
-        self._hooks = []
+        self._hooks = ExitStack()
         for module in filter(None, (model, reference)):
-            self._hooks.append(module.register_forward_pre_hook(self._enter))
-            self._hooks.append(module.register_forward_hook(self._leave, always_call=True))
+            self._hooks.enter_context(module.register_forward_pre_hook(self._enter))
+            self._hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
 
     def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        self._hooks.close()
 
     def _enter(self, module: nn.Module, _args: Any) -> None:
         if module is self._reference or (module.training and not torch.is_grad_enabled()):
