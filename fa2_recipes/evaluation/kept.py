@@ -31,9 +31,10 @@ def portable(question: Question) -> Question:
     return dataclasses.replace(question, columns=json.loads(json.dumps(question.columns, default=str)))
 
 
-def trimmed(question: Question, is_wanted: Callable[[str], bool]) -> Question:
-    """`question` without the columns that the run does not use, but for those that are wanted."""
-    cells = {name: cell for name, cell in question.columns.items() if name not in question.unused or is_wanted(name)}
+def trimmed(question: Question, readers: Sequence[Callable[[str], bool]]) -> Question:
+    """`question` without the columns that the run does not use, but for those that one of `readers` can ask for."""
+    unread = {name for name in question.unused if not any(reads(name) for reads in readers)}
+    cells = {name: cell for name, cell in question.columns.items() if name not in unread}
     return dataclasses.replace(question, columns=cells)
 
 

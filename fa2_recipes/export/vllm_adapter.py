@@ -81,7 +81,8 @@ def write(run: SavedModel, folder: Path) -> list[str]:
     require(is_whole, f"{run.name} has LoRA on only some projections of an expert, which vLLM cannot serve.", _MERGE)
     lora = model.peft_config["default"]
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)}
-    if len({(layer.r["default"], layer.scaling["default"]) for layer in layers.values()} | {_usual(lora)}) > 1:
+    usual = lora.r, lora.lora_alpha / (lora.r**0.5 if lora.use_rslora else lora.r)
+    if any((layer.r["default"], layer.scaling["default"]) != usual for layer in layers.values()):
         lora, stored = _with_one_rank(lora, layers, stored)
     if base.config.model_type not in _STACKED:
         stored = _by_expert(lora, base, layers, stored)
@@ -155,10 +156,6 @@ def _image_flags(run: SavedModel, config: DataConfig, architecture: Any) -> list
     settings = {name: changes[name] for name in _IMAGE_SETTINGS if name in changes}
     require(bool(settings), f"{run.name} has a --max_pixels that vLLM cannot be given for this family.", _MERGE)
     return ["--mm-processor-kwargs", json.dumps(settings)]
-
-
-def _usual(lora: LoraConfig) -> tuple[int, float]:
-    return lora.r, lora.lora_alpha / (lora.r**0.5 if lora.use_rslora else lora.r)
 
 
 def _with_one_rank(

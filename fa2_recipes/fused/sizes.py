@@ -41,11 +41,8 @@ class Sizes:
     def of_layer(parts: list["Sizes"]) -> "Sizes":
         """By the time of a part's backward pass, the later parts have freed what they kept."""
         working = max(part.working - sum(later.kept for later in parts[at + 1 :]) for at, part in enumerate(parts))
-        kept, boundary, offloadable = (sum(getattr(part, name) for part in parts) for name in _SUMMED)
-        return Sizes(kept, boundary, working, offloadable)
-
-
-_SUMMED = ("kept", "boundary", "offloadable")
+        kept, boundary = sum(part.kept for part in parts), sum(part.boundary for part in parts)
+        return Sizes(kept, boundary, working, sum(part.offloadable for part in parts))
 
 
 def attention_grads(queries: int, keys: int, units: Units) -> float:

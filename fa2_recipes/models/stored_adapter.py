@@ -77,15 +77,12 @@ class StoredAdapter:
     @functools.cached_property
     def changes_base(self) -> bool:
         """Whether switching the adapter off does not give the base back. Rows for added tokens do not count."""
-        if self.lora.bias != "none" or self.lora.kasa_config or self._init.startswith(_REPEATABLE):
+        init = str(self.lora.init_lora_weights).lower()
+        if self.lora.bias != "none" or self.lora.kasa_config or init.startswith(_REPEATABLE):
             return True
         own, known = set(adapter_weights.own_weights(self._model).values()), self.skeleton.state_dict()
         frozen = {base_name(key): value for key, value in self.tensors.items() if self._places[key] not in own}
         return self._first_changed({name: value for name, value in frozen.items() if name in known}) is not None
-
-    @property
-    def _init(self) -> str:
-        return str(self.lora.init_lora_weights).lower()
 
     def _settings(self, adapter: str) -> LoraConfig:
         stored, reward = hub.adapter_settings(adapter), self.skeleton.get_output_embeddings() is None

@@ -188,13 +188,13 @@ class Audit(TrainerCallback):
         self._record("products in FP8", found, fault)
 
     def _check_update(self, warming_up: bool) -> None:
-        update = self._sample.update()
+        update, first = self._sample.update(), self._trained[0].name
         changed, with_gradient = update.changed, update.with_gradient
         self._idle_steps = 0 if with_gradient else self._idle_steps + 1
         fault = None
         if self._idle_steps >= _MOST_IDLE_STEPS:
             fix = "Check that the rows have tokens under the loss, and that the trainable modules are in use."
-            fault = GuardError(f"Every gradient was zero for {self._idle_steps} steps, {self._first()} too.", fix)
+            fault = GuardError(f"Every gradient was zero for {self._idle_steps} steps, {first} too.", fix)
         # A step of GRPO whose rewards all tie must not hide what an earlier step showed.
         self._with_gradient = update.tensors_with_gradient or (0 if fault else self._with_gradient)
         if self._with_gradient or fault:
@@ -204,7 +204,7 @@ class Audit(TrainerCallback):
         share = f"{changed / with_gradient:.1%}"
         if changed < _LEAST_CHANGED * with_gradient:
             cause = f"An update at learning rate {self._learning_rate:.1e} changed only {share} of the values"
-            fault = GuardError(f"{cause}, as in {self._first()}.", "Keep trainable weights fp32, or raise the rate.")
+            fault = GuardError(f"{cause}, as in {first}.", "Keep trainable weights fp32, or raise the rate.")
         self._record("values an update changed", f"{share} of a sample that had a gradient", fault)
         self._update_judged = True
 
@@ -230,9 +230,6 @@ class Audit(TrainerCallback):
             )
             fault = GuardError(cause, fix)
         self._record("policy = reference at start", f"log-probabilities differ by {gap:.2g}", fault)
-
-    def _first(self) -> str:
-        return self._trained[0].name
 
     def _record(self, check: str, found: str, fault: GuardError | None) -> None:
         row = {"check": check, "found": found, "ok": fault is None}

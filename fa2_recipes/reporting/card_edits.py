@@ -20,7 +20,7 @@ def carry_over(old: str, edited: str, new: str) -> str:
     taken = {label(piece) for at, piece in enumerate(before) if at not in places}
     taken |= {label(piece) for at, piece in enumerate(theirs) if at not in places.values()}
     for kind, start, end, first, last in _matcher(before, after).get_opcodes():
-        written = "".join(piece for piece in after[first:last] if label(piece) not in taken or not _has_label(piece))
+        written = "".join(one for one in after[first:last] if label(one) not in taken or not _LABEL.match(one.strip()))
         untouched = [places[at] for at in range(start, end) if at in places]
         if kind == "insert" and start - 1 in places:
             theirs[places[start - 1]] += written
@@ -38,10 +38,6 @@ def pieces(text: str) -> list[str]:
 def label(piece: str) -> str:
     found = _LABEL.match(piece.strip())
     return found[0] if found else piece.strip()
-
-
-def _has_label(piece: str) -> bool:
-    return bool(_LABEL.match(piece.strip()))
 
 
 def _matcher(one: list[str], other: list[str]) -> SequenceMatcher[str]:

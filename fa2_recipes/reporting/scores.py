@@ -110,7 +110,8 @@ class Comparison(BaseModel):
 
     def tables(self, rows: int = _ROWS) -> list[Table]:
         """The scores, the confusion tables, and up to `rows` of the rows that got better, worse, and neither."""
-        return [table for table in (*self._scores(), *self._confusions(), *self._changes(rows)) if table.rows]
+        changes = (self._shown(title, some, rows) for title, some in self.changed_rows().items())
+        return [table for table in (*self._scores(), *self._confusions(), *changes) if table.rows]
 
     def samples(self, rows: int) -> Table:
         return self._shown("Answers", self.answers, rows)
@@ -161,9 +162,6 @@ class Comparison(BaseModel):
                 labels = [f"{head} {excerpt(label, 100)}" for head, label in zip(heads, labels, strict=True)]
             rows = [[label, *map(str, counts)] for label, counts in zip(labels, table.counts, strict=False)]
             yield Table(f"What {model} answered", ["reference", *heads, "(other)"], rows)
-
-    def _changes(self, most: int) -> Iterator[Table]:
-        return (self._shown(title, rows, most) for title, rows in self.changed_rows().items())
 
     def changed_rows(self) -> dict[str, list[_Row]]:
         """The rows that got better in the first metric, those that got worse, and those still at 0, under a title."""

@@ -75,12 +75,9 @@ class Evaluations:
         if (rows := self._rows.eval) is not None:
             if "record" in rows.column_names:
                 rows = rows.add_column(held_out.KEY, self._rows.keys(rows), new_fingerprint=held_out.KEY)
-            kept.write(self._folder, rows, [kept.trimmed(one, self._is_read) for one in self._questions])
+            kept.write(self._folder, rows, [kept.trimmed(one, self.readers) for one in self._questions])
         for name in {scores.ANSWERS, scores.REWARDS} & {*self.files}:
             records.rewind(self._folder / name, step)
-
-    def _is_read(self, column: str) -> bool:
-        return any(reads(column) for reads in self.readers)
 
     @contextmanager
     def during(self, trainer: Any, results: dict[str, Any]) -> Iterator[None]:

@@ -62,18 +62,15 @@ def staged_checkpoint(folder: Path, step: int, keep: int | None, spared: int | N
         processes.gather(None)
         files = sorted(path for path in (parent / name).rglob("*") if path.is_file())
         own = files[processes.rank() :: processes.count()]
-        checksums = processes.gather({str(path.relative_to(parent / name)): _sealed(path) for path in own})
+        for path in own:
+            records.seal(path)
+        checksums = processes.gather({str(path.relative_to(parent / name)): records.checksum(path) for path in own})
         if processes.rank() == 0:
             _publish(parent / name, {file: value for some in checksums for file, value in some.items()}, folder)
             older = [(number, path) for number, path in records.checkpoints(folder) if number < step]
             for number, path in older[keep - 1 :] if keep and keep > 0 else ():
                 if number != spared:
                     path.rename(parent / path.name)
-
-
-def _sealed(path: Path) -> str:
-    records.seal(path)
-    return records.checksum(path)
 
 
 def _publish(written: Path, checksums: dict[str, str], folder: Path) -> None:

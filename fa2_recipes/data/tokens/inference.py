@@ -3,8 +3,7 @@
 Each function takes a tokenizer from `load_tokenizer`, which carries the run's template variables and special tokens.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -60,7 +59,7 @@ def exchange(
     `processing` gives the model's processor, and is called only if there is an image.
     """
     last = [] if answer is None else [{"role": "assistant", "content": answer} if isinstance(answer, str) else answer]
-    with _explained():
+    try:
         turns = spelling.conversation([*messages, *last], "the chat", Findings())
         turns = media.placed(turns, media.listed(images, "`images`"))
         files = list(map(Gallery(None).image, media.of_chat(turns)))
@@ -70,6 +69,10 @@ def exchange(
         rendering = Rendering(_template(tokenizer), Chat(turns, schemas(tools)), Findings())
         pieces = rendering.exchange(len(rendering.read) - 1) if last else [rendering.prompt(), ""]
         (prompt, ids), pictures = placing.encode(pieces) if placing else (encode(tokenizer, [pieces])[0], [])
+    except BadRow as error:
+        raise InputError(f"Cannot render the chat: {error.cause}.", error.fix) from error
+    except Dropped as reason:
+        raise InputError(f"Cannot render the chat: {reason}.", "Change it to fit the template.") from reason
     return Exchange(prompt, ids, pictures)
 
 
@@ -100,13 +103,3 @@ def _template(tokenizer: Any) -> Template:
 @lru_cache(maxsize=1)
 def _probed(tokenizer: Any, *state: object) -> Template:
     return Template(tokenizer)
-
-
-@contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except BadRow as error:
-        raise InputError(f"Cannot render the chat: {error.cause}.", error.fix) from error
-    except Dropped as reason:
-        raise InputError(f"Cannot render the chat: {reason}.", "Change it to fit the template.") from reason

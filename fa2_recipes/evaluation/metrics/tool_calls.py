@@ -5,23 +5,19 @@ Each family of models spells calls in its own way. An answer is read by the pars
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
 from fa2_recipes.evaluation.metrics.json_data import same
-from fa2_recipes.evaluation.metrics.metric import Attempt, Metric, Scores
+from fa2_recipes.evaluation.metrics.metric import Attempt, Metric
 
 Calls = list[tuple[str, Any]]
 """The name and the arguments of each call."""
 Parser = Callable[[str], Calls]
 
 _NAME_BEFORE = re.compile(r"\[TOOL_CALLS\]([^\[\s]+)(?:\[CALL_ID\]\w+)?\[ARGS\]\Z")  # Mistral
-
-
-def _score(attempts: Sequence[Attempt]) -> Scores:
-    return [float(_is_right(attempt)) for attempt in attempts]
 
 
 def _is_right(attempt: Attempt) -> bool:
@@ -95,7 +91,7 @@ def _json_calls(text: str) -> Calls:
 
 METRIC = Metric(
     "tool_call",
-    _score,
+    lambda attempts: [float(_is_right(attempt)) for attempt in attempts],
     needs="a tool call",
     fits=lambda attempt: "tool_calls" in attempt.question.reference or _parser_for(attempt) is not None,
 )
