@@ -1,7 +1,6 @@
 """Keeps packed rows apart in a model's gated delta nets, and picks their scan by running it."""
 
 import functools
-import importlib.util
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -17,6 +16,7 @@ from fa2_recipes.attention import delta
 from fa2_recipes.attention.cached import CachedLayout
 from fa2_recipes.attention.layout import Layout
 from fa2_recipes.errors import first_line
+from fa2_recipes.execution import route
 from fa2_recipes.inspection.architecture import overridden
 from fa2_recipes.models import families
 from fa2_recipes.models.families.description import DeltaNet
@@ -107,7 +107,7 @@ def _machine_obstacle(dtype: torch.dtype) -> str | None:
         return "the kernels need a GPU"
     if dtype == torch.float32:
         return "the kernels would round fp32 to TF32"
-    obstacle = hardware.triton_obstacle() if importlib.util.find_spec("triton") else "it is not installed"
+    obstacle = route.triton_obstacle()
     return obstacle and f"the kernels need Triton, and {obstacle}"
 
 
