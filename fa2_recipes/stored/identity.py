@@ -55,10 +55,9 @@ def compare(folder: Path, record: Record, name: str) -> str:
     return f"{folder} was made for {recorded}, not for {name}, which {finding}."
 
 
-def refuse(difference: str, allow_changed: bool) -> None:
+def refuse(difference: str, allow_changed: bool, fix: str = "Name a copy of the original with --model. Or add") -> None:
     if not allow_changed:
-        fix = "Name a copy of the original with --model. Or add --allow_changed_base to take this one."
-        raise InputError(difference, fix)
+        raise InputError(difference, f"{fix} --allow_changed_base to take this one.")
     console.warn(f"{difference} It is taken, as --allow_changed_base asks")
 
 

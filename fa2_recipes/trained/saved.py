@@ -253,11 +253,8 @@ class SavedModel:
             return
         finding = "is another model" if theirs and ours else "cannot be compared with it"
         cause = f"{self.name} was made for {named}, not for {given}, which {finding}."
-        if self._given.allow_changed_base:
-            console.warn(f"{cause} It is taken, as --allow_changed_base asks")
-        else:
-            original = "Leave --model out, or add" if theirs or _HUB_NAME.fullmatch(named) else "Add"
-            raise InputError(cause, f"{original} --allow_changed_base to take this one.")
+        fix = "Leave --model out, or add" if theirs or _HUB_NAME.fullmatch(named) else "Add"
+        identity.refuse(cause, self._given.allow_changed_base, fix)
 
     def _base_config(self) -> dict[str, Any]:
         path = hub.find_file(self.base, "config.json", self.revision)
