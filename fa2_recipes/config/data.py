@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from fa2_recipes.config.model import ModelConfig, require
+from fa2_recipes.config.model import ModelConfig, require, require_range
 from fa2_recipes.errors import InputError
 
 NAME_DATA = "Name your rows. To try the bundled sample, leave data out altogether."
@@ -88,26 +88,16 @@ class DataConfig(ModelConfig):
         require(not isinstance(self.data, list) or bool(self.data), "data is an empty list.", NAME_DATA)
         self.data, self.eval_data = _sources("data", self.data), _sources("eval_data", self.eval_data)
         super().__post_init__()
-        require(
-            self.eval_fraction is None or 0 <= self.eval_fraction < 1,
-            f"--eval_fraction is {self.eval_fraction}.",
-            "Give a share from 0 to below 1, such as 0.05.",
-        )
+        require_range(self, "eval_fraction", lambda x: 0 <= x < 1, "Give a share from 0 to below 1, such as 0.05.")
         require(
             not (self.eval_fraction and (self.eval_data or self.eval_split)),
             "--eval_fraction holds out rows of --data, but --eval_data or --eval_split names them already.",
             "Leave one of them out.",
         )
-        require(
-            self.max_length is None or self.max_length >= 2,
-            f"--max_length is {self.max_length}.",
-            "Give at least 2 tokens, or leave it out.",
-        )
-        cause = f"--max_prompt_length is {self.max_prompt_length}."
-        require(self.max_prompt_length is None or self.max_prompt_length > 0, cause, "Give a number above 0.")
-        cause = f"--max_pixels is {self.max_pixels}."
-        require(self.max_pixels is None or self.max_pixels > 0, cause, "Give a number above 0, such as 262144.")
-        require(0 <= self.seed < 2**32, f"--seed is {self.seed}.", "Give a whole number from 0 to 4294967295.")
+        require_range(self, "max_length", lambda x: x >= 2, "Give at least 2 tokens, or leave it out.")
+        require_range(self, "max_prompt_length", lambda x: x > 0, "Give a number above 0.")
+        require_range(self, "max_pixels", lambda x: x > 0, "Give a number above 0, such as 262144.")
+        require_range(self, "seed", lambda x: 0 <= x < 2**32, "Give a whole number from 0 to 4294967295.")
         for pair in self.columns:
             role, _, column = pair.partition("=")
             require(bool(role and column), f"--columns got {pair!r}.", "Write --columns prompt=ticket answer=reply.")

@@ -1,8 +1,10 @@
 """The flags that name a model."""
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from fa2_recipes.config import fields
 from fa2_recipes.errors import InputError
@@ -52,3 +54,9 @@ def _checked_names(config_class: type) -> set[str]:
 def require(holds: bool, cause: str, fix: str) -> None:
     if not holds:
         raise InputError(cause, fix)
+
+
+def require_range(config: object, name: str, holds: Callable[[Any], bool], fix: str) -> None:
+    """Refuses the flag `name` if it has a value for which `holds` is false."""
+    value = getattr(config, name)
+    require(value is None or holds(value), f"--{name} is {value}.", fix)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from fa2_recipes.config.model import ModelConfig, require
+from fa2_recipes.config.model import ModelConfig, require_range
 from fa2_recipes.config.objective import Objective
 
 BUILT_IN = {"exact_match", "contains", "number", "math", "choice", "json", "tool_call"}
@@ -42,8 +42,7 @@ class ScoringFlags(ModelConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("max_new_tokens", "early_stopping_patience"):
-            value = getattr(self, name)
-            require(value is None or value > 0, f"--{name} is {value}.", "Give a number above 0.")
+            require_range(self, name, lambda x: x > 0, "Give a number above 0.")
 
     @property
     def loads_best(self) -> bool:

@@ -9,7 +9,7 @@ from fa2_recipes.config import fields, inheritance, recipes, trl_fields
 from fa2_recipes.config.data import DataConfig
 from fa2_recipes.config.lora import LoraFlags
 from fa2_recipes.config.method import METHODS, Method
-from fa2_recipes.config.model import require
+from fa2_recipes.config.model import require, require_range
 from fa2_recipes.config.objective import Objective
 from fa2_recipes.config.scoring import ScoringFlags
 from fa2_recipes.config.upload_flags import UploadFlags
@@ -85,8 +85,7 @@ class TrainConfig(UploadFlags, ScoringFlags, LoraFlags, DataConfig):
         if self.method in ("auto", self.auto_method):
             self.method = self.auto_method = inheritance.method_for(self.adapter)
         for name in ("batch_size", "learning_rate", "num_train_epochs", "save_steps"):
-            value = getattr(self, name)
-            require(value is None or 0 < value < math.inf, f"--{name} is {value}.", "Give a number above 0.")
+            require_range(self, name, lambda x: 0 < x < math.inf, "Give a number above 0.")
         is_usable = self.save_steps is None or self.save_steps < 1 or isinstance(self.save_steps, int)
         require(is_usable, f"--save_steps is {self.save_steps}.", "Give a whole number, or a share below 1.")
         require(self.max_steps != 0, "--max_steps is 0.", "Give a number above 0, or leave it out.")
