@@ -14,6 +14,7 @@ import torch
 
 from fa2_recipes.diagnosis.checks import MARK, PROBES, Check
 from fa2_recipes.system import hardware
+from fa2_recipes.system.hardware import automatic_dtype, dtype_name
 
 _HEAD_SIZE = 64
 
@@ -39,10 +40,8 @@ def _device() -> Check:
 
 
 def _bf16() -> Check:
-    from fa2_recipes.precision.policy import dtype_name
-
     if not hardware.has_native_bf16():
-        return Check("bf16", "absent", f"not native here, so --precision auto takes {dtype_name(_dtype())}")
+        return Check("bf16", "absent", f"not native here, so --precision auto takes {dtype_name(automatic_dtype())}")
     return _judged("bf16", "native, so --precision auto takes it", _product_error(torch.bfloat16))
 
 
@@ -56,19 +55,19 @@ def _bitsandbytes() -> Check:
     from bitsandbytes.functional import dequantize_4bit
     from bitsandbytes.nn import Linear4bit
 
-    from fa2_recipes.precision.policy import dtype_name, set_compute_dtype
+    from fa2_recipes.precision.policy import set_compute_dtype
 
     layer = Linear4bit(128, 128, bias=False, quant_type="nf4")
     original = layer.weight.data.to(hardware.device(), copy=True)
-    set_compute_dtype(layer := layer.to(hardware.device()), _dtype())
+    set_compute_dtype(layer := layer.to(hardware.device()), automatic_dtype())
     weight = dequantize_4bit(layer.weight.data, layer.weight.quant_state).float()
-    inputs, grad = _random(8, 128, dtype=_dtype()).requires_grad_(), _random(8, 128, dtype=_dtype())
+    inputs, grad = _random(8, 128, dtype=automatic_dtype()).requires_grad_(), _random(8, 128, dtype=automatic_dtype())
     outputs = layer(inputs)
     (gradient,) = torch.autograd.grad(outputs, inputs, grad)
     errors = (_error(outputs, inputs.float() @ weight.T), _error(gradient, grad.float() @ weight))
     # Four bits are off by about a tenth.
     error = sum(errors) + (_error(weight, original) > 0.2)
-    return _judged("bitsandbytes", f"a 4-bit layer runs forward and backward in {dtype_name(_dtype())}", error)
+    return _judged("bitsandbytes", f"a 4-bit layer runs forward and backward in {dtype_name(automatic_dtype())}", error)
 
 
 def _triton() -> Check:
@@ -78,7 +77,7 @@ def _triton() -> Check:
         return Check("triton", "FAILED", obstacle, PROBES["triton"])
     from fa2_recipes.ops import glu
 
-    dtype = _dtype() if hardware.device().type == "cuda" else torch.float32
+    dtype = automatic_dtype() if hardware.device().type == "cuda" else torch.float32
     inputs, grad = _random(8, 256, dtype=dtype), _random(8, 128, dtype=dtype)
     results = []
     for forward, backward in (
@@ -96,9 +95,8 @@ def _choices() -> Check:
     """What a run takes by default on this device, for a model with heads of the usual size."""
     from fa2_recipes.attention import choice
     from fa2_recipes.attention.backends import BACKENDS, Options
-    from fa2_recipes.precision.policy import dtype_name
 
-    device, dtype = hardware.device(), _dtype()
+    device, dtype = hardware.device(), automatic_dtype()
     attention = next(one for one in BACKENDS if choice.kernel_obstacle(one, dtype, 128, Options()) is None)
     blocks = "the fused blocks in plain PyTorch"
     if device.type == "cuda" and (hardware.triton_obstacle() or not importlib.util.find_spec("triton")):
@@ -119,25 +117,17 @@ def _choices() -> Check:
 def _attention(backend: str) -> Check:
     from fa2_recipes.attention import choice
     from fa2_recipes.attention.backends import Options
-    from fa2_recipes.precision.policy import dtype_name
 
     is_flash = "flash" in backend
-    obstacle = (choice.kernel_obstacle if is_flash else choice.trial)(backend, _dtype(), _HEAD_SIZE, Options())
+    obstacle = (choice.kernel_obstacle if is_flash else choice.trial)(backend, automatic_dtype(), _HEAD_SIZE, Options())
     if obstacle is None:
-        return Check(backend, "ok", f"attention runs forward and backward in {dtype_name(_dtype())}")
+        return Check(backend, "ok", f"attention runs forward and backward in {dtype_name(automatic_dtype())}")
     if is_flash and (hardware.device().type != "cuda" or not hardware.has_native_bf16()):
         return Check(backend, "absent", obstacle)
     if backend == "flash_attn" and importlib.util.find_spec("flash_attn") is None:
         fix = "None is needed: torch_flash is the same kernel. Or run `pip install --no-build-isolation flash-attn`."
         return Check(backend, "absent", obstacle, fix)
     return Check(backend, "FAILED", obstacle, PROBES[backend])
-
-
-def _dtype() -> torch.dtype:
-    """What --precision auto takes."""
-    from fa2_recipes.precision.policy import automatic
-
-    return automatic()
 
 
 def _random(*shape: int, dtype: torch.dtype) -> torch.Tensor:

@@ -11,8 +11,8 @@ from fa2_recipes.errors import first_line
 from fa2_recipes.execution import exposing, route, selfcheck
 from fa2_recipes.execution.forward import Forward
 from fa2_recipes.execution.workload import text_of
-from fa2_recipes.precision.policy import dtype_name
 from fa2_recipes.system import hardware, processes
+from fa2_recipes.system.hardware import dtype_name
 from fa2_recipes.terminal import console
 
 _TOKENS = 256

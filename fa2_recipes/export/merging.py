@@ -23,8 +23,9 @@ from fa2_recipes.errors import InputError
 from fa2_recipes.generation.answering import stop_ids
 from fa2_recipes.models import classes, experts, four_bit_experts, portable, stored_forms, towers, vision_tower
 from fa2_recipes.models.four_bit import dequantized
-from fa2_recipes.precision.policy import dtype_name, frozen_weights
+from fa2_recipes.precision.policy import frozen_weights
 from fa2_recipes.reporting import card
+from fa2_recipes.system.hardware import dtype_name
 from fa2_recipes.trained.saved import SavedModel
 from fa2_recipes.trained.variants import Variants
 from fa2_recipes.training.model_files import write_index

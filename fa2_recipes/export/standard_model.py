@@ -10,7 +10,7 @@ from fa2_recipes.errors import GuardError
 from fa2_recipes.export import merging
 from fa2_recipes.export.drift import Probe
 from fa2_recipes.lookup import hub
-from fa2_recipes.precision.policy import DTYPES
+from fa2_recipes.system.hardware import DTYPES
 from fa2_recipes.terminal import console
 from fa2_recipes.trained.saved import SavedModel
 from fa2_recipes.trained.variants import Variants

@@ -12,8 +12,9 @@ from fa2_recipes.config import recipes
 from fa2_recipes.config.trl_fields import SAMPLER_GAP
 from fa2_recipes.errors import GuardError
 from fa2_recipes.precision.passes import PassWatcher, frozen_shapes
-from fa2_recipes.precision.policy import PURE_HALF, dtype_name, four_bit_layers, four_bit_stacks, frozen_weights
+from fa2_recipes.precision.policy import PURE_HALF, four_bit_layers, four_bit_stacks, frozen_weights
 from fa2_recipes.precision.updates import Sample, Trained, trained_tensors
+from fa2_recipes.system.hardware import dtype_name
 from fa2_recipes.terminal import console
 
 # A sound fp32 update moves nearly every value that has a gradient. One that rounds away moves a few in a hundred.

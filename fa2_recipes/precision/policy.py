@@ -12,29 +12,18 @@ from fa2_recipes.errors import InputError
 from fa2_recipes.inspection import internals
 from fa2_recipes.inspection.architecture import overridden
 from fa2_recipes.system import hardware
+from fa2_recipes.system.hardware import DTYPES, dtype_name
 from fa2_recipes.terminal import console
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 PURE_HALF = (
     "In bf16 most updates are smaller than the gap between two values and round away; "
     "in fp16 Adam's squared gradients underflow and the weights turn to NaN."
 )
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return next((name for name, known in DTYPES.items() if known == dtype), str(dtype).removeprefix("torch."))
-
-
-def automatic() -> torch.dtype:
-    """What --precision auto takes on this machine."""
-    if hardware.has_native_bf16():
-        return torch.bfloat16
-    return torch.float16 if hardware.device().type == "cuda" else torch.float32
-
-
 def to_plan_with(precision: str) -> torch.dtype:
     """The dtype that memory is counted in before a run. On a CPU, auto stands for the bf16 of most GPUs."""
-    return DTYPES.get(precision) or (automatic() if hardware.device().type == "cuda" else torch.bfloat16)
+    return DTYPES.get(precision) or (hardware.automatic_dtype() if hardware.device().type == "cuda" else torch.bfloat16)
 
 
 def choose(precision: str = "auto") -> torch.dtype:
@@ -42,7 +31,7 @@ def choose(precision: str = "auto") -> torch.dtype:
     on_gpu, native, device = hardware.device().type == "cuda", hardware.has_native_bf16(), hardware.name()
     reason = "as asked"
     if precision == "auto":
-        precision = dtype_name(automatic())
+        precision = dtype_name(hardware.automatic_dtype())
         reason = f"the {device} has {'' if native else 'no '}native bf16"
     elif precision not in DTYPES:
         cause = f"The precision {precision!r} is not offered. Nor is pure half precision. {PURE_HALF}"

@@ -19,6 +19,7 @@ import torch
 from fa2_recipes.errors import InputError
 from fa2_recipes.terminal import console
 
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 COMPILER_FIX = "Install gcc and Python's headers, as with `apt-get install gcc python3-dev`."
 
 
@@ -54,6 +55,17 @@ def has_native_bf16() -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     features = torch.cpu.get_capabilities()
     return any(features.get(feature) for feature in ("avx512_bf16", "amx_bf16"))
+
+
+def automatic_dtype() -> torch.dtype:
+    """What --precision auto takes on this machine."""
+    if has_native_bf16():
+        return torch.bfloat16
+    return torch.float16 if device().type == "cuda" else torch.float32
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return next((name for name, known in DTYPES.items() if known == dtype), str(dtype).removeprefix("torch."))
 
 
 def has_fp8() -> bool:

@@ -32,8 +32,8 @@ from fa2_recipes.generation.answering import positions
 from fa2_recipes.lookup import hub
 from fa2_recipes.models import classes, experts, four_bit_experts, loading, shelf
 from fa2_recipes.models.stored_adapter import StoredAdapter
-from fa2_recipes.precision.policy import DTYPES
 from fa2_recipes.stored import resuming
+from fa2_recipes.system.hardware import DTYPES
 from fa2_recipes.terminal import console
 from fa2_recipes.trained.teacher_model import TeacherModel, as_teacher
 

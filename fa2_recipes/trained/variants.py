@@ -25,9 +25,9 @@ from fa2_recipes.lookup import hub
 from fa2_recipes.models import adapter_names, adapter_weights, adapters, classes, shelf, vocabulary, weights
 from fa2_recipes.models.stored_adapter import StoredAdapter
 from fa2_recipes.parallel.files import read_weights
-from fa2_recipes.precision.policy import DTYPES, dtype_name
 from fa2_recipes.stored import records
 from fa2_recipes.system import hardware
+from fa2_recipes.system.hardware import DTYPES, dtype_name
 from fa2_recipes.terminal import console
 from fa2_recipes.trained.saved import SavedModel
 
