@@ -13,15 +13,11 @@ class PairTrainer(OneModel, trl.DPOTrainer):
     """TRL's DPOTrainer without a second model or a reference. A subclass gives `share_of_loss`."""
 
     def collated(self, rows: list[Row]) -> dict[str, Tensor]:
-        starts = [len(row.sequences[1].prompt) for row in rows]
-        sides = (
-            [*np.split(row.sequences[0].ids, [start]), row.sequences[1].answer]
-            for row, start in zip(rows, starts, strict=True)
-        )
-        names = ("prompt_ids", "chosen_ids", "rejected_ids")
-        inputs = self.data_collator(
-            [{name: ids.tolist() for name, ids in zip(names, one, strict=True)} for one in sides]
-        )
+        examples = []
+        for chosen, rejected in (row.sequences for row in rows):
+            prompt, answer = (part.tolist() for part in np.split(chosen.ids, [len(rejected.prompt)]))
+            examples.append({"prompt_ids": prompt, "chosen_ids": answer, "rejected_ids": rejected.answer.tolist()})
+        inputs = self.data_collator(examples)
         scored = inputs.pop("completion_mask")
         if not len(rows[0].sequences[0].prompt):
             # ORPO scores the chosen answer's prompt too.
