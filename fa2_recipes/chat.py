@@ -13,9 +13,8 @@ from dataclasses import dataclass
 
 from fa2_recipes import cli
 from fa2_recipes.config.episode_flags import EpisodeFlags
-from fa2_recipes.config.model import require
 from fa2_recipes.config.opening import ComputeFlags, check_generation
-from fa2_recipes.errors import InputError
+from fa2_recipes.errors import InputError, require
 from fa2_recipes.terminal import console
 
 

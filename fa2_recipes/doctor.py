@@ -11,9 +11,8 @@ from itertools import chain
 from rich.text import Text
 
 from fa2_recipes import cli
-from fa2_recipes.config.model import require
 from fa2_recipes.diagnosis import checks, known
-from fa2_recipes.errors import GuardError
+from fa2_recipes.errors import GuardError, require
 from fa2_recipes.terminal import console
 
 _STYLES = {"ok": "green", "absent": "dim", "FAILED": "bold red"}

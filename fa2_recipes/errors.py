@@ -46,6 +46,11 @@ class Stopped(RecipeError):
         self.exit_code = exit_code
 
 
+def require(holds: bool, cause: str, fix: str) -> None:
+    if not holds:
+        raise InputError(cause, fix)
+
+
 def all_at_once(problems: Sequence[tuple[str, str]]) -> InputError:
     """One error for several causes, each with its fix, so that one more launch is enough."""
     if len(problems) == 1:

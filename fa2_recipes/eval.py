@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from fa2_recipes import cli
 from fa2_recipes.config.episode_flags import EpisodeFlags
-from fa2_recipes.config.model import require
 from fa2_recipes.config.opening import ComputeFlags, check_generation
 from fa2_recipes.config.sampling_flags import SamplingFlags
+from fa2_recipes.errors import require
 from fa2_recipes.terminal import console
 
 

@@ -9,10 +9,10 @@ from typing import Literal
 
 from fa2_recipes import cli, distill, dpo, grpo, kto
 from fa2_recipes.config import TrainConfig, recipes
-from fa2_recipes.config.model import check_again, require
+from fa2_recipes.config.model import check_again
 from fa2_recipes.config.objective import Objective
 from fa2_recipes.config.train import parse_size
-from fa2_recipes.errors import InputError
+from fa2_recipes.errors import InputError, require
 from fa2_recipes.terminal import console
 
 _CARDS = ("16GiB", "24GiB", "48GiB", "80GiB")

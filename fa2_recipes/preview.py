@@ -13,8 +13,8 @@ from rich.text import Text
 from fa2_recipes import cli, plan
 from fa2_recipes.config import DataConfig
 from fa2_recipes.config.episode_flags import EpisodeFlags
-from fa2_recipes.config.model import require
 from fa2_recipes.config.objective import Rows
+from fa2_recipes.errors import require
 from fa2_recipes.terminal import console
 
 Spans = list[tuple[str, str]]

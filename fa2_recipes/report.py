@@ -8,8 +8,7 @@ from pathlib import Path
 
 from fa2_recipes import cli
 from fa2_recipes.config import fields
-from fa2_recipes.config.model import require
-from fa2_recipes.errors import refusing
+from fa2_recipes.errors import refusing, require
 from fa2_recipes.terminal import console
 
 

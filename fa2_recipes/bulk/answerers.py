@@ -10,11 +10,10 @@ from fa2_recipes.batching.sequences import Row, TokenSequence
 from fa2_recipes.batching.steps import prompt_of
 from fa2_recipes.bulk.asking import InputRow, InputRows
 from fa2_recipes.bulk.generate_flags import GenerateFlags
-from fa2_recipes.config.model import require
 from fa2_recipes.data.rows import BadRow, Chat, Dropped, Findings
 from fa2_recipes.data.tokens.encode import encode
 from fa2_recipes.data.tokens.render import Rendering
-from fa2_recipes.errors import InputError
+from fa2_recipes.errors import InputError, require
 from fa2_recipes.evaluation.figures.scorer import sums
 from fa2_recipes.generation.answering import Answer
 from fa2_recipes.generation.requests import Sampling

@@ -12,7 +12,6 @@ import xxhash
 
 from fa2_recipes import data
 from fa2_recipes.bulk.generate_flags import GenerateFlags
-from fa2_recipes.config.model import require
 from fa2_recipes.data import questions
 from fa2_recipes.data.images.gallery import Gallery
 from fa2_recipes.data.images.processing import reads_images
@@ -26,7 +25,7 @@ from fa2_recipes.data.shapes.prompts import Prompts
 from fa2_recipes.data.tokens.encode import encode
 from fa2_recipes.data.tokens.render import Rendering
 from fa2_recipes.data.tokens.template import Template
-from fa2_recipes.errors import InputError
+from fa2_recipes.errors import InputError, require
 from fa2_recipes.lookup import hub
 from fa2_recipes.terminal import console
 from fa2_recipes.trained.saved import SavedModel

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from fa2_recipes.config.model import require
 from fa2_recipes.config.opening import ComputeFlags, check_generation
 from fa2_recipes.config.sampling_flags import SamplingFlags
+from fa2_recipes.errors import require
 
 if TYPE_CHECKING:
     from fa2_recipes.trained.saved import SavedModel

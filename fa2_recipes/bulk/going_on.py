@@ -11,8 +11,7 @@ from fa2_recipes.bulk import journal
 from fa2_recipes.bulk.asking import InputRows, Survey
 from fa2_recipes.bulk.generate_flags import GenerateFlags
 from fa2_recipes.bulk.journal import Journal
-from fa2_recipes.config.model import require
-from fa2_recipes.errors import InputError, Stopped
+from fa2_recipes.errors import InputError, Stopped, require
 from fa2_recipes.evaluation.metrics.metric import Metric
 from fa2_recipes.stored import records
 from fa2_recipes.terminal import console

@@ -13,8 +13,7 @@ from fa2_recipes.bulk.generate_flags import GenerateFlags
 from fa2_recipes.bulk.journal import Journal
 from fa2_recipes.bulk.parquet_output import ParquetOutput
 from fa2_recipes.bulk.text_output import TextOutput
-from fa2_recipes.config.model import require
-from fa2_recipes.errors import Stopped, refusing
+from fa2_recipes.errors import Stopped, refusing, require
 from fa2_recipes.evaluation.metrics.metric import Metric
 from fa2_recipes.system import hardware
 from fa2_recipes.terminal import console, meter

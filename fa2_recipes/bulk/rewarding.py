@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from fa2_recipes.bulk.asking import InputRows
 from fa2_recipes.bulk.generate_flags import GenerateFlags
-from fa2_recipes.config.model import require
 from fa2_recipes.data import Question
+from fa2_recipes.errors import require
 from fa2_recipes.evaluation import grading
 from fa2_recipes.evaluation.metrics import functions
 from fa2_recipes.evaluation.metrics.metric import Attempt, Metric

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from fa2_recipes.config.model import ModelConfig, require, require_range
-from fa2_recipes.errors import InputError
+from fa2_recipes.config.model import ModelConfig, require_range
+from fa2_recipes.errors import InputError, require
 
 NAME_DATA = "Name your rows. To try the bundled sample, leave data out altogether."
 

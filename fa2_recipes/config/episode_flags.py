@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from fa2_recipes.config.model import require
+from fa2_recipes.errors import require
 
 TOOL_SECONDS, TOOL_CHARACTERS = 30.0, 4000
 

@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from fa2_recipes.config.model import ModelConfig, require
+from fa2_recipes.config.model import ModelConfig
+from fa2_recipes.errors import require
 
 
 @dataclass(kw_only=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fa2_recipes.config import fields
-from fa2_recipes.errors import InputError
+from fa2_recipes.errors import require
 
 
 @dataclass(kw_only=True)
@@ -49,11 +49,6 @@ def _checked_names(config_class: type) -> set[str]:
     names = {name for one in classes for name in inspect.get_annotations(one)}
     # These two may hold rows in memory, and DataConfig converts them.
     return names - {"data", "eval_data"}
-
-
-def require(holds: bool, cause: str, fix: str) -> None:
-    if not holds:
-        raise InputError(cause, fix)
 
 
 def require_range(config: object, name: str, holds: Callable[[Any], bool], fix: str) -> None:

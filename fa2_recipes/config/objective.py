@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from fa2_recipes.config.model import require
+from fa2_recipes.errors import require
 
 Rows = Literal["sft", "dpo", "kto", "grpo", "distill"]
 """The shapes of rows, as `data.prepare` names them: single sequences, pairs, labelled answers, prompts, or

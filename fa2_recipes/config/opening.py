@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from fa2_recipes.config import fields
-from fa2_recipes.config.model import require
+from fa2_recipes.errors import require
 
 
 @dataclass(kw_only=True)

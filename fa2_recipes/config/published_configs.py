@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from fa2_recipes.config import fields, trl_fields
-from fa2_recipes.config.model import require
 from fa2_recipes.config.porting import Flags, Given, Report, add_word
+from fa2_recipes.errors import require
 
 # What says more about the file's model or data, and so does not fit another.
 _BELONGS_TO = {

@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 from fa2_recipes.config import trl_fields
 from fa2_recipes.config.fields import as_items, key_values
-from fa2_recipes.config.model import require
 from fa2_recipes.config.objective import HEADS, SCORE, Objective
+from fa2_recipes.errors import require
 
 SIMPO_FLAGS = {"simpo_gamma": 0.5, "cpo_alpha": 0.0}
 """With their defaults."""

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from fa2_recipes.config.model import require
 from fa2_recipes.config.opening import check_generation
+from fa2_recipes.errors import require
 
 _FILTERS = ("top_p", "top_k", "min_p")
 

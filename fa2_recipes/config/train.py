@@ -9,11 +9,11 @@ from fa2_recipes.config import fields, inheritance, recipes, trl_fields
 from fa2_recipes.config.data import DataConfig
 from fa2_recipes.config.lora import LoraFlags
 from fa2_recipes.config.method import METHODS, Method
-from fa2_recipes.config.model import require, require_range
+from fa2_recipes.config.model import require_range
 from fa2_recipes.config.objective import Objective
 from fa2_recipes.config.scoring import ScoringFlags
 from fa2_recipes.config.upload_flags import UploadFlags
-from fa2_recipes.errors import InputError
+from fa2_recipes.errors import InputError, require
 
 _UNITS = {"kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12, "kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 

@@ -11,7 +11,7 @@ from datasets import Dataset
 
 from fa2_recipes.config.data import DataConfig, InMemory
 from fa2_recipes.config.episode_flags import EpisodeFlags
-from fa2_recipes.config.model import check_again, require
+from fa2_recipes.config.model import check_again
 from fa2_recipes.config.objective import Rows
 from fa2_recipes.data import cache, cache_folder, mixing, questions, split, summary
 from fa2_recipes.data.build import TOO_LONG, Builder, NeedsImageTemplate
@@ -28,7 +28,7 @@ from fa2_recipes.data.shapes.tasks import SEEDS, Tasks
 from fa2_recipes.data.summary import Summary, rows
 from fa2_recipes.data.table import all_prompts, last_prompts
 from fa2_recipes.data.tokens import special, tokenizer, variables
-from fa2_recipes.errors import InputError
+from fa2_recipes.errors import InputError, require
 from fa2_recipes.lookup import adapter_files, hub, remote_code
 from fa2_recipes.stored import resuming
 from fa2_recipes.terminal import console

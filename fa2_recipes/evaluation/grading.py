@@ -7,8 +7,8 @@ from typing import Any
 
 from fa2_recipes import data
 from fa2_recipes.batching.steps import prompt_of
-from fa2_recipes.config.model import require
 from fa2_recipes.data.images import picture
+from fa2_recipes.errors import require
 from fa2_recipes.evaluation import intervals, votes
 from fa2_recipes.evaluation.intervals import Figure
 from fa2_recipes.evaluation.metrics import functions, text

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from fa2_recipes import data
-from fa2_recipes.config.model import require
 from fa2_recipes.data import summary
 from fa2_recipes.data.rows import Prompt
 from fa2_recipes.data.table import prompt_keys
-from fa2_recipes.errors import InputError
+from fa2_recipes.errors import InputError, require
 from fa2_recipes.evaluation import kept, training_rows
 from fa2_recipes.evaluation.metrics.metric import Metric
 from fa2_recipes.evaluation.training_rows import prepared_again

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import torch
 
 from fa2_recipes.batching.steps import row_of
-from fa2_recipes.config.model import require
 from fa2_recipes.config.sampling_flags import SamplingFlags
 from fa2_recipes.data import Question
+from fa2_recipes.errors import require
 from fa2_recipes.evaluation import intervals, limits, measure
 from fa2_recipes.evaluation.figures import scorer_of
 from fa2_recipes.evaluation.grading import Graded, Grader

@@ -6,8 +6,8 @@ from typing import Any
 
 from fa2_recipes.batching.sequences import Row, TokenSequence
 from fa2_recipes.config.episode_flags import EpisodeFlags
-from fa2_recipes.config.model import require
 from fa2_recipes.config.opening import check_generation
+from fa2_recipes.errors import require
 from fa2_recipes.evaluation import held_out, measure, metrics, played_rows
 from fa2_recipes.evaluation.figures.scorer import totals
 from fa2_recipes.generation.answering import positions

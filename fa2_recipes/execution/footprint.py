@@ -11,8 +11,8 @@ from transformers.pytorch_utils import Conv1D
 
 from fa2_recipes import parallel
 from fa2_recipes.config import TrainConfig
-from fa2_recipes.config.model import require
 from fa2_recipes.config.objective import Objective
+from fa2_recipes.errors import require
 from fa2_recipes.execution import route, tower_sizes
 from fa2_recipes.execution.cache_shape import CacheShape
 from fa2_recipes.execution.tower_sizes import TowerSizes

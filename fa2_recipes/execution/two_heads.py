@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fa2_recipes.attention.layout import upload
 from fa2_recipes.batching.sequences import Row, TokenSequence
-from fa2_recipes.config.model import require
+from fa2_recipes.errors import require
 from fa2_recipes.execution import route
 from fa2_recipes.execution.forward import Forward
 from fa2_recipes.models import families

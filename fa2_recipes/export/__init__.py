@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from fa2_recipes.config.model import require
 from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.config.upload_flags import UploadFlags
+from fa2_recipes.errors import require
 from fa2_recipes.terminal import console
 
 Quantization = Literal[

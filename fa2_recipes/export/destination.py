@@ -12,8 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
-from fa2_recipes.config.model import require
-from fa2_recipes.errors import GuardError, Stopped, first_line, refusing
+from fa2_recipes.errors import GuardError, Stopped, first_line, refusing, require
 from fa2_recipes.stored import records
 from fa2_recipes.terminal import console
 

@@ -15,8 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from fa2_recipes.config.model import require
-from fa2_recipes.errors import GuardError
+from fa2_recipes.errors import GuardError, require
 
 CONTEXT = 2048
 """The most tokens in a chat without images that the server is given, with its answer."""

@@ -15,9 +15,8 @@ from huggingface_hub.hf_api import ModelInfo
 from huggingface_hub.utils import validate_repo_id
 from huggingface_hub.utils.sha import git_hash, sha_fileobj
 
-from fa2_recipes.config.model import require
 from fa2_recipes.config.upload_flags import UploadFlags
-from fa2_recipes.errors import GuardError, InputError
+from fa2_recipes.errors import GuardError, InputError, require
 from fa2_recipes.export import published
 from fa2_recipes.lookup import hub_errors
 from fa2_recipes.reporting import card

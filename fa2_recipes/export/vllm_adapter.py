@@ -25,9 +25,8 @@ from transformers.utils import GENERATION_CONFIG_NAME
 from fa2_recipes import data
 from fa2_recipes.config.data import DataConfig
 from fa2_recipes.config.method import LORA, METHODS
-from fa2_recipes.config.model import require
 from fa2_recipes.data.images.processing import ImageProcessing
-from fa2_recipes.errors import GuardError
+from fa2_recipes.errors import GuardError, require
 from fa2_recipes.export import answers, drift, merging
 from fa2_recipes.lookup import hub
 from fa2_recipes.models import adapters, classes, experts, stored_forms, vision_tower

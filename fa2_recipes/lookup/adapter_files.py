@@ -6,9 +6,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from fa2_recipes.config.model import require
 from fa2_recipes.config.objective import SCORE, TOKENS
-from fa2_recipes.errors import InputError, first_line
+from fa2_recipes.errors import InputError, first_line, require
 from fa2_recipes.lookup import hub
 from fa2_recipes.stored import identity
 

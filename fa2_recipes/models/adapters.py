@@ -12,8 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.inheritance import needs_dense_base
-from fa2_recipes.config.model import require
-from fa2_recipes.errors import InputError, did_you_mean
+from fa2_recipes.errors import InputError, did_you_mean, require
 from fa2_recipes.inspection.architecture import overridden
 from fa2_recipes.lookup import hub
 from fa2_recipes.models import (

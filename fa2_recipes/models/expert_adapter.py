@@ -8,7 +8,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from fa2_recipes.config import TrainConfig
-from fa2_recipes.config.model import require
+from fa2_recipes.errors import require
 from fa2_recipes.models import experts
 from fa2_recipes.terminal import console
 

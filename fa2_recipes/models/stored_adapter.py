@@ -17,9 +17,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from fa2_recipes import data
-from fa2_recipes.config.model import ModelConfig, require
+from fa2_recipes.config.model import ModelConfig
 from fa2_recipes.config.objective import SCORE, TOKENS
-from fa2_recipes.errors import InputError, first_line, refusing
+from fa2_recipes.errors import InputError, first_line, refusing, require
 from fa2_recipes.lookup import adapter_files, hub
 from fa2_recipes.models import adapter_names, adapter_weights, adapters, stored_forms, vision_tower, vocabulary
 from fa2_recipes.models.adapter_weights import PREFIX, base_name

@@ -17,9 +17,8 @@ from fa2_recipes.batching.sequences import Row
 from fa2_recipes.batching.splitting import MicroBatch, Step
 from fa2_recipes.config import TrainConfig, recipes, trl_fields
 from fa2_recipes.config.group_flags import GroupFlags
-from fa2_recipes.config.model import require
 from fa2_recipes.config.trl_fields import SAMPLER_GAP
-from fa2_recipes.errors import InputError
+from fa2_recipes.errors import InputError, require
 from fa2_recipes.inspection.architecture import overridden
 from fa2_recipes.objectives import advantages, rounds
 from fa2_recipes.objectives.exploration import Exploration

@@ -14,8 +14,8 @@ from fa2_recipes.batching.sequences import Row, TokenSequence
 from fa2_recipes.batching.splitting import MicroBatch, Step
 from fa2_recipes.batching.steps import Steps
 from fa2_recipes.config import recipes
-from fa2_recipes.config.model import require
 from fa2_recipes.data.tokens import IGNORED
+from fa2_recipes.errors import require
 from fa2_recipes.objectives.reference_loop import ReferenceLoop
 from fa2_recipes.objectives.weighting import counted
 from fa2_recipes.system import processes

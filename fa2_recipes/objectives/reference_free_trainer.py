@@ -11,7 +11,7 @@ from torch.nn.functional import logsigmoid
 
 from fa2_recipes.batching.splitting import MicroBatch, Step, scored_tokens
 from fa2_recipes.config import TrainConfig, recipes
-from fa2_recipes.config.model import require
+from fa2_recipes.errors import require
 from fa2_recipes.objectives import pair_losses
 from fa2_recipes.objectives.pairs import PairTrainer
 

@@ -11,9 +11,8 @@ from datasets import Dataset
 
 from fa2_recipes.batching.sequences import Row, TokenSequence
 from fa2_recipes.batching.steps import Steps, longest
-from fa2_recipes.config.model import require
 from fa2_recipes.data import Question
-from fa2_recipes.errors import GuardError
+from fa2_recipes.errors import GuardError, require
 from fa2_recipes.generation.answering import Answer, generate, positions
 from fa2_recipes.generation.engine import Engine
 from fa2_recipes.generation.requests import Sampling

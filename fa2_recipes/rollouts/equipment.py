@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fa2_recipes.config.episode_flags import TOOL_CHARACTERS, TOOL_SECONDS, EpisodeFlags
-from fa2_recipes.config.model import require
-from fa2_recipes.errors import InputError, did_you_mean
+from fa2_recipes.errors import InputError, did_you_mean, require
 from fa2_recipes.rollouts import hosting, serving, stages, toolbox, watch, worker
 from fa2_recipes.stored import records
 from fa2_recipes.terminal import console

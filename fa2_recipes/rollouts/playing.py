@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 from fa2_recipes import data
 from fa2_recipes.batching.sequences import TokenSequence
 from fa2_recipes.batching.steps import prompt_of
-from fa2_recipes.config.model import require
 from fa2_recipes.data.rows import Message
 from fa2_recipes.data.tokens.template import Template
-from fa2_recipes.errors import InputError
+from fa2_recipes.errors import InputError, require
 from fa2_recipes.generation.answering import positions, stop_ids
 from fa2_recipes.generation.engine import Engine
 from fa2_recipes.generation.requests import Request, Sampling

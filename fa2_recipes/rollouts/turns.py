@@ -8,14 +8,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from fa2_recipes.config.model import require
 from fa2_recipes.data.questions import Question, rendered_again
 from fa2_recipes.data.rows import BadRow, Dropped, Findings, Message
 from fa2_recipes.data.tokens import omissions
 from fa2_recipes.data.tokens.encode import BREAK, encode
 from fa2_recipes.data.tokens.marks import TAG, any_of
 from fa2_recipes.data.tokens.template import Template
-from fa2_recipes.errors import InputError
+from fa2_recipes.errors import InputError, require
 from fa2_recipes.rollouts.replies import OTHER_TEMPLATE
 
 _PLACE = "place7c1f09e4"

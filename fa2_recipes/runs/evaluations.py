@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fa2_recipes.config import TrainConfig
-from fa2_recipes.config.model import require
 from fa2_recipes.data import Prepared, Question
+from fa2_recipes.errors import require
 from fa2_recipes.evaluation import held_out, intervals, kept, limits, metrics, training_rows
 from fa2_recipes.evaluation.grading import Grader
 from fa2_recipes.lookup import hub

@@ -1,8 +1,8 @@
 """Finds the objective of a copied recipe whose Config names none, or names one that the copy no longer trains."""
 
 from fa2_recipes.config import TrainConfig, fields
-from fa2_recipes.config.model import require
 from fa2_recipes.config.recipes import OBJECTIVES, REWARD
+from fa2_recipes.errors import require
 
 
 def by_task(config: TrainConfig, task: str, rows: str) -> None:

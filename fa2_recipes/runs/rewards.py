@@ -9,9 +9,8 @@ import numpy as np
 
 from fa2_recipes.batching.sequences import Row
 from fa2_recipes.config.episode_flags import EpisodeFlags
-from fa2_recipes.config.model import require
 from fa2_recipes.data import Prepared, Question
-from fa2_recipes.errors import InputError
+from fa2_recipes.errors import InputError, require
 from fa2_recipes.evaluation import grading, metrics
 from fa2_recipes.evaluation.metrics import functions
 from fa2_recipes.evaluation.metrics.metric import Attempt, of_environment

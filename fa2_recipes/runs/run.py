@@ -20,11 +20,10 @@ from transformers.utils import logging as transformers_logging
 
 from fa2_recipes import reporting
 from fa2_recipes.config import TrainConfig, recipes
-from fa2_recipes.config.model import require
 from fa2_recipes.data import Prepared
 from fa2_recipes.data.images.processing import ImageProcessing
 from fa2_recipes.data.tokens import scored
-from fa2_recipes.errors import InputError, Stopped
+from fa2_recipes.errors import InputError, Stopped, require
 from fa2_recipes.evaluation.metrics import Given, require_rewards
 from fa2_recipes.execution import memory, preflight
 from fa2_recipes.export import upload

@@ -8,9 +8,9 @@ from datasets import Dataset
 from fa2_recipes import data
 from fa2_recipes.batching.sequences import Origin
 from fa2_recipes.config import DataConfig
-from fa2_recipes.config.model import require
 from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.config.scoring import score_name
+from fa2_recipes.errors import require
 from fa2_recipes.evaluation import held_out, measure
 from fa2_recipes.evaluation.figures import scorer_of
 from fa2_recipes.reporting import history

@@ -11,8 +11,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from fa2_recipes.config.episode_flags import words_of
-from fa2_recipes.config.model import require
-from fa2_recipes.errors import DivergedError, GuardError, InputError, Stopped
+from fa2_recipes.errors import DivergedError, GuardError, InputError, Stopped, require
 from fa2_recipes.lookup import hub
 from fa2_recipes.models.shelf import Shelf
 from fa2_recipes.reporting import history, page

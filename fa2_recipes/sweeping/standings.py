@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
-from fa2_recipes.config.model import require
+from fa2_recipes.errors import require
 from fa2_recipes.evaluation import intervals
 from fa2_recipes.reporting.scores import Table
 from fa2_recipes.sweeping.trials import Grid, Trial

@@ -15,8 +15,7 @@ from urllib.parse import quote
 
 from fa2_recipes import cli
 from fa2_recipes.config import TrainConfig, fields, recipes, trl_fields
-from fa2_recipes.config.model import require
-from fa2_recipes.errors import InputError, did_you_mean
+from fa2_recipes.errors import InputError, did_you_mean, require
 
 MOST_TRIALS = 64
 _EXAMPLE = "--try learning_rate=1e-4,3e-4,1e-3 lora_r=8,32"

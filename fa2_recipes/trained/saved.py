@@ -15,11 +15,11 @@ from safetensors import SafetensorError, safe_open
 from fa2_recipes.config import DataConfig
 from fa2_recipes.config.data import is_jinja
 from fa2_recipes.config.method import LORA, METHODS, QLORA, Method
-from fa2_recipes.config.model import ModelConfig, require
+from fa2_recipes.config.model import ModelConfig
 from fa2_recipes.config.objective import Objective, Rows
 from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.config.recipes import REWARD, SFT, recorded
-from fa2_recipes.errors import InputError, refusing
+from fa2_recipes.errors import InputError, refusing, require
 from fa2_recipes.lookup import adapter_files, hub, remote_code
 from fa2_recipes.stored import identity, records
 from fa2_recipes.terminal import console

@@ -17,12 +17,12 @@ from fa2_recipes import data, parallel
 from fa2_recipes.batching.steps import longest
 from fa2_recipes.config import Objective, TrainConfig
 from fa2_recipes.config.fields import key_values
-from fa2_recipes.config.model import ModelConfig, require
+from fa2_recipes.config.model import ModelConfig
 from fa2_recipes.config.objective import TOKENS
 from fa2_recipes.data.images import picture
 from fa2_recipes.data.images.processing import ImageProcessing, reads_images
 from fa2_recipes.data.tokens.tokenizer import load as load_with_origin
-from fa2_recipes.errors import InputError
+from fa2_recipes.errors import InputError, require
 from fa2_recipes.execution import memory, taught
 from fa2_recipes.execution.footprint import Footprint
 from fa2_recipes.execution.route import Route

@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 
-from fa2_recipes.config.model import require
 from fa2_recipes.config.opening import OpenFlags
-from fa2_recipes.errors import InputError
+from fa2_recipes.errors import InputError, require
 from fa2_recipes.execution.forward import Forward
 from fa2_recipes.lookup import hub
 from fa2_recipes.stored import records

@@ -6,9 +6,9 @@ from typing import Any
 
 from fa2_recipes.config import DataConfig
 from fa2_recipes.config.method import FULL
-from fa2_recipes.config.model import require
 from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.config.recipes import REWARD, SFT
+from fa2_recipes.errors import require
 from fa2_recipes.lookup import hub
 from fa2_recipes.trained.saved import SavedModel
 

@@ -13,10 +13,10 @@ from transformers.utils import logging as transformers_logging
 from fa2_recipes import data, precision
 from fa2_recipes.batching.sequences import TokenSequence
 from fa2_recipes.batching.steps import media_of
-from fa2_recipes.config.model import ModelConfig, require
+from fa2_recipes.config.model import ModelConfig
 from fa2_recipes.data.images.processing import ImageProcessing
 from fa2_recipes.data.tokens import image_parts, special
-from fa2_recipes.errors import InputError
+from fa2_recipes.errors import InputError, require
 from fa2_recipes.execution.forward import Forward
 from fa2_recipes.execution.route import ForwardSettings
 from fa2_recipes.generation import answering

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fa2_recipes.config.data import DataConfig
-from fa2_recipes.config.model import require
 from fa2_recipes.data.images.gallery import require_pillow
 from fa2_recipes.data.images.sizing import SIZINGS, sizing_of
 from fa2_recipes.data.rows import BadRow
-from fa2_recipes.errors import InputError, first_line
+from fa2_recipes.errors import InputError, first_line, require
 from fa2_recipes.lookup import hub
 from fa2_recipes.stored import identity
 

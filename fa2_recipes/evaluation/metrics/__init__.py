@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from fa2_recipes.config.model import require
 from fa2_recipes.config.objective import Objective
 from fa2_recipes.config.recipes import SFT
-from fa2_recipes.errors import InputError, did_you_mean
+from fa2_recipes.errors import InputError, did_you_mean, require
 from fa2_recipes.evaluation.metrics import choices, formats, functions, json_data, maths, reward_run, text, tool_calls
 from fa2_recipes.evaluation.metrics.metric import Metric, of_texts
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from itertools import pairwise
 
-from fa2_recipes.config.model import require
+from fa2_recipes.errors import require
 from fa2_recipes.evaluation.metrics import final_answer, text
 from fa2_recipes.evaluation.metrics.metric import Attempt, Metric, Scores
 

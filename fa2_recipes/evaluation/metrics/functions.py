@@ -12,8 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from fa2_recipes.config.model import require
-from fa2_recipes.errors import InputError, did_you_mean
+from fa2_recipes.errors import InputError, did_you_mean, require
 from fa2_recipes.evaluation.metrics.metric import Attempt, Metric, Scores
 from fa2_recipes.rollouts import calls, hosting, serving, watch, worker
 from fa2_recipes.rollouts.serving import Target

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from fa2_recipes.config.model import require
 from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.config.scoring import score_name
+from fa2_recipes.errors import require
 from fa2_recipes.evaluation.metrics.metric import Attempt, Metric, Scores
 from fa2_recipes.stored import records
 from fa2_recipes.trained.saved import SavedModel
