@@ -1,6 +1,6 @@
 """Trains and scores the manual's examples, on a CPU if there is no GPU, and writes NAME.json for each.
 
-    python -m benchmarks.examples first-model kto orpo simpo grpo --output benchmarks/results
+    python -m benchmarks.examples first-model kto orpo simpo --output benchmarks/results
 
 Run it in the repository's root. docs/first-model.md and docs/evidence.md describe the examples.
 """
@@ -37,24 +37,17 @@ EXAMPLES = {
     ),
     "orpo": (f"dpo {MODEL} --precision fp32 --loss_type orpo {PAIRS}", "--answers 0"),
     "simpo": (f"dpo {MODEL} --precision fp32 --loss_type simpo --beta 2 {PAIRS}", "--answers 0"),
-    "grpo": (
-        f"grpo {MODEL} --data sums.csv --eval_fraction 0.3 --reward number --max_completion_length 16 "
-        "--learning_rate 1e-4 --max_steps 20 --eval_steps 20",
-        "--metric number --max_new_tokens 16",
-    ),
 }
 
 
 def write_rows(docs: Path) -> None:
-    """Links the tickets into the working directory, and writes the pairs that are made of them, and the sums."""
+    """Links the tickets into the working directory, and writes the pairs that are made of them."""
     Path("docs").symlink_to(docs)
     generator = random.Random(0)
     with Path("teams.jsonl").open("w") as file:
         for row in csv.DictReader((docs / "tickets.csv").read_text().splitlines()):
             wrong = generator.choice([team for team in ("billing", "shipping", "technical") if team != row["team"]])
             print(json.dumps({"prompt": row["ticket"], "chosen": row["team"], "rejected": wrong}), file=file)
-    sums = [f"What is {a} + {b}?,{a + b}" for a in range(1, 25) for b in range(a, 25)]
-    Path("sums.csv").write_text("\n".join(["question,answer", *sums]) + "\n")
 
 
 def run(command: str) -> str:

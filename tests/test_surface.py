@@ -100,6 +100,7 @@ SAMPLING = "num_generations=1 temperature top_p top_k min_p repetition_penalty s
 SIMPO = "simpo_gamma=0.5 cpo_alpha=0.0"
 WEIGHTS = "desirable_weight undesirable_weight"
 GROUPS = "reward=() reward_weights=() num_generations=8 max_completion_length=256 temperature=1.0 reward_timeout=1200.0"
+OWN_GRPO = "beta=0.0 loss_type=dapo advantage=grpo max_refills=0 exploration=0.05"
 EPISODES = "tools=() environment max_turns max_turn_length tool_timeout max_tool_output"
 TEACHER = "teacher teacher_revision teacher_load_in_4bit lmbda"
 MORE_FLAGS = {
@@ -108,7 +109,7 @@ MORE_FLAGS = {
     "dpo": f"{MORE_TRAIN} {SIMPO}",
     "plan": f"{MORE_TRAIN} {SIMPO} {WEIGHTS} {TEACHER} {GROUPS} {EPISODES}",
     "kto": f"{TRAIN} {MORE_TRAIN} {WEIGHTS} beta=0.1 loss_type=kto",
-    "grpo": f"{TRAIN.replace('size=16', 'size=64')} {MORE_TRAIN} {GROUPS} {EPISODES} beta=0.0 loss_type=dapo",
+    "grpo": f"{TRAIN.replace('size=16', 'size=64')} {MORE_TRAIN} {GROUPS} {EPISODES} {OWN_GRPO}",
     "preview": f"{MORE_DATA} {EPISODES}",
     "eval": f"{OPENING} {SAMPLING} {EPISODES} metric=() encoding good_if image_root",
     "generate": f"run {OPENING} {SAMPLING} revision precision=auto data=() output= overwrite=False dataset_config "
