@@ -108,3 +108,10 @@ def _student(freedom: int) -> float:
         (3 * _Z**7 + 19 * _Z**5 + 17 * _Z**3 - 15 * _Z) / 384,
     )
     return _Z + sum(term / freedom**power for power, term in enumerate(terms, 1))
+
+
+def cell(figure: Figure | None, form: str) -> str:
+    if figure is None:
+        return ""
+    interval = f" ({figure['low']:{form}} to {figure['high']:{form}})" if "low" in figure else ""
+    return f"{figure['value']:{form}}{interval}"

@@ -6,6 +6,7 @@ from typing import Any
 from fa2_recipes.config.objective import Objective
 from fa2_recipes.evaluation.figures import scorer_of
 from fa2_recipes.evaluation.grading import samples
+from fa2_recipes.evaluation.intervals import cell
 from fa2_recipes.reporting.scores import Comparison, score_format
 from fa2_recipes.terminal import console
 
@@ -25,7 +26,7 @@ def show(result: dict[str, Any], objective: Objective) -> None:
 
     def figures(title: str, models: dict[str, Any]) -> list[tuple[str, ...]]:
         rows = [
-            (label, *(_cell(figures.get(name), form) for figures in models.values()))
+            (label, *(cell(figures.get(name), form) for figures in models.values()))
             for name, (label, form) in (scorer.labels | _OF_ANSWERS).items()
             if name in models["tuned"] and name not in result["metrics"]
         ]
@@ -66,12 +67,12 @@ def show_runs(result: dict[str, Any]) -> None:
     every = [one["scores"] for row in result["answers"] for own in row["runs"].values() for one in samples(own)]
     forms = {"accuracy": ".1%"} | {name: score_format(name, every) for name in result["metrics"]}
     forms = {name: forms.get(name, ".4f") for name in names}
-    rows = [(run, name, _cell(models[run].get(name), forms[name])) for name in names for run in runs]
+    rows = [(run, name, cell(models[run].get(name), forms[name])) for name in names for run in runs]
     title = f"Scores of {result['data']['rows']:,} rows, with 95% intervals"
     console.table(title, ("run", "figure", "score"), rows, stderr=False)
     lower = {*names} - {"accuracy", *result["metrics"]}
     changes = [
-        (f"{later} - {earlier}", name, _cell(figure, f"+{forms[name]}"), _better(figure, name in lower, earlier, later))
+        (f"{later} - {earlier}", name, cell(figure, f"+{forms[name]}"), _better(figure, name in lower, earlier, later))
         for name in names
         for earlier, later in combinations(runs, 2)
         if (figure := result["differences"][later][earlier].get(name))
@@ -83,10 +84,3 @@ def show_runs(result: dict[str, Any]) -> None:
 def _better(figure: dict[str, float], is_lower_better: bool, earlier: str, later: str) -> str:
     if_risen, if_fallen = (earlier, later) if is_lower_better else (later, earlier)
     return if_risen if figure.get("low", 0) > 0 else if_fallen if figure.get("high", 0) < 0 else "neither"
-
-
-def _cell(figure: dict[str, float] | None, form: str) -> str:
-    if figure is None:
-        return ""
-    interval = f" ({figure['low']:{form}} to {figure['high']:{form}})" if "low" in figure else ""
-    return f"{figure['value']:{form}}{interval}"

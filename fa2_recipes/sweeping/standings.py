@@ -44,7 +44,7 @@ class Standings:
 
     def table(self) -> Table:
         rows = [
-            [str(place), *trial.values.values(), _cell(self.figures[trial], ".4g"), self._behind(trial)]
+            [str(place), *trial.values.values(), intervals.cell(self.figures[trial], ".4g"), self._behind(trial)]
             for place, trial in enumerate(self.order, start=1)
         ]
         rows += [["", *trial.values.values(), fate, ""] for trial, fate in self._fates.items()]
@@ -64,7 +64,7 @@ class Standings:
         return [said, *self._edges()]
 
     def _behind(self, trial: Trial) -> str:
-        return _cell(self.differences[trial], "+.3g") if trial in self.differences else ""
+        return intervals.cell(self.differences.get(trial), "+.3g")
 
     def _edges(self) -> Iterator[str]:
         for flag, words in self._grid.tried.items():
@@ -80,8 +80,3 @@ class Standings:
 
 def _is_clear(difference: intervals.Figure) -> bool:
     return "low" in difference and not difference["low"] <= 0 <= difference["high"]
-
-
-def _cell(figure: intervals.Figure, form: str) -> str:
-    interval = f" ({figure['low']:{form}} to {figure['high']:{form}})" if "low" in figure else ""
-    return f"{figure['value']:{form}}{interval}"
