@@ -74,7 +74,8 @@ def both_passes(kernels, query, key, value, d_out, layout, options):
 def test_each_back_end_matches_a_dense_mask(backend, dtype, window):
     if backend == "flash_attn":
         pytest.importorskip("flash_attn")
-    *inputs, d_out = states(dtype, 256 if dtype == torch.bfloat16 else 64)
+    # Not every build of flash-attn has heads of 256.
+    *inputs, d_out = states(dtype, 256 if dtype == torch.bfloat16 and backend != "flash_attn" else 64)
     out = attend(backend, *(one.requires_grad_() for one in inputs), layout_of(BOTH), Options(0.1, window))
 
     assert_alike((out, *torch.autograd.grad(out, inputs, d_out)), by_a_dense_mask(*inputs, d_out, window))
