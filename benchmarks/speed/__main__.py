@@ -49,7 +49,7 @@ _OTHER_OBJECTIVES = {"kto-long": 8, "orpo-long": 4, "grpo-long": 8}
 # The rows in a micro-batch without checkpointing. With it, a peer takes the whole step at once.
 TUNED_ROWS = {
     "unsloth-tuned": {"sft": 64, "sft-dropout": 32, "dpo-long": 4, "dpo-short": 16, "kto-long": 16, "orpo-long": 8},
-    "trl-tuned": {"sft": 32, "distill": 32, "dpo-long": 4, "dpo-short": 8} | _OTHER_OBJECTIVES,
+    "trl-tuned": {"sft": 32, "distill": 16, "dpo-long": 4, "dpo-short": 8} | _OTHER_OBJECTIVES,
     # Distillation with GKDTrainer, which holds whole logits.
     "trl-gkd-tuned": {"distill": 8},
     # GRPO with transformers' continuous batching.
