@@ -14,6 +14,7 @@ import tiny
 import torch
 import transformers
 from PIL import Image, ImageDraw
+from safetensors.torch import save_file
 from tokenizers import processors
 from transformers import (
     AutoConfig,
@@ -130,7 +131,8 @@ def _gemma_4(text, vision):
         template=GEMMA_4_TEMPLATE,
         image_processor=dict(
             image_processor_type="Gemma4ImageProcessor", patch_size=4, pooling_kernel_size=2, max_soft_tokens=70
-        ),
+        )
+        | dict(image_mean=[0.0, 0.0, 0.0], image_std=[1.0, 1.0, 1.0]),
         processor=dict(
             processor_class="Gemma4Processor",
             image_seq_length=70,
@@ -267,6 +269,8 @@ def save_model(folder, family="smolvlm", dtype=torch.float32, **text_changes):
     model.save_pretrained(folder)
     if family == "qwen2_5_vl":
         _flatten_config(folder)
+    if family in ("gemma3", "llava", "llava_next"):
+        _nest_tower(folder)
     return str(folder)
 
 
@@ -318,6 +322,13 @@ def _enliven(model):
         elif name.endswith(("input_min", "output_min", "input_max", "output_max")):
             buffer.fill_(2.5 if name.endswith("max") else -2.5)
     tiny.lengthen_memory(model)
+
+
+def _nest_tower(folder):
+    """The published keys of SigLIP and CLIP have one more level, which transformers drops as it loads them."""
+    stored = multimodal.tensors(folder)
+    nested = {key.replace("vision_tower.", "vision_tower.vision_model."): value for key, value in stored.items()}
+    save_file(nested, Path(folder, "model.safetensors"), {"format": "pt"})
 
 
 def _flatten_config(folder):

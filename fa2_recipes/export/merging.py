@@ -183,10 +183,12 @@ def _stored(name: str, weight: Tensor, dtype: torch.dtype | None) -> Tensor:
 def _write_shards(folder: Path, blank: Any, weights: Iterator[tuple[str, Tensor]], shard_bytes: int) -> None:
     shards: list[Path] = []
     held: dict[str, Tensor] = {}
+    keys = towers.attached_keys(blank)
 
     def flush(**untouched: Tensor) -> None:
         # Under the names of the published checkpoints, which other tools expect.
-        named = {name: value.contiguous() for name, value in revert_weight_conversion(blank, held).items()} | untouched
+        named = {key: held.pop(name) for name, key in keys.items() if name in held} | untouched
+        named |= {name: value.contiguous() for name, value in revert_weight_conversion(blank, held).items()}
         shards.append(folder / f"{len(shards)}.safetensors")
         save_file(named, shards[-1], metadata={"format": "pt"})
         held.clear()

@@ -107,6 +107,17 @@ def untouched(model: PreTrainedModel) -> dict[str, Tensor]:
     return checkpoint.read(keys)
 
 
+def attached_keys(model: PreTrainedModel) -> dict[str, str]:
+    """For each weight of an attached tower, its key in the checkpoint.
+
+    transformers drops a level from the keys of SigLIP and CLIP, and does not put it back. Other programs need it.
+    """
+    if not isinstance(model, WithoutTowers) or model.source is None:
+        return {}
+    rename, held = renamer(model), {name for name in model.state_dict() if not is_text(model, name)}
+    return {name: key for key in Checkpoint(*model.source).weight_keys() if (name := rename(key)) in held}
+
+
 def copy_processor(model: PreTrainedModel, folder: Path) -> None:
     """Copies the files that turn images, video and sound into the towers' input. A text-only model has none."""
     if isinstance(model, WithoutTowers) and model.source is not None:

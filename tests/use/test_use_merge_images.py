@@ -9,6 +9,7 @@ import runpy
 import shlex
 import shutil
 
+import multimodal
 import pytest
 import tiny
 import tiny_vision
@@ -40,7 +41,9 @@ def image_run(tmp_path_factory):
         flags = dict(
             model=tiny_vision.save_model(folder / "base", family), data=tiny_vision.save_rows(folder / "r.jsonl")
         )
-        flags |= dict(method="lora", precision="fp32", batch_size=4, max_steps=2, learning_rate=1e-2)
+        # At the higher rate the tiny Mistral learns to answer nothing.
+        rate = 2e-3 if family == "mistral3" else 1e-2
+        flags |= dict(method="lora", precision="fp32", batch_size=4, max_steps=2, learning_rate=rate)
         flags |= dict(max_pixels=BOUNDS.get(family), eval_fraction=0.3, output_dir=folder / "run")
         return tiny.run(sft, **flags | changes).folder
 
@@ -51,7 +54,7 @@ def plain_answer(folder, image):
     processor, model = tiny_vision.processor(folder), tiny_vision.load(folder)
     inputs = tiny_vision.stock_inputs(processor, QUESTION, [image], add_generation_prompt=True)
     ids = model.generate(**inputs, max_new_tokens=6, do_sample=False)[0, inputs["input_ids"].size(1) :]
-    return processor.tokenizer.decode(ids)
+    return processor.tokenizer.decode(ids).removesuffix(processor.tokenizer.eos_token)
 
 
 def own_answer(run, image):
@@ -76,6 +79,7 @@ def test_the_merged_model_answers_the_same_in_plain_transformers(image_run, comm
     run, image = image_run(family, **changes), tiny_vision.draw(60, 44)
     printed = command(merge, run=run, output_dir=tmp_path / "merged").err
     assert "the tokens and pixels that training did" in printed and "warning" not in printed
+    assert multimodal.tensors(tmp_path / "merged").keys() == multimodal.tensors(run.parent / "base").keys()
     answer = plain_answer(tmp_path / "merged", image)
     assert answer.strip() == own_answer(run, image).strip()
     assert answer != plain_answer(run.parent / "base", image)
