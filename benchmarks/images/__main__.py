@@ -36,7 +36,8 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--unsloth_path", help="the PYTHONPATH for Unsloth, which pins older libraries")
     parser.add_argument("--workers", type=int, default=8, help="the processes of a peer's data loader")
-    parser.add_argument("--slim_flash_attn", action="store_true", help="flash-attn was built for heads of 64 and 128")
+    slim = "flash-attn was built for heads of 64 and 128 only, and has an entry of its own in PYTHONPATH"
+    parser.add_argument("--slim_flash_attn", action="store_true", help=slim)
     parser.add_argument("--patience", type=float, default=900, help="the seconds that the cells may warm up for")
     parser.add_argument("--profile", action="store_true", help="print the kernels of one more step of ours")
     parser.add_argument("--work", type=Path, help="keeps the models and each cell's log; default: a temporary folder")
@@ -95,28 +96,23 @@ class Cell:
         return result | {"rows_per_second": statistics.median(rates), "windows": rates, "rows_per_step": per_step}
 
 
-def _warm_up(cells: list[Cell], options: argparse.Namespace, rows: dict[str, list[dict]], work: Path) -> None:
-    """Lets all cells compile at once. Adds TRL's cell for each of Unsloth's that fails."""
+def _warm_up(cells: list[Cell], seconds: float) -> None:
+    """Lets the cells compile side by side, and ends those that take longer than `seconds`."""
+    deadline, waiting = time.monotonic() + seconds, cells
     for cell in cells:
         cell.go_on()
-    deadline, waiting = time.monotonic() + options.patience, list(cells)
     while waiting and time.monotonic() < deadline:
         time.sleep(0.2)
-        for cell in [cell for cell in waiting if cell.is_ready or cell.process.poll() is not None]:
-            waiting.remove(cell)
-            spare = cell.name.replace(":unsloth", ":trl")
-            if not cell.is_ready and spare not in [one.name for one in cells]:
-                cells.append(Cell(spare, options, rows, work))
-                cells[-1].go_on()
-                waiting.append(cells[-1])
+        waiting = [cell for cell in waiting if not cell.is_ready and cell.process.poll() is None]
     for cell in waiting:
         cell.process.kill()
         cell.process.wait()
 
 
-def measure(options: argparse.Namespace, work: Path) -> None:
+def measure(names: list[str], options: argparse.Namespace, work: Path) -> dict[str, dict]:
+    """Times those of the cells `names` that the output does not hold yet. Returns all that it holds then."""
     results = json.loads(options.output.read_text()) if options.output.exists() else {}
-    names = [name for name in options.cells if "windows" not in results.get(":".join(name.split(":")[:3]), {})]
+    names = [name for name in names if "windows" not in results.get(":".join(name.split(":")[:3]), {})]
     shapes = {name.split(":")[0] for name in names}
     builders = [
         subprocess.Popen([sys.executable, "-m", "benchmarks.images.models", shape, options.tokenizer, work / shape])
@@ -130,7 +126,7 @@ def measure(options: argparse.Namespace, work: Path) -> None:
     try:
         if any(builder.wait() for builder in builders):
             raise SystemExit("A model could not be built.")
-        _warm_up(cells, options, rows, work)
+        _warm_up(cells, options.patience)
         print(f"Warm after {time.perf_counter() - began:.0f} s.", flush=True)
         origin = {key: stored.origin()[key] for key in ("commit", "host", "device")} | {"sides": options.sides}
         # A peer keeps its model on the card while it waits, so ours come last, and plan for the whole card.
@@ -141,6 +137,7 @@ def measure(options: argparse.Namespace, work: Path) -> None:
     finally:
         for cell in cells:
             cell.process.kill()
+    return results
 
 
 def _line_of(result: dict) -> str:
@@ -158,4 +155,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         work = (options.work or Path(scratch)).resolve()
         work.mkdir(parents=True, exist_ok=True)
-        measure(options, work)
+        results = measure(options.cells, options, work)
+        failed = [name for name in options.cells if "error" in results[":".join(name.split(":")[:3])]]
+        if spares := [name.replace(":unsloth", ":trl") for name in failed if ":unsloth" in name]:
+            measure(spares, options, work)

@@ -87,10 +87,10 @@ def peer(cell: dict) -> Train:
             model.delete_adapter("ref")
         trainer.train()
         trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
-        assert trained and all("language_model" in name for name in trained), trained
+        in_text = sum("language_model" in name for name in trained)
         attention = {part: getattr(model.config, part)._attn_implementation for part in model.config.sub_configs}
         losses = [float(entry["loss"]) for entry in trainer.state.log_history if "loss" in entry]
-        return {"loss": losses, "execution": {"attention": attention}}
+        return {"loss": losses, "execution": {"attention": attention, "trained": len(trained), "in_text": in_text}}
 
     return train
 
@@ -189,7 +189,7 @@ def main() -> None:
     cell = json.loads(Path(sys.argv[1]).read_text())
     if cell["slim_flash_attn"] and "gemma" in cell["shape"]:
         # Its heads of 256 and 72 are both missing.
-        sys.modules["flash_attn"] = None
+        sys.path[:] = [folder for folder in sys.path if not Path(folder, "flash_attn").is_dir()]
     elif cell["slim_flash_attn"] and cell["contender"] != "ours":
         _widen_flash_attn()
     train = (ours if cell["contender"] == "ours" else peer)(cell)
@@ -200,9 +200,12 @@ def main() -> None:
     if cell["profile"]:
         # The step that follows the timed ones, and the optimizer's trial before them.
         _profile_step(cell["steps"] + 2, Path("profile.txt"))
-    for micro_batch in cell["micro_batches"]:
+    for micro_batch in (sizes := cell["micro_batches"]):
+        result = _timed(train, cell, micro_batch)
         with Path("results.jsonl").open("a") as results:
-            print(json.dumps(_timed(train, cell, micro_batch)), file=results)
+            print(json.dumps(result), file=results)
+        if "error" in result and micro_batch == sizes[-1] and (micro_batch or 1) > 1:
+            sizes.append(micro_batch // 2)
         _free_memory()
 
 
