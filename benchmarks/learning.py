@@ -31,6 +31,8 @@ TASKS = {
 VARIANTS = {
     "": "",
     "no-exploration": "--exploration 0",
+    "lora": "--method lora",
+    "lora-no-exploration": "--method lora --exploration 0",
     "rate-1e-5": "--learning_rate 1e-5",
     "rate-2e-5": "--learning_rate 2e-5",
     "refills": "--max_refills 3",
