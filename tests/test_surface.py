@@ -100,14 +100,15 @@ SAMPLING = "num_generations=1 temperature top_p top_k min_p repetition_penalty s
 SIMPO = "simpo_gamma=0.5 cpo_alpha=0.0"
 WEIGHTS = "desirable_weight undesirable_weight"
 GROUPS = "reward=() reward_weights=() num_generations=8 max_completion_length=256 temperature=1.0 reward_timeout=1200.0"
-OWN_GRPO = "beta=0.0 loss_type=dapo advantage=grpo max_refills=0 exploration=0.05"
+EXPLORING = "advantage=grpo max_refills=0 exploration=0.05"
+OWN_GRPO = f"beta=0.0 loss_type=dapo {EXPLORING}"
 EPISODES = "tools=() environment max_turns max_turn_length tool_timeout max_tool_output"
 TEACHER = "teacher teacher_revision teacher_load_in_4bit lmbda"
 MORE_FLAGS = {
     "distill": f"{TRAIN} {MORE_TRAIN} {TEACHER} beta=0.5 temperature=1.0 max_completion_length=256",
     **dict.fromkeys(("sft", "reward"), MORE_TRAIN),
     "dpo": f"{MORE_TRAIN} {SIMPO}",
-    "plan": f"{MORE_TRAIN} {SIMPO} {WEIGHTS} {TEACHER} {GROUPS} {EPISODES}",
+    "plan": f"{MORE_TRAIN} {SIMPO} {WEIGHTS} {TEACHER} {GROUPS} {EPISODES} {EXPLORING}",
     "kto": f"{TRAIN} {MORE_TRAIN} {WEIGHTS} beta=0.1 loss_type=kto",
     "grpo": f"{TRAIN.replace('size=16', 'size=64')} {MORE_TRAIN} {GROUPS} {EPISODES} {OWN_GRPO}",
     "preview": f"{MORE_DATA} {EPISODES}",

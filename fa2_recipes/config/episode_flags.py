@@ -42,7 +42,8 @@ class EpisodeFlags:
 
     def with_limits_of(self, run: Mapping[str, Any]) -> Self:
         """With the limits in a run's flags, where these set none."""
-        return dataclasses.replace(self, **{name: getattr(self, name) or run.get(name) for name in _LIMITS})
+        limits: dict[str, Any] = {name: getattr(self, name) or run.get(name) for name in _LIMITS}
+        return dataclasses.replace(self, **limits)
 
     def refuse_idle_limits(self, has_tools: bool, has_environment: bool) -> None:
         """Refuses a limit that has nothing to bound."""

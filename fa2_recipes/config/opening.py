@@ -28,7 +28,8 @@ class OpenFlags:
     def of_run(self, run: str, **changes: Any) -> "OpenFlags":
         """These flags with `run` after --run, for a command that takes none or several."""
         given = {field.name: getattr(self, field.name) for field in dataclasses.fields(OpenFlags)}
-        return OpenFlags(**given | {"run": run} | changes)
+        given |= {"run": run} | changes
+        return OpenFlags(**given)
 
 
 @dataclass(kw_only=True)

@@ -203,7 +203,7 @@ class Builder:
             text = None if about is None else questions.stored(example, about)
             known = self.shape.identity(example, about["columns"] if about else {})
             keys = question_key(known), prompt_keys(known), text, image_keys(example)
-            yield Provenance(*origin[:3], *keys), texts, found, placing
+            yield Provenance(origin[0], origin[1], origin[2], *keys), texts, found, placing
 
     def _tokenize(self, batch: list[_Rendered]) -> list[tuple[Tokens, Provenance]]:
         rows = list(self._with_images(batch))

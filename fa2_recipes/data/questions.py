@@ -279,6 +279,6 @@ def _tokenized(question: Question, example: Prompt, shape: Shape[Any], files: li
             reference = whole.read[-1]
             answer = whole.exchange(len(whole.read) - 1)[1]
     (prompt_ids,), pictures = _encoded([asked.prompt()], files, shape)
-    ids = {"prompt_ids": prompt_ids, "answer_ids": encode(template.tokenizer, [["", answer]])[0][1]}
+    ids: dict[str, Any] = {"prompt_ids": prompt_ids, "answer_ids": encode(template.tokenizer, [["", answer]])[0][1]}
     messages = list(map(media.as_text, asked.read))
     return replace(question, messages=messages, reference=reference, pictures=pictures, **ids)

@@ -39,7 +39,7 @@ class ImageReader:
 
     def take(self, media: list[Media]) -> list[Pixels]:
         """The tensors of distinct images, on the host. An image that was not expected is read now."""
-        futures = [self._begun.pop(image.digest, None) or self._begin(image) for image in media]
+        futures = [self._begun.pop(one.digest) if one.digest in self._begun else self._begin(one) for one in media]
         found = [future.result() for future in futures]
         self._largest = max(self._largest, *(sum(values.nbytes for values in one.values()) for one in found))
         self._fill()

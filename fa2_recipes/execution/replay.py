@@ -1,7 +1,7 @@
 """Replays the decoder's passes over small micro-batches, whose kernels the host cannot launch as fast as they run."""
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +36,7 @@ class _Inputs:
     position_ids: Tensor
     scored: Tensor
     layout: Any = None
-    pieces: tuple[Piece, ...] = ()
+    pieces: Sequence[Piece] = ()
 
 
 class _Recording:

@@ -175,8 +175,10 @@ class FusedModel:
             settings = self.adapted, 0 if self._has_dropout else None, 0, None, 1
         else:
             settings = self.adapted, self.next_seed(), self.recomputed, offloader, self.tiles
-        mixers = (taping.kernels(self._kernels), taping.scan(self.scan)) if taping else (self._kernels, self.scan)
-        context = Context(packed, self._dtype, self._spare, *settings, *mixers, taping)
+        settings += (
+            (taping.kernels(self._kernels), taping.scan(self.scan), taping) if taping else (self._kernels, self.scan)
+        )
+        context = Context(packed, self._dtype, self._spare, *settings)
         rotary = self._decoder.rotary_emb.forward
         if isinstance(layout, CachedLayout) and layout.is_decoding:
             # Its wrappers would read the positions on the host, to rescale the frequencies of long rows.

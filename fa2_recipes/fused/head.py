@@ -90,7 +90,8 @@ class _Head(torch.autograd.Function):
             return _scaled(directions, grad), *[None] * 5
         directions = torch.empty_like(hidden)
         d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        for rows, d_logits in _chunks(hidden, weight, _new_fields(hidden), True, *ctx.settings, shares):
+        targets, transform, chunk = ctx.settings
+        for rows, d_logits in _chunks(hidden, weight, _new_fields(hidden), True, targets, transform, chunk, shares):
             torch.mm(d_logits, weight, out=directions[rows])
             if d_weight is None:
                 continue

@@ -68,7 +68,8 @@ def _attend(
     if has_adapter:
         query, key = apply_rotary_pos_emb_vision(query, key, *position_embeddings)
     else:
-        angles = rotary.Angles(*(table[:, : module.head_dim // 2].float() for table in position_embeddings))
+        cos, sin = (table[:, : module.head_dim // 2].float() for table in position_embeddings)
+        angles = rotary.Angles(cos, sin)
         rotary.forward(states[:, : 2 * heads], angles, None, states[:, : 2 * heads])
     return module.proj(attend_within(query, key, value, cu_seqlens, max_seqlen).flatten(1))
 

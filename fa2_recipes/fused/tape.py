@@ -147,7 +147,7 @@ class _Scan(torch.autograd.Function):
         def step(layout: Layout, n: int) -> None:
             inputs = [one[:n].detach().requires_grad_(has_backward) for one in sources]
             with torch.set_grad_enabled(has_backward), torch.autocast(y.device.type, enabled=False):
-                result = scan(inputs[0], filters, *inputs[1:], heads, layout)
+                result = scan(inputs[0], filters, inputs[1], inputs[2], heads, layout)
             y[:n].copy_(result.detach())
             pending[:] = [(result, inputs)] * has_backward
 
@@ -162,7 +162,8 @@ class _Scan(torch.autograd.Function):
         dy, targets = taping.tape.borrowed(d_out), [taping.written(one) for one in grads]
 
         def step(_: Layout, n: int) -> None:
-            for target, grad in zip(targets, torch.autograd.grad(*pending.pop(), dy[:n]), strict=True):
+            result, inputs = pending.pop()
+            for target, grad in zip(targets, torch.autograd.grad(result, inputs, dy[:n]), strict=True):
                 target[:n].copy_(grad)
 
         taping.tape.between(step)

@@ -195,7 +195,7 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
     def _note_log_probs(self, model: nn.Module, steps: list[list[Row]]) -> None:
         """Gives each sequence its `old` log-probabilities, from the very micro-batches that will train on it."""
         for rows in steps:
-            found, places = {}, {row: at for at, row in enumerate(rows)}
+            found, places = dict[Any, Any](), {row: at for at, row in enumerate(rows)}
             for batch in self.forward.step(rows).batches:
                 with torch.no_grad():
                     scores = self.scores(model, batch)

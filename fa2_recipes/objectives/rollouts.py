@@ -144,8 +144,9 @@ class RolloutLoop(SamplingLoop):
         player, weights = self.rewards.player, args.reward_weights
         if player and weights:
             weights = [*weights, *[1.0] * len(player.equipment.rewards)]
+        kwargs["reward_funcs"] = [self.rewards.score] * len(self.rewards.names)
         with overridden((args, "reward_weights", weights)):
-            super().__init__(model, args, **kwargs | {"reward_funcs": [self.rewards.score] * len(self.rewards.names)})
+            super().__init__(model, args, **kwargs)
 
     def get_eval_dataloader(self, eval_dataset: Dataset | None = None) -> Steps:
         steps = super().get_eval_dataloader(eval_dataset)

@@ -69,7 +69,8 @@ class RowRewards(Rewards):
 
     def reads(self, column: str) -> bool:
         """Whether a reward or an environment can ask for the column of this name."""
-        return any(one.reads(column) for one in (*self._scorers, *([self.player.equipment] if self.player else [])))
+        is_read = self.player is not None and self.player.equipment.reads(column)
+        return is_read or any(one.reads(column) for one in self._scorers)
 
     def where(self, prompt: Row) -> str:
         return self.question(prompt).where

@@ -132,7 +132,7 @@ def sampled_checksum(model: Path) -> str:
 @functools.cache
 def _hash(path: Path, _size: int, _changed_at: int) -> bytes:
     with reading(path) as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).digest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).digest()  # type: ignore[call-overload]
 
 
 @contextmanager

@@ -45,7 +45,11 @@ class UntunedModel(SavedModel):
         return self.name + ", with 4-bit weights" * self.method.quantizes_base
 
     def data_config(self, **changes: Any) -> DataConfig:
-        flags = {"model": self.base, "revision": self.revision, "trust_remote_code": self.trust_remote_code}
+        flags: dict[str, Any] = {
+            "model": self.base,
+            "revision": self.revision,
+            "trust_remote_code": self.trust_remote_code,
+        }
         config = DataConfig(**self.flags | flags | changes)
         config.adds_end_token, config.has_images = False, self.gets_images
         return config

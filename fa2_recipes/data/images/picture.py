@@ -35,7 +35,8 @@ class Picture:
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> Self:
-        return cls(**fields | {"grid": fields["grid"] and tuple(fields["grid"])})
+        given: dict[str, Any] = fields | {"grid": fields["grid"] and tuple(fields["grid"])}
+        return cls(**given)
 
     @property
     def digest(self) -> str:

@@ -24,7 +24,7 @@ _FILES = ("processor_config.json", "preprocessor_config.json")
 _PROBE_SIZE = (301, 173)
 
 
-class Written(NamedTuple):
+class ImageText(NamedTuple):
     """What the processor writes in place of one image."""
 
     before: str
@@ -78,7 +78,7 @@ class ImageProcessing:
         """Equal for processors that treat every image alike."""
         LOADED[self.key] = self
 
-    def inputs(self, image: Any) -> tuple[Written, dict[str, Any]]:
+    def inputs(self, image: Any) -> tuple[ImageText, dict[str, Any]]:
         """The tokens of an RGB image, and the tensors for the vision tower."""
         fence = self._processor.tokenizer.eos_token
         text = fence + self.placeholder + fence
@@ -108,7 +108,7 @@ class ImageProcessing:
         require(pixels >= least, cause, f"Give at least {least}, or leave it out.")
         return self._sizing.bound(self._processor, pixels)
 
-    def _written(self, width: int, height: int) -> Written:
+    def _written(self, width: int, height: int) -> ImageText:
         """Raises BadRow for a size that the processor refuses."""
         try:
             found = self._outlined(width, height) if self._outlines else self._probed(width, height)
@@ -123,30 +123,30 @@ class ImageProcessing:
                 raise BadRow(cause, f"Crop or pad the image, or give --max_pixels {pixels}.")
         return found
 
-    def _probed(self, width: int, height: int) -> Written:
+    def _probed(self, width: int, height: int) -> ImageText:
         from PIL import Image
 
         return self.inputs(Image.new("RGB", (width, height)))[0]
 
-    def _outlined(self, width: int, height: int) -> Written:
+    def _outlined(self, width: int, height: int) -> ImageText:
         assert self._sizing is not None
         outline = self._sizing.outline(self._processor, width, height)
         return self._spelled(self._processor.replace_image_token(outline, 0))._replace(grid=_grid(outline))
 
-    def _spell(self, text: str) -> Written:
+    def _spell(self, text: str) -> ImageText:
         fence = self._processor.tokenizer.eos_token
         return self._split(
             self._processor.tokenizer.backend_tokenizer.encode(fence + text, add_special_tokens=False).ids[1:]
         )
 
-    def _split(self, ids: list[int]) -> Written:
+    def _split(self, ids: list[int]) -> ImageText:
         decode = self._processor.tokenizer.decode
         # Gemma's vocabulary lists runs of newlines among the added tokens.
         special = {token for token in self._added.intersection(ids) if decode([token]).strip()}
         first, last = np.flatnonzero(np.isin(ids, list(special)))[[0, -1]]
-        own = ids[first : last + 1]
+        own: list[Any] = ids[first : last + 1]
         own = [self._marks[0], *own, self._marks[1]] if self._marks and own[0] != self._marks[0] else own
-        return Written(decode(ids[:first]), own, decode(ids[last + 1 :]))
+        return ImageText(decode(ids[:first]), own, decode(ids[last + 1 :]))
 
 
 def _inherited_bound(config: DataConfig) -> int | None:

@@ -54,8 +54,8 @@ class Placing:
         found, at = list[Picture](), 0
         for file, written in zip(self._files, self._written, strict=True):
             # A mark that is no special token may also have been typed, so all the image's ids must follow.
-            starts = at + np.flatnonzero(np.equal(ids[at:], written.ids[0]))
-            if (start := next((int(one) for one in starts if _begins(ids[one:], written.ids)), None)) is None:
+            starts = (at + np.flatnonzero(np.equal(ids[at:], written.ids[0]))).tolist()
+            if (start := next((one for one in starts if _begins(ids[one:], written.ids)), None)) is None:
                 break
             found.append(Picture(*file, self._processing.key, start, len(written.ids), written.grid))
             at = start + len(written.ids)
