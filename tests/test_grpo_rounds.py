@@ -137,6 +137,18 @@ def test_a_run_resumes_exactly_within_a_round_and_between_two(train, tmp_path):
 
 
 @pytest.mark.slow
+def test_episodes_train_twice_and_resume_between_the_two(train, tmp_path):
+    (tmp_path / "own.py").write_text("class Again:\n    def user_turn(self, reply):\n        return 'again'")
+    flags = dict(environment=f"{tmp_path}/own.py:Again", max_turns=2, max_turn_length=2, max_completion_length=40)
+    flags |= dict(num_iterations=2, max_steps=2, save_steps=1, epsilon=0.01, learning_rate=1e-2, eval_fraction=0)
+    run = train(grpo, **flags, fast=False)
+    assert run.series("episodes/turns") == [2, 2]
+    assert [share > 0 for share in run.series("clip_ratio/region_mean")] == [False, True]
+    rewound(run.folder, tmp_path / "resumed", 1)
+    assert tiny.distance(train(grpo, "resumed", **flags, fast=False).weights, run.weights) == 0
+
+
+@pytest.mark.slow
 def test_two_processes_take_the_rounds_of_one(train, flags_for, tmp_path):  # noqa: F811
     flags = ROUNDS | dict(max_steps=6, save_steps=3, epsilon=0.2)
     job = {"recipe": grpo.__name__, "flags": flags_for(grpo, "two", strategy="fsdp", **flags)}
