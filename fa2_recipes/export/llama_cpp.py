@@ -188,5 +188,5 @@ def _run(what: str, command: list[str], fix: str) -> None:
 def _failure(output: str) -> str:
     """The line of a program's output that says why a model did not load, or its last error, or its last line."""
     lines = [line.strip() for line in output.splitlines() if line.strip()] or ["it printed nothing"]
-    lines = [line for line in lines if "error loading model" in line][:1] or lines
+    lines = [line for line in lines if "error loading model" in line or "clip_init: failed" in line][:1] or lines
     return next((line for line in reversed(lines) if "error" in line.lower() or "failed" in line), lines[-1])
