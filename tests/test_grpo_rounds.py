@@ -138,7 +138,9 @@ def test_a_run_resumes_exactly_within_a_round_and_between_two(train, tmp_path):
 
 @pytest.mark.slow
 def test_episodes_train_twice_and_resume_between_the_two(train, tmp_path):
-    (tmp_path / "own.py").write_text("class Again:\n    def user_turn(self, reply):\n        return 'again'")
+    (tmp_path / "own.py").write_text(
+        "class Again:\n    def reset(self): ...\n    def user_turn(self, reply):\n        return 'again'"
+    )
     flags = dict(environment=f"{tmp_path}/own.py:Again", max_turns=2, max_turn_length=2, max_completion_length=40)
     flags |= dict(num_iterations=2, max_steps=2, save_steps=1, epsilon=0.01, learning_rate=1e-2, eval_fraction=0)
     run = train(grpo, **flags, fast=False)
