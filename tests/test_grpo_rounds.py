@@ -141,13 +141,14 @@ def test_episodes_train_twice_and_resume_between_the_two(train, tmp_path):
     (tmp_path / "own.py").write_text(
         "class Again:\n    def reset(self): ...\n    def user_turn(self, reply):\n        return 'again'"
     )
-    flags = dict(environment=f"{tmp_path}/own.py:Again", max_turns=2, max_turn_length=2, max_completion_length=40)
+    flags = dict(environment=f"{tmp_path}/own.py:Again", reward=EVEN_ROWS, max_turns=2, max_turn_length=2)
     flags |= dict(num_iterations=2, max_steps=2, save_steps=1, epsilon=0.01, learning_rate=1e-2, eval_fraction=0)
-    run = train(grpo, **flags, fast=False)
+    flags |= dict(max_completion_length=40, fast=False)
+    run = train(grpo, **flags)
     assert run.series("episodes/turns") == [2, 2]
     assert [share > 0 for share in run.series("clip_ratio/region_mean")] == [False, True]
     rewound(run.folder, tmp_path / "resumed", 1)
-    assert tiny.distance(train(grpo, "resumed", **flags, fast=False).weights, run.weights) == 0
+    assert tiny.distance(train(grpo, "resumed", **flags).weights, run.weights) == 0
 
 
 @pytest.mark.slow
