@@ -12,6 +12,7 @@ import json
 import statistics
 import tempfile
 import time
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -33,21 +34,39 @@ def reward(completion_ids: list[list[int]], **_) -> list[float]:
     return [float(sum(ids) % 7) for ids in completion_ids]
 
 
+def _clocked(method, spent: Counter, name: str):
+    """`method`, which adds its seconds to `spent[name]`, with those of the work that it queues on a GPU."""
+    import torch
+
+    def clocked(*args):
+        began, result = time.perf_counter(), method(*args)
+        if torch.cuda.is_available():
+            torch.cuda.current_stream().synchronize()
+        spent[name] += time.perf_counter() - began
+        return result
+
+    return clocked
+
+
 def timed(folder: Path, flags: dict) -> dict:
     """The medians of one run's steps after the warm-up."""
     from fa2_recipes import cli, grpo, runs
     from fa2_recipes.config.trl_fields import SAMPLER_GAP
+    from fa2_recipes.generation.runner import Runner
     from fa2_recipes.inspection.architecture import overridden
     from fa2_recipes.objectives.rollouts import RolloutLoop
     from fa2_recipes.rollouts.hosting import ToolCall
     from fa2_recipes.rollouts.replies import ReplyReader
+    from fa2_recipes.rollouts.stages import Stage
     from fa2_recipes.stored import records
 
-    sampling, groups, read = [], RolloutLoop.groups, ReplyReader.read
+    sampling, groups, read, spent, parts = [], RolloutLoop.groups, ReplyReader.read, Counter(), []
 
     def timed_groups(trainer, prompts):
         began, found = time.perf_counter(), groups(trainer, prompts)
         sampling.append(time.perf_counter() - began)
+        parts.append(dict(spent))
+        spent.clear()
         return found
 
     def calling(reader, ids, begun, tools):
@@ -58,6 +77,8 @@ def timed(folder: Path, flags: dict) -> dict:
     words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
     words += ["--output_dir", str(folder), "--trainer_args", "train_sampling_strategy=sequential", "save_strategy=no"]
     changes = (RolloutLoop, "groups", timed_groups), (ReplyReader, "read", calling), (runs.Run, "save", lambda *_: None)
+    clocks = {"reading": (Runner, "read"), "decoding": (Runner, "decode"), "waiting": (Stage, "receive")}
+    changes += tuple((*place, _clocked(getattr(*place), spent, name)) for name, place in clocks.items())
     with overridden(*changes):
         grpo.main(cli.parse(grpo.Config, words))
     gc.collect()
@@ -66,6 +87,7 @@ def timed(folder: Path, flags: dict) -> dict:
     names |= {"turns": "episodes/turns", "calls": "tools/call_frequency"} if "tools" in flags else {}
     return {name: statistics.median(step[key] for step in steps[WARM_UP_STEPS:]) for name, key in names.items()} | {
         "sampling_seconds": statistics.median(sampling[WARM_UP_STEPS:]),
+        "sampling_parts": {name: statistics.median(one[name] for one in parts[WARM_UP_STEPS:]) for name in parts[-1]},
         "step_seconds": [step["seconds"] for step in steps],
     }
 
