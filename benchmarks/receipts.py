@@ -7,10 +7,12 @@ docs/evidence.md describes it.
 """
 
 import argparse
+import io
 import json
 import random
+import re
 from collections.abc import Callable
-from contextlib import chdir
+from contextlib import chdir, redirect_stderr
 from pathlib import Path
 
 from PIL import Image, ImageDraw
@@ -18,7 +20,6 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from benchmarks import stored
 from benchmarks.examples import run
-from fa2_recipes.export.llama_cpp import LlamaCpp
 from fa2_recipes.reporting import scores
 
 QUESTION, TOKENS = "Total in cents?", 8
@@ -83,15 +84,11 @@ def merged_answers(images: list[str]) -> list[str]:
     return answers
 
 
-def gguf_answers(images: list[str]) -> list[str]:
-    """From llama-server, with the files' own template and image processing."""
-    run(COMMANDS["export"])
-    (model,), (projector,) = (Path("gguf").glob(f"{kind}-*.gguf") for kind in ("model", "mmproj"))
-    chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}]
-    with LlamaCpp("llama.cpp").serving(model, ["--mmproj", str(projector)]) as server:
-        answers = [server.greedy_with_images(chat, [Path(image).read_bytes()], TOKENS)[0] for image in images]
-    decode = AutoProcessor.from_pretrained("merged").decode
-    return [decode(ids, skip_special_tokens=True).strip() for ids in answers]
+def exported() -> list[str]:
+    """What `export` says of llama.cpp's answers."""
+    with redirect_stderr(io.StringIO()) as printed:
+        run(COMMANDS["export"])
+    return re.findall(r"^agreement +(.*)", printed.getvalue(), re.MULTILINE)
 
 
 def once(name: str, step: Callable[[], object]) -> dict:
@@ -106,12 +103,12 @@ def measure() -> dict:
     answers = {name: [row[name]["reply"].strip() for row in held_out["answers"]] for name in ("base", "tuned")}
     shuffled = once("shuffled", lambda: json.loads(run(COMMANDS["shuffled"])))
     answers["merged"] = once("merged", lambda: merged_answers(images))
-    answers["gguf"] = once("gguf", lambda: gguf_answers(images))
     return {
         "commands": list(COMMANDS.values()),
         "held_out": {key: held_out[key] for key in ("models", "differences")},
         "shuffled": {"models": shuffled["models"]},
         "answers": {"reference": list(map(str, totals))} | answers,
+        "gguf": once("gguf", exported),
     }
 
 
