@@ -73,9 +73,9 @@ def a_grad_reference(d_low: Tensor, x: Tensor, masks: Masks) -> Tensor:
     )
 
 
-def drop_kernel(x: Tensor, masks: Masks, adapter: int, out: Tensor) -> None:
+def drop_kernel(x: Tensor, masks: Masks, adapter: int, out: Tensor, scale: float = 1.0) -> None:
     _drop[(len(x), -(-x.size(1) // 1024))](
-        x, x.stride(0), out, out.stride(0), adapter, *_arguments(masks), WIDTH=x.size(1), BLOCK=1024
+        x, x.stride(0), out, out.stride(0), adapter, *_arguments(masks, scale), WIDTH=x.size(1), BLOCK=1024
     )
 
 
@@ -84,7 +84,7 @@ def project_kernel(x: Tensor, a: Tensor, masks: Masks, scale: float, low: Tensor
         for own, image, seen in zip(
             a.chunk(masks.adapters), low.chunk(masks.adapters, 1), _seen(x, masks), strict=True
         ):
-            image.copy_(torch.mm(seen, own.T).mul_(scale))
+            image.copy_(tiles.product(seen, own.T).mul_(scale / (1 - masks.rate)))
         return
     shape = _shape(masks, len(a), x.size(1))
     _project[(-(-len(x) // 32) * masks.adapters,)](
@@ -113,7 +113,7 @@ def add_input_grad_kernel(d_low: Tensor, a: Tensor, masks: Masks, dx: Tensor) ->
 def a_grad_kernel(d_low: Tensor, x: Tensor, masks: Masks) -> Tensor:
     if not tiles.suits(x.device, x.dtype):
         pairs = zip(d_low.chunk(masks.adapters, 1), _seen(x, masks), strict=True)
-        return torch.cat([tiles.product(grad.T, seen) for grad, seen in pairs])
+        return torch.cat([tiles.product(grad.T, seen) for grad, seen in pairs]).div_(1 - masks.rate)
     tokens, width = x.shape
     sums = x.new_empty(-(-tokens // _PART), d_low.size(1), width, dtype=torch.float32)
     _a_grad[(-(-width // 64) * masks.adapters, len(sums))](
@@ -127,10 +127,10 @@ def a_grad_kernel(d_low: Tensor, x: Tensor, masks: Masks) -> Tensor:
 
 
 def _seen(x: Tensor, masks: Masks) -> Iterator[Tensor]:
-    """`x` as each adapter sees it, in one buffer."""
+    """The values of `x` that each adapter keeps, in one buffer. They are not scaled, which would round them."""
     out = x.new_empty(x.shape)
     for adapter in range(masks.adapters):
-        drop_kernel(x, masks, adapter, out)
+        drop_kernel(x, masks, adapter, out, 1 - masks.rate)
         yield out
 
 
