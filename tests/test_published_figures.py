@@ -98,3 +98,23 @@ def test_the_figures_of_generation_are_stored():
     stored = json.loads((RESULTS / "generation.json").read_text())
     for row in rows_of("docs/speed.md", "On an H100"):
         assert row["Tokens per second"] == f"{stored[row['On an H100'].strip('`')]['tokens_per_second']:,.0f}"
+
+
+def test_the_figures_of_episodes_are_stored():
+    on_h100, on_h200 = (json.loads((RESULTS / f"{name}.json").read_text()) for name in ("episodes", "episodes-h200"))
+    page = " ".join((ROOT / "docs/speed.md").read_text().split())
+    said = "takes {episodes[seconds]:.2f} s, and one of plain answers of 256 tokens {plain[seconds]:.2f} s."
+    assert f"{said} That is {{ratio:.2f}} times".format(**on_h100) in page
+    for row in rows_of("docs/speed.md", "Waiting for tools"):
+        run = on_h200[row.pop("A step of").split()[0]]
+        parts = [run["sampling_parts"].get(name, 0) for name in ("decoding", "reading", "waiting")]
+        seconds = run["seconds"], *parts, run["sampling_seconds"] - sum(parts), run["seconds"] - run["sampling_seconds"]
+        assert list(row.values()) == [f"{one:.2f}" for one in seconds]
+
+
+def test_the_rates_of_replayed_steps_are_stored():
+    cells = json.loads((RESULTS / "replay-h200.json").read_text())
+    for row in rows_of("docs/speed.md", "Not replayed"):
+        for column, contender in (("Replayed", "ours"), ("Not replayed", "ours-unreplayed")):
+            rate = cells[f"{row['Shape'].lower()}:sft-16:{contender}"]["tokens_per_second"]
+            assert row[column] == f"{rate:,.0f}"
