@@ -16,6 +16,7 @@ from fa2_recipes.config.data import DataConfig
 from fa2_recipes.data import cache, questions
 from fa2_recipes.data.images import tally
 from fa2_recipes.data.images.gallery import Gallery, ImageFile
+from fa2_recipes.data.images.passed_over import PassedOver
 from fa2_recipes.data.layouts import labels, media
 from fa2_recipes.data.layouts.columns import Columns
 from fa2_recipes.data.layouts.examples import Reading
@@ -128,20 +129,22 @@ class Builder:
             about: dict[str, Any] = {"unit": "line", "rows": 0, "layouts": {}, "unused_columns": [], "unused_keys": []}
             self.facts["sources"].append(about)
             reader = Reader(source, self.columns.known, self.columns.used, every=self.shape.keeps_text)
+            passed_over = PassedOver(source.name, self.columns)
             for row in reader:
-                if rendered := self._render(index, row, about):
+                if rendered := self._render(index, row, about, passed_over):
                     batch.append(rendered)
                     size += sum(len(piece) for pieces in rendered.texts.sequences for piece in pieces)
                     images += len(rendered.files)
                 if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS or images >= _BATCH_IMAGES:
                     yield batch
                     batch, size, images = [], 0, 0
+            passed_over.refuse(reader.schema)
             guessed = reader.text.encoding if reader.text and reader.text.guessed else ""
             about |= {"format": reader.format, "is_text": bool(reader.text), "guessed_encoding": guessed}
         self._doubts.refuse()
         yield batch
 
-    def _render(self, index: int, row: Record, about: dict[str, Any]) -> _Rendered | None:
+    def _render(self, index: int, row: Record, about: dict[str, Any], passed_over: PassedOver) -> _Rendered | None:
         about["rows"] += 1
         about["unit"] = row.unit
         gallery = self._galleries[index]
@@ -151,6 +154,7 @@ class Builder:
             about["layouts"][reading.layout.title] = about["layouts"].get(reading.layout.title, 0) + 1
             found.unused_columns += reading.unused
             example = self.shape.example(reading)
+            passed_over.add(reading, f"{row.unit} {row.number}")
             if images := media.of_chat(turns_of(example)):
                 self._expect_images()
             texts = self.shape.texts(example, found)

@@ -228,7 +228,7 @@ def _of_source(
 
 
 def _of_row(row: Record, where: str, gallery: Gallery, columns: Columns, shape: Shape[Any]) -> Iterator[Question]:
-    found = Findings(has_file=gallery.has_file) if shape.reads_images else Findings()
+    found = Findings(has_file=gallery.has_file, is_kept=True) if shape.reads_images else Findings()
     example = shape.example(reading := Reading(row, columns, found))
     if isinstance(example, str) or (isinstance(example, Chat) and example.label is False):
         return

@@ -14,6 +14,9 @@ IMAGE = "\ud805"
 """The place of an image in a message's text. It is a lone surrogate, which no row can hold."""
 IMAGE_MARK = "<image>"
 """How users write that place."""
+STILL = r"jpe?g|jpe|jfif|png|gif|webp|bmp|tiff?|avif|hei[cf]|svg|p[pgbn]m"
+MOVING = r"mp[34]|avi|mov|mkv|webm|wav|flac|ogg|m4a"
+"""These match the suffix of an image's file, and that of a video or a sound."""
 
 
 class BadRow(Exception):
@@ -59,6 +62,8 @@ class Findings:
     """What the steps are told: the words of --good_if, by folded name."""
     has_file: Callable[[str], bool] = lambda _: False
     """They are told this too: whether a name leads to a file beside the data."""
+    is_kept: bool = False
+    """And this: whether the row was kept before, and is now read again with all its columns."""
     images_shown: int = 0
     """How many images come before the last answer that is rendered."""
     ruled: set[str] = field(default_factory=set)

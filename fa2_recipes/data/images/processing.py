@@ -150,9 +150,10 @@ class ImageProcessing:
 
 
 def _inherited_bound(config: DataConfig) -> int | None:
-    """The --max_pixels of the run that wrote --adapter, whose images had that size."""
+    """The bound on the images of the run that wrote --adapter, which may have inherited it too."""
     run = identity.run_of(config.adapter) if config.adapter else None
-    return run[1]["config"].get("max_pixels") if run else None
+    read = run[1].get("data", {}) if run else {}
+    return (read.get("images") or (read.get("eval_data") or {}).get("images") or {}).get("max_pixels")
 
 
 def _grid(outputs: dict[str, Any]) -> Any:

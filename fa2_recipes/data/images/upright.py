@@ -62,6 +62,10 @@ def _check(image: Image.Image) -> None:
 
 
 def _as_seen(image: Any) -> Image.Image:
+    image.load()
+    # Pillow writes the other tags anew, and fails on those that a camera gave an unusual type.
+    for tag in set(exif := image.getexif()) - {ExifTags.Base.Orientation}:
+        del exif[tag]
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode[0] in "IF":  # Pillow's own conversion clips these at 255.
         values = np.nan_to_num(np.asarray(image, np.float32))

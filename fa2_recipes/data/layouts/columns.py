@@ -99,6 +99,9 @@ class Header:
         """Whether an image alone may be the question: a column may hold one, and no unknown column a question."""
         columns = self.columns
         others = [name for name in self.names if not columns.is_media(name)]
+        is_raw = [name for name in self.names if not is_bookkeeping(name)] == self.found.get("text")
+        if is_raw and not (columns.images or any(map(media.is_for_images, self.names))):
+            return False  # Beside raw text, a `video_id` or an `image_url` says where it comes from.
         is_clear = all(columns.known(name) or is_bookkeeping(name) or fold(name) == "caption" for name in others)
         return len(others) < len(self.names) and (is_clear or "prompt" in columns.vacant)
 
@@ -170,7 +173,7 @@ class Columns:
         self.layout = lru_cache(maxsize=1024)(self._layout)
 
     def known(self, name: str) -> bool:
-        return fold(name) in self._known
+        return fold(name) in self._known or fold(name) in map(fold, self.images)
 
     def used(self, name: str) -> bool:
         """Whether a table's column is read. Vertex keeps both sides of a pair in `completions`."""

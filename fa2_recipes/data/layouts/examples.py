@@ -156,6 +156,8 @@ class Reading:
             turns = self._messages(role) or [{"role": "assistant", "content": ""}]
         else:
             answer = self.text(role)
+            if self._asks_by_image and answer.startswith(IMAGE_MARK):  # A caption may begin with its image's mark.
+                answer = answer.replace(IMAGE_MARK, "", sum(map(len, self.images.values()))).lstrip()
             turns = [] if prompt and not answer.startswith("\n\nHuman:") else messages.transcript(answer, what)
             turns = turns or [{"role": "assistant", "content": answer}]
         if turns[0]["role"] == "assistant":
@@ -195,6 +197,8 @@ class Reading:
             return media.placed(chat, [one for sources in self.images.values() for one in sources])
         if columns.reads_images and "image" not in columns.vacant:
             media.refuse_bare_marks(chat, has_column=any(map(columns.is_media, self.record)))
+            if not (columns.images or self.found.is_kept):
+                media.refuse_unread({name: self.record[name] for name in self.unused}, self.found)
         return chat
 
     def _with_material(self, chat: list[Message]) -> list[Message]:

@@ -11,16 +11,15 @@ from typing import Any
 
 from fa2_recipes.data.layouts.cells import first, fold, folded
 from fa2_recipes.data.layouts.material import unspelled
-from fa2_recipes.data.rows import IMAGE, IMAGE_MARK, MAX_DEPTH, BadRow, Findings, Message
+from fa2_recipes.data.rows import IMAGE, IMAGE_MARK, MAX_DEPTH, MOVING, STILL, BadRow, Findings, Message
 
 _COLUMN = re.compile(
     r"(?:decoded)?(?P<kind>image|img|picture|photo|video|audio)s?"
     r"(?:(?P<number>\d+)|path|file|filename|bytes|data|base64|(?P<reference>url|id|name))?s?"
 )
-_STILL = r"jpe?g|png|gif|webp|bmp|tiff?|avif|heic|svg|p[pgb]m"
-_MOVING = r"mp[34]|avi|mov|mkv|webm|wav|flac|ogg|m4a"
-_FILE = re.compile(rf"\.({_STILL}|{_MOVING})\b", re.IGNORECASE)
-_NOT_STILL = re.compile(rf"\Adata:(video|audio)|\.({_MOVING})\Z", re.IGNORECASE)
+_FILE = re.compile(rf"\.({STILL}|{MOVING})\b", re.IGNORECASE)
+_NOT_STILL = re.compile(rf"\Adata:(video|audio)|\.({MOVING})\Z", re.IGNORECASE)
+_IMAGE_FILE = re.compile(rf"[^\n]{{1,1000}}\.({STILL})", re.IGNORECASE)
 # The start of a data URL, or of a JPEG, PNG, GIF, WebP, BMP or TIFF file in base64.
 _ENCODED = re.compile(r"data:[\w/.+-]*[;,]|(/9j/|iVBOR|R0lGOD|UklGR|Qk[0-3]|SUkq|TU0A)[\w+/=\s]{40}[^.]*\Z")
 _PLACEHOLDER = re.compile(r"<\|?(image|img)(?:[ _]?\w+)?\|?>|\[IMG\]|<start_of_image>")
@@ -39,6 +38,12 @@ _WITHOUT = "If the text stands without it, give --columns image=none."
 
 def is_column(name: str) -> bool:
     return bool(_COLUMN.fullmatch(fold(name)))
+
+
+def is_for_images(name: str) -> bool:
+    """Whether a column's name promises an image itself, and not an id, an address, a video or a sound."""
+    about = _COLUMN.fullmatch(fold(name))
+    return about is not None and about["kind"] not in ("video", "audio") and not about["reference"]
 
 
 def is_encoded(text: str) -> bool:
@@ -106,8 +111,9 @@ def of_columns(
     return columns
 
 
-def of_message(cell: Any, message: Message, what: str) -> None:
-    """Places the images that a message lists beside its text, as Ollama's do."""
+def of_message(fields: dict[str, Any], message: Message, what: str) -> None:
+    """Places the images that a message has beside its text, as Ollama's do."""
+    cell = fields.get("images") or (fields["image"] if _is_file(fields.get("image")) else None)
     if sources := listed(cell, what):
         message.update(placed([message | {"role": "user"}], sources)[0], role=message["role"])
 
@@ -133,6 +139,28 @@ def refuse_bare_marks(chat: list[Message], has_column: bool) -> None:
     if any(IMAGE_MARK in text if has_column else _LLAVA_MARK.search(text) for text in said):
         fix = "Add the image, or name its column with --columns image=COLUMN. If it is text, give --columns image=none."
         raise BadRow(f"the text has an {IMAGE_MARK} mark, and the row has no image", fix)
+
+
+def refuse_unread(unused: dict[str, Any], found: Findings) -> None:
+    """For a row without images. One of its `unused` cells may hold the image that its text is about."""
+    for name, cell in unused.items():
+        is_named = bool((about := _COLUMN.fullmatch(fold(name))) and about["kind"] not in ("video", "audio"))
+        for one in cell if isinstance(cell, list) else [cell]:
+            is_path = isinstance(one, str) and bool(_IMAGE_FILE.fullmatch(one))
+            is_address = isinstance(one, str) and "://" in one
+            is_file = is_path and found.has_file(one)
+            if is_named and (is_path or is_address) and not is_file:
+                fault = "an address, and nothing is fetched" if is_address else "not a file in the data's folder"
+                fix = f"Give the path of its file, and the folder that it starts from with --image_root. {_WITHOUT}"
+                raise BadRow(f"the image {one[:200]!r} in {name!r} is {fault}", fix)
+            is_inside = is_pillow(one) or (isinstance(one, str) and one.startswith("data:image/"))
+            if is_inside or is_file:
+                raise unread(name)
+
+
+def unread(name: str) -> BadRow:
+    cause = f"{name!r} holds an image, and is not known as a column of images"
+    return BadRow(cause, f"To show it to the model, give --columns image={name}. {_WITHOUT}")
 
 
 def of_chat(chat: Sequence[Message]) -> list[Any]:

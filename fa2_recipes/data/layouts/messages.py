@@ -19,7 +19,7 @@ _ROLES = {
 _CONTENT = ("content", "value", "text", "parts", "message")
 _ROLE_KEYS = ("role", "from", "author", "speaker")
 _REASONING = ("reasoningcontent", "reasoning", "thinking", "thought", "think", "thoughts", "reasoningdetails")
-_KEYS = {"role", "from", "name", "toolcalls", "functioncall", "toolcallid", "channel", "images"}
+_KEYS = {"role", "from", "name", "toolcalls", "functioncall", "toolcallid", "channel", "image", "images"}
 _KEYS |= {*_REASONING, *masks.KEYS}
 # The keys of an exchange, which holds a question and its answer in one object.
 _EXCHANGE = {
@@ -92,7 +92,7 @@ def _add(chat: list[Message], item: Any, what: str, found: Findings) -> None:
         results = parts.read(message, content, what, found)
     else:
         message["content"] = text(content, what)
-    media.of_message(fields.get("images"), message, what)
+    media.of_message(fields, message, what)
     _add_extras(message, fields, calls, what)
     if role == "assistant":
         if masks.is_masked(item, what, found):

@@ -1,7 +1,6 @@
 """Streams the rows of a source. A file's content says more about its format than its name does."""
 
 import lzma
-import re
 import zlib
 from collections.abc import Callable, Iterator
 from itertools import chain
@@ -10,16 +9,13 @@ from pathlib import Path
 import datasets
 import pyarrow as pa
 
-from fa2_recipes.data.readers import class_labels, csv_rows, in_memory, json_rows, tables
+from fa2_recipes.data.readers import class_labels, csv_rows, in_memory, json_rows, listings, tables
 from fa2_recipes.data.readers.decode import TextFile, open_bytes
-from fa2_recipes.data.readers.sources import Source, is_listing
+from fa2_recipes.data.readers.sources import Source
 from fa2_recipes.data.rows import BadRow, Record
 from fa2_recipes.errors import InputError, first_line
 
 _FORMATS = "Give JSON Lines, JSON, CSV, TSV or Parquet, or name a plain text file .txt."
-
-_FILE_NAME = re.compile(r"(\w+_)?file_names?")
-_MEDIA = re.compile(r"\.(jpe?g|png|gif|webp|bmp|tiff?|avif|heic|mp[34]|avi|mov|mkv|webm|wav|flac|ogg)\b", re.IGNORECASE)
 
 
 class Reader:
@@ -27,8 +23,8 @@ class Reader:
 
     def __init__(self, source: Source, known: Callable[[str], bool], used: tables.Used, every: bool = False) -> None:
         self.source, self.known, self.used, self.every = source, known, used, every
-        if is_listing(source.content):
-            self.used = lambda name: used(name) or bool(_FILE_NAME.fullmatch(name))
+        if listings.is_listing(source.content):
+            self.used = lambda name: used(name) or bool(listings.FILE_NAME.fullmatch(name))
         self.format = "data set"
         """How it was read, once reading has begun."""
         self.text: TextFile | None = None
@@ -42,16 +38,22 @@ class Reader:
     def __iter__(self) -> Iterator[Record]:
         name, content = self.source.name, self.source.content
         try:
+            media = self._media_columns(content) if isinstance(content, Path) else []
             for row in (
                 self._file(content) if isinstance(content, Path) else in_memory.read(content, self.used, self.every)
             ):
-                row = _with_images(row) if is_listing(content) else row
+                row = listings.renamed(row, media)
                 yield class_labels.named(row, self._classes) if self._classes else row
         except BadRow as error:
             raise InputError(f"Cannot read {name}: {error.cause}.", error.fix) from error
         except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
             fix = "Give its --encoding." if isinstance(error, UnicodeError) else "Check that the file is whole."
             raise InputError(f"Cannot read {name}: {first_line(error).rstrip('.')}.", fix) from error
+
+    def _media_columns(self, path: Path) -> list[str]:
+        """Those of a listing of images. One that --columns names keeps its name."""
+        found = listings.media_columns(self._file(path)) if listings.is_listing(path) else []
+        return [name for name in found if not self.known(name)]
 
     def _file(self, path: Path) -> Iterator[Record]:
         with open_bytes(path) as binary:
@@ -88,14 +90,6 @@ class Reader:
         paragraphs = any(not line.strip() for line in head.strip().split("\n"))
         self.format = f"plain text, a row per {'paragraph' if paragraphs else 'line'}"
         return _text_rows(file, paragraphs)
-
-
-def _with_images(row: Record) -> Record:
-    """A row of a metadata file, with the files that it names under `image`, or under `image_1` and so on."""
-    cells = row.value if isinstance(row.value, dict) else {}
-    names = [name for name, cell in cells.items() if _FILE_NAME.fullmatch(name) and _MEDIA.search(str(cell))]
-    new = {name: "image" if len(names) == 1 else f"image_{at}" for at, name in enumerate(names, 1)}
-    return row._replace(value={new.get(name, name): cell for name, cell in cells.items()}) if names else row
 
 
 def _text_rows(file: TextFile, paragraphs: bool) -> Iterator[Record]:

@@ -14,6 +14,7 @@ from huggingface_hub import constants
 
 from fa2_recipes.config.data import InMemory
 from fa2_recipes.data import cache_folder
+from fa2_recipes.data.readers import listings
 from fa2_recipes.errors import InputError, did_you_mean, first_line, refusing
 from fa2_recipes.lookup import hub_errors
 
@@ -129,16 +130,6 @@ def _suffix(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in (".gz", ".bz2", ".xz") else path).suffix.lower()
 
 
-def is_listing(path: Any) -> bool:
-    """Whether a file has the name under which `datasets` looks for the rows of a folder of images."""
-    return isinstance(path, Path) and path.name in ("metadata.csv", "metadata.jsonl", "metadata.parquet")
-
-
-def _names_files(listing: Path) -> bool:
-    with listing.open("rb") as file:
-        return listing.suffix == ".parquet" or b"file_name" in file.read(2**16)
-
-
 def _folder(name: str, folder: Path, split: Split) -> list[Source]:
     """A folder's data files. Where their names tell training from test rows, only the wanted ones."""
     files = [
@@ -149,7 +140,7 @@ def _folder(name: str, folder: Path, split: Split) -> list[Source]:
         and not any(_NOT_DATA.fullmatch(part) for part in path.relative_to(folder).parts)
     ]
     # Beside images, other files are often annotations in a format of their own.
-    files = [path for path in files if is_listing(path) and _names_files(path)] or files
+    files = [path for path in files if listings.is_listing(path) and listings.names_media(path)] or files
     if not files:
         raise InputError(f"The folder {name} holds no data files.", f"These are read: {' '.join(SUFFIXES)}.")
     labels = {path: str(path.relative_to(folder)).lower() for path in files}

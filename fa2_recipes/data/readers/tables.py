@@ -1,5 +1,6 @@
 """Reads rows from Arrow tables: Parquet and Arrow files, and data sets."""
 
+import json
 from collections.abc import Callable, Iterator
 from itertools import repeat
 from typing import IO, Any
@@ -51,6 +52,12 @@ def wanted(schema: pa.Schema, used: Used, every: bool) -> list[str]:
 
 def batch_size(schema: pa.Schema) -> int:
     return _BINARY_BATCH if any(map(_is_binary, schema)) else _BATCH
+
+
+def image_columns(schema: pa.Schema) -> list[str]:
+    """The columns to which `datasets` has given the type of an image, or of a list of them."""
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
+    return [name for name in schema.names if '"_type": "Image"' in json.dumps(features.get(name))]
 
 
 def _is_binary(field: pa.Field) -> bool:
