@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import inspect
 import math
-import sqlite3
 import threading
 import time
 from collections.abc import Callable
@@ -22,6 +21,21 @@ ENVIRONMENTS: dict[int, Any] = {}
 """The open environments of this process, by the keys of their episodes."""
 SECONDS_TO_CLOSE = 20.0
 _MEND = "Mend the environment."
+# Words of the errors of code that expects the main thread, with what that code does and the fix. No call could succeed.
+_OFF_ITS_THREAD = {
+    "SQLite objects created in a thread": (
+        "uses an SQLite connection of another thread",
+        "Connect inside the tool or in `reset`, or give check_same_thread=False.",
+    ),
+    "signal only works in main thread": (
+        "sets a signal handler, which only the main thread can do",
+        "Leave the alarm out, as --tool_timeout bounds each call. Or run that code in a subprocess.",
+    ),
+    "There is no current event loop in thread": (
+        "asks for the main thread's event loop",
+        "Make it an async function, or use asyncio.run.",
+    ),
+}
 
 
 class Keys(list[int]):
@@ -186,9 +200,10 @@ class _Seat:
     def _result(self, call: ToolCall, returned: lanes.Returned) -> ToolResult:
         """A failure is worded as TRL words it."""
         error, most = returned.error, self._bounds.tool_characters
-        if isinstance(error, sqlite3.ProgrammingError) and "same thread" in str(error) and not self._is_disturbed:
-            cause = f"The tool {call.name} uses an SQLite connection of another thread, and each episode has its own."
-            raise InputError(cause, "Connect inside the tool or in `reset`, or give check_same_thread=False.")
+        for words, (what, fix) in _OFF_ITS_THREAD.items():
+            # An error that only repeats the model's words says nothing about the tool.
+            if str(error).startswith(words) and words not in str(call) and not self._is_disturbed:
+                raise InputError(f"Each episode has a thread of its own, and the tool {call.name} {what}.", fix)
         if returned.is_overdue:
             self._is_disturbed = bool(self.lane.stuck)
             error = TimeoutError(f"The tool gave no result in {self._bounds.tool_seconds:g} s.")

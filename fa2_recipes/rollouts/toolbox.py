@@ -7,13 +7,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fa2_recipes.errors import InputError, first_line
+from fa2_recipes.errors import InputError, first_line, require
 from fa2_recipes.rollouts import calls
 
 HOOKS = ("reset", "user_turn", "is_done", "turn_reward", "get_reward", "close")
 """The methods of an environment that the run calls. They are no tools."""
 # A method of one of these names is a tool if it needs arguments, as `close(self, door)` does.
 _BARE_HOOKS = ("is_done", "turn_reward", "close")
+# A class with one of these was not written for TRL.
+_OUR_HOOKS = {"user_turn", "turn_reward"}
 _DESCRIBE = "Give it a type hint for each argument, and a docstring that describes each under `Args:`."
 
 
@@ -40,6 +42,7 @@ class Toolbox:
         self.factories: dict[str | None, Any] = {}
         if environment is not None:
             self.factories = {**environment} if isinstance(environment, Mapping) else {None: environment}
+            require(bool(self.factories), "The dict of environments is empty.", "Give each class under its name.")
 
     def offers(self) -> dict[str | None, Offer]:
         """By the name of each environment, which is None unless the factory is a dict."""
@@ -67,16 +70,19 @@ def file_of(code: Any) -> Path | None:
     return path if path.is_file() else None
 
 
-def _methods(kind: type) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The hooks of a class, and its tools."""
+def _methods(kind: type) -> tuple[dict[str, calls.Parameters], dict[str, Any]]:
+    """The hooks of a class with what each takes, and its tools. As in TRL, a class method is no tool."""
     public = {name: one for name, one in inspect.getmembers(kind, inspect.isfunction) if not name.startswith("_")}
-    hooks = {name: one for name, one in public.items() if name in HOOKS}
-    hooks = {name: one for name, one in hooks.items() if name not in _BARE_HOOKS or not _parameters(one).required}
+    hooks = {name: _parameters(kind, name) for name in HOOKS if callable(getattr(kind, name, None))}
+    hooks = {name: one for name, one in hooks.items() if name not in _BARE_HOOKS or not one.required}
     return hooks, {name: one for name, one in public.items() if name not in hooks}
 
 
-def _parameters(method: Callable[..., Any]) -> calls.Parameters:
-    return calls.Parameters.of(method.__get__(object()))
+def _parameters(kind: type, name: str) -> calls.Parameters:
+    """Those of a method, without `self`."""
+    method = getattr(kind, name)
+    has_self = inspect.isfunction(inspect.getattr_static(kind, name, None))
+    return calls.Parameters.of(method.__get__(object()) if has_self else method)
 
 
 def _offer(factory: Any, schemas: list[dict[str, Any]]) -> Offer:
@@ -85,11 +91,14 @@ def _offer(factory: Any, schemas: list[dict[str, Any]]) -> Offer:
     if "reset" not in hooks:
         fix = "Add `def reset(self, **row)`, which sets an episode up from its row."
         raise InputError(f"The environment {kind.__name__} has no method reset.", fix)
+    for name in HOOKS if any(hasattr(kind, one) for one in _OUR_HOOKS) else ():
+        cause = f"{kind.__name__}.{name} is no method, so it would never be read."
+        require(name in hooks or name in tools or not hasattr(kind, name), cause, "Make it a method, or rename it.")
     for name, tool in tools.items():
         fix = f"{_DESCRIBE} Or rename it to _{name}: each public method is a tool, but for {', '.join(HOOKS)}."
         schemas = [*schemas, _schema(tool, fix)]
         schemas[-1]["function"]["name"] = name
-    return Offer(schemas, kind.__name__, tuple(hooks), _parameters(hooks["reset"]))
+    return Offer(schemas, kind.__name__, tuple(hooks), hooks["reset"])
 
 
 def _class_of(factory: Callable[[], Any]) -> type:
@@ -101,7 +110,7 @@ def _class_of(factory: Callable[[], Any]) -> type:
         raise InputError(cause, "Give a class, or a function without arguments that makes an object.") from error
     if close := hooks_of(made).get("close"):
         # It was never reset, so it may lack what it would close.
-        with suppress(AttributeError):
+        with suppress(Exception):
             if inspect.isawaitable(closing := close()):
                 calls.on_event_loop(closing).result()
     return type(made)
