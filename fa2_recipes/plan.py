@@ -4,7 +4,7 @@ python -m fa2_recipes.plan --model Qwen/Qwen2.5-14B-Instruct --data chats.jsonl 
 """
 
 import importlib
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Literal
 
 from fa2_recipes import cli, distill, dpo, grpo, kto
@@ -69,6 +69,7 @@ def main(config: Config) -> None:
     from fa2_recipes.models.loading import trainable_skeleton
     from fa2_recipes.objectives.rollouts import require_room
     from fa2_recipes.precision.policy import to_plan_with
+    from fa2_recipes.runs.rewards import RowRewards
     from fa2_recipes.system import hardware
     from fa2_recipes.trained.teacher import Teacher
 
@@ -79,8 +80,10 @@ def main(config: Config) -> None:
     datasets = [dataset for dataset in (rows.train, rows.eval) if dataset is not None]
     way = route.choose(model, route.ForwardSettings.of(recipe, objective, images=has_images(datasets)), dtype)
     console.say("path", str(way))
+    if config.tools or config.environment:
+        objective = replace(objective, tool_tokens=RowRewards((), rows, recipe).tool_tokens)
     if objective.answers:
-        require_room(model, datasets, objective.answer_tokens)
+        require_room(model, datasets, objective.answer_tokens, objective.tool_tokens)
     needs = Teacher(recipe, rows).needs if objective.needs_teacher else memory.needs
     footprint, workload = needs(model, recipe, objective, way, dtype, datasets, config.processes)
     least = memory.least(footprint, workload)

@@ -77,6 +77,8 @@ class Objective:
     """The most tokens in such an answer."""
     temperature: float = 1.0
     """The logits are divided by it."""
+    tool_tokens: int = 0
+    """The tokens that the descriptions of a run's tools add to each prompt."""
 
     def __post_init__(self) -> None:
         head = HEADS.get(str(self.head), self.head)

@@ -62,7 +62,7 @@ def as_trained(rows: list[Row], objective: Objective) -> list[Row]:
     """`rows` as a step would compute them. An answer that is not written yet repeats its prompt up to the limit."""
     if objective.answers:
         rows = [
-            replace(row, sequences=[_answered(row.sequences[0], at, objective.answer_tokens)])
+            replace(row, sequences=[_answered(row.sequences[0], at, objective)])
             for row in rows
             for at in range(objective.answers)
         ]
@@ -83,7 +83,7 @@ def text_of(sequence: TokenSequence) -> np.ndarray:
     return ids if len(ids := np.delete(sequence.ids, of_images)) else np.zeros(1, np.int64)
 
 
-def _answered(prompt: TokenSequence, at: int, length: int) -> TokenSequence:
-    return replace(
-        TokenSequence.of(prompt.ids, np.resize(np.roll(text_of(prompt), at + 1), length)), media=prompt.media
-    )
+def _answered(prompt: TokenSequence, at: int, objective: Objective) -> TokenSequence:
+    text = text_of(prompt)
+    asked = np.concatenate([prompt.ids, np.resize(text, objective.tool_tokens)])
+    return TokenSequence.of(asked, np.resize(np.roll(text, at + 1), objective.answer_tokens), prompt.media)

@@ -23,7 +23,7 @@ from fa2_recipes.inspection.architecture import overridden
 from fa2_recipes.objectives import advantages, rounds
 from fa2_recipes.objectives.exploration import Exploration
 from fa2_recipes.objectives.reference import Start
-from fa2_recipes.objectives.rollouts import AnsweredRow, Rewards, Rollout, RolloutLoop, episode_metrics, require_room
+from fa2_recipes.objectives.rollouts import AnsweredRow, Rewards, Rollout, RolloutLoop, episode_metrics
 from fa2_recipes.objectives.weighting import counted
 from fa2_recipes.system import processes
 from fa2_recipes.training.loop import WEIGHT, is_extreme
@@ -46,7 +46,7 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
     _is_restored = False
 
     def __init__(self, model: nn.Module, args: Any, *, recipe: TrainConfig, **kwargs: Any) -> None:
-        _check(model, args, recipe, kwargs)
+        _check(args, recipe, kwargs)
         self.objective, self.rewards = self.objective.under(args), kwargs["reward_funcs"]
         args.use_vllm = False  # A copied recipe may set it, and TRL's constructor would start vLLM.
         args.num_generations_eval = args.num_generations_eval or 1
@@ -283,7 +283,7 @@ def _logged(rollouts: list[Rollout]) -> dict[str, float]:
     return {name: value for share in shares for name, value in share.items()}
 
 
-def _check(model: nn.Module, args: Any, recipe: TrainConfig, kwargs: dict[str, Any]) -> None:
+def _check(args: Any, recipe: TrainConfig, kwargs: dict[str, Any]) -> None:
     """Refuses what a copied recipe may ask of TRL's trainer, and this one would not do."""
     cause = "The trainer's reward_funcs must come from the run, which knows the text behind each row."
     fix = "Write reward_funcs=run.rewards([my_function, ...])."
@@ -302,5 +302,3 @@ def _check(model: nn.Module, args: Any, recipe: TrainConfig, kwargs: dict[str, A
         is_plain = str(args.scale_rewards).lower() in ("none", "false", "batch")
         is_plain &= args.multi_objective_aggregation == "sum_then_normalize"
         require(is_plain, cause, "Leave out --multi_objective_aggregation, and give --scale_rewards none or batch.")
-    datasets = (kwargs.get("train_dataset"), kwargs.get("eval_dataset"))
-    require_room(model, [rows for rows in datasets if rows is not None], args.max_completion_length)

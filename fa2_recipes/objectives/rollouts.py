@@ -66,6 +66,8 @@ class Rewards(ABC):
     names: list[str]
     player: Player | None = None
     """Plays the episodes, if the model has tools or an environment."""
+    tool_tokens = 0
+    """The most tokens that the descriptions of its tools add to a prompt."""
 
     @abstractmethod
     def equip(self, tools: Sequence[Any], environment: Any) -> None:
@@ -91,12 +93,14 @@ class AnsweredRow(Row):
     rollout: Rollout
 
 
-def require_room(model: Any, prompts: Sequence[Dataset], limit: int | None) -> None:
+def require_room(model: Any, prompts: Sequence[Dataset], limit: int | None, tool_tokens: int) -> None:
     """Refuses answers of `limit` tokens if the model has no positions for them after the longest prompt."""
-    prompt = max((longest(rows, 1)[0].length for rows in prompts), default=0)
+    prompt = max((longest(rows, 1)[0].length for rows in prompts), default=0) + tool_tokens
     room = positions(model) - prompt
-    cause = f"The longest prompt has {prompt:,} tokens, which leaves {room:,} of the model's positions for an answer."
-    fix = f"Give --max_completion_length {room} or less, or drop the long prompts with a lower --max_length."
+    cause = f"The longest prompt has {prompt:,} tokens{' with its tools' * bool(tool_tokens)}, "
+    cause += f"which leaves {max(room, 0):,} of the model's positions for an answer."
+    first = f"Give --max_completion_length {room} or less" if room > 0 else "Give fewer tools"
+    fix = f"{first}, or drop the long prompts with a lower --max_length."
     require(limit is not None and limit <= room, cause, fix)
 
 
@@ -141,12 +145,15 @@ class RolloutLoop(SamplingLoop):
     def __init__(self, model: Any, args: Any, **kwargs: Any) -> None:
         """TRL's constructor gets no tools: it would change the template, and make environments of its own."""
         self.rewards.equip(kwargs.pop("tools", None) or (), kwargs.pop("environment_factory", None))
+        datasets = [kwargs[name] for name in ("train_dataset", "eval_dataset") if kwargs.get(name) is not None]
+        require_room(model, datasets, args.max_completion_length, self.rewards.tool_tokens)
         player, weights = self.rewards.player, args.reward_weights
         if player and weights:
             weights = [*weights, *[1.0] * len(player.equipment.rewards)]
         kwargs["reward_funcs"] = [self.rewards.score] * len(self.rewards.names)
         with overridden((args, "reward_weights", weights)):
             super().__init__(model, args, **kwargs)
+        self.objective = dataclasses.replace(self.objective, tool_tokens=self.rewards.tool_tokens)
 
     def get_eval_dataloader(self, eval_dataset: Dataset | None = None) -> Steps:
         steps = super().get_eval_dataloader(eval_dataset)

@@ -65,14 +65,19 @@ class Player:
         self.writer = TurnWriter(template)
         self.reader = ReplyReader(template) if equipment.has_tools else None
 
-    def check(self, questions: Iterable[data.Question]) -> None:
-        """Refuses a row that no episode could begin with. The first prompt with each set of tools is written."""
-        seen = set()
+    def check(self, questions: Iterable[data.Question]) -> int:
+        """Refuses a row that no episode could begin with. Returns the most tokens that the tools add to a prompt.
+
+        Only the first prompt with each set of tools is written.
+        """
+        added: dict[str | None, int] = {}
         for question in questions:
             offer, order = self.equipment.opening(0, question)
-            if order.name not in seen:
-                seen.add(order.name)
-                self.writer.question(question, offer.schemas, "?")
+            if order.name not in added:
+                bare = dataclasses.replace(question, tools=None)
+                with_tools, without = (self.writer.question(bare, tools, "?") for tools in (offer.schemas, []))
+                added[order.name] = len(with_tools.prompt_ids) - len(without.prompt_ids)
+        return max([0, *added.values()])
 
     def open(
         self, stage: Stage, questions: Sequence[data.Question], look: Callable[[], None] = lambda: None

@@ -60,7 +60,9 @@ class RowRewards(Rewards):
                 is_new = all(name != metric.name for metric in self._scorers)
                 require(is_new, f"Two rewards are called {name}.", "Rename one.")
             self._scorers += map(of_environment, equipment.rewards)
-            self.player.check(row.question for row in references)
+            self.tool_tokens = self.player.check(row.question for row in references)
+            if self.tool_tokens:
+                console.say("tools", f"their descriptions add up to {self.tool_tokens:,} tokens to each prompt")
         self.names = [metric.name for metric in self._scorers]
         self._checksum = self._check_references(references) if self._scorers else ""
 
