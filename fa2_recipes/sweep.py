@@ -15,7 +15,7 @@ from fa2_recipes.sweeping import trials
 
 def main(words: Sequence[str]) -> None:
     if not words or {"-h", "--help"} & set(words):
-        print(__doc__)
+        print(f"usage: fa2-recipes sweep RECIPE [its flags] --try FLAG=A,B,C [FLAG=A,B ...]\n\n{__doc__}")
         return
     grid = trials.parse(words)
     # Imported here, so that --help and a mistyped flag answer at once.

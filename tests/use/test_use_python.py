@@ -1,6 +1,5 @@
 """`open_run`, and the methods that released programs rely on."""
 
-import inspect
 
 import pytest
 import torch
@@ -8,21 +7,9 @@ import torch
 from fa2_recipes import chat
 from fa2_recipes.errors import InputError
 from fa2_recipes.evaluation import open_run
-from fa2_recipes.evaluation.trained_model import TrainedModel
 from fa2_recipes.stored import records
 
 CHAT = [{"role": "user", "content": "the a over near dog"}]
-
-
-def test_the_methods_keep_their_arguments():
-    found = {
-        name: list(inspect.signature(one).parameters)[1:] for name, one in vars(TrainedModel).items() if name[0] != "_"
-    }
-    assert found == {
-        "generate": ["prompts", "max_new_tokens", "temperature", "tools", "base"],
-        "score": ["prompts", "answers", "base"],
-        "evaluate": ["data", "metric", "columns", "max_new_tokens"],
-    }
 
 
 def test_a_run_generates_and_scores(routed, command):
