@@ -118,3 +118,18 @@ def test_the_rates_of_replayed_steps_are_stored():
         for column, contender in (("Replayed", "ours"), ("Not replayed", "ours-unreplayed")):
             rate = cells[f"{row['Shape'].lower()}:sft-16:{contender}"]["tokens_per_second"]
             assert row[column] == f"{rate:,.0f}"
+
+
+def test_the_rewards_of_grpo_on_the_evidence_page_are_stored():
+    stored = json.loads((RESULTS / "learning.json").read_text())
+    for row in rows_of("docs/evidence.md", "Greedy, after"):
+        for when, found in stored[row["Run"].strip("`")]["held_out"].items():
+            interval = "{eval_reward:.2f} ({eval_reward_low:.2f} to {eval_reward_high:.2f})".format(**found)
+            assert row[f"Reward {when}"] == interval
+
+
+def test_the_figures_of_countdown_are_stored():
+    for row in rows_of("docs/tasks.md", "Seconds a step"):
+        stored = json.loads((RESULTS / row["Result"][1:].partition("]")[0]).read_text())
+        assert row["Seconds a step"] == f"{stored['seconds_per_step']:.1f}"
+        assert row["Peak memory, GiB"] == f"{stored['peak_memory'] / 2**30:.1f}"

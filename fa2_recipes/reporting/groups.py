@@ -29,8 +29,8 @@ _CONCERNS = {
         "frac_same_answer",
         0.8,
         "In the last steps two answers to different prompts were equal {:.0%} of the time, so the model says one thing "
-        "whatever it is asked. It cannot learn an answer that it no longer tries. Start again with a higher "
-        "--exploration or a lower --learning_rate, or from an sft run that gives each kind of answer.",
+        "whatever it is asked. It cannot learn an answer that it no longer tries. If this lasts, start again "
+        "with a higher --exploration or a lower --learning_rate, or from an sft run.",
     ),
     "Most groups have equal rewards": (
         "frac_reward_zero_std",
