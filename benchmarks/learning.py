@@ -36,6 +36,7 @@ VARIANTS = {
     "rate-1e-5": "--learning_rate 1e-5",
     "rate-2e-5": "--learning_rate 2e-5",
     "refills": "--max_refills 3",
+    "180-steps": "--max_steps 180",
 }
 CODE_GAME = """class Code:
     def reset(self, code):
