@@ -27,6 +27,10 @@ class InputError(RecipeError):
     exit_code = 2
 
 
+class NoRoomError(InputError):
+    """A loaded model ran out of the GPU's memory on the texts that it was given."""
+
+
 class GuardError(RecipeError):
     """A check stopped a run that would have given a wrong model."""
 

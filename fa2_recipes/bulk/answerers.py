@@ -1,7 +1,8 @@
 """The two ways to answer rows: the model writes an answer, or it picks one of --choices."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from fa2_recipes.bulk.generate_flags import GenerateFlags
 from fa2_recipes.data.rows import BadRow, Chat, Dropped, Findings
 from fa2_recipes.data.tokens.encode import encode
 from fa2_recipes.data.tokens.render import Rendering
-from fa2_recipes.errors import InputError, require
+from fa2_recipes.errors import InputError, NoRoomError, require
 from fa2_recipes.evaluation.figures.scorer import sums
 from fa2_recipes.generation.answering import Answer
 from fa2_recipes.generation.requests import Sampling
@@ -39,6 +40,24 @@ class Writing:
         return Variants(self._run, compute_dtype(self._run, self._flags.precision), self._flags.chat_template_kwargs)
 
     def answer(self, rows: Sequence[InputRow], progress: Progress) -> None:
+        """When the memory runs out, the rows are halved until the one that does not fit is alone. It gets its error."""
+        parts = [list(rows)]
+        while parts:
+            some, later = parts.pop(), sum(map(len, parts))
+            with suppress(NoRoomError):
+                self._answer(some, partial(_with_later, progress, later))
+                continue
+            progress([row for row in some if row.answers], later + len(some))
+            left = sorted((row for row in some if not (row.answers or row.error)), key=_size)
+            # This raises if not even a word fits, as when another program has taken the memory. No row is to blame.
+            self.variants.generate([TUNED], [self.variants.sequence([{"role": "user", "content": "Hello"}])], 1)
+            if len(some) > 1:
+                parts += filter(None, (left[len(left) // 2 :], left[: len(left) // 2]))
+                continue
+            for row in left:
+                row.error = f"{row.where}: its {_size(row):,} tokens and an answer do not fit in the GPU's memory"
+
+    def _answer(self, rows: Sequence[InputRow], progress: Progress) -> None:
         flags, count = self._flags, self._flags.num_generations
         found: list[dict[int, Answer]] = [{} for _ in rows]
         whole: list[InputRow] = []
@@ -74,7 +93,7 @@ class Picking(Writing):
         cause = "Two of --choices are the same answer once the chat template has written them."
         require(len(set(map(tuple, spelled))) == len(spelled), cause, "Leave one out.")
 
-    def answer(self, rows: Sequence[InputRow], progress: Progress) -> None:
+    def _answer(self, rows: Sequence[InputRow], progress: Progress) -> None:
         choices = self._flags.choices
         step = max(_SCORED_AT_ONCE[hardware.device().type] // len(choices), 1)
         for start in range(0, len(rows), step):
@@ -119,6 +138,14 @@ class Picking(Writing):
         chats = (Chat(one, variables=variables, is_text=True) for one in turns)
         pieces = [Rendering(template, chat, Findings()).exchange(1) for chat in chats]
         return [ids for _, ids in encode(template.tokenizer, pieces)]
+
+
+def _with_later(progress: Progress, later: int, answered: list[InputRow], left: float) -> None:
+    progress(answered, left + later)
+
+
+def _size(row: InputRow) -> int:
+    return len(row.question.prompt_ids) if row.question else 0
 
 
 def _sequence(row: InputRow, answer: Sequence[int] = ()) -> TokenSequence:

@@ -90,7 +90,7 @@ class _Queue:
         self._progress, self._results, self._file = progress, results, file
         self._waiting = deque[InputRow]()
         self._written, self._next_write = 0, 0.0
-        self.counts, self.first_error = Counter[str](), ""
+        self.counts, self.first_error, self.first_unread = Counter[str](), "", ""
 
     def answer(self, share: list[InputRow], answerer: Writing, show: Callable[[float], None]) -> None:
         """`show` gets how many rows are done."""
@@ -125,6 +125,8 @@ class _Queue:
         self._file.write([line for row in ready for line in self._results.lines(row, self.counts)])
         self._written += len(ready)
         self.first_error = self.first_error or next((row.error for row in ready if row.error), "")
+        unread = (error for row in ready if row.result for error in row.result["errors"])
+        self.first_unread = self.first_unread or next(unread, "")
         self._next_write = time.monotonic() + _PAUSE * (time.monotonic() - began)
 
 
@@ -137,6 +139,8 @@ def _sum_up(flags: GenerateFlags, survey: Survey, queue: _Queue) -> None:
         console.warn(f"{cut:,} of {answers:,} answers are cut off, by --max_new_tokens or the model's last position")
     if failed := counts[result_rows.UNANSWERED]:
         console.warn(f"{failed:,} of {survey.rows:,} rows cannot be answered. The first is {queue.first_error}")
+    if unread := counts[result_rows.UNREAD]:
+        console.warn(f"{unread:,} of {answers:,} answers cannot be scored. The first: {queue.first_unread}")
     if flags.reward:
         mean = f"{counts['reward'] / counts['scored']:.4g} on average" if counts["scored"] else "none"
         unscored = answers - counts["scored"]

@@ -29,6 +29,7 @@ from fa2_recipes.terminal import console
 
 Cells = dict[str, Any]
 NO_GOOD, NO_DIFFERENCE, UNANSWERED = "have no good answer", "have no worse answer to pair it with", "cannot be answered"
+UNREAD = "cannot be scored"
 
 
 class Judged(NamedTuple):
@@ -65,9 +66,11 @@ class AllAnswers:
             totals = [one.verdict.total for one in own if one.verdict.total is not None]
             counts: Cells = {"answers": len(own), "tokens": sum(len(one.answer.ids) for one in own)}
             counts |= {"cut off": sum(not one.answer.ended for one in own), "scored": len(totals)}
+            errors = [one.verdict.error for one in own if one.verdict.error]
+            counts[UNREAD] = len(errors)
             made = self._made(row, own)
             counts |= {"reward": sum(totals)} | ({made: 1} if isinstance(made, str) else {})
-            row.result = {"lines": [] if isinstance(made, str) else made, "counts": counts}
+            row.result = {"lines": [] if isinstance(made, str) else made, "counts": counts, "errors": errors[:1]}
 
     def lines(self, row: InputRow, counts: Counter[str]) -> list[Cells]:
         """The output's rows. Adds to `counts`."""
@@ -92,7 +95,7 @@ class AllAnswers:
         return [
             self._generation(at)
             | {"answer": one.reply, "reasoning": one.reasoning}
-            | {"finish_reason": "stop" if one.answer.ended else "length", "error": ""}
+            | {"finish_reason": "stop" if one.answer.ended else "length", "error": one.verdict.error}
             | {f"probability_{name}": share for name, share in zip(self._flags.choices, one.probabilities, strict=True)}
             | ({"reward": one.verdict.total} if self._flags.reward else {})
             | {f"reward_{name}": one.verdict.scores[name] for name in self._parts}

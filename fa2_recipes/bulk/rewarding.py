@@ -19,6 +19,8 @@ class Verdict(NamedTuple):
     total: float | None
     """The weighted sum of the scores. None if no reward gave one."""
     is_good: bool
+    error: str = ""
+    """Why a reward cannot score the answer. It then has no scores."""
 
 
 class Rewarding:
@@ -38,8 +40,13 @@ class Rewarding:
         """Without a reward every answer is good."""
         if not (self._rewards and answers):
             return [Verdict({}, None, True)] * len(answers)
-        scored = functions.score_all(self._rewards, grading.attempts(self._tokenizer, questions, answers))
-        return [self._verdict(scores) for scores in zip(*(one.scores for one in scored), strict=True)]
+        attempts = grading.attempts(self._tokenizer, questions, answers)
+        errors = [next(filter(None, (reward.obstacle(one) for reward in self._rewards)), "") for one in attempts]
+        readable = [one for one, error in zip(attempts, errors, strict=True) if not error]
+        scored = functions.score_all(self._rewards, readable) if readable else []
+        scores = zip(*(one.scores for one in scored), strict=True)
+        blank: dict[str, float | None] = {reward.name: None for reward in self._rewards}
+        return [Verdict(blank, None, False, error) if error else self._verdict(next(scores)) for error in errors]
 
     def _verdict(self, scores: Sequence[float | None]) -> Verdict:
         named = {reward.name: score for reward, score in zip(self._rewards, scores, strict=True)}

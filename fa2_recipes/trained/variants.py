@@ -16,7 +16,7 @@ from fa2_recipes.batching.steps import media_of
 from fa2_recipes.config.model import ModelConfig
 from fa2_recipes.data.images.processing import ImageProcessing
 from fa2_recipes.data.tokens import image_parts, special
-from fa2_recipes.errors import InputError, require
+from fa2_recipes.errors import InputError, NoRoomError, require
 from fa2_recipes.execution.forward import Forward
 from fa2_recipes.execution.route import ForwardSettings
 from fa2_recipes.generation import answering
@@ -190,7 +190,7 @@ class Variants:
                 yield model
         except torch.OutOfMemoryError as error:
             fix = "Free the GPU, give shorter texts, or run on the CPU with CUDA_VISIBLE_DEVICES= before the command."
-            raise InputError(f"The {name} model ran out of the GPU's memory.", fix) from error
+            raise NoRoomError(f"The {name} model ran out of the GPU's memory.", fix) from error
 
     @contextmanager
     def _switch(self, name: str) -> Iterator[Any]:

@@ -45,6 +45,8 @@ class Metric:
     """Whether a row's reference holds that."""
     check: Callable[[Sequence[Attempt]], None] = lambda _: None
     """Raises if `score` could not be called on these rows. It needs no replies."""
+    obstacle: Callable[[Attempt], str] = field(default=lambda _: "", kw_only=True)
+    """Why `score` would refuse this one answer, as when it is too long for a reward model. Empty if it would not."""
     reads: Callable[[str], bool] = lambda _: False
     """Whether it can ask for the column of this name."""
     checksums: Callable[[], dict[str, str]] = dict

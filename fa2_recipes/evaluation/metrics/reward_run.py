@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.config.scoring import score_name
-from fa2_recipes.errors import require
+from fa2_recipes.errors import InputError, require
 from fa2_recipes.evaluation.metrics.metric import Attempt, Metric, Scores
 from fa2_recipes.stored import records
 from fa2_recipes.trained.saved import SavedModel
@@ -21,7 +21,14 @@ def of_folder(folder: str, flag: str, trust_remote_code: bool) -> Metric:
     cause = f"--{flag} {folder} was trained by {run.task}, so it gives no scores."
     require(not run.objective.head.writes_text, cause, "Name the --output_dir of a `reward` run.")
     judge = _Judge(run)
-    return Metric(score_name(folder), judge.score, check=judge.check, checksums=judge.checksums, has_zero=False)
+    name = score_name(folder)
+    return Metric(
+        name, judge.score, check=judge.check, obstacle=judge.obstacle, checksums=judge.checksums, has_zero=False
+    )
+
+
+class _Unreadable(InputError):
+    """The reward model cannot read one chat."""
 
 
 class _Judge:
@@ -39,32 +46,42 @@ class _Judge:
         return {self._run.name: "".join(map(records.checksum, weights))}
 
     def check(self, attempts: Sequence[Attempt]) -> None:
-        self._sequences(attempts[:1])
+        for one in attempts[:1]:
+            self._ids(one)
 
     def score(self, attempts: Sequence[Attempt]) -> Scores:
         from fa2_recipes.batching.sequences import Row, TokenSequence
         from fa2_recipes.evaluation.figures.scorer import totals
         from fa2_recipes.trained.variants import TUNED
 
-        rows = [Row([TokenSequence.of(ids)]) for ids in self._sequences(attempts)]
+        rows = [Row([TokenSequence.of(self._sequence(one))]) for one in attempts]
         with self._variants.use(TUNED) as forward:
             return [*totals(forward, rows)]
 
-    def _sequences(self, attempts: Sequence[Attempt]) -> list[list[int]]:
-        """Each chat in the reward model's own template and tokens, which need not be those of the model it judges."""
-        from fa2_recipes import data
+    def obstacle(self, attempt: Attempt) -> str:
+        try:
+            self._sequence(attempt)
+        except _Unreadable as error:
+            return error.cause.removesuffix(".")
+        return ""
+
+    def _sequence(self, attempt: Attempt) -> list[int]:
         from fa2_recipes.generation.answering import positions
 
-        limit, sequences = positions(self._variants.model), []
-        for one in attempts:
-            cause = f"{one.question.where} holds an image, and the reward model {self._run.name} reads only text."
-            require(not one.question.pictures, cause, "Score such rows with a built-in metric or a function.")
-            prompt, answer = data.answer_ids(
-                self._variants.tokenizer, one.question.messages, one.reply, one.question.tools
-            )
-            sequences.append(ids := prompt + answer)
-            cause = (
-                f"{one.question.where} has {len(ids):,} tokens with its answer, and {self._run.name} reads {limit:,}."
-            )
-            require(len(ids) <= limit, cause, "Allow shorter prompts or answers, or take a longer reward model.")
-        return sequences
+        ids, limit = self._ids(attempt), positions(self._variants.model)
+        if len(ids) > limit:
+            size = f"{attempt.question.where} has {len(ids):,} tokens with its answer"
+            fix = "Allow shorter prompts or answers, or take a longer reward model."
+            raise _Unreadable(f"{size}, and {self._run.name} reads {limit:,}.", fix)
+        return ids
+
+    def _ids(self, attempt: Attempt) -> list[int]:
+        """The chat in the reward model's own template and tokens, which need not be those of the model it judges."""
+        from fa2_recipes import data
+
+        question = attempt.question
+        if question.pictures:
+            cause = f"{question.where} holds an image, and the reward model {self._run.name} reads only text."
+            raise _Unreadable(cause, "Score such rows with a built-in metric or a function.")
+        prompt, answer = data.answer_ids(self._variants.tokenizer, question.messages, attempt.reply, question.tools)
+        return prompt + answer
