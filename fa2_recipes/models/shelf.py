@@ -17,8 +17,8 @@ from transformers import PreTrainedModel
 from fa2_recipes.lookup import hub
 
 Loaded = tuple[PreTrainedModel, bool]
+Tensors = dict[str, torch.Tensor]
 Reader = TypeVar("Reader", bound=Callable[..., Loaded])
-_DECISIVE = ("revision", "dtype", "head", "quantize", "old_experts")
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -41,6 +41,7 @@ class Shelf:
 
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
+        self._towers: dict[str, Tensors] = {}
         self._keeps = True
 
     @contextmanager
@@ -70,6 +71,7 @@ class Shelf:
             if not self._keeps:
                 return read(name, **options)
             self._entries = {other: entry for other, entry in self._entries.items() if entry.copies}
+            self._towers = self._towers if self._entries else {}
             gc.collect()
             # Weights that train are copied for each run, so the originals wait on the host.
             loaded = read(name, **options | ({"device": "cpu"} if trains else {}))
@@ -80,6 +82,15 @@ class Shelf:
             model.set_attn_implementation(model.get_correct_attn_implementation(attention))
         entry.copies.add(model)
         return model, entry.loaded[1]
+
+    def take_tower(self, read: Callable[[], Tensors], key: str, device: torch.device) -> Tensors:
+        """The originals wait on the host, since each run plans its memory with a tower of its own."""
+        if key in self._towers:
+            return {name: values.to(device, copy=True) for name, values in self._towers[key].items()}
+        tensors = read()
+        if self._keeps:
+            self._towers[key] = {name: values.to("cpu", copy=True) for name, values in tensors.items()}
+        return tensors
 
 
 _CURRENT: ContextVar[Shelf | None] = ContextVar("shelf", default=None)
@@ -103,6 +114,11 @@ def shared(read: Reader) -> Reader:
         return shelf.take(read, name, options) if (shelf := _CURRENT.get()) else read(name, **options)
 
     return cast(Reader, through_shelf)
+
+
+def tower(read: Callable[[], Tensors], key: str, device: torch.device) -> Tensors:
+    """The weights of a vision tower on `device`: those that the shelf in use has under `key`, or else from `read`."""
+    return shelf.take_tower(read, key, device) if (shelf := _CURRENT.get()) else read()
 
 
 def _copy(model: PreTrainedModel, device: torch.device, trains: bool) -> PreTrainedModel:

@@ -5,6 +5,7 @@ A frozen tower stays outside the model, so no strategy shards it and nothing sav
 
 import copy
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PreTrainedModel
 
 from fa2_recipes.errors import InputError
 from fa2_recipes.inspection import internals
-from fa2_recipes.models import families, stored_forms
+from fa2_recipes.models import families, shelf, stored_forms
 from fa2_recipes.models.checkpoint import Checkpoint, renamer
 from fa2_recipes.models.towers import WithoutTowers
 from fa2_recipes.precision.policy import cast_frozen
@@ -69,21 +70,28 @@ def blank(model: PreTrainedModel, dtype: torch.dtype = torch.float32) -> Any:
 def read(model: Any, dtype: torch.dtype, device: torch.device) -> Any:
     """A stock base model that holds only the frozen tower and projector of `model`. It has `get_image_features`."""
     whole, source = blank(model, dtype), model.source or (model.name_or_path, None, None)
-    checkpoint, rename = Checkpoint(*source), renamer(whole)
-    keys = {rename(key): key for key in checkpoint.weight_keys()}
-    state = {}
-    for name, place in whole.state_dict().items():
-        if name.startswith(prefixes(model)):
-            values = checkpoint.dense(keys[name], place.dtype, device) if name in keys else None
-            if values is None or values.shape != place.shape:
-                cause = f"{source[0]} cannot read images: it has no {name} of the shape {tuple(place.shape)}."
-                raise InputError(cause, "Name a checkpoint that holds its vision tower.")
-            state[name] = values.to(device, place.dtype)
+    key = repr([shelf.place_of(*source[:2]), dtype])
+    state = shelf.tower(partial(_weights, whole, prefixes(model), source, device), key, device)
     whole.load_state_dict(state, strict=False, assign=True)
     for name in names(model):
         getattr(whole.base_model, name).to(device)
     cast_frozen(whole.base_model, dtype)
     return whole.base_model
+
+
+def _weights(whole: Any, starts: tuple[str, ...], source: Any, device: torch.device) -> dict[str, torch.Tensor]:
+    """The weights of the blank model `whole` whose names begin with one of `starts`, from the checkpoint `source`."""
+    checkpoint, rename = Checkpoint(*source), renamer(whole)
+    keys = {rename(key): key for key in checkpoint.weight_keys()}
+    state = {}
+    for name, place in whole.state_dict().items():
+        if name.startswith(starts):
+            values = checkpoint.dense(keys[name], place.dtype, device) if name in keys else None
+            if values is None or values.shape != place.shape:
+                cause = f"{source[0]} cannot read images: it has no {name} of the shape {tuple(place.shape)}."
+                raise InputError(cause, "Name a checkpoint that holds its vision tower.")
+            state[name] = values.to(device, place.dtype)
+    return state
 
 
 def attach(model: PreTrainedModel) -> None:

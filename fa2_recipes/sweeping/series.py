@@ -17,7 +17,7 @@ from fa2_recipes.models.shelf import Shelf
 from fa2_recipes.reporting import history, page
 from fa2_recipes.stored import records
 from fa2_recipes.sweeping import comparing
-from fa2_recipes.sweeping.standings import Criterion, Standings
+from fa2_recipes.sweeping.standings import TITLE, Criterion, Standings
 from fa2_recipes.sweeping.trials import Grid, Trial
 from fa2_recipes.terminal import console
 
@@ -44,8 +44,14 @@ def run(grid: Grid) -> None:
 
 def _claim(folder: Path) -> FileLock:
     elsewhere, lock = "Give another --output_dir.", FileLock(folder / ".lock", timeout=0)
-    for name in (records.RUN, *([] if (folder / RECORD).exists() else [page.NAME])):
-        require(not (folder / name).exists(), f"{folder} holds a {name} that no sweep wrote.", elsewhere)
+    require(not (folder / records.RUN).exists(), f"{folder} holds a {records.RUN} that no sweep wrote.", elsewhere)
+    if (folder / RECORD).exists():
+        fix = "Move it away, and the same command ranks the finished trials again. Or give another --output_dir."
+        cause = f"{folder / RECORD} is damaged, or no sweep wrote it."
+        require(_is_record(records.read_optional(folder / RECORD)), cause, fix)
+    elif (folder / page.NAME).exists():
+        is_ours = (folder / page.NAME).is_file() and TITLE.encode() in (folder / page.NAME).read_bytes()
+        require(is_ours, f"{folder} holds a {page.NAME} that no sweep wrote.", elsewhere)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
@@ -56,11 +62,26 @@ def _claim(folder: Path) -> FileLock:
     return lock
 
 
+def _is_record(record: dict[str, Any]) -> bool:
+    outcomes = record.get("trials")
+    return isinstance(outcomes, dict) and all(map(_is_outcome, outcomes.values()))
+
+
+def _is_outcome(one: Any) -> bool:
+    if not (isinstance(one, dict) and {"status", "command", "run"} <= one.keys()):
+        return False
+    scores = one.get("scores", None if one["status"] == "finished" else {})
+    return isinstance(scores, dict) and all(isinstance(value, int | float) for value in scores.values())
+
+
 class _Series:
     def __init__(self, grid: Grid, criterion: Criterion, folder: Path, fingerprints: dict[Trial, str]) -> None:
         self._grid, self._criterion, self._folder, self._shelf = grid, criterion, folder, Shelf()
+        # Without the folder, so that a sweep which has moved goes on.
         self._commands = {
-            trial: json.dumps([dataclasses.asdict(trial.config), fingerprints[trial]], default=str)
+            trial: json.dumps(
+                [dataclasses.asdict(trial.config) | {"output_dir": None}, fingerprints[trial]], default=str
+            )
             for trial in grid.trials
         }
         earlier = records.read_optional(folder / RECORD)

@@ -9,6 +9,8 @@ from fa2_recipes.evaluation import intervals
 from fa2_recipes.reporting.scores import Table
 from fa2_recipes.sweeping.trials import Grid, Trial
 
+TITLE = "Trials by held-out"
+
 
 @dataclass(frozen=True)
 class Criterion:
@@ -33,7 +35,7 @@ class Standings:
         cause = f"No held-out row has a {criterion.name} in all trials."
         require(bool(rows) or not scores, cause, "Hold out more rows, or rank by a --metric that scores them.")
         self._values = {trial: [some[row] for row in rows] for trial, some in scores.items()}
-        self._title = f"Trials by held-out {criterion.name}, on {len(rows):,} rows"
+        self._title = f"{TITLE} {criterion.name}, on {len(rows):,} rows"
         self.order = sorted(scores, key=lambda trial: fmean(self._values[trial]), reverse=criterion.is_greatest)
         """The finished trials, the best one first."""
         self.figures = {trial: intervals.score(self._values[trial]) for trial in self.order}
