@@ -1,6 +1,5 @@
 """`open_run`, and the methods that released programs rely on."""
 
-
 import pytest
 import torch
 
