@@ -83,6 +83,8 @@ class DataConfig(ModelConfig):
     borrows_max_length = False
     # No field: an environment sets each episode up from its row. --environment implies it.
     has_environment = False
+    # No field: the columns that play no role when the data of an earlier release's run is read again.
+    ignored_columns = tuple[str, ...]()
 
     def __post_init__(self) -> None:
         require(not isinstance(self.data, list) or bool(self.data), "data is an empty list.", NAME_DATA)

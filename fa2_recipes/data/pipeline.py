@@ -79,13 +79,13 @@ def _prepared(
     loaded, origin = tokenizer.load(config, architecture)
     max_length, limit = _max_length(config, architecture.get_text_config())
     shape = (Tasks if config.has_environment else SHAPES[task]).of(config, loaded, architecture, max_length)
-    columns = Columns(shape.wanted, config.columns, config.good_if, shape.reads_images)
+    columns = Columns(shape.wanted, config.columns, config.good_if, shape.reads_images, config.ignored_columns)
     vocabulary = special.vocabulary_size(loaded, architecture)
 
-    kept, record, galleries = _read(config, train_sources, shape, vocabulary, held_out=False)
+    kept, record, galleries = _read(config, train_sources, shape, columns, vocabulary, held_out=False)
     warnings = summary.warnings(record, max_length)
     if eval_sources:
-        given, eval_record, more = _read(config, eval_sources, shape, vocabulary, held_out=True)
+        given, eval_record, more = _read(config, eval_sources, shape, columns, vocabulary, held_out=True)
         galleries += more
         at = given.column_names.index("source")
         given = given.set_column(at, "source", pa.array(given["source"].to_numpy() + len(train_sources)))
@@ -217,10 +217,9 @@ def _max_length(config: DataConfig, architecture: Any) -> tuple[int, str]:
 
 
 def _read(
-    config: DataConfig, found: list[Source], shape: Shape[Any], vocabulary: int, *, held_out: bool
+    config: DataConfig, found: list[Source], shape: Shape[Any], columns: Columns, vocabulary: int, *, held_out: bool
 ) -> tuple[pa.Table, Summary, list[Gallery]]:
     """The kept rows of `found`, from the cache if they are there, and the images of each source."""
-    columns = Columns(shape.wanted, config.columns, config.good_if, shape.reads_images)
     digests = [cache.digest(source, columns.used, shape.keeps_text) for source in found]
     store = partial(cache_folder.image_store, hashlib.sha256("".join(digests).encode()).hexdigest())
     galleries = [Gallery(source, config.image_root, store) for source in found]
@@ -243,6 +242,7 @@ def _read(
         config.max_prompt_length,
         config.columns,
         config.good_if,
+        config.ignored_columns,
         config.skip_bad_rows,
         shape.reads_images,
     ]

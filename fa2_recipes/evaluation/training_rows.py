@@ -13,7 +13,7 @@ from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.data.pipeline import TRAINED_PROMPTS as FILE
 from fa2_recipes.data.pipeline import stored_prompts
 from fa2_recipes.errors import InputError
-from fa2_recipes.stored import records
+from fa2_recipes.stored import migration, records
 from fa2_recipes.trained.saved import SavedModel
 
 _NONE = np.zeros(0, np.uint64)
@@ -45,9 +45,11 @@ def read(run: SavedModel, later: tuple[Path, ...] = ()) -> np.ndarray | None:
 
 def prepared_again(run: SavedModel, task: Rows | None = None, **changes: Any) -> data.Prepared:
     """The rows that the run's data flags give now, with `changes` to those flags, or for another `task`."""
+    config = run.data_config(**changes)
+    config.ignored_columns = () if changes else migration.ignored_columns(run.record)
     # Its messages are about rows to train on.
     with redirect_stderr(io.StringIO()):
-        return data.prepare(run.data_config(**changes), task or run.objective.rows)
+        return data.prepare(config, task or run.objective.rows)
 
 
 def _of_start(name: str, trust_remote_code: bool, later: tuple[Path, ...]) -> np.ndarray:

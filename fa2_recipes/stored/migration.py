@@ -4,6 +4,7 @@ A run stays the model that it was, whatever the defaults have become. So each st
 format did without recording it. `format_version` keeps saying how the folder is stored, until the run is resumed.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -53,6 +54,17 @@ def obstacle(earlier: Record, now: Record, changes: list[str]) -> str:
     if not changes and not rewards <= _REWARDS_OF_FORMAT_2:
         return "this release gives reward functions of your own what TRL gives them, which can change their scores"
     return ""
+
+
+def ignored_columns(record: Record) -> tuple[str, ...]:
+    """The columns that a run of an earlier release did not use. This one may give them a role, or ask about them."""
+    if record["format_version"] == FORMAT_VERSION:
+        return ()
+    parts = record["data"], record["data"].get("eval_data") or {}
+    unused = {name for part in parts for one in part.get("sources", ()) for name in one.get("unused_columns", ())}
+    # Rows of another layout in the same file may have used it.
+    layouts = " ".join(part.get("layout", "") for part in parts)
+    return tuple(sorted(name for name in unused if not re.search(rf"(\(|, |=){re.escape(name)}[,)]", layouts)))
 
 
 def _with_earlier_defaults(record: Record) -> Record:

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -66,6 +67,8 @@ class ColumnLayout:
     """The columns that may mark a row as not to be trained."""
     options: tuple[str, ...]
     """The columns that each hold one choice."""
+    hinted: dict[str, str]
+    """The unused columns whose name hints at a document or at choices, each with that role."""
     media: tuple[str, ...]
     """The columns that may hold an image, a video or a sound. They are among `unused`."""
     asks_by_image: bool
@@ -109,7 +112,8 @@ class Header:
         """The error for a row without the `missing` roles. `need` opens its cause, and `more` ends its fix."""
         strangers = [name for name in self.names if not self.columns.known(name)]
         usual = [name for aliases in ROLES.values() for name in aliases]
-        hints = [f"{name!r}: Did you mean {hint}? " for name in strangers[:20] if (hint := _mistyped(name, usual))]
+        unusual = (name for name in strangers[:20] if fold(name) not in _ROLE_OF)
+        hints = [f"{name!r}: Did you mean {hint}? " for name in unusual if (hint := _mistyped(name, usual))]
         absent = (column for column in self.columns.named.values() if fold(column) not in map(fold, self.names))
         hints += [f"There is no column {column!r}. " for column in absent]
         fix = f"{''.join(hints)}Name the columns with {example(missing, strangers)}.{more}"
@@ -134,10 +138,15 @@ class Columns:
     """Recognises the layouts that are `wanted`, with the columns that --columns names."""
 
     def __init__(
-        self, wanted: Wanted, pairs: Sequence[str], good_if: Sequence[str] = (), reads_images: bool = False
+        self,
+        wanted: Wanted,
+        pairs: Sequence[str],
+        good_if: Sequence[str] = (),
+        reads_images: bool = False,
+        ignored: Sequence[str] = (),
     ) -> None:
-        """`reads_images` says whether the model does."""
-        self.wanted = wanted
+        """`reads_images` says whether the model does. The columns in `ignored` play no role, whatever their name."""
+        self.wanted, self.ignored = wanted, ignored
         self.good_if = {fold(name): labels.word(value) for name, value in (pair.split("=", 1) for pair in good_if)}
         self.named: dict[str, str] = {}
         self.vacant: set[str] = set()
@@ -178,7 +187,8 @@ class Columns:
     def used(self, name: str) -> bool:
         """Whether a table's column is read. Vertex keeps both sides of a pair in `completions`."""
         has_role = self.known(name) or fold(name) in _ROLE_OF or name == "completions"
-        return has_role or self._is_verdict(name) or self.is_media(name) or bool(material.choice_label(name))
+        is_material = bool(material.choice_label(name) or material.possible_role(name))
+        return has_role or is_material or self._is_verdict(name) or self.is_media(name)
 
     def require_named(self) -> None:
         """After the last row: a column that no row has used is a mistake in the flag."""
@@ -188,6 +198,7 @@ class Columns:
 
     def _layout(self, names: tuple[str, ...], unanswered: bool = False) -> ColumnLayout:
         """`unanswered` says that the row's messages end before the answer, which must then be in a column."""
+        names = tuple(name for name in names if name not in self.ignored)
         found: dict[str, list[str]] = {}
         for name in sorted(names, key=lambda name: fold(name) in _FALLBACKS):
             is_free = fold(name) not in self._named_role and not found.keys() & _FALLBACKS.get(fold(name), ())
@@ -220,7 +231,11 @@ class Columns:
         images = [name for column in self.images for name in unused if fold(name) == fold(column)]
         self._met |= set(map(fold, images))
         shown = tuple(images if self.images else filter(self.is_media, unused))
-        return ColumnLayout(title, columns, unused, verdicts, options, shown, header.asks_by_image)
+        filled = {*columns, *self.vacant, *["choices"] * bool(options)}
+        open_roles = {"choices", *["document"] * filled.isdisjoint({"document", "context"})} - filled
+        hints = {name: material.possible_role(name) for name in unused if columns.keys() & {"prompt", "input"}}
+        hinted = {name: role for name, role in hints.items() if role in open_roles}
+        return ColumnLayout(title, columns, unused, verdicts, options, hinted, shown, header.asks_by_image)
 
     def _refuse_near_misses(self, unused: Sequence[str], columns: dict[str, str]) -> None:
         parts = {"input": "input", "instruction": "input", "context": "context", "system": "system"}
@@ -228,17 +243,22 @@ class Columns:
         for name in unused:
             role = parts.get(_mistyped(name, list(parts)))
             if role and role not in {*columns, *self.vacant} and fold(name) not in _ROLE_OF:
-                fix = f"Give --columns {role}={name} if it is, or --columns {role}={_NONE} if it is not."
-                raise BadRow(f"the column {name!r} may be a part of the question", fix)
+                raise undecided(name, role)
 
     def _is_verdict(self, name: str) -> bool:
         """Whether a column may say that its row is not to be trained, as the `label` of thumbs-up data does."""
-        return self.wanted.has_verdicts and (fold(name) in masks.KEYS or fold(name) in self.good_if)
+        return self.wanted.has_verdicts and (masks.may_judge(name) or fold(name) in self.good_if)
 
     def is_media(self, name: str) -> bool:
         if self.images:
             return fold(name) in map(fold, self.images)
         return "image" not in self.vacant and fold(name) not in self._named_role and media.is_column(name)
+
+
+def undecided(column: str, role: str) -> BadRow:
+    """The error for an unused column that may play `role`."""
+    fix = f"Give --columns {shlex.quote(f'{role}={column}')} if it is, or --columns {role}={_NONE} if it is not."
+    return BadRow(f"the column {column!r} may be a part of the question", fix)
 
 
 def example(roles: Sequence[str], strangers: Sequence[str]) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from fa2_recipes.data.layouts import masks, material, media, messages, parts, tools
 from fa2_recipes.data.layouts.cells import checked, folded, text, unspell
-from fa2_recipes.data.layouts.columns import VARIABLES, ColumnLayout, Columns, example, is_answer
+from fa2_recipes.data.layouts.columns import VARIABLES, ColumnLayout, Columns, example, is_answer, undecided
 from fa2_recipes.data.readers.class_labels import ClassName
 from fa2_recipes.data.readers.shapes import is_chat, is_message
 from fa2_recipes.data.rows import IMAGE, IMAGE_MARK, BadRow, Chat, Dropped, Findings, Message, Record
@@ -187,6 +187,7 @@ class Reading:
     def completed(self, chat: list[Message]) -> list[Message]:
         """`chat` with what the row keeps in columns of their own: a system prompt, a document, choices and images."""
         chat, columns = self._with_material(self._with_system(chat)), self._columns
+        self._refuse_missed_material(chat)
         if self.images or any("images" in turn for turn in chat):
             if not columns.reads_images:
                 fix = (
@@ -222,6 +223,13 @@ class Reading:
         if part := material.choices(options or cells.get("choices"), self.name("choices"), said):
             chat[asked[-1]]["content"] += f"\n\n{part}"
         return chat
+
+    def _refuse_missed_material(self, chat: list[Message]) -> None:
+        for column, role in self.layout.hinted.items():
+            question = next((turn["content"].strip() for turn in reversed(chat) if turn["role"] == "user"), "")
+            answers = " ".join(str(self.cells.get(side, "")) for side in ("answer", "chosen", "rejected"))
+            if material.is_missed(role, self.record[column], question, answers):
+                raise undecided(column, role)
 
     def _is_answer_in_chat(self, part: str) -> bool:
         """A table that was turned into chats may have kept the column that their answers came from."""

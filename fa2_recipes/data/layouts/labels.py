@@ -1,5 +1,7 @@
 """Reads the label that says whether an answer is good or bad."""
 
+import re
+import shlex
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,6 +17,8 @@ ANY = "any"
 _FOLDED = [fold(name) for name in COLUMNS]
 _GOOD = "true 1 yes good up thumbsup desirable \N{THUMBS UP SIGN}"
 _BAD = "false 0 no bad down thumbsdown undesirable \N{THUMBS DOWN SIGN}"
+# A keyboard may put a skin tone or a variation selector after a thumb.
+_EMOJI_MODIFIER = re.compile("[\ufe0f\U0001f3fb-\U0001f3ff]")
 _WORDS = dict.fromkeys(_GOOD.split(), True) | dict.fromkeys(_BAD.split(), False)
 
 
@@ -24,8 +28,9 @@ def column_among(names: Iterable[str]) -> str | None:
 
 
 def word(value: Any) -> str:
-    """A label as it is compared: in lower case, and 1.0 as 1."""
-    return "" if value is None else str(value).strip().lower().removesuffix(".0")
+    """A label as it is compared: in lower case, with 1.0 and +1 as 1, and with plain thumbs."""
+    said = "" if value is None else str(value).strip().lower().removesuffix(".0")
+    return "1" if said == "+1" else _EMOJI_MODIFIER.sub("", said)
 
 
 def meaning(value: Any) -> bool | None:
@@ -59,7 +64,7 @@ def read(value: Any, column: str, found: Findings) -> bool:
 
 
 class Doubts:
-    """The labels and masks of some rows that could mean good or bad."""
+    """Collects the labels and masks that could mean good or bad, to refuse them once all rows are read."""
 
     def __init__(self) -> None:
         self._first: dict[str, tuple[str, str]] = {}
@@ -76,9 +81,9 @@ class Doubts:
             if name not in self._classes:
                 cause = f"{where}: {name!r} is {said[:40]}, which may or may not mark an answer as not to be trained."
                 values = ("1", "0") if said in ("-1", "0", "1") else ("VALUE",)
-                flags = " or ".join(f"--good_if {name}={value}" for value in values)
+                flags = " or ".join(f"--good_if {shlex.quote(f'{name}={value}')}" for value in values)
                 fix = (
                     f"Name the value of the answers to train: {flags}. "
-                    f"If it says nothing about that, give --good_if {name}={ANY}."
+                    f"If it says nothing about that, give --good_if {shlex.quote(f'{name}={ANY}')}."
                 )
                 raise InputError(cause, fix + f" {POINTER}." * bool(column_among([name])))

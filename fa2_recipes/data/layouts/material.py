@@ -3,14 +3,23 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import takewhile
 from string import ascii_uppercase
 from typing import Any
 
 from fa2_recipes.data.layouts.cells import checked, first, fold, folded, text, unspell
 from fa2_recipes.data.rows import BadRow
 
-# One column for each choice: A, B, C; option_a, option_b; choice1, choice2; opa, opb.
-_CHOICE_COLUMN = re.compile(r"([A-J])|(?i:(?:option|choice|opt?)[\s_-]?([a-j]|\d))")
+# One column for each choice: A, B, C; option_a, option_b; choice1, choice2; opa, opb; answerA, answerB, answerC.
+_CHOICE_COLUMN = re.compile(
+    r"(?:answer[\s_-]?)?(?P<bare>[a-r])|(?:option|choice|ending|opt?)[\s_-]?(?P<named>[a-r]|\d\d?)", re.IGNORECASE
+)
+# Other names under which a row may keep what its question is about.
+_MAY_BE_DOCUMENT = re.compile(
+    r"(.*(context|document|passage|body|article)|docs?|ctx|background|evidence|transcript|table|schema)s?(text|content)?"
+    r"|(input|source)?text"
+)
+_MAY_BE_CHOICES = re.compile(r".*(choices|options)|candidates|(possible|candidate)answers")
 _LABEL = re.compile(r"\(?([A-Za-z]|\d{1,2})\)?")
 _LETTERED = re.compile(r"\s*\(?([A-Za-z])\s*[.):]\s*(.*)", re.DOTALL)
 _CITATION = re.compile(r"\d{1,9}|https?://\S+|[\w./ -]{1,100}\.(pdf|docx?|txt|md|html?)", re.IGNORECASE)
@@ -19,15 +28,34 @@ _CITATION = re.compile(r"\d{1,9}|https?://\S+|[\w./ -]{1,100}\.(pdf|docx?|txt|md
 def choice_label(column: str) -> str:
     """The label of the choice that a column of this name holds, or ""."""
     found = _CHOICE_COLUMN.fullmatch(column.strip())
-    return (found[1] or found[2]).upper() if found else ""
+    return (found["bare"] or found["named"]).upper() if found else ""
 
 
 def choice_columns(names: Sequence[str]) -> tuple[str, ...]:
-    """The columns that each hold one choice, in order. Two bare letters are too few to tell."""
-    found = sorted(filter(choice_label, names), key=choice_label)
-    labels = "".join(map(choice_label, found))
-    are_in_order = any(run.startswith(labels) for run in (ascii_uppercase, "0123456789", "123456789"))
-    return tuple(found) if are_in_order and len(found) > 1 + all(len(name) == 1 for name in found) else ()
+    """The columns that each hold one choice, in order."""
+    named = [name for name in names if (found := _CHOICE_COLUMN.fullmatch(name.strip())) and found["named"]]
+    if len(named) > 1:
+        return tuple(sorted(named, key=lambda name: choice_label(name).zfill(2)))
+    lettered = {choice_label(name): name for name in names}
+    found = tuple(lettered[letter] for letter in takewhile(lettered.__contains__, ascii_uppercase))
+    # A and B may be the sides of a comparison, and a, b and c the numbers in a sum.
+    return found if len(found) >= (4 if "a" in found else 3) else ()
+
+
+def possible_role(column: str) -> str:
+    """The role of a column whose name only hints that it belongs to the question: "document", "choices" or ""."""
+    if _MAY_BE_CHOICES.fullmatch(fold(column)):
+        return "choices"
+    return "document" if _MAY_BE_DOCUMENT.fullmatch(fold(column)) else ""
+
+
+def is_missed(role: str, cell: Any, question: str, answer: str) -> bool:
+    """Whether a cell holds a text or choices that the row lacks. One word is a name, and a text may repeat the row."""
+    if role == "choices":
+        return isinstance(unspelled(cell, role), list | dict) and bool(choices(cell, role, question))
+    said = document(cell, role) if isinstance(cell, str | list) else ""
+    is_text = len(said.split(maxsplit=1)) > 1 or not said.isascii()
+    return is_text and not (_CITATION.fullmatch(said) or said in question or said in answer or question in said)
 
 
 def unspelled(cell: Any, what: str) -> Any:

@@ -33,7 +33,7 @@ _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 def conversation(value: Any, what: str, found: Findings) -> list[Message]:
     """A list of messages, from a list, a single message, or either one spelled out in a cell."""
     if isinstance(value, str):
-        value = (transcript(value, what) or unspell(value, what)) if value.strip() else None
+        value = (transcript(value, what) or _spelled(value, what)) if value.strip() else None
     if value is None:
         return []
     items = [value] if isinstance(value, dict) else value
@@ -45,6 +45,13 @@ def conversation(value: Any, what: str, found: Findings) -> list[Message]:
     for number, item in enumerate(items, 1):
         _add(chat, item, f"message {number} of {what}", found)
     return [message for message in chat if message["role"] != "system" or message["content"].strip()]
+
+
+def _spelled(cell: str, what: str) -> Any:
+    if not cell.lstrip().startswith(("[", "{", "(")):
+        fix = "Write messages with a role and a content. If the text is the question, give --columns prompt=COLUMN."
+        raise BadRow(f"{what} holds plain text, and no list of messages", fix)
+    return unspell(cell, what)
 
 
 def transcript(value: str, what: str) -> list[Message]:

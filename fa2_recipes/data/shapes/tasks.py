@@ -31,7 +31,9 @@ class Tasks(prompts.Prompts):
     needs_question = False
 
     def example(self, reading: Reading) -> Prompt:
-        reading.found.unused_columns.clear()  # The environment may read any of them.
+        # The environment may read any column, and decides itself what the model sees of it.
+        reading.found.unused_columns.clear()
+        reading.layout = replace(reading.layout, hinted={})
         if not reading.cells.keys() & _ASKING:
             reading.cells["prompt"] = ""
         return super().example(reading)
