@@ -1,6 +1,8 @@
 """The entropy bonus for prompts on which the model is stuck, and runs that began before it was a default."""
 
 import json
+import math
+import random
 
 import pytest
 import tiny
@@ -13,6 +15,7 @@ from fa2_recipes.batching.steps import fetch
 from fa2_recipes.errors import InputError
 from fa2_recipes.fused import head
 from fa2_recipes.generation.answering import Answer
+from fa2_recipes.objectives.exploration import Exploration
 from fa2_recipes.objectives.rollouts import RolloutLoop
 from fa2_recipes.system import hardware
 
@@ -36,6 +39,32 @@ def test_only_a_group_that_is_wrong_and_varies_little_gets_the_bonus(flags_for, 
     entropy = torch.distributions.Categorical(logits=ours.model(input_ids=ids).logits[0, -2:]).entropy()
     (-0.05 * entropy.mean() / 3).backward()
     assert tiny.distance(gradients, tiny.gradients_of(ours.model)) < 2e-3
+
+
+SCORES = sorted(map(random.Random(0).gauss, [3] * 200, [2] * 200))
+
+
+@pytest.mark.parametrize(
+    ("wrong", "right"),
+    [
+        pytest.param([0], [1], id="0 or 1"),
+        pytest.param([], [0], id="nothing was right yet"),
+        pytest.param([-1], [0, math.nan], id="a cost"),
+        pytest.param([0, 1], [2], id="form and answer"),
+        pytest.param([0, 0.1], [1], id="countdown"),
+        pytest.param([-0.3, -0.25], [0.75, 0.9, 0.95, 1], id="a cost for each turn"),
+        pytest.param([-0.2, -0.01], [0.8, 0.98, 0.99], id="a length penalty"),
+        pytest.param([], [0.98, 0.99], id="a length penalty, and all are right"),
+        pytest.param([0], [0.25, 0.5, 0.75, 1], id="partial credit"),
+        pytest.param(SCORES[:1], SCORES[1:], id="a reward model"),
+    ],
+)
+def test_a_reward_that_is_only_a_little_below_the_best_is_not_wrong(wrong, right):
+    for seed in range(3):
+        exploration, rewards = Exploration(), random.Random(seed).sample(wrong + right, len(wrong + right))
+        for reward in rewards:
+            exploration.see([reward, reward])
+        assert sorted(filter(exploration.is_wrong, rewards)) == wrong
 
 
 def test_a_resumed_run_remembers_the_best_reward(train, tmp_path, monkeypatch):
