@@ -117,7 +117,8 @@ class Player:
         `prompts` take the place of those of the episodes' questions.
         """
         model, flags = engine.forward.base, self.equipment.flags
-        sampling = dataclasses.replace(rules.sampling, stops=tuple(stop_ids(model, self.tokenizer)))
+        stops = dict.fromkeys([*stop_ids(model, self.tokenizer), *(self.writer.ends_of_calls() if self.reader else ())])
+        sampling = dataclasses.replace(rules.sampling, stops=tuple(stops))
         game = _Game(self, stage, episodes, dataclasses.replace(rules, sampling=sampling))
 
         def begin() -> None:

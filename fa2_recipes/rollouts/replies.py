@@ -1,10 +1,12 @@
 """Reads the tool calls in a turn of the model, with transformers' parser. Nothing that the model writes is run."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from transformers.utils.chat_parsing import parse_response
+from transformers.utils.chat_parsing.content_parsers import parse_content
 from transformers.utils.chat_parsing.response_templates import ResponseTemplate, load_response_template
 
 from fa2_recipes.data.layouts.cells import checked
@@ -24,10 +26,35 @@ _PROBE_TOOL = {"name": "look_up", "description": "C", "parameters": {"type": "ob
 _HARMONY = (
     r"to=functions\.(?P<name>[^\s<]+)\s*(?:<\|channel\|>commentary\s*)?(?:<\|constrain\|>)?(?:json)?<\|message\|>"
 )
+# TRL describes neither of these. OLMo 3 writes a call on each line, as in Python.
+_OLMO = {
+    "defaults": {"role": "assistant"},
+    "start_anchor": "<|im_start|>assistant\n",
+    "fields": {
+        "reasoning_content": {"open": "<think>", "close": "</think>"},
+        "call_lines": {"open": "<function_calls>", "close": "</function_calls>", "repeats": True, "join": "\n"},
+        "content": {"close": "<|im_end|>"},
+    },
+}
+_MISTRAL = {
+    "defaults": {"role": "assistant"},
+    "start_anchor": ["[/INST]", "[/TOOL_RESULTS]"],
+    "fields": {
+        "reasoning_content": {"open": "[THINK]", "close": "[/THINK]"},
+        "tool_calls": {
+            "open_pattern": r"\[TOOL_CALLS\](?P<name>[^\[]+)\[ARGS\]",
+            "close_pattern": r"(?=\[TOOL_CALLS\]|</s>)",
+            "repeats": True,
+            "content": "json",
+            "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
+        },
+        "content": {"close": "</s>"},
+    },
+}
 
 
 class ReplyReader:
-    """Takes the tokenizer's own description of replies, or else the first of TRL's that reads the template's calls."""
+    """Takes the tokenizer's own description of replies, or else the first known one that reads the template's calls."""
 
     def __init__(self, template: Template) -> None:
         self._template, self._tokenizer = template, template.tokenizer
@@ -50,6 +77,9 @@ class ReplyReader:
         try:
             message = parse_response(ids, self._format, prefix=begun, tools=tools, tokenizer=tokenizer)
             message["content"] = (message.get("content") or "").removesuffix(tokenizer.eos_token)
+            if lines := message.pop("call_lines", None):
+                listed = parse_content("[" + re.sub(r"\)\s*\n", "),", lines) + "]", "python-call-list", {})
+                message["tool_calls"] = [{"type": "function", "function": one} for one in listed]
             calls = [_call(one["function"]) for one in message.get("tool_calls", ())]
             if calls or not self._opens_call(tokenizer.decode(ids)):
                 return message, calls
@@ -98,3 +128,4 @@ def _formats(tokenizer: Any) -> Iterator[dict[str, Any] | ResponseTemplate]:
     fields = known.gptoss_template["fields"]
     yield known.gptoss_template | {"fields": fields | {"tool_calls": fields["tool_calls"] | {"open_pattern": _HARMONY}}}
     yield from (one for one in vars(known).values() if isinstance(one, dict) and "tool_calls" in one.get("fields", ()))
+    yield from (_MISTRAL, _OLMO)

@@ -71,6 +71,11 @@ class TurnWriter:
         is_other = template.ends.is_next_role and stop != self._tokenizer.convert_tokens_to_ids(end)
         return ("", end + text[start:]) if stop is None or is_other else (end, text[start:])
 
+    def ends_of_calls(self) -> list[int]:
+        """The token that ends a turn whose call is answered, if there is one. OLMo 3 ends a last turn otherwise."""
+        end, _ = self.between([{"role": "tool", "name": "tool", "content": "Result"}], -1, {})
+        return self._tokenizer.convert_tokens_to_ids([end] * (end in self._template.controls))
+
     def encode(self, texts: Sequence[tuple[str, str]]) -> list[list[int]]:
         """The ids of several results of `between`."""
         return [ids for _, ids in encode(self._tokenizer, texts)]

@@ -24,7 +24,7 @@ from fa2_recipes.rollouts.playing import Player, Rules
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 ENDS = {"llama3_1": "<|eot_id|>", "gptoss": "<|return|>", "gemma3": "<end_of_turn>", "gemma4": "<turn|>"}
-ENDS |= {"glm4moe": "<|endoftext|>"}
+ENDS |= {"glm4moe": "<|endoftext|>", "olmo3_instruct": "<|endoftext|>", "mistral_large_4": "</s>"}
 END = "<|im_end|>"
 
 
@@ -36,9 +36,9 @@ def tokenizer_of(template):
         texts = [source, *(json.dumps(get_json_schema(tool)) for tool in (episode_tools.add, episode_tools.echo))]
         phrases = re.findall(r"[A-Z][\w ,.:]{20,}|(?:\"[a-z]+\": [{\"]\w*\"?,? ?){2,}", " ".join(texts))
         tokenizer.add_tokens(sorted(set(phrases)))
-    tags = sorted(set(re.findall(r'<\|[\w"]+\|?>|<\w+\|>|<\w+_of_\w+>', source)))
+    tags = sorted(set(re.findall(r'<\|[\w"]+\|?>|<\w+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]', source)))
     tokenizer.add_special_tokens({"bos_token": "<bos>", "extra_special_tokens": tags})
-    tokenizer.add_tokens(sorted(set(re.findall(r"</?(?:think|tool_call|tool_response)>", source))))
+    tokenizer.add_tokens(sorted(set(re.findall(r"</?(?:think|tool_call|tool_response|function_calls)>", source))))
     tokenizer.chat_template, tokenizer.eos_token = source, ENDS.get(template, END)
     return tokenizer
 

@@ -8,7 +8,9 @@ import torch
 from scripting import END, call
 
 from fa2_recipes.batching.sequences import Row
+from fa2_recipes.data.tokens.template import Template
 from fa2_recipes.errors import InputError
+from fa2_recipes.rollouts.replies import ReplyReader
 
 THINK = "<think>\nhm\n</think>\n\n"
 QWEN_RESULT = "\n<|im_start|>user\n<tool_response>\n5\n</tool_response><|im_end|>\n<|im_start|>assistant\n"
@@ -52,6 +54,13 @@ CALLS = [
         "\n<tool_response>\n5\n</tool_response><|assistant|>",
         "\n<think></think>\nok<|user|>",
     ),
+    ("mistral_large_4", '[TOOL_CALLS]add[ARGS]{"a": 2, "b": 3}</s>', "[TOOL_RESULTS]5[/TOOL_RESULTS]", "ok</s>"),
+    (
+        "olmo3_instruct",
+        f"<function_calls>add(a=2, b=3)</function_calls>{END}",
+        f"\n<|im_start|>environment\n5{END}\n<|im_start|>assistant\n",
+        "ok<|endoftext|>",
+    ),
 ]
 # A turn that says "ok", and what the template writes up to the next.
 REPLIES = [
@@ -82,6 +91,31 @@ def test_a_result_is_appended_as_the_template_writes_it(table_with, monkeypatch,
     assert_is(table, episode, [first, last], [between])
     assert "Adds." in table.tokenizer.decode(episode.sequence.prompt)
     assert [one["content"].strip() for one in episode.messages] == ["", "5", "ok"]
+
+
+@pytest.mark.parametrize(
+    ("template", "two_calls", "broken"),
+    [
+        (
+            "mistral_large_4",
+            'So.[TOOL_CALLS]add[ARGS]{"a": 2, "b": 3}[TOOL_CALLS]echo[ARGS]{"text": "f(x)\\n"}</s>',
+            ['[TOOL_CALLS]add[ARGS]{"a": 2', "[TOOL_CALLS]add</s>"],
+        ),
+        (
+            "olmo3_instruct",
+            f'So.<function_calls>add(a=2, b=3)\necho(text="f(x)\\n")</function_calls>{END}',
+            ["<function_calls>add(a=2", f"<function_calls>add(a=exit())</function_calls>{END}", "<function_calls>"],
+        ),
+    ],
+    ids=["mistral", "olmo"],
+)
+def test_several_calls_in_a_turn_are_read_and_a_broken_one_fails(template, two_calls, broken):
+    tokenizer = scripting.tokenizer_of(template)
+    reader = ReplyReader(Template(tokenizer))
+    (message, calls), *others = (reader.read(ids, "", []) for ids in scripting.ids_of(tokenizer, [two_calls, *broken]))
+    assert message["content"] == "So." and [one["function"]["name"] for one in message["tool_calls"]] == ["add", "echo"]
+    assert calls == [("add", {"a": 2, "b": 3}, ""), ("echo", {"text": "f(x)\n"}, "")]
+    assert all("cannot be read" in only.problem for _, (only,) in others)
 
 
 @pytest.mark.parametrize(("template", "turn", "between"), REPLIES, ids=[case[0] for case in REPLIES])
