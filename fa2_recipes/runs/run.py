@@ -22,12 +22,12 @@ from fa2_recipes import reporting
 from fa2_recipes.config import TrainConfig, recipes
 from fa2_recipes.data import Prepared
 from fa2_recipes.data.images.processing import ImageProcessing
-from fa2_recipes.data.tokens import scored
+from fa2_recipes.data.tokens import image_parts, scored
 from fa2_recipes.errors import InputError, Stopped, require
 from fa2_recipes.evaluation.metrics import Given, require_rewards
 from fa2_recipes.execution import memory, preflight
 from fa2_recipes.export import upload
-from fa2_recipes.lookup import hub
+from fa2_recipes.lookup import hub, trained_images
 from fa2_recipes.models import portable, stored_forms
 from fa2_recipes.precision.audit import Audit, check_weights
 from fa2_recipes.reporting import card
@@ -67,6 +67,14 @@ class Run:
         self._has_begun = False
         self._rewards: RowRewards | None = None
         self._tokenizer_sources = [(config.adapter, None), (base, hub.base_revision(config))]
+        # A run on text hands on the size of the images that its start was trained on, if it can still read any.
+        earlier_images = None if config.has_images else trained_images.of_start(config)
+        if earlier_images and not (
+            config.recipe_objective.head.writes_text and image_parts.is_complete(rows.tokenizer)
+        ):
+            earlier_images = None
+        has_images = config.has_images or earlier_images
+        self._processing = ImageProcessing(config, hub.model_config(config)) if has_images else None
         adapter = config.adapter and hub.find_file(config.adapter, "adapter_model.safetensors")
         self._record: dict[str, Any] = {
             "format_version": records.FORMAT_VERSION,
@@ -79,6 +87,7 @@ class Run:
             "recipe_checksum": _recipe_checksum(config),
             "adapter_checksum": records.checksum(adapter) if adapter else None,
             **({"teacher": teacher.record()} if teacher else {}),
+            **({"earlier_images": {"max_pixels": earlier_images["max_pixels"]}} if earlier_images else {}),
             "config": dataclasses.asdict(config),
             "versions": records.versions(),
             "hardware": {},
@@ -288,8 +297,8 @@ class Run:
         if not trainer.objective.head.writes_text:
             tokenizer = scored.tokenizer_for_servers(tokenizer)
             tokenizer.save_pretrained(staging)
-        if self._config.has_images:
-            ImageProcessing(self._config, hub.model_config(self._config)).save(staging)
+        if self._processing:
+            self._processing.save(staging)
         portable.respell(staging, tokenizer, self._tokenizer_sources)
         written = sorted(staging.iterdir())
         # The names are recorded first, so that a crash in between leaves no file without an owner.

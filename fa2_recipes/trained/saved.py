@@ -20,7 +20,7 @@ from fa2_recipes.config.objective import Objective, Rows
 from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.config.recipes import REWARD, SFT, recorded
 from fa2_recipes.errors import InputError, refusing, require
-from fa2_recipes.lookup import adapter_files, hub, remote_code
+from fa2_recipes.lookup import adapter_files, hub, remote_code, trained_images
 from fa2_recipes.stored import identity, records
 from fa2_recipes.terminal import console
 
@@ -127,7 +127,12 @@ class SavedModel:
         flags["adapter"] = None
         flags["image_root"] = flags.get("image_root") and self.locate(flags["image_root"])
         read = self.record.get("data", {})
-        if images := read.get("images") or (read.get("eval_data") or {}).get("images"):
+        if self.record:
+            images = trained_images.of_run(self.record)
+        else:
+            adapter = ModelConfig(model=self.base, adapter=str(self.folder), revision=self.revision)
+            images = trained_images.of_start(adapter)
+        if images:
             flags["max_pixels"] = images["max_pixels"]
         if self.method.has_adapter:
             flags |= {"adapter": str(self.folder), "chat_template": None}
@@ -302,5 +307,6 @@ def _on_disk(name: str, revision: str | None) -> Path | None:
 def _downloaded(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
+    wanted = [*_ADAPTER_FILES, *adapter_files.BESIDE, *trained_images.PROCESSOR_FILES]
     with hub.explained(name):
-        return Path(snapshot_download(name, allow_patterns=[*_ADAPTER_FILES, *adapter_files.BESIDE]))
+        return Path(snapshot_download(name, allow_patterns=wanted))

@@ -184,12 +184,11 @@ class Teacher(TeacherModel):
         ours, theirs = hub.model_config(config), self._skeleton.config
         cause = f"The rows hold images, and the teacher {name} reads none."
         require(reads_images(theirs), cause, "Take a vision-language model, or give --columns image=none.")
+        student = ImageProcessing(config, ours)
         with as_teacher():
-            key = ImageProcessing(self.saved.data_config(max_pixels=config.max_pixels), theirs).key
+            key = ImageProcessing(self.saved.data_config(max_pixels=student.max_pixels), theirs).key
         cause = f"The teacher {name} turns an image into other tokens or pixels than the student does."
-        require(
-            ImageProcessing(config, ours).key == key, cause, f"Take two models with one processor. Or: {_BY_ANSWERS}"
-        )
+        require(student.key == key, cause, f"Take two models with one processor. Or: {_BY_ANSWERS}")
 
     def _check_flags(self, datasets: list[Dataset]) -> None:
         config, train = self._config, datasets[:1]

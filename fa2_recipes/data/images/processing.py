@@ -15,12 +15,11 @@ from fa2_recipes.data.images.sizing import SIZINGS, sizing_of
 from fa2_recipes.data.rows import BadRow
 from fa2_recipes.errors import InputError, first_line, require
 from fa2_recipes.lookup import hub
-from fa2_recipes.stored import identity
+from fa2_recipes.lookup.trained_images import PROCESSOR_FILES, of_start
 
 LOADED: dict[str, "ImageProcessing"] = {}
 """The processors of this process by their `key`, which is how a prepared row names its own."""
 
-_FILES = ("processor_config.json", "preprocessor_config.json")
 _PROBE_SIZE = (301, 173)
 
 
@@ -47,7 +46,8 @@ class ImageProcessing:
         require(reads_images(architecture), f"{self.model} reads no images.", "Take a vision-language model.")
         self._processor = processor = load_processor(config)
         self._sizing = sizing_of(processor)
-        self.max_pixels = config.max_pixels or _inherited_bound(config) or (self._sizing and self._sizing.default)
+        usual = self._sizing.default(processor) if self._sizing else None
+        self.max_pixels = config.max_pixels or (of_start(config) or {}).get("max_pixels") or usual
         self.changes = self._bound(self.max_pixels) if self.max_pixels else {}
         """The settings of the image processor that --max_pixels has changed."""
         own = processor.image_processor
@@ -91,12 +91,12 @@ class ImageProcessing:
 
     def save(self, folder: Path) -> None:
         """Writes the processor's files with --max_pixels in them, so that other programs resize as we do."""
-        for name in (*_FILES, "video_preprocessor_config.json"):
+        for name in (*PROCESSOR_FILES, "video_preprocessor_config.json"):
             if source := hub.find_file(self.model, name, self._revision):
                 (folder / name).write_bytes(source.read_bytes())
-        for path in (folder / name for name in _FILES if self.changes and (folder / name).is_file()):
+        for path in (folder / name for name in PROCESSOR_FILES if self.changes and (folder / name).is_file()):
             settings = json.loads(path.read_bytes())
-            (settings if path.name == _FILES[1] else settings.get("image_processor", {})).update(self.changes)
+            (settings if path.name == PROCESSOR_FILES[1] else settings.get("image_processor", {})).update(self.changes)
             path.write_text(json.dumps(settings, indent=2) + "\n")
 
     def _bound(self, pixels: int) -> dict[str, Any]:
@@ -149,13 +149,6 @@ class ImageProcessing:
         return ImageText(decode(ids[:first]), own, decode(ids[last + 1 :]))
 
 
-def _inherited_bound(config: DataConfig) -> int | None:
-    """The bound on the images of the run that wrote --adapter, which may have inherited it too."""
-    run = identity.run_of(config.adapter) if config.adapter else None
-    read = run[1].get("data", {}) if run else {}
-    return (read.get("images") or (read.get("eval_data") or {}).get("images") or {}).get("max_pixels")
-
-
 def _grid(outputs: dict[str, Any]) -> Any:
     return tuple(outputs["image_grid_thw"][0].tolist()) if "image_grid_thw" in outputs else None
 
@@ -164,8 +157,8 @@ def load_processor(config: DataConfig) -> Any:
     """The processor of the base model, as its files describe it."""
     name, revision = hub.base_name(config), hub.base_revision(config)
     require_pillow()
-    files = [path for one in _FILES if (path := hub.find_file(name, one, revision))]
-    require(bool(files), f"{name} holds no processor for images.", f"Copy the original's {_FILES[1]} into it.")
+    files = [path for one in PROCESSOR_FILES if (path := hub.find_file(name, one, revision))]
+    require(bool(files), f"{name} holds no processor for images.", f"Copy the original's {PROCESSOR_FILES[1]} into it.")
     try:
         with hub.explained(name):
             processor = _from_pretrained(name, files, revision=revision, trust_remote_code=config.trust_remote_code)

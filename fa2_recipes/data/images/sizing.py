@@ -18,7 +18,7 @@ class Sizing(NamedTuple):
     """The settings of its image processor under which no image becomes larger than so many pixels."""
     outline: Callable[[Any, int, int], Settings]
     """For a width and a height, those outputs of its image processor that decide the tokens."""
-    default: int | None = None
+    default: Callable[[Any], int | None] = lambda _: None
     """--max_pixels, where the processor's own limit is too high to train with."""
 
 
@@ -33,6 +33,13 @@ def _qwen_bound(processor: Any, pixels: int) -> Settings:
     # An image that is scaled up is rounded up, by as much as 4 times its area.
     least = min(size.shortest_edge, pixels // 4)
     return {"size": {"shortest_edge": least, "longest_edge": pixels}, "min_pixels": least, "max_pixels": pixels}
+
+
+def _qwen_default(processor: Any) -> int | None:
+    """Qwen's published limit is 16,384 tokens. A lower one is someone's choice, as in a merged run."""
+    is_published = processor.image_processor.size.longest_edge >= 16384 * _qwen_side(processor) ** 2
+    # This leaves a 1080p screenshot as it is.
+    return 1536**2 if is_published else None
 
 
 def _qwen_outline(processor: Any, width: int, height: int) -> Settings:
@@ -107,18 +114,16 @@ def _fixed_outline(processor: Any, width: int, height: int) -> Settings:
     return {"pixel_values": np.broadcast_to(0, (1, 3, *_fixed_size(processor))), "num_crops": [0]}
 
 
-# By default Qwen's processors give a photo up to 16,384 tokens. This leaves a 1080p screenshot as it is.
-_QWEN = Sizing(lambda processor: 4 * _qwen_side(processor) ** 2, _qwen_bound, _qwen_outline, default=1536**2)
+_QWEN = Sizing(lambda processor: 4 * _qwen_side(processor) ** 2, _qwen_bound, _qwen_outline, _qwen_default)
 _TILES = Sizing(lambda processor: _tile(processor) ** 2, _tiles_bound, _tiles_outline)
 _FIXED = Sizing(lambda processor: math.prod(_fixed_size(processor)), lambda *_: {}, _fixed_outline)
+_GEMMA_4 = Sizing(lambda processor: _GEMMA_4_TOKENS[0] * _gemma_4_token(processor), _gemma_4_bound, _gemma_4_outline)
 SIZINGS = {
     **dict.fromkeys(("Qwen2VLProcessor", "Qwen2_5_VLProcessor", "Qwen3VLProcessor"), _QWEN),
     **dict.fromkeys(("Idefics3Processor", "SmolVLMProcessor"), _TILES),
     **dict.fromkeys(("Gemma3Processor", "LlavaProcessor"), _FIXED),
     "PixtralProcessor": Sizing(lambda processor: _pixtral_side(processor) ** 2, _pixtral_bound, _pixtral_outline),
-    "Gemma4Processor": Sizing(
-        lambda processor: _GEMMA_4_TOKENS[0] * _gemma_4_token(processor), _gemma_4_bound, _gemma_4_outline
-    ),
+    **dict.fromkeys(("Gemma4Processor", "Gemma4UnifiedProcessor"), _GEMMA_4),
 }
 """By the processor's class. Any other processor is run once for each size of image, and takes no --max_pixels."""
 
