@@ -40,8 +40,9 @@ def main(config: Config) -> None:
 
     from fa2_recipes import data, models, precision
     from fa2_recipes.fast import GRPOTrainer  # TRL's, with batched sampling and each prompt computed once
-    from fa2_recipes.runs import Run
+    from fa2_recipes.runs import Run, count_tools
 
+    count_tools(config)  # their descriptions are part of each prompt
     rows = data.prepare(config, "grpo")
     with Run(config, "grpo", rows) as run:
         rewards = run.rewards(config.reward)  # also takes functions of your own

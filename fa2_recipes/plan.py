@@ -69,11 +69,13 @@ def main(config: Config) -> None:
     from fa2_recipes.models.loading import trainable_skeleton
     from fa2_recipes.objectives.rollouts import require_room
     from fa2_recipes.precision.policy import to_plan_with
+    from fa2_recipes.runs import count_tools
     from fa2_recipes.runs.rewards import RowRewards
     from fa2_recipes.system import hardware
     from fa2_recipes.trained.teacher import Teacher
 
     objective = recipe.recipe_objective.under(recipe)
+    count_tools(recipe)
     rows = data.prepare(recipe, objective.rows)
     model = trainable_skeleton(recipe, objective.head)
     dtype = to_plan_with(config.precision)

@@ -54,7 +54,9 @@ def main(config: Config) -> None:
     from fa2_recipes import data
     from fa2_recipes.data.images import picture
     from fa2_recipes.data.shapes import SHAPES
+    from fa2_recipes.rollouts.equipment import count_tools
 
+    count_tools(config)
     prepared, shape = data.prepare(config, config.task), SHAPES[config.task]
     player = _player(config, prepared.tokenizer) if config.tools or config.environment else None
 

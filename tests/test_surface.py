@@ -55,6 +55,7 @@ SIGNATURES = {
     "precision:choose": "precision='auto'",
     "precision:fp32_trainable": "model",
     "precision:set_compute_dtype": "model, dtype",
+    "runs:count_tools": "config, tools=(), environment=None",
     "runs:Run": "config, task, rows, teacher=None",
     "runs:Run.rewards": "self, given",
     "runs:Run.save": "self, trainer",

@@ -83,6 +83,9 @@ class DataConfig(ModelConfig):
     borrows_max_length = False
     # No field: an environment sets each episode up from its row. --environment implies it.
     has_environment = False
+    # No field: `count_tools` puts the descriptions of a run's tools here, so that they count towards `prompt_limit`.
+    # They are listed under the name of each environment that a row may choose, or else under "".
+    tool_schemas = dict[str, list[Any]]()  # noqa: RUF012 (it is replaced, and never changed)
     # No field: the columns that play no role when the data of an earlier release's run is read again.
     ignored_columns = tuple[str, ...]()
 
@@ -114,6 +117,12 @@ class DataConfig(ModelConfig):
             require(is_token, f"--special_tokens got {token!r}.", "Give printable text with no space around it.")
         self._check_weights()
         self._check_encoding()
+
+    @property
+    def prompt_limit(self) -> tuple[int, str] | None:
+        """The most tokens that the flags allow in a prompt, and the flag that says so."""
+        limits = [(self.max_prompt_length, "--max_prompt_length")] if self.max_prompt_length else []
+        return min([*limits, (self.max_length - 1, "--max_length")] if self.max_length else limits, default=None)
 
     def _check_weights(self) -> None:
         require(

@@ -1,9 +1,11 @@
 """Streams sources through layouts, the template and the tokenizer into an Arrow file, and counts what it meets."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +24,7 @@ from fa2_recipes.data.layouts.columns import Columns
 from fa2_recipes.data.layouts.examples import Reading
 from fa2_recipes.data.readers.reader import Reader
 from fa2_recipes.data.readers.sources import Source
-from fa2_recipes.data.rows import BadRow, Dropped, Example, Findings, Record, turns_of
+from fa2_recipes.data.rows import BadRow, Dropped, Example, Findings, Prompt, Record, turns_of
 from fa2_recipes.data.shapes.shape import Shape, Texts, Tokens
 from fa2_recipes.data.table import Provenance, image_keys, prompt_keys, question_key, record_batch, schema
 from fa2_recipes.data.tokens import image_parts
@@ -157,7 +159,10 @@ class Builder:
             passed_over.add(reading, f"{row.unit} {row.number}")
             if images := media.of_chat(turns_of(example)):
                 self._expect_images()
-            texts = self.shape.texts(example, found)
+            texts, schemas = self.shape.texts(example, found), self.config.tool_schemas
+            if isinstance(example, Prompt) and schemas:
+                tools = schemas.get("") or schemas.get(str(reading.record.get("environment")), example.tools)
+                texts.sequences.extend(self.shape.texts(replace(example, tools=tools), Findings()).sequences)
             cells = questions.about(reading, row, bool(images)) if self.shape.keeps_text else None
             files = [self._threads.submit(gallery.image, image) for image in images]
             return _Rendered(
@@ -225,8 +230,10 @@ class Builder:
                 made = self.shape.tokens(texts, ids, found)
                 if placing:
                     made = [self.shape.with_pictures(row, placing.pictures(row.columns[0])) for row in made]
-                if (most := self.config.max_prompt_length) and any(len(tokens.columns[0]) > most for tokens in made):
-                    raise Dropped("the prompt is longer than --max_prompt_length")
+                for row in made:
+                    if len(row.columns[0]) + row.of_tools > (self.config.max_prompt_length or math.inf):
+                        what = "the prompt" + " with its tools" * (row.of_tools > 0)
+                        raise Dropped(f"{what} is longer than --max_prompt_length")
             except Dropped as reason:
                 self._count("dropped", str(reason), origin.source, origin.line)
                 continue

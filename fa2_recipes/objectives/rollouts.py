@@ -194,7 +194,8 @@ class RolloutLoop(SamplingLoop):
     def rules(self, sampling: Sampling) -> Rules:
         """How this run plays its episodes."""
         rounds, in_step = self.args.max_tool_calling_iterations, self.args.full_determinism
-        return Rules(self.objective.answer_tokens, sampling, rounds_of_calls=rounds, in_step=in_step)
+        tokens, limit = self.objective.answer_tokens, self.recipe.prompt_limit
+        return Rules(tokens, sampling, rounds_of_calls=rounds, prompt_limit=limit, in_step=in_step)
 
 
 def own_episodes(

@@ -6,6 +6,7 @@ from contextlib import chdir, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fa2_recipes.config.data import DataConfig
 from fa2_recipes.config.episode_flags import TOOL_CHARACTERS, TOOL_SECONDS, EpisodeFlags
 from fa2_recipes.errors import InputError, did_you_mean, require
 from fa2_recipes.rollouts import hosting, serving, stages, toolbox, watch, worker
@@ -44,7 +45,8 @@ class Equipment:
             self._code = serving.Files(tuple(tools), environment)
             self.offers = _asked(self._code, "Describing the tools")
         self.has_environment = environment is not None
-        self.has_tools = any(offer.schemas for offer in self.offers.values())
+        self.schemas = {name or "": offer.schemas for name, offer in self.offers.items() if offer.schemas}
+        self.has_tools = bool(self.schemas)
         self.rewards = list(dict.fromkeys(one.environment for one in self.offers.values() if one.gives_reward))
         """The names of the environments that give a reward."""
         flags.refuse_idle_limits(self.has_tools, self.has_environment)
@@ -117,6 +119,21 @@ class Equipment:
         require(found.parameters is not None or name in found.dicts, f"{file} has no {name!r}.", fix)
         self._files += found.files
         return serving.resolved(target) if here else target
+
+
+def count_tools(config: DataConfig, tools: Sequence[Any] = (), environment: Any = None) -> None:
+    """Makes the tools' descriptions count towards --max_prompt_length and --max_length. Call it before `data.prepare`.
+
+        count_tools(config)  # those of --tools and --environment
+        count_tools(config, tools=[multiply], environment=Guess)
+
+    `tools` and `environment` are what the trainer will get. With an environment, the rows are read as its tasks.
+    """
+    flags = EpisodeFlags.of(config)
+    tools, environment = tools or flags.tools, environment or flags.environment
+    config.has_environment |= environment is not None
+    if config.prompt_limit and (tools or environment):
+        config.tool_schemas = Equipment(tools, environment, flags).schemas
 
 
 def _asked(request: Any, doing: str) -> Any:

@@ -40,6 +40,8 @@ class Rules:
     adapted: bool = True
     rounds_of_calls: int | None = None
     """TRL's `max_tool_calling_iterations`."""
+    prompt_limit: tuple[int, str] | None = None
+    """The most tokens in a prompt, and the flag that says so."""
     in_step: bool = False
     """Every turn waits for all episodes, so that the batches and their rounding never depend on a tool's speed."""
     progress: Callable[[float], None] = lambda _: None
@@ -123,11 +125,12 @@ class Player:
 
         def begin() -> None:
             begun = functools.cache(lambda prompt: game.begun(self.tokenizer.decode(prompt.ids)))
+            most, limit = min(filter(None, [rules.prompt_limit, (positions(model) - 1, "the model")]))
             for one, prompt, seed in zip(episodes, prompts or self.prompts(episodes), seeds, strict=True):
                 room = positions(model) - len(prompt.ids)
                 cause = f"With its tools and what `reset` adds, the prompt of {one.question.where} has "
-                cause += f"{len(prompt.ids):,} tokens, and the model {positions(model):,} positions."
-                require(room > 0, cause, "Shorten it, or give fewer tools.")
+                cause += f"{len(prompt.ids):,} tokens, and {limit} allows {most:,}."
+                require(len(prompt.ids) <= most, cause, "Shorten it, or give fewer tools.")
                 limits = min(rules.tokens, room), flags.max_turn_length, flags.max_turns, rules.rounds_of_calls
                 one.begin(prompt, Allowance(*limits), seed, rules.adapted)
                 one.begun = begun(prompt)

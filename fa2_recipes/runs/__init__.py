@@ -1,5 +1,6 @@
 """A training run: its folder, checkpoints, guards and progress."""
 
+from fa2_recipes.rollouts.equipment import count_tools
 from fa2_recipes.runs.run import Run
 
-__all__ = ["Run"]
+__all__ = ["Run", "count_tools"]

@@ -33,7 +33,7 @@ class RowRewards(Rewards):
         self._rows, self._flags, self._here = rows, EpisodeFlags.of(config), any(map(callable, given))
         # A step asks for each prompt's question once for every answer to it.
         self._question = functools.lru_cache(1024)(lambda **place: rows.text.of(place))
-        self._given = len(given)
+        self._given, self._limit = len(given), config and config.prompt_limit
         self._load(self._flags.tools, self._flags.environment)
 
     def equip(self, tools: Sequence[Any], environment: Any) -> None:
@@ -63,6 +63,11 @@ class RowRewards(Rewards):
             self.tool_tokens = self.player.check(row.question for row in references)
             if self.tool_tokens:
                 console.say("tools", f"their descriptions add up to {self.tool_tokens:,} tokens to each prompt")
+            if self._limit and equipment.schemas != self._rows.summary.get("tool_schemas", {}):
+                (most, flag), longest = self._limit, self._rows.summary["lengths"]["max"] + self.tool_tokens
+                cause = f"With its tools a prompt has {longest:,} tokens, and {flag} allows {most:,}."
+                fix = "Call `count_tools(config, tools, environment)` of fa2_recipes.runs before data.prepare."
+                require(longest <= most, cause, fix)
         self.names = [metric.name for metric in self._scorers]
         self._checksum = self._check_references(references) if self._scorers else ""
 

@@ -143,6 +143,7 @@ class SavedModel:
             flags["chat_template"] = self.locate(flags["chat_template"])
         config = DataConfig(**flags | changes)
         config.has_environment = bool(read.get("has_environment"))
+        config.tool_schemas = read.get("tool_schemas", {})
         config.has_images = self.gets_images or bool(images)
         is_made_again = not self.method.has_adapter and self.needs_base
         config.adds_end_token = is_made_again and bool(self.record.get("end_token_ids"))

@@ -66,12 +66,12 @@ class Prompts(Shape[Prompt]):
         return Texts(self.clipped([[Rendering(self.template, example, found).prompt()]]))
 
     def tokens(self, texts: Texts, sequences: list[Ids], found: Findings) -> list[Tokens]:
-        """A prompt is never cut, since its end asks for the answer."""
+        """A prompt is never cut, since its end asks for the answer. A second sequence is the prompt with its tools."""
         if not (ids := sequences[0][0]):
             raise Dropped("empty question")
-        if len(ids) >= self.max_length:
-            raise Dropped("the prompt fills --max_length")
-        return [Tokens((np.array(ids, np.int32),), len(ids), len(ids), trained=0, cut=False)]
+        if (seen := len(sequences[-1][0])) >= self.max_length:
+            raise Dropped(f"the prompt{' with its tools' * (seen > len(ids))} fills --max_length")
+        return [Tokens((np.array(ids, np.int32),), len(ids), seen, trained=0, cut=False, of_tools=seen - len(ids))]
 
     @staticmethod
     def spans(row: dict[str, Any]) -> Iterator[tuple[str, list[int]]]:

@@ -54,6 +54,8 @@ class Tokens:
     margin: float | None = None
     pictures: list[Picture] = field(default_factory=list)
     """The images in its first column."""
+    of_tools: int = 0
+    """The tokens that the descriptions of the run's tools will add to its first column."""
 
 
 class Shape(Generic[E]):
