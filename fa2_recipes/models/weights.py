@@ -16,6 +16,7 @@ from fa2_recipes.errors import InputError, first_line
 from fa2_recipes.lookup import hub
 from fa2_recipes.models import (
     classes,
+    dry_run,
     expert_products,
     experts,
     four_bit,
@@ -54,6 +55,7 @@ def read(
     took: the routers that are linear layers, and no experts. `sharded` says that each weight is cut down as it arrives.
     `trains` says that the weights will change, so that a `Shelf` must not share them.
     """
+    dry_run.end_here()
     source = {"revision": revision, "trust_remote_code": trust_remote_code}
     # An adapter records this name, and must find its base from any working directory.
     place = str(Path(name).resolve()) if Path(name).is_dir() else name

@@ -10,9 +10,11 @@ from fa2_recipes.batching.sequences import Origin
 from fa2_recipes.config import DataConfig
 from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.config.scoring import score_name
-from fa2_recipes.errors import require
-from fa2_recipes.evaluation import held_out, measure
+from fa2_recipes.errors import InputError, require
+from fa2_recipes.evaluation import held_out, measure, metrics
 from fa2_recipes.evaluation.figures import scorer_of
+from fa2_recipes.models.loading import skeleton
+from fa2_recipes.objectives.rollouts import require_room
 from fa2_recipes.reporting import history
 from fa2_recipes.reporting.scores import ANSWERS, REWARDS
 from fa2_recipes.stored import records
@@ -46,17 +48,21 @@ def prepare(grid: Grid, ranked_by: Criterion) -> dict[Trial, str]:
     Raises unless all trials hold out the same rows.
     """
     flags = [field.name for field in dataclasses.fields(DataConfig) if field.name in grid.tried]
-    found: dict[tuple[str, ...], str] = {}
+    prepared: dict[tuple[str, ...], data.Prepared] = {}
+    fingerprints: dict[Trial, str] = {}
     first: Dataset | None = None
     for trial in grid.trials:
-        if (values := tuple(map(trial.values.__getitem__, flags))) in found:
+        objective = trial.config.recipe_objective.under(trial.config)
+        is_new = (values := tuple(trial.values[flag] for flag in flags)) not in prepared
+        with trial.named_in_errors():
+            rows = prepared[values] = data.prepare(trial.config, objective.rows) if is_new else prepared[values]
+            if rows.eval is None:
+                raise InputError("A sweep needs held-out rows to rank by.", "Give --eval_data or --eval_fraction.")
+            if objective.answers:
+                require_room(skeleton(trial.config), [rows.train, rows.eval], objective.answer_tokens, 0)
+        fingerprints[trial], first = rows.fingerprint, first or rows.eval
+        if not is_new:
             continue
-        rows = data.prepare(trial.config, trial.config.recipe_objective.rows)
-        require(
-            rows.eval is not None, "A sweep needs held-out rows to rank by.", "Give --eval_data or --eval_fraction."
-        )
-        assert rows.eval is not None
-        found[values], first = rows.fingerprint, first or rows.eval
         both = f"{grid.trials[0].name} and {trial.name}"
         fix = "Run them as separate sweeps, and compare the best runs with `eval --run A B --data FILE`."
         fix = fix if trial.config.eval_data or trial.config.eval_split else "Name the held-out rows with --eval_data."
@@ -64,7 +70,19 @@ def prepare(grid: Grid, ranked_by: Criterion) -> dict[Trial, str]:
         if not ranked_by.is_greatest and not trial.config.metric:
             cause = f"{both} score different tokens, so the held-out {ranked_by.name} cannot rank them."
             require(_tokens(first) == _tokens(rows.eval), cause, _ADD_METRIC)
-    return {trial: found[tuple(map(trial.values.__getitem__, flags))] for trial in grid.trials}
+    return fingerprints
+
+
+def scorer_files(grid: Grid, ranked_by: Criterion) -> list[str]:
+    """The checksums of the user's files that give the ranking figure. Scores from before an edit are not comparable."""
+    config, environment = grid.trials[0].config, ""
+    words = [word for word in config.metric if score_name(word) == ranked_by.name]
+    if not words:
+        words, environment = list(getattr(config, "reward", ())), getattr(config, "environment", None) or ""
+    scorers = metrics.load_rewards(words, config.trust_remote_code)
+    found = [checksum for scorer in scorers for checksum in scorer.checksums().values()]
+    path = Path(environment.rpartition(":")[0]).expanduser()
+    return [*found, records.checksum(path)] if path.is_file() else found
 
 
 def scores(folder: Path, trial: Trial, ranked_by: Criterion) -> dict[str, float]:

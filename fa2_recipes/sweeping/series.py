@@ -1,9 +1,14 @@
 """Runs the trials of a sweep one after another, and keeps what is known of them in the sweep's folder."""
 
+import copy
 import dataclasses
 import gc
+import io
 import json
 import shlex
+import shutil
+import sys
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +18,7 @@ from filelock import FileLock, Timeout
 from fa2_recipes.config.episode_flags import words_of
 from fa2_recipes.errors import DivergedError, GuardError, InputError, Stopped, require
 from fa2_recipes.lookup import hub
+from fa2_recipes.models import dry_run
 from fa2_recipes.models.shelf import Shelf
 from fa2_recipes.reporting import history, page
 from fa2_recipes.stored import records
@@ -23,7 +29,7 @@ from fa2_recipes.terminal import console
 
 RECORD = "sweep.json"
 Outcome = dict[str, Any]
-"""A trial's `status` (finished, untrained, diverged or failed), and its `scores` or its `error`."""
+"""A trial's `status` (finished, untrained, diverged or failed), and its `error`, or its `scores` and their `scorer`."""
 
 
 def run(grid: Grid) -> None:
@@ -35,10 +41,12 @@ def run(grid: Grid) -> None:
         trial.config.output_dir = str(folder / trial.folder_name)
     criterion = comparing.criterion(grid)
     fingerprints = comparing.prepare(grid, criterion)
-    lock = _claim(folder)
+    is_new, lock = not folder.exists(), _claim(folder)
     try:
         _Series(grid, criterion, folder, fingerprints).run()
     finally:
+        if is_new and list(folder.iterdir()) == [Path(lock.lock_file)]:
+            shutil.rmtree(folder, ignore_errors=True)
         lock.release()
 
 
@@ -84,6 +92,7 @@ class _Series:
             )
             for trial in grid.trials
         }
+        self._scorer = comparing.scorer_files(grid, criterion)
         earlier = records.read_optional(folder / RECORD)
         # As in a single run, --overwrite starts anew unless it began the sweep that was stopped.
         starts_anew = grid.trials[0].config.overwrite and earlier.get("status") == "finished"
@@ -91,6 +100,10 @@ class _Series:
 
     def run(self) -> None:
         trials = self._grid.trials
+        console.say("sweep", f"checking the settings of {len(trials)} trials")
+        for trial in trials:
+            if not self._is_settled(trial):
+                self._check(trial)
         for number, trial in enumerate(trials, start=1):
             console.say("trial", f"{number} of {len(trials)}: {trial.name}", "bold magenta")
             self._outcomes[trial.folder_name] = self._outcome(trial) | {
@@ -101,22 +114,39 @@ class _Series:
             self._write({"status": "running"})
         self._conclude({trial: self._outcomes[trial.folder_name] for trial in trials})
 
+    def _is_settled(self, trial: Trial) -> bool:
+        """Whether its recipe would only train it once more.
+
+        Without --overwrite, a finished trial goes through its recipe again, which notices a changed base.
+        """
+        known = self._outcomes.get(trial.folder_name, {})
+        if (known.get("command"), known.get("run")) != (self._commands[trial], self._checksum(trial)):
+            return False
+        is_done = known["status"] != "failed" and known.get("scorer", self._scorer) == self._scorer
+        return known["status"] == "diverged" or (trial.config.overwrite and is_done)
+
+    def _check(self, trial: Trial) -> None:
+        """Raises what the recipe would refuse before it reads the weights."""
+        # The trial says it all again when it trains. But a model's own code is always named before it runs.
+        messages = sys.stderr if trial.config.trust_remote_code else io.StringIO()
+        with trial.named_in_errors(), redirect_stderr(messages), dry_run.until_weights():
+            self._grid.main(copy.copy(trial.config))
+
     def _outcome(self, trial: Trial) -> Outcome:
         known, folder = self._outcomes.get(trial.folder_name, {}), self._folder / trial.folder_name
-        is_same = (known.get("command"), known.get("run")) == (self._commands[trial], self._checksum(trial))
-        # A finished trial goes through its recipe again, which notices a changed base or a changed file of rewards.
-        if is_same and (known["status"] == "diverged" or (trial.config.overwrite and known["status"] != "failed")):
+        if self._is_settled(trial):
             console.say("run", f"{folder} has {known['status']} already")
             return known
         try:
             self._train(trial)
             if records.read_run(folder)["status"] == "untrained":
                 return {"status": "untrained"}
-            if "scores" in known and known["run"] == self._checksum(trial) and is_same:
+            if "scores" in known and known["run"] == self._checksum(trial):
                 return known
             with self._shelf.in_use(keeps=False):
-                return {"status": "finished", "scores": comparing.scores(folder, trial, self._criterion)}
-        except GuardError as error:
+                scores = comparing.scores(folder, trial, self._criterion)
+            return {"status": "finished", "scores": scores, "scorer": self._scorer}
+        except (GuardError, InputError) as error:
             status = "diverged" if isinstance(error, DivergedError) else "failed"
             console.warn(f"{trial.name} {status}, and the other trials go on. {error}")
             return {"status": status, "error": error.cause}
@@ -136,11 +166,15 @@ class _Series:
         gc.collect()
 
     def _conclude(self, outcomes: dict[Trial, Outcome]) -> None:
-        scores = {trial: one["scores"] for trial, one in outcomes.items() if "scores" in one}
-        fates = {trial: one["status"] for trial, one in outcomes.items() if trial not in scores}
+        scores = {trial: one["scores"] for trial, one in outcomes.items() if one.get("scorer") == self._scorer}
+        fates = {
+            trial: "outdated" if "scores" in one else one["status"]
+            for trial, one in outcomes.items()
+            if trial not in scores
+        }
         ranking = Standings(self._grid, self._criterion, scores, fates)
         table, remarks = ranking.table(), ranking.remarks()
-        failed = [trial.name for trial, fate in fates.items() if fate == "failed"]
+        failed = [f"\n  {one.name}: {outcomes[one]['error']}" for one, fate in fates.items() if fate == "failed"]
         ranked = [
             {"trial": one.folder_name, **ranking.figures[one], "difference": ranking.differences.get(one)}
             for one in ranking.order
@@ -155,9 +189,17 @@ class _Series:
             html = page.render(history.read_all(folders), ranking=table, remarks=remarks)
             records.write_whole(self._folder / page.NAME, html, self._mode())
             console.say("report", str(self._folder / page.NAME))
-        if failed or not scores:
-            cause = f"These trials failed: {'; '.join(failed)}." if failed else "No trial gave a trained model."
-            raise GuardError(cause, "The warnings above say why. Trials that are done are not trained again.")
+        if failed:
+            fix = "The warnings above give the fixes. The same command then trains only these trials."
+            raise GuardError(f"These trials failed:{''.join(failed)}", fix)
+        if "outdated" in fates.values():
+            cause = f"The code behind {self._criterion.name} has changed since the outdated trials were scored."
+            fix = (
+                "Compare the trials' folders with `eval --run A B --metric ...`, or train them again with --overwrite."
+            )
+            raise GuardError(cause, fix)
+        if not scores:
+            raise GuardError("No trial gave a trained model.", "The warnings above say why. Try other values.")
         first = ranking.order[0]
         best = shlex.join([str(self._folder / first.folder_name), *words_of(vars(first.config))])
         console.say("next", f"python -m fa2_recipes.eval --run {best}")

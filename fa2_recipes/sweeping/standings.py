@@ -56,7 +56,7 @@ class Standings:
     def remarks(self) -> list[str]:
         """Whether the best trial is clearly the best, and whether a better one may lie beyond those tried."""
         if len(self.order) < 2:
-            return ["Only one trial finished, so nothing was compared."] * len(self.order)
+            return ["Only one trial is ranked, so nothing was compared."] * len(self.order)
         if close := [trial.name for trial, figure in self.differences.items() if not _is_clear(figure)]:
             said = (
                 f"{self.order[0].name} is not clearly better than {', or '.join(close)}. More held-out rows may tell."
@@ -74,8 +74,10 @@ class Standings:
                 numbers, best = [float(word) for word in words], self.order[0].values[flag]
             except ValueError:
                 continue
+            is_tied = any(one.values[flag] != best and not gap["value"] for one, gap in self.differences.items())
             # A seed is no amount, and no flag goes below 0.
-            if len(numbers) > 1 and not flag.endswith("seed") and float(best) in {min(numbers), max(numbers)} - {0}:
+            is_edge = not flag.endswith("seed") and float(best) in {min(numbers), max(numbers)} - {0}
+            if len(numbers) > 1 and is_edge and not is_tied:
                 end, further = ("highest", "higher") if float(best) == max(numbers) else ("lowest", "lower")
                 yield f"The best {flag}, {best}, is the {end} that was tried. A {further} one may be better still."
 

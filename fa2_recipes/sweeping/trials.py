@@ -8,14 +8,15 @@ import os
 import sys
 import typing
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from fa2_recipes import cli
 from fa2_recipes.config import TrainConfig, fields, recipes, trl_fields
-from fa2_recipes.errors import InputError, did_you_mean, require
+from fa2_recipes.errors import InputError, RecipeError, did_you_mean, require
 
 MOST_TRIALS = 64
 _EXAMPLE = "--try learning_rate=1e-4,3e-4,1e-3 lora_r=8,32"
@@ -40,6 +41,13 @@ class Trial:
         """It needs no quotes in a shell, and is short enough for any file system."""
         name = quote(",".join(f"{flag}={value}" for flag, value in sorted(self.values.items())), safe="=,+")
         return name if len(name) <= 120 else f"{name[:110]}-{zlib.crc32(name.encode()):08x}"
+
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except RecipeError as error:
+            raise type(error)(f"The trial {self.name} cannot run. {error.cause}", error.fix) from error
 
 
 @dataclasses.dataclass(frozen=True)
