@@ -98,7 +98,9 @@ class GenerateFlags(SamplingFlags, ComputeFlags):
         require(run.objective.head.writes_text, cause, f"It can score another model's answers: --reward {run.name}.")
         cause = f"{run.name} was trained with tools or an environment, and generate writes one turn and runs neither."
         fix = "`fa2-recipes eval --data FILE --json` with its --tools or --environment plays an episode for each row."
-        require(not (run.flags.get("tools") or run.flags.get("environment")), cause, fix)
+        # A copied recipe may have given them to its trainer, and not as flags.
+        has_played = run.record.get("results", {}).get("plays_episodes")
+        require(not (has_played or run.flags.get("tools") or run.flags.get("environment")), cause, fix)
         return run
 
     def new_tokens(self, run: "SavedModel") -> int:

@@ -137,6 +137,9 @@ def _sum_up(flags: GenerateFlags, survey: Survey, queue: _Queue) -> None:
     console.say("answers", f"{answers:,}, of {counts['tokens'] / answers:.1f} tokens on average")
     if cut := counts["cut off"]:
         console.warn(f"{cut:,} of {answers:,} answers are cut off, by --max_new_tokens or the model's last position")
+    if calls := counts[result_rows.CALLS]:
+        fate = "Their finish_reason is tool_calls" if flags.keep == "all" else "Those rows teach the call and no more"
+        console.warn(f"{calls:,} of the {counts['lines']:,} written answers call a tool, and no tool was run. {fate}")
     if failed := counts[result_rows.UNANSWERED]:
         console.warn(f"{failed:,} of {survey.rows:,} rows cannot be answered. The first is {queue.first_error}")
     if unread := counts[result_rows.UNREAD]:

@@ -22,22 +22,29 @@ from fa2_recipes.data.shapes import SHAPES
 from fa2_recipes.data.tokens.image_parts import as_parts
 from fa2_recipes.data.tokens.render import Rendering
 from fa2_recipes.errors import InputError
+from fa2_recipes.evaluation.metrics import tool_calls
 from fa2_recipes.evaluation.metrics.metric import Metric
 from fa2_recipes.generation.answering import Answer
+from fa2_recipes.rollouts.hosting import ToolCall
 from fa2_recipes.rollouts.replies import ReplyReader
 from fa2_recipes.terminal import console
 
 Cells = dict[str, Any]
 NO_GOOD, NO_DIFFERENCE, UNANSWERED = "have no good answer", "have no worse answer to pair it with", "cannot be answered"
-UNREAD = "cannot be scored"
+UNREAD, CALLS = "cannot be scored", "call a tool"
 
 
 class Judged(NamedTuple):
     answer: Answer
     reasoning: str
     reply: str
+    is_call: bool
     verdict: Verdict
     probabilities: list[float]
+
+    @property
+    def finish_reason(self) -> str:
+        return "length" if not self.answer.ended else "tool_calls" if self.is_call else "stop"
 
 
 class AllAnswers:
@@ -56,11 +63,12 @@ class AllAnswers:
         given = [(row.question, dict(one)) for row in rows for one in row.answers or () if row.question]
         shares = [fields.pop("probabilities", []) for _, fields in given]
         questions, answers = [question for question, _ in given], [Answer(**fields) for _, fields in given]
-        texts = map(
-            self._split, questions, answers, data.split_reasoning(self._rows.tokenizer, [a.text for a in answers])
-        )
-        verdicts = self._rewarding.judge(questions, answers)
-        every = (Judged(a, *b, c, d) for a, b, c, d in zip(answers, texts, verdicts, shares, strict=True))
+        parts = data.split_reasoning(self._rows.tokenizer, [answer.text for answer in answers])
+        texts = list(map(self._split, questions, answers, parts))
+        thoughts, replies = [thought for thought, _ in texts], [reply for _, reply in texts]
+        calls = list(map(self._is_call, questions, answers, replies))
+        verdicts = self._rewarding.judge(questions, answers, calls)
+        every = map(Judged, answers, thoughts, replies, calls, verdicts, shares)
         for row in rows:
             own = [next(every) for _ in row.answers or ()]
             totals = [one.verdict.total for one in own if one.verdict.total is not None]
@@ -68,9 +76,8 @@ class AllAnswers:
             counts |= {"cut off": sum(not one.answer.ended for one in own), "scored": len(totals)}
             errors = [one.verdict.error for one in own if one.verdict.error]
             counts[UNREAD] = len(errors)
-            made = self._made(row, own)
-            counts |= {"reward": sum(totals)} | ({made: 1} if isinstance(made, str) else {})
-            row.result = {"lines": [] if isinstance(made, str) else made, "counts": counts, "errors": errors[:1]}
+            counts["reward"] = sum(totals)
+            row.result = {"lines": self._made(row, own, counts), "counts": counts, "errors": errors[:1]}
 
     def lines(self, row: InputRow, counts: Counter[str]) -> list[Cells]:
         """The output's rows. Adds to `counts`."""
@@ -90,12 +97,13 @@ class AllAnswers:
             console.say("columns", f"the input has a column {name!r}, so the model's is written as {other!r}")
         return {name: name for name in survey.names}, {name: renamed.get(name, name) for name in own}
 
-    def _made(self, row: InputRow, answers: list[Judged]) -> list[Cells] | str:
-        """Our cells of the output's rows, or why there are none."""
+    def _made(self, row: InputRow, answers: list[Judged], counts: Cells) -> list[Cells]:
+        """Our cells of the output's rows. Notes in `counts` how many are calls, or why there are none."""
+        counts[CALLS] = sum(one.finish_reason == "tool_calls" for one in answers)
         return [
             self._generation(at)
             | {"answer": one.reply, "reasoning": one.reasoning}
-            | {"finish_reason": "stop" if one.answer.ended else "length", "error": one.verdict.error}
+            | {"finish_reason": one.finish_reason, "error": one.verdict.error}
             | {f"probability_{name}": share for name, share in zip(self._flags.choices, one.probabilities, strict=True)}
             | ({"reward": one.verdict.total} if self._flags.reward else {})
             | {f"reward_{name}": one.verdict.scores[name] for name in self._parts}
@@ -118,6 +126,31 @@ class AllAnswers:
             return parts
         return "", answer.text if self._flags.choices else parts[1]
 
+    def _is_call(self, question: data.Question, answer: Answer, reply: str) -> bool:
+        """Whether the model asks for a tool, and waits for a result that it does not get here."""
+        # A run may have learnt its tools by heart, and a prompt may describe them in words.
+        if any(mark in reply for mark in self._marks_of_calls):
+            return True
+        if not question.tools:
+            return False
+        return bool(self._read(question, answer)[1]) if self._reader else tool_calls.has_call(reply)
+
+    def _read(self, question: data.Question, answer: Answer) -> tuple[Message, list[ToolCall]]:
+        assert self._reader is not None
+        opened = self._reader.begun(self._rows.tokenizer.decode(question.prompt_ids))
+        return self._reader.read(answer.drawn, opened, question.tools or [])
+
+    @cached_property
+    def _marks_of_calls(self) -> list[str]:
+        return ["<tool_call>", *(mark for mark in self._rows.template.controls if "call" in mark.lower())]
+
+    @cached_property
+    def _reader(self) -> ReplyReader | None:
+        """None for a template whose calls no parser reads. They stay text."""
+        with suppress(InputError):
+            return ReplyReader(self._rows.template)
+        return None
+
 
 class BestAnswers(AllAnswers):
     """TRL's layout of a `prompt` and a `completion`, as messages. The columns that made the prompt are left out."""
@@ -135,14 +168,17 @@ class BestAnswers(AllAnswers):
         renamed = _renamed(read, "original", others)
         return {name: renamed.get(name, name) for name in others}, {name: name for name in own}
 
-    def _made(self, row: InputRow, answers: list[Judged]) -> list[Cells] | str:
+    def _made(self, row: InputRow, answers: list[Judged], counts: Cells) -> list[Cells]:
         ranked = sorted(answers, key=lambda one: -(one.verdict.total or 0))
         trainable = ((one, turn) for one in ranked if one.verdict.is_good and (turn := self._turn(row, one)))
         if not (best := next(trainable, None)):
-            return NO_GOOD
-        return self._kept(row, ranked, *best)
+            counts[NO_GOOD] = 1
+            return []
+        kept = self._kept(row, ranked, *best)
+        counts |= {CALLS: int(best[0].is_call)} if kept else {NO_DIFFERENCE: 1}
+        return kept
 
-    def _kept(self, row: InputRow, ranked: list[Judged], best: Judged, turn: Message) -> list[Cells] | str:
+    def _kept(self, row: InputRow, ranked: list[Judged], best: Judged, turn: Message) -> list[Cells]:
         reward = {"reward": best.verdict.total} if self._flags.reward else {}
         return [self._prompt(row, {"weight": 0}) | {"completion": [turn]} | reward]
 
@@ -171,9 +207,8 @@ class BestAnswers(AllAnswers):
         turn: Message = {"role": "assistant", "content": one.reply} | thought
         if begun := example.messages[len(history) :]:
             turn = begun[0] | {"content": begun[0]["content"] + one.answer.text}
-        elif example.tools and row.question and (reader := self._reader):
-            opened = reader.begun(template.tokenizer.decode(row.question.prompt_ids))
-            message, calls = reader.read(one.answer.drawn, opened, example.tools)
+        elif example.tools and row.question and self._reader:
+            message, calls = self._read(row.question, one.answer)
             offered = [tool["function"].get("name") for tool in example.tools]
             if any(call.problem or call.name not in offered for call in calls):
                 return None
@@ -189,26 +224,19 @@ class BestAnswers(AllAnswers):
             return _portable(turn) if one.answer.ended and is_said and not found.typed else None
         return None
 
-    @cached_property
-    def _reader(self) -> ReplyReader | None:
-        """None for a template whose calls no parser reads. They stay text."""
-        with suppress(InputError):
-            return ReplyReader(self._rows.template)
-        return None
-
 
 class BestAndWorst(BestAnswers):
     """The best good answer as `chosen`, and the worst whole answer as `rejected`."""
 
     _columns = ("chosen", "rejected")
 
-    def _kept(self, row: InputRow, ranked: list[Judged], best: Judged, turn: Message) -> list[Cells] | str:
+    def _kept(self, row: InputRow, ranked: list[Judged], best: Judged, turn: Message) -> list[Cells]:
         for worst in reversed(ranked):
             is_worse = worst.verdict.total is not None and worst.verdict.total < (best.verdict.total or 0)
             if is_worse and (other := self._turn(row, worst)) and _gist(other) != _gist(turn):
                 rewards = {"reward_chosen": best.verdict.total, "reward_rejected": worst.verdict.total}
                 return [self._prompt(row, {}) | {"chosen": [turn], "rejected": [other]} | rewards]
-        return NO_DIFFERENCE
+        return []
 
 
 KEEPS = {"all": AllAnswers, "best": BestAnswers, "pairs": BestAndWorst}

@@ -9,7 +9,7 @@ from fa2_recipes.bulk.generate_flags import GenerateFlags
 from fa2_recipes.data import Question
 from fa2_recipes.errors import require
 from fa2_recipes.evaluation import grading
-from fa2_recipes.evaluation.metrics import functions
+from fa2_recipes.evaluation.metrics import functions, tool_calls
 from fa2_recipes.evaluation.metrics.metric import Attempt, Metric
 from fa2_recipes.generation.answering import Answer
 
@@ -36,8 +36,8 @@ class Rewarding:
             fix = "Name the column that holds them with --columns answer=COLUMN, or take another reward."
             require(any(map(reward.fits, references)), cause, fix)
 
-    def judge(self, questions: Sequence[Question], answers: Sequence[Answer]) -> list[Verdict]:
-        """Without a reward every answer is good."""
+    def judge(self, questions: Sequence[Question], answers: Sequence[Answer], calls: Sequence[bool]) -> list[Verdict]:
+        """`calls` says which answers call a tool. Without a reward every answer is good."""
         if not (self._rewards and answers):
             return [Verdict({}, None, True)] * len(answers)
         attempts = grading.attempts(self._tokenizer, questions, answers)
@@ -46,19 +46,25 @@ class Rewarding:
         scored = functions.score_all(self._rewards, readable) if readable else []
         scores = zip(*(one.scores for one in scored), strict=True)
         blank: dict[str, float | None] = {reward.name: None for reward in self._rewards}
-        return [Verdict(blank, None, False, error) if error else self._verdict(next(scores)) for error in errors]
+        return [
+            Verdict(blank, None, False, error) if error else self._verdict(next(scores), attempt, is_call)
+            for attempt, is_call, error in zip(attempts, calls, errors, strict=True)
+        ]
 
-    def _verdict(self, scores: Sequence[float | None]) -> Verdict:
+    def _verdict(self, scores: Sequence[float | None], attempt: Attempt, is_call: bool) -> Verdict:
+        if is_call and not tool_calls.METRIC.fits(attempt):
+            # A call is not the answer in words that the reference wants, even if its arguments hold that.
+            scores = [0.0 if score and one.needs else score for one, score in zip(self._rewards, scores, strict=True)]
         named = {reward.name: score for reward, score in zip(self._rewards, scores, strict=True)}
-        every = zip(self._rewards, self._weights, scores, strict=True)
-        given = [(reward, weight, score) for reward, weight, score in every if score is not None]
-        if not given:
+        every = list(zip(self._rewards, self._weights, scores, strict=True))
+        if all(score is None for score in scores):
             return Verdict(named, None, False)
-        total = float(sum(weight * score for _, weight, score in given))
+        total = float(sum(weight * (score or 0) for _, weight, score in every))
         if self._least is not None:
             return Verdict(named, total, total >= self._least)
-        # By the sum, a wrong answer in the right format would be good.
-        return Verdict(named, total, all(score > 0 for one, weight, score in given if one.has_zero and weight > 0))
+        # By the sum, an answer in the right format would be good although it is wrong, or has no reference.
+        is_good = all((score or 0) > 0 for one, weight, score in every if one.has_zero and weight > 0)
+        return Verdict(named, total, is_good)
 
 
 class _References(Sequence[Attempt]):

@@ -165,6 +165,12 @@ def test_a_wrong_answer_is_not_good_for_another_reward(sampled, tmp_path):
     assert sampled("lax.jsonl", keep="best", reward=rewards, min_reward=5)[0][-1]["id"] == 5
 
 
+def test_an_answer_that_no_reference_checks_is_not_good_for_another_reward(answered, tmp_path):
+    rows = [PETS[0] | {"answer": "red"}, PETS[1] | {"answer": ""}, PETS[2]]
+    found, said = answered(rows, keep="best", reward=["exact_match", function(tmp_path, "[5] * len(replies)")])
+    assert [row["id"] for row in found] == [0] and "2 have no good answer" in said
+
+
 def test_a_reward_models_scores_only_rank(sampled, run_of, tmp_path):
     path = shutil.copytree(run_of("reward"), tmp_path / "judge") / "adapter_model.safetensors"
     save_file({name: -one if "score" in name else one for name, one in load_file(path).items()}, path)
@@ -236,12 +242,13 @@ def test_a_run_that_could_not_answer_as_it_was_trained_is_refused(answered, rout
         answered(PETS, run=run_of("reward"))
     path = shutil.copytree(routed, tmp_path / "run") / "run.json"
     record = json.loads(path.read_text())
-    path.write_text(json.dumps(record | {"config": record["config"] | {"tools": ["tools.py:add"]}}))
-    with pytest.raises(InputError, match="was trained with tools"):
-        answered(PETS, run=path.parent)
+    for part, more in (("config", {"tools": ["tools.py:add"]}), ("results", {"plays_episodes": True})):
+        path.write_text(json.dumps(record | {part: record[part] | more}))
+        with pytest.raises(InputError, match="was trained with tools"):
+            answered(PETS, run=path.parent)
 
 
-def test_a_kept_tool_call_is_a_call_and_a_broken_one_is_not_kept(answered, tmp_path, monkeypatch):
+def test_a_tool_call_is_marked_and_kept_as_a_call_unless_it_is_broken(answered, tmp_path, monkeypatch):
     call = "<tool_call>\n<function=add>\n<parameter=a>\n2\n</parameter>\n</function>\n</tool_call>"
     texts = [call, "<tool_call>\n<function=", "red<|im_start|>", "red"]
 
@@ -260,7 +267,18 @@ def test_a_kept_tool_call_is_a_call_and_a_broken_one_is_not_kept(answered, tmp_p
     tokenizer.add_tokens(["<tool_call>", "</tool_call>"])
     tokenizer.chat_template = qwen3_5_think_chat_template
     tokenizer.save_pretrained(model)
-    found, _ = answered([row | {"tools": [tool]} for row in PETS[:4]], "best.parquet", model=model, keep="best")
+    rows = [row | {"tools": [tool]} for row in PETS[:4]]
+    for given in (rows, PETS[:4]):
+        found, said = answered(given, model=model, overwrite=True)
+        assert [row["finish_reason"] for row in found] == ["tool_calls", "tool_calls", "stop", "stop"]
+        assert "2 of the 4 written answers call a tool" in said
+    judged = [row | {"answer": answer} for row, answer in zip(rows, ("2", "2", "2", "red"), strict=True)]
+    assert [row["reward"] for row in answered(judged, "judged.csv", model=model, reward="contains")[0]] == [
+        *["0.0"] * 3,
+        "1.0",
+    ]
+    found, said = answered(rows, "best.parquet", model=model, keep="best")
+    assert "1 of the 2 written answers call a tool" in said
     assert found[0]["completion"][0]["tool_calls"][0]["function"] == {"name": "add", "arguments": '{"a": 2}'}
     trained = texts_of(model, tmp_path / "best.parquet", "sft")
     assert trained[0] == f"the cat\n</think>\n\n{call}<|im_end|>" and [row["id"] for row in found] == [0, 3]

@@ -32,7 +32,12 @@ def _is_right(attempt: Attempt) -> bool:
     if "tool_calls" in attempt.question.reference:
         return attempt.reply.split() == attempt.reference.split()
     # The reference answers in words, so any call is wrong.
-    return not any(parse(attempt.reply) for parse in _parsers())
+    return not has_call(attempt.reply)
+
+
+def has_call(text: str) -> bool:
+    """Whether `text` holds a call in any known spelling."""
+    return any(parse(text) for parse in _parsers())
 
 
 def _parser_for(attempt: Attempt) -> Parser | None:
