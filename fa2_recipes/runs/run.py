@@ -28,7 +28,7 @@ from fa2_recipes.evaluation.metrics import Given, require_rewards
 from fa2_recipes.execution import memory, preflight
 from fa2_recipes.export import upload
 from fa2_recipes.lookup import hub, trained_images
-from fa2_recipes.models import portable, stored_forms
+from fa2_recipes.models import dry_run, portable, stored_forms
 from fa2_recipes.precision.audit import Audit, check_weights
 from fa2_recipes.reporting import card
 from fa2_recipes.rollouts import worker
@@ -161,6 +161,7 @@ class Run:
 
     def train(self, trainer: Any) -> None:
         """Trains under the audit and the guards, going on from the last whole checkpoint if there is one."""
+        dry_run.end_here()  # for a copied recipe that loads its model itself
         began = time.perf_counter()
         # Before the first forward pass, which a wrong dtype would crash with a message of its own.
         check_weights(trainer.model, trainer.args)

@@ -17,6 +17,7 @@ from fa2_recipes.models.loading import skeleton
 from fa2_recipes.objectives.rollouts import require_room
 from fa2_recipes.reporting import history
 from fa2_recipes.reporting.scores import ANSWERS, REWARDS
+from fa2_recipes.rollouts.equipment import count_tools
 from fa2_recipes.stored import records
 from fa2_recipes.sweeping.standings import Criterion
 from fa2_recipes.sweeping.trials import Grid, Trial
@@ -47,7 +48,7 @@ def prepare(grid: Grid, ranked_by: Criterion) -> dict[Trial, str]:
 
     Raises unless all trials hold out the same rows.
     """
-    flags = [field.name for field in dataclasses.fields(DataConfig) if field.name in grid.tried]
+    flags = grid.tried.keys() & {"tools", "environment", *(field.name for field in dataclasses.fields(DataConfig))}
     prepared: dict[tuple[str, ...], data.Prepared] = {}
     fingerprints: dict[Trial, str] = {}
     first: Dataset | None = None
@@ -55,6 +56,7 @@ def prepare(grid: Grid, ranked_by: Criterion) -> dict[Trial, str]:
         objective = trial.config.recipe_objective.under(trial.config)
         is_new = (values := tuple(trial.values[flag] for flag in flags)) not in prepared
         with trial.named_in_errors():
+            count_tools(trial.config)
             rows = prepared[values] = data.prepare(trial.config, objective.rows) if is_new else prepared[values]
             if rows.eval is None:
                 raise InputError("A sweep needs held-out rows to rank by.", "Give --eval_data or --eval_fraction.")
