@@ -201,8 +201,8 @@ class _Reader:
         if command.flags.get("eval_data") == []:
             self._problems.append(("--eval_data is empty.", "Name the rows, or leave it out."))
         # As from a shell variable that is not set.
-        for name in (name for name in ("adapter", "chat_template") if command.flags.get(name) == [""]):
-            self._problems.append((f"--{name} is empty.", "Name one, or leave the flag out."))
+        for name in (name for name in _PATHS if command.flags.get(name) == [""] and name != "model"):
+            self._problems.append((f"--{name} is empty.", "Give it a name. A shell variable may not be set."))
         if self._trl:
             porting.translate(flags, file, command, self.report)
         for name in filter(self._types.__contains__, flags):

@@ -112,7 +112,7 @@ def test_a_typed_lora_flag_is_refused_if_the_run_will_have_another_adapter(train
     check(f"--config {tmp_path / 'lora.yaml'} --method full")
 
 
-@pytest.mark.parametrize("flag", ["--adapter", "--chat_template"])
+@pytest.mark.parametrize("flag", ["--adapter", "--chat_template", "--output_dir"])
 def test_an_empty_name_is_refused(flag):
     with pytest.raises(InputError, match=f"{flag} is empty"):
         cli.parse(dpo.Config, ["--model", "m", flag, ""])

@@ -2,7 +2,7 @@
 
 import datasets
 import pytest
-from data_helpers import answers, turns
+from data_helpers import answers, assistant, turns, user
 
 from fa2_recipes import data
 from fa2_recipes.config import DataConfig
@@ -107,3 +107,12 @@ def test_the_data_of_an_earlier_release_is_read_again_as_it_was_trained(chatml_f
     config = DataConfig(model=chatml_folder, data=rows)
     config.ignored_columns = migration.ignored_columns({"format_version": 1, "data": read})
     assert asked(data.prepare(config, "sft")) == "Which is a fruit?"
+
+
+def test_a_rating_on_a_message_judges_that_answer(prepare, refusal):
+    def chat(**more):
+        return [{"messages": [user("Q"), assistant("First", **more), user("R"), assistant("Second")]}]
+
+    assert answers(prepare(chat(rating="thumbs_down"))) == [["Second"]]
+    assert answers(prepare(chat(rating=4))) == [["First", "Second"]]
+    assert "--good_if is_correct=" in refusal(chat(is_correct=False))

@@ -184,6 +184,10 @@ class Columns:
     def known(self, name: str) -> bool:
         return fold(name) in self._known or fold(name) in map(fold, self.images)
 
+    def role_of(self, name: str) -> str | None:
+        """The role that --columns or its own name gives a column."""
+        return self._named_role.get(fold(name)) or _ROLE_OF.get(fold(name))
+
     def used(self, name: str) -> bool:
         """Whether a table's column is read. Vertex keeps both sides of a pair in `completions`."""
         has_role = self.known(name) or fold(name) in _ROLE_OF or name == "completions"
@@ -268,10 +272,6 @@ def example(roles: Sequence[str], strangers: Sequence[str]) -> str:
         close = [name for name in strangers if _mistyped(name, ROLES.get(role, labels.COLUMNS))]
         pairs.append(f"{role}={close[0] if len(close) == 1 and close[0].isalpha() else 'COLUMN'}")
     return "--columns " + " ".join(pairs)
-
-
-def is_answer(name: str) -> bool:
-    return _ROLE_OF.get(fold(name)) == "answer"
 
 
 def is_bookkeeping(name: str) -> bool:

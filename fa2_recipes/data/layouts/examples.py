@@ -5,12 +5,13 @@ from typing import Any
 
 from fa2_recipes.data.layouts import masks, material, media, messages, parts, tools
 from fa2_recipes.data.layouts.cells import checked, folded, text, unspell
-from fa2_recipes.data.layouts.columns import VARIABLES, ColumnLayout, Columns, example, is_answer, undecided
+from fa2_recipes.data.layouts.columns import VARIABLES, ColumnLayout, Columns, example, undecided
 from fa2_recipes.data.readers.class_labels import ClassName
 from fa2_recipes.data.readers.shapes import is_chat, is_message
 from fa2_recipes.data.rows import IMAGE, IMAGE_MARK, BadRow, Chat, Dropped, Findings, Message, Record
 
 _SPELLED_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value|messages)["']\s*:""")
+_ASKING = {"messages", "prompt", "input", "context"}
 _HAS_SPEAKER = re.compile(r"""["'](role|from)["']\s*:""")
 
 
@@ -54,7 +55,7 @@ class Reading:
         except BadRow:
             layout = columns.layout(tuple(self.record))
         is_chat_alone = "messages" in layout.columns and "rejected" not in layout.columns
-        if is_chat_alone and any(map(is_answer, layout.unused)):
+        if is_chat_alone and "answer" in map(columns.role_of, layout.unused):
             name = layout.columns["messages"]
             chat = messages.conversation(self.record[name], repr(name), Findings(columns.good_if))
             if not chat or chat[-1]["role"] != "assistant":
@@ -96,9 +97,13 @@ class Reading:
 
     @property
     def _asks_by_image(self) -> bool:
-        has_question = self.cells.keys() & {"messages", "prompt", "input", "context"}
+        has_question = self.cells.keys() & _ASKING
         is_whole = any(isinstance(self.cells.get(role), list) for role in ("answer", "chosen"))
         return bool(self.images) and self.layout.asks_by_image and not (has_question or is_whole)
+
+    @property
+    def _has_null_question(self) -> bool:
+        return any(cell is None and self._columns.role_of(name) in _ASKING for name, cell in self.record.items())
 
     def answered(self) -> Chat:
         """`start`, with the answer's column if the row has one."""
@@ -161,7 +166,7 @@ class Reading:
             turns = [] if prompt and not answer.startswith("\n\nHuman:") else messages.transcript(answer, what)
             turns = turns or [{"role": "assistant", "content": answer}]
         if turns[0]["role"] == "assistant":
-            if not self.cells.keys() & {"messages", "prompt", "input", "context"} and not self._asks_by_image:
+            if not (self.cells.keys() & _ASKING or self._asks_by_image or self._has_null_question):
                 unused = self.unused
                 others = f" (the other columns: {', '.join(map(repr, unused[:20]))})" if unused else ""
                 cause = f"{what} holds only an answer, and no column is known to hold the question{others}"

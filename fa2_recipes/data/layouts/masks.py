@@ -22,6 +22,7 @@ _RATING = re.compile(
     "(is|user|human|answer|response)?(labels?|rating|vote|verdict|quality|feedback|thumbs?|good|correct|approved"
     "|accepted|helpful|liked)"
 )
+_UNCLEAR = ("-1", "0", "false", "no")
 # Words that may be a verdict or a class, each with its opposite.
 _MAYBE_BAD = {"negative": "positive", "incorrect": "correct", "wrong": "right", "rejected": "accepted"}
 _MAYBE_BAD |= {"reject": "accept", "dislike": "like", "disliked": "liked", "unhelpful": "helpful", "fail": "pass"}
@@ -44,8 +45,12 @@ def _masks(name: str, value: Any, what: str, found: Findings) -> bool:
     if (key := fold(name)) in found.good_if:
         return labels.is_ruled_bad(key, value, found)
     if key not in KEYS:
-        if _ABOUT_LOSS.search(key) and labels.meaning(value) is not None:
-            found.doubts[name] = labels.word(value)
+        word, meaning = labels.word(value), labels.meaning(value)
+        if _RATING.fullmatch(key) and word not in _UNCLEAR:
+            found.classes += [name] * (meaning is None and bool(word))
+            return meaning is False
+        if _RATING.fullmatch(key) or (_ABOUT_LOSS.search(key) and meaning is not None):
+            found.doubts[name] = word
         return False
     # Some tools write 1 in a mask for what is trained, and others for what is not.
     if (word := labels.word(value)) in _SWITCH and (key == "mask" or (key in _OPEN and word == "-1")):
@@ -83,7 +88,7 @@ def _is_doubtful(key: str, word: str, is_bad: bool, answer: str) -> bool:
     if word in _MAYBE_BAD:
         return word not in answer.lower()
     if key not in KEYS:
-        return word in ("-1", "0", "false", "no") and word != labels.word(answer)
+        return word in _UNCLEAR and word != labels.word(answer)
     if word == "-1":
         return bool(labels.column_among([key]))
     return is_bad and key in _OPEN and word in ("0", labels.word(answer))

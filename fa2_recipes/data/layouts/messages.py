@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from fa2_recipes.data.layouts import masks, media, parts, tools
+from fa2_recipes.data.layouts import labels, masks, media, parts, tools
 from fa2_recipes.data.layouts.cells import fold, folded, text, unspell
 from fa2_recipes.data.rows import MAX_MESSAGES, BadRow, Findings, Message
 
@@ -27,6 +27,7 @@ _EXCHANGE = {
     "user": ("human", "user", "question", "prompt", "query", "instruction", "input"),
     "assistant": ("assistant", "gpt", "bot", "answer", "response", "output"),
 }
+_AS_STRING = "JSON that the model is to read or write goes into a string."
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
@@ -66,7 +67,8 @@ def transcript(value: str, what: str) -> list[Message]:
 def _add(chat: list[Message], item: Any, what: str, found: Findings) -> None:
     """Appends the messages that `item` stands for."""
     if not isinstance(item, dict):
-        raise BadRow(f"{what} is not an object", 'Write each message as {"role": "user", "content": "..."}.')
+        fix = 'Write each message as {"role": "user", "content": "..."}.'
+        raise BadRow(f"{what} is not an object", f"{fix} {_AS_STRING}")
     is_plain = len(item) == 2 and isinstance(item.get("content"), str) and item.get("role") in ("user", "assistant")
     if is_plain:
         _append(chat, {"role": item["role"], "content": text(item["content"], what)})
@@ -85,7 +87,7 @@ def _add(chat: list[Message], item: Any, what: str, found: Findings) -> None:
     unknown = [str(key) for key in item if fold(str(key)) in fields.keys() - _KEYS - {role_key, content_key}]
     if content is None and not calls and unknown and "content" not in item:
         raise BadRow(f"{what} has no content; its keys are {', '.join(map(repr, item))}", "Name its text `content`.")
-    found.unused_keys += unknown
+    found.unused_keys += [key for key in unknown if not masks.may_judge(key) or labels.meaning(item[key]) is None]
     if kind in parts.CALL:
         content, calls = None, calls or content
     elif kind in parts.REASONING or (role == "assistant" and fields.get("channel") == "analysis" and not calls):
@@ -128,7 +130,8 @@ def _with_roles(item: dict[str, Any], fields: dict[str, Any], what: str) -> list
     keys = {role: [key for key in names if key in fields] for role, names in _EXCHANGE.items()}
     is_one_turn = len(fields.keys() - masks.KEYS) == 1 and any(keys.values())
     if not (is_one_turn or len(keys["user"]) == len(keys["assistant"]) == 1):
-        raise BadRow(f"{what} has no role; its keys are {', '.join(map(repr, item))}", "Give it a `role`.")
+        fix = f"Give it a `role`. {_AS_STRING}"
+        raise BadRow(f"{what} has no role; its keys are {', '.join(map(repr, item))}", fix)
     turns = [{"role": role, "content": fields[key]} for role, names in keys.items() for key in names]
     taken = {key for names in keys.values() for key in names} | {"role", "from"}
     turns[-1] = {key: value for key, value in item.items() if fold(str(key)) not in taken} | turns[-1]

@@ -1,10 +1,10 @@
 """Reads the numbers in a `ClassLabel` column as the names that they stand for."""
 
-import json
 from typing import Any, Self
 
 import pyarrow as pa
 
+from fa2_recipes.data.readers.tables import features
 from fa2_recipes.data.rows import BadRow, Record
 
 
@@ -22,13 +22,9 @@ class ClassName(str):
 
 def names_in(schema: pa.Schema) -> dict[str, list[str]]:
     """The names of the classes, for each column that holds one class or a list of them."""
-    # Not through `datasets.Features`, which refuses a whole schema for one type that it does not know.
-    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
-    kinds = {
-        column: kind[0] if isinstance(kind, list) else kind.get("feature", kind) for column, kind in features.items()
-    }
-    kinds = {column: kind for column, kind in kinds.items() if column in schema.names and isinstance(kind, dict)}
-    return {column: kind["names"] for column, kind in kinds.items() if kind.get("_type") == "ClassLabel"}
+    stored = features(schema).items()
+    kinds = ((name, kind[0] if isinstance(kind, list) else kind.get("feature", kind)) for name, kind in stored)
+    return {name: kind["names"] for name, kind in kinds if isinstance(kind, dict) and kind.get("_type") == "ClassLabel"}
 
 
 def named(row: Record, classes: dict[str, list[str]]) -> Record:

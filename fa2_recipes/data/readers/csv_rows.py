@@ -42,13 +42,16 @@ def read(file: TextFile, header: CsvHeader, known: Callable[[str], bool]) -> Ite
     if twice := [name for name in names if known(name) and names.count(name) > 1]:
         raise BadRow(f"the header on line {header.line} names the column {twice[0]!r} twice", "Rename one of them.")
     width = max((index for index, name in enumerate(names, 1) if name), default=0)
+    by_lower = {name.lower(): name for name in names}
     for row in _records(file, header, quoted=not _is_unquoted_tsv(file, header)):
         if isinstance(cells := row.value, BadRow):
             yield row
         elif header.separator == "|" and _RULE.fullmatch("|".join(cells)):
             raise BadRow(f"line {row.number} shows it to be a Markdown table", "Save the table as CSV.")
-        elif not "".join(cells).strip() or _FENCE.fullmatch("".join(cells)) or [c.strip() for c in cells] == names:
+        elif not "".join(cells).strip() or _FENCE.fullmatch("".join(cells)):
             continue
+        elif sorted(again := [by_lower.get(cell.strip().lower(), "\n") for cell in cells]) == sorted(names):
+            names = again  # Each of several joined files has a header, and may order the columns otherwise.
         elif len(cells) < width or "".join(cells[width:]).strip():
             cause = f"the row has {len(cells)} cell{'s' * (len(cells) > 1)}, and the header names {width} columns"
             yield Record(row.number, BadRow(cause, _QUOTE_FIX))

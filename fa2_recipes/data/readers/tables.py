@@ -9,6 +9,7 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from fa2_recipes.data.readers.json_rows import JsonNumber
 from fa2_recipes.data.rows import Record
 
 Used = Callable[[str], bool]
@@ -30,7 +31,7 @@ def file_rows(binary: IO[bytes], magic: bytes, used: Used, every: bool) -> tuple
         batches = (batch.select(wanted(schema, used, every)) for batch in whole)
     size = batch_size(schema)
     parts = (batch.slice(start, size) for batch in batches for start in range(0, len(batch), size))
-    return _numbered((row for part in parts for row in _spell_floats(part).to_pylist()), schema, every), schema
+    return _numbered((row for part in parts for row in part.to_pylist()), schema, every), schema
 
 
 def dataset_rows(rows: datasets.Dataset, used: Used, every: bool) -> Iterator[Record]:
@@ -54,10 +55,15 @@ def batch_size(schema: pa.Schema) -> int:
     return _BINARY_BATCH if any(map(_is_binary, schema)) else _BATCH
 
 
+def features(schema: pa.Schema) -> dict[str, Any]:
+    """The type that `datasets` has stored for each column. Its `Features` refuses them all if one is unknown to it."""
+    stored = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
+    return {name: stored[name] for name in schema.names if name in stored}
+
+
 def image_columns(schema: pa.Schema) -> list[str]:
     """The columns to which `datasets` has given the type of an image, or of a list of them."""
-    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
-    return [name for name in schema.names if '"_type": "Image"' in json.dumps(features.get(name))]
+    return [name for name, kind in features(schema).items() if '"_type": "Image"' in json.dumps(kind)]
 
 
 def _is_binary(field: pa.Field) -> bool:
@@ -66,7 +72,9 @@ def _is_binary(field: pa.Field) -> bool:
 
 def _numbered(rows: Any, schema: pa.Schema, every: bool) -> Iterator[Record]:
     unread = dict.fromkeys(() if every else schema.names, "")
+    narrow = {field.name for field in schema if pa.types.is_float32(field.type)}
     for number, row in enumerate(rows, 1):
+        row |= {name: float32(row[name]) for name in narrow if row.get(name) is not None}
         yield Record(number, unread | {name: _without_padding(cell) for name, cell in row.items()}, "row")
 
 
@@ -77,7 +85,6 @@ def _without_padding(value: Any) -> Any:
     return [_without_padding(item) for item in value] if isinstance(value, list) else value
 
 
-def _spell_floats(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Python would widen the float32 0.1 to 0.10000000149011612."""
-    columns = [column.cast(pa.string()) if pa.types.is_float32(column.type) else column for column in batch.columns]
-    return pa.RecordBatch.from_arrays(columns, batch.schema.names)
+def float32(value: float) -> JsonNumber:
+    """A float32 with its shortest spelling. Python would widen 0.1 to 0.10000000149011612."""
+    return JsonNumber(pa.scalar(value, pa.float32()).cast(pa.string()).as_py())
