@@ -6,6 +6,7 @@ import pytest
 import tiny
 import trl
 import yaml
+from trl.experimental.gkd import GKDConfig
 
 from fa2_recipes import cli, distill, dpo, grpo, kto, plan, reward, sft
 from fa2_recipes.config import TrainConfig, recipes, trl_fields
@@ -57,7 +58,7 @@ def test_plan_takes_the_fields_of_every_recipe():
 def test_each_listed_field_exists_and_has_one_fate():
     tables = (trl_fields.DECIDED, trl_fields.UNSUPPORTED, trl_fields.UNUSED, trl_fields.FORWARDED)
     listed = [name for table in tables for name in table]
-    assert len(listed) == len(set(listed)) and set(listed) <= names(*TRL_CONFIGS.values(), *SCRIPT_ARGUMENTS)
+    assert len(listed) == len(set(listed)) and set(listed) <= names(*TRL_CONFIGS.values(), GKDConfig, *SCRIPT_ARGUMENTS)
 
 
 @pytest.mark.parametrize("recipe", TRL_CONFIGS)

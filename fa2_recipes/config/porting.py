@@ -8,13 +8,16 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from fa2_recipes.config import fields, trl_fields
-from fa2_recipes.errors import InputError, all_at_once
+from fa2_recipes.errors import InputError, all_at_once, require
 from fa2_recipes.terminal import console
 
 Flags = dict[str, list[str]]
 
 _TRL_MICRO_BATCH = 8
 _PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "auto": "auto"}
+# The defaults of TRL's two trainers, under our names. DistillationTrainer reads only the prompts of its rows.
+_DISTILLATION = {"beta": "1.0", "lmbda": "1.0", "max_completion_length": "512"}
+_GKD = {"beta": "0.5", "lmbda": "0.5", "max_completion_length": "128"}
 
 
 @dataclass
@@ -82,7 +85,8 @@ def refusals(given: Given) -> list[tuple[str, str]]:
 def translate(flags: Flags, file: Given, command: Given, report: Report) -> None:
     """Sets in `flags` what TRL's fields mean, and notes what became of each."""
     port = _Port(flags, file, command, report.lines)
-    for step in (_batch_size, _rounds, _method, _precision, _attention, _strategy, _train_on, _held_out, _upload):
+    steps = (_batch_size, _rounds, _method, _precision, _attention, _strategy, _train_on, _held_out, _upload)
+    for step in (*steps, _distillation):
         with report.noting():
             step(port)
     if passed := [key for key in port.trl if key not in port.used | trl_fields.FORWARDED]:
@@ -93,7 +97,7 @@ def translate(flags: Flags, file: Given, command: Given, report: Report) -> None
 
 class _Port:
     def __init__(self, flags: Flags, file: Given, command: Given, lines: list[str]) -> None:
-        self.flags, self.file, self._command, self.lines = flags, file, command, lines
+        self.flags, self.file, self.command, self.lines = flags, file, command, lines
         self.trl = file.trl | command.trl
         self.used = set[str]()
 
@@ -111,7 +115,7 @@ class _Port:
         own = " ".join(self.flags.get(name, ()))
         if own in fitting or own.lower() in fitting:
             return
-        own_is_flag, trl_is_flag = name in self._command.flags, any(key in self._command.trl for key in keys)
+        own_is_flag, trl_is_flag = name in self.command.flags, any(key in self.command.trl for key in keys)
         if own and own_is_flag == trl_is_flag:
             cause = f"--{name} is {own}, but from {source} it would be {fitting[0]}."
             raise InputError(cause, f"Use --{name} alone, or leave it out.")
@@ -230,6 +234,42 @@ def _upload(port: _Port) -> None:
     if (branch := port.trl.get(key, "main")) != "main" and fields.convert("push_to_hub", words[0], bool):
         fix = "Give another --hub_model_id, or upload the finished folder with `hf upload --revision`."
         raise InputError(f"{key} is {branch}, but --push_to_hub uploads to the main branch.", fix)
+
+
+def _distillation(port: _Port) -> None:
+    """TRL's name for the teacher marks a config for one of its two trainers. What it leaves out has their defaults."""
+    if (teacher := port.trl.get(key := trl_fields.TEACHER)) is None:
+        return
+    port.set("teacher", [teacher], key)
+    require(not teacher.startswith("{"), f"{key} names several teachers.", "Name one.")
+    source = port.file if key in port.file.trl else port.command
+    has_limit = "max_new_tokens" in source.flags and "metric" not in source.flags
+    is_gkd = has_limit or "lmbda" in source.flags or "seq_kd" in source.trl
+    defaults = dict(_GKD if is_gkd else _DISTILLATION)
+    if has_limit:
+        defaults["max_completion_length"] = " ".join(source.flags["max_new_tokens"])
+        if source is port.command or "max_new_tokens" not in port.command.flags:
+            del port.flags["max_new_tokens"]
+    taken = {name: [value] for name, value in defaults.items() if name not in port.flags}
+    port.flags |= taken
+    said = " ".join(f"--{name} {value}" for name, (value,) in taken.items())
+    port.lines += [f"{said}, as in TRL's {'GKD' if is_gkd else 'Distillation'}Trainer"] * bool(taken)
+    if is_gkd:
+        _gkd(port, source)
+
+
+def _gkd(port: _Port, source: Given) -> None:
+    """GKDTrainer turns dropout off. It only samples at its temperature, and takes the loss at 1."""
+    if "disable_dropout" not in fields.key_values("trainer_args", port.flags.get("trainer_args", ())):
+        add_word(port.flags, "trainer_args", "disable_dropout", "true")
+    if source is port.file and "temperature" in port.command.flags:
+        return
+    lmbda = fields.convert("lmbda", " ".join(port.flags["lmbda"]), float | None)
+    if (given := port.flags.pop("temperature", None)) is None:
+        port.lines += ["the student samples at a temperature of 1, where GKDTrainer's default is 0.9"] * bool(lmbda)
+    elif lmbda and fields.convert("temperature", " ".join(given), float) != 1:
+        cause = f"temperature is {given[0]}. GKDTrainer only samples at it, and here it would divide the loss's logits."
+        raise InputError(cause, "Add --temperature 1 for GKDTrainer's loss. For both, name the teacher as `teacher`.")
 
 
 def add_word(flags: Flags, name: str, key: str, text: str) -> None:

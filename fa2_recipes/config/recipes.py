@@ -88,6 +88,8 @@ def _check_distill(config: Any) -> None:
         require(0 <= (flags.get(name) or 0) <= 1, f"--{name} is {flags.get(name)}.", "Give a number from 0 to 1.")
     for name in ("max_completion_length", "temperature"):
         require(0 < (flags.get(name, 1) or 0) < math.inf, f"--{name} is {flags.get(name)}.", "Give a number above 0.")
+    cause = "--max_new_tokens limits the answers that --metric scores, and no metric is named."
+    require(bool(config.metric) or not config.max_new_tokens, cause, "For the student's, give --max_completion_length.")
     cause = "--lmbda replaces a row's answer, and --train_on all does not tell the answer from the prompt."
     require(not flags.get("lmbda") or config.train_on != "all", cause, "Leave one of the two out.")
     cause = "Under ZeRO-3 no process holds the student's whole head, which the divergence needs."

@@ -29,7 +29,6 @@ RENAMED = {
     "dataset_train_split": "dataset_split",
     "test_split_size": "eval_fraction",
     "chat_template_path": "chat_template",
-    "teacher_model_name_or_path": "teacher",
     "teacher_model_revision": "teacher_revision",
 }
 OLDER_NAMES = {"max_seq_length": "max_length", "torch_dtype": "dtype", "evaluation_strategy": "eval_strategy"}
@@ -174,16 +173,18 @@ GRPO_FLAGS = {"reward", "reward_weights", "num_generations", "max_completion_len
 GRPO_FLAGS |= {"beta", "loss_type"}
 DISTILL_FLAGS = {"teacher", "teacher_revision", "teacher_load_in_4bit", "lmbda"}
 DISTILL_FLAGS |= {"beta", "temperature", "max_completion_length"}
-_TEACHER_DECIDED = _by_field(
-    {"Use --teacher and --teacher_revision.": "teacher_model_name_or_path teacher_model_revision"}
-)
+TEACHER = "teacher_model_name_or_path"
+_TEACHER_DECIDED = dict.fromkeys((TEACHER, "teacher_model_revision"), "Use --teacher and --teacher_revision.")
 DECIDED |= _TEACHER_DECIDED
 UNSUPPORTED["teacher_model_init_kwargs"] = "Use --teacher_revision, --teacher_load_in_4bit and --precision."
-# The fields of TRL's DistillationConfig that the other recipes lack, or share only with grpo.
+UNSUPPORTED["seq_kd"] = (
+    "Let the teacher write the answers with `fa2-recipes generate --keep best`, and give those rows."
+)
+# The fields of TRL's DistillationConfig and GKDConfig that the other recipes lack, or share only with grpo.
 DISTILL_ONLY = {
     *(*_TEACHER_DECIDED, "teacher_model_init_kwargs", "top_p", "top_k", "min_p", "repetition_penalty", "use_vllm"),
     *("generation_kwargs", "cache_implementation", "ds3_gather_for_generation", "max_tool_calling_iterations"),
-    *("log_completions", "num_completions_to_print", "log_unique_prompts"),
+    *("log_completions", "num_completions_to_print", "log_unique_prompts", "seq_kd"),
 }
 
 _HARMLESS = {"truncation_mode": "keep_start", "bnb_4bit_quant_type": "nf4", "resume_from_checkpoint": "true"}

@@ -129,7 +129,7 @@ def _split(words: Sequence[str]) -> tuple[list[str], dict[str, list[str]]]:
 
 def _our_name(written: str) -> str:
     name = written.replace("-", "_")
-    return trl_fields.RENAMED.get(name, name)
+    return "teacher" if name == trl_fields.TEACHER else trl_fields.RENAMED.get(name, name)
 
 
 def _words(flag: str, value: str) -> list[str]:
