@@ -1,6 +1,8 @@
 """`--frozen_products fp8`. A CPU computes the same products, so only the check of the device is lifted there."""
 
+import json
 import math
+from pathlib import Path
 
 import multimodal
 import pytest
@@ -191,16 +193,30 @@ def test_a_device_without_fp8_is_refused(train):
         train(sft, **FP8)
 
 
-def test_lora_of_the_8b_shape_is_planned_in_16_gib(tmp_path):
+def needs_of_the_8b_shape(folder, rows, **flags):
     shape = dict(vocab_size=128256, intermediate_size=14336, num_key_value_heads=8)
-    AutoConfig.for_model("llama", **shape).save_pretrained(tmp_path)
-    weights, objective = [], SFT
-    for products in ({}, FP8):
-        config = sft.Config(model=str(tmp_path), method="lora", **products)
-        model = trainable_skeleton(config)
-        way = route.choose(model, route.ForwardSettings.of(config, objective))
-        needs = memory.needs(model, config, objective, way, torch.bfloat16, [rows_of_length(2048, 2)], 1)
-        weights.append(needs[0].weights)
+    AutoConfig.for_model("llama", **shape).save_pretrained(folder)
+    config = sft.Config(model=str(folder), method="lora", **flags)
+    model = trainable_skeleton(config)
+    way = route.choose(model, route.ForwardSettings.of(config, SFT))
+    return memory.needs(model, config, SFT, way, torch.bfloat16, [rows], 1)
 
-    assert weights[0] - weights[1] == 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336)
-    assert memory.least(*needs) < 12 * 2**30
+
+def test_lora_of_the_8b_shape_is_planned_in_16_gib(tmp_path):
+    usual, rounded = (needs_of_the_8b_shape(tmp_path, rows_of_length(2048, 2), **flags) for flags in ({}, FP8))
+
+    assert usual[0].weights - rounded[0].weights == 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336)
+    assert memory.least(*rounded) < 12 * 2**30
+
+
+def test_the_plan_knows_that_small_micro_batches_are_slow(tmp_path):
+    cells = json.loads((Path(__file__).parents[1] / "benchmarks/results/h100.json").read_text())
+    roomy, tight = (cells[f"llama-3-8b:sft:ours-lora-fp8{budget}"] for budget in ("", "-16gib"))
+    footprint, workload = needs_of_the_8b_shape(tmp_path, rows_of_length(192, 64), batch_size=64, **FP8)
+
+    def cost(cell):
+        settings = (cell["execution"][key] for key in ("memory_budget", "micro_batch_tokens", "cached_layers"))
+        return memory.Plan(footprint, *settings).cost(workload)
+
+    assert cost(tight) / cost(roomy) == pytest.approx(roomy["tokens_per_second"] / tight["tokens_per_second"], rel=0.1)
+    assert memory.choose(footprint, workload, 16 * 2**30).capacity >= 4096

@@ -59,6 +59,8 @@ class Footprint:
     """The same for the fused head's logits, which are sized for 1,024 to 16,384 tokens."""
     layer_weights: int
     """The number of weights in one layer."""
+    fp8: bool = False
+    """Whether the products with frozen weights run in FP8."""
     remedies: tuple[str, ...] = ()
     """The flags that would make it smaller, and that the run does not have yet."""
     step_cache: int = 0
@@ -190,6 +192,7 @@ def measure(
         head=(units.stream + 3 * unit if way.fuses_head else 16) * hidden,
         logits=unit * text.vocab_size // 4 if has_logits and way.fuses_head else 0,
         layer_weights=layer_weights,
+        fp8=way.fp8,
         step_cache=step_cache,
         least_cache=least_cache,
         tower=tower,

@@ -25,7 +25,8 @@ _USABLE = 0.96
 # The fused blocks offload beside their own work. The stock modules wait for each copy.
 _RECOMPUTING, _OFFLOADING_BESIDE, _OFFLOADING, _TILING = 0.4, 0.04, 0.3, 0.05
 # With fewer tokens times weights than this, a fast GPU finishes a layer before Python has launched the next.
-_LEAST_WORK = 4e11
+# FP8's products end sooner and need more launches. Its figure is fitted to the stored cells of the 8B shape.
+_LEAST_WORK, _LEAST_FP8_WORK = 4e11, 7.5e11
 # What each micro-batch costs beyond its tokens, in tokens: small products and launches; dequantizing twice.
 _LAUNCHING, _DEQUANTIZING = 400, 260
 
@@ -102,13 +103,15 @@ class Plan:
         return ", ".join(choices)
 
     def cost(self, workload: Workload) -> float:
+        """The time for each token, where 1 is a forward and backward pass that saves nothing and never waits."""
         tokens = workload.typical(self.capacity)
         layers, offload, tiles = self.saving(tokens)
         total = self.footprint.layers
         # For a row that needs tiles, dequantizing takes too little of the time to spend memory on.
         fixed = _LAUNCHING + _DEQUANTIZING * (1 - self.cached / total * (tiles == 1))
         offloading = offload * (_OFFLOADING_BESIDE if self.footprint.buffers else _OFFLOADING)
-        waiting = max(_LEAST_WORK / (tokens * self.footprint.layer_weights), 1)
+        least_work = _LEAST_FP8_WORK if self.footprint.fp8 else _LEAST_WORK
+        waiting = max(least_work / (tokens * self.footprint.layer_weights), 1)
         return (1 + _RECOMPUTING * layers / total + offloading + _TILING * (tiles > 1)) * waiting + fixed / tokens
 
 
