@@ -1,7 +1,6 @@
 """From the flags to the rows that a trainer gets. Loads no weights."""
 
 import hashlib
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,9 @@ from fa2_recipes.config.data import DataConfig, InMemory
 from fa2_recipes.config.episode_flags import EpisodeFlags
 from fa2_recipes.config.model import check_again
 from fa2_recipes.config.objective import Rows
-from fa2_recipes.data import cache, cache_folder, mixing, questions, split, summary
-from fa2_recipes.data.build import TOO_LONG, Builder, NeedsImageTemplate
-from fa2_recipes.data.images import picture, tally
-from fa2_recipes.data.images.gallery import Gallery
-from fa2_recipes.data.layouts import labels
+from fa2_recipes.data import kept_rows, mixing, questions, split, summary
+from fa2_recipes.data.build import NeedsImageTemplate
+from fa2_recipes.data.images import picture
 from fa2_recipes.data.layouts.columns import Columns
 from fa2_recipes.data.prepared import Prepared
 from fa2_recipes.data.readers import sources
@@ -25,12 +22,12 @@ from fa2_recipes.data.readers.sources import Source, Split
 from fa2_recipes.data.shapes import SHAPES
 from fa2_recipes.data.shapes.shape import Flags, Shape
 from fa2_recipes.data.shapes.tasks import SEEDS, Tasks
-from fa2_recipes.data.summary import Summary, rows
+from fa2_recipes.data.summary import rows
 from fa2_recipes.data.table import all_prompts, last_prompts
 from fa2_recipes.data.tokens import special, tokenizer, variables
 from fa2_recipes.errors import InputError, require
-from fa2_recipes.lookup import adapter_files, hub, remote_code
-from fa2_recipes.stored import resuming
+from fa2_recipes.lookup import hub, remote_code
+from fa2_recipes.stored import records, resuming
 from fa2_recipes.terminal import console
 
 TRAINED_PROMPTS = "trained_prompts.npy"
@@ -73,7 +70,7 @@ def prepare(config: DataConfig, task: Rows) -> Prepared:
 def _prepared(
     config: DataConfig, task: Rows, train_sources: list[Source], eval_sources: list[Source], has_images: bool
 ) -> Prepared:
-    """`has_images` is true where that is known before the rows are read."""
+    """Does the work of `prepare`. Without `has_images`, it raises NeedsImageTemplate at an image that needs one."""
     config.has_images = has_images
     architecture = hub.model_config(config)
     loaded, origin = tokenizer.load(config, architecture)
@@ -82,10 +79,10 @@ def _prepared(
     columns = Columns(shape.wanted, config.columns, config.good_if, shape.reads_images, config.ignored_columns)
     vocabulary = special.vocabulary_size(loaded, architecture)
 
-    kept, record, galleries = _read(config, train_sources, shape, columns, vocabulary, held_out=False)
+    kept, record, galleries = kept_rows.read(config, train_sources, shape, columns, vocabulary, held_out=False)
     warnings = summary.warnings(record, max_length)
     if eval_sources:
-        given, eval_record, more = _read(config, eval_sources, shape, columns, vocabulary, held_out=True)
+        given, eval_record, more = kept_rows.read(config, eval_sources, shape, columns, vocabulary, held_out=True)
         galleries += more
         at = given.column_names.index("source")
         given = given.set_column(at, "source", pa.array(given["source"].to_numpy() + len(train_sources)))
@@ -98,7 +95,7 @@ def _prepared(
                 "for evaluation are also in the training data, so those rows are left out of the evaluation"
             )
     else:
-        before = stored_prompts(Path(str(config.adapter or config.model)).expanduser())
+        before = stored_prompts(records.run_folder(str(config.adapter or config.model)))
         known = np.isin(last_prompts(kept), np.zeros(0, np.uint64) if before is None else before)
         mask = split.held_out(split.groups(kept), config.eval_fraction, config.seed, known)
         train, held, eval_record, overlap = split.select(kept, ~mask), split.select(kept, mask), None, 0
@@ -142,7 +139,7 @@ def _prepared(
         "warnings": warnings + own_warnings,
         **own,
     }
-    _announce(config, record, limit)
+    summary.announce(record, limit, is_evaluation_off=config.eval_fraction == 0)
     whole = pa.concat_tables([kept, held]) if eval_sources else kept
     units = [source["unit"] for source in every]
     return Prepared(
@@ -217,67 +214,6 @@ def _max_length(config: DataConfig, architecture: Any) -> tuple[int, str]:
     return config.max_length, f"at most {config.max_length:,} (--max_length)"
 
 
-def _read(
-    config: DataConfig, found: list[Source], shape: Shape[Any], columns: Columns, vocabulary: int, *, held_out: bool
-) -> tuple[pa.Table, Summary, list[Gallery]]:
-    """The kept rows of `found`, from the cache if they are there, and the images of each source."""
-    digests = [cache.digest(source, columns.used, shape.keeps_text) for source in found]
-    store = partial(cache_folder.image_store, hashlib.sha256("".join(digests).encode()).hexdigest())
-    galleries = [Gallery(source, config.image_root, store) for source in found]
-
-    def holds(facts: cache.Facts) -> bool:
-        is_here = facts["image_folders"] in (None, [str(one.folders or one.base) for one in galleries])
-        return is_here and (facts["processor"] is None or facts["processor"] == shape.processing.key)
-
-    def write(path: Path) -> cache.Facts:
-        facts = Builder(found, galleries, columns, shape, config).write(path)
-        if not held_out and any(about["layouts"] for about in facts["sources"]):
-            columns.require_named()
-        return facts
-
-    settings = [
-        type(shape).__name__,
-        shape.max_length,
-        shape.train_on,
-        config.max_length,
-        config.max_prompt_length,
-        config.tool_schemas,
-        config.columns,
-        config.good_if,
-        config.ignored_columns,
-        config.skip_bad_rows,
-        shape.reads_images,
-    ]
-    table, facts = cache.fetch(cache.key(shape.template.tokenizer, settings + digests), write, holds)
-    record = summary.counts(found, facts)
-    record["images"] = facts["images"] and facts["images"] | {"max_pixels": shape.processing.max_pixels}
-    if record["images"]:
-        store()  # Holds the folder for as long as the rows are in use.
-    name = found[0].name + f" and {len(found) - 1} more" * (len(found) > 1)
-    if not record["read"]:
-        raise InputError(f"{name} is empty: it has no rows.", "Check that this is the right file.")
-    for key, value in columns.good_if.items() if not held_out else ():
-        if key not in facts["ruled"] and value != labels.ANY:
-            raise InputError(f"No answer is marked with --good_if {key}={value}.", "Check the name and the value.")
-    if not len(table) or (2 * record["kept"] < record["read"] and not config.allow_most_dropped):
-        reasons = "".join(f"\n  {line}" for line in summary.dropped_lines(record))
-        fix = "Raise --max_length" if "--max_length" in reasons else "Mend the rows"
-        fix = "Raise --max_prompt_length" if "--max_prompt_length" in reasons else fix
-        fix = "Take a model with more positions, or cut the rows with --max_length" if TOO_LONG in reasons else fix
-        fix += ", or lower --max_pixels" * bool(facts["processor"] and not fix.startswith("Mend"))
-        fix += ", or add --allow_most_dropped to go on with the rest." if len(table) else "."
-        amount = f"Over half of the {rows(record['read'])}" if len(table) else "All rows"
-        raise InputError(f"{amount} of {name} are dropped:{reasons}", fix)
-    # Only then are the adapter's weights fetched, which may hold more rows.
-    if facts["top_id"] >= vocabulary and facts["top_id"] >= adapter_files.token_rows(config.adapter):
-        token = shape.template.tokenizer.convert_ids_to_tokens(facts["top_id"])
-        cause = f"The rows use the token {token} (id {facts['top_id']}), and the model has {vocabulary:,} embeddings."
-        raise InputError(cause, "Use the model's own tokenizer and template, or resize its embeddings first.")
-    unmet = shape.template.tokenizer.convert_ids_to_tokens(facts["unmet_ids"])
-    record["unmet_tokens"] = [token for token in unmet if token in config.special_tokens and not held_out]
-    return table, record, galleries
-
-
 def _flags(table: pa.Table, shape: Shape[Any], taken: slice | np.ndarray = slice(None)) -> Flags:
     return {name: table[name].to_numpy()[taken] for name in (*shape.switches, *shape.noted)}
 
@@ -303,29 +239,3 @@ def _dataset(table: pa.Table, shape: Shape[Any], order: np.ndarray | None = None
         table = table.append_column("chat", pa.array((table["source"].to_numpy() << 40) + table["record"].to_numpy()))
     dataset = Dataset(table, fingerprint=_fingerprint(digests)[:32])
     return dataset if order is None else dataset.select(order, new_fingerprint=_fingerprint(digests, order)[:32])
-
-
-def _announce(config: DataConfig, record: Summary, limit: str) -> None:
-    if record["sample"]:
-        console.say("data", "no --data is given, so this uses the bundled sample of model-written rows")
-    for line in summary.source_lines(record):
-        console.say("data", line)
-    for line in summary.source_lines(record["eval_data"]) if record["eval_data"] else ():
-        console.say("eval data", line)
-    if record["images"]:
-        console.say("images", tally.line(record["images"]))
-    for part in record["mix"] or ():
-        console.say("mix", mixing.line(part))
-    console.say("template", record["template"])
-    if record["eval"]:
-        held = f"{record['eval']:,} to evaluate on"
-    elif record["overlap"]:
-        held = "none to evaluate on"
-    else:
-        asked = "prompts and images" if record["images"] else "prompts"
-        held = "evaluation is off" if config.eval_fraction == 0 else f"too few different {asked} to hold any out"
-    console.say("rows", f"{record['kept']:,} of {record['read']:,} kept; {record['train']:,} to train on, {held}")
-    sizes = record["lengths"]
-    console.say("lengths", f"median {sizes['median']:,} tokens, longest {sizes['max']:,}, {limit}")
-    for warning in record["warnings"]:
-        console.warn(warning)

@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from fa2_recipes.data import mixing
+from fa2_recipes.data.images import tally
 from fa2_recipes.data.layouts import labels
 from fa2_recipes.data.readers.sources import Source
+from fa2_recipes.terminal import console
 
 Summary = dict[str, Any]
 _BINS = 8
@@ -106,7 +109,34 @@ def warnings(part: Summary, max_length: int) -> list[str]:
     return lines
 
 
-def source_lines(part: Summary) -> list[str]:
+def announce(record: Summary, limit: str, *, is_evaluation_off: bool) -> None:
+    """Prints what was read, and the warnings. `limit` is the limit on a row's length, in words."""
+    if record["sample"]:
+        console.say("data", "no --data is given, so this uses the bundled sample of model-written rows")
+    for line in _source_lines(record):
+        console.say("data", line)
+    for line in _source_lines(record["eval_data"]) if record["eval_data"] else ():
+        console.say("eval data", line)
+    if record["images"]:
+        console.say("images", tally.line(record["images"]))
+    for part in record["mix"] or ():
+        console.say("mix", mixing.line(part))
+    console.say("template", record["template"])
+    if record["eval"]:
+        held = f"{record['eval']:,} to evaluate on"
+    elif record["overlap"]:
+        held = "none to evaluate on"
+    else:
+        asked = "prompts and images" if record["images"] else "prompts"
+        held = "evaluation is off" if is_evaluation_off else f"too few different {asked} to hold any out"
+    console.say("rows", f"{record['kept']:,} of {record['read']:,} kept; {record['train']:,} to train on, {held}")
+    sizes = record["lengths"]
+    console.say("lengths", f"median {sizes['median']:,} tokens, longest {sizes['max']:,}, {limit}")
+    for warning in record["warnings"]:
+        console.warn(warning)
+
+
+def _source_lines(part: Summary) -> list[str]:
     lines = []
     for source in part["sources"][:_SHOWN_SOURCES]:
         if source["rows"]:

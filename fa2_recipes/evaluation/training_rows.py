@@ -54,8 +54,7 @@ def prepared_again(run: SavedModel, task: Rows | None = None, **changes: Any) ->
 
 def _of_start(name: str, trust_remote_code: bool, later: tuple[Path, ...]) -> np.ndarray:
     """Those of the run or checkpoint that training began from. A model from elsewhere has none that we know."""
-    place = Path(name).expanduser().resolve()
-    folder = place.parent if place.name.startswith("checkpoint-") else place
+    folder = records.run_folder(name)
     if folder in later or not (folder / records.RUN).exists():
         return _NONE
     if (found := stored_prompts(folder)) is None:

@@ -99,8 +99,7 @@ def locate(folder: Path, record: Record) -> str:
 
 def run_of(adapter: str) -> tuple[Path, Record] | None:
     """The folder and the record of the run that wrote an adapter, as its result or as a checkpoint."""
-    folder = Path(adapter).resolve()
-    folder = folder.parent if re.fullmatch(r"checkpoint-\d+", folder.name) else folder
+    folder = records.run_folder(adapter)
     with suppress(InputError):
         record = records.read_run(folder)
         if isinstance(record.get("base_model"), str):

@@ -91,6 +91,12 @@ def rewind(path: Path, step: int | None) -> None:
     write_whole(path, "".join(json.dumps(entry) + "\n" for entry in kept))
 
 
+def run_folder(name: str | Path) -> Path:
+    """The real path of the folder `name`, or that of its run if it is a checkpoint."""
+    folder = Path(os.path.realpath(os.path.expanduser(name)))  # noqa: PTH111 (Path's raises for an unknown user)
+    return folder.parent if re.fullmatch(r"checkpoint-\d+", folder.name) else folder
+
+
 def checkpoints(folder: Path) -> list[tuple[int, Path]]:
     """The steps and the folders of a run's checkpoints, newest first, whole or not."""
     named = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in folder.iterdir())
