@@ -62,7 +62,10 @@ class _Rendered(NamedTuple):
 
 
 class Builder:
-    """Reads `sources` once. Its facts name a source by index, so they hold for the same content under any name."""
+    """Tokenizes the rows of `sources` in one pass, and counts in `facts` what it keeps, drops and changes.
+
+    The facts name a source by its index, so that they stay true in the cache when a file is renamed.
+    """
 
     def __init__(
         self,

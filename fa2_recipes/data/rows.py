@@ -56,14 +56,14 @@ class Record(NamedTuple):
 
 @dataclass(slots=True)
 class Findings:
-    """What the steps notice about one row. The summary counts each kind."""
+    """What the steps notice about one row, for the summary. The first three fields are inputs to those steps."""
 
     good_if: Mapping[str, str] = field(default_factory=dict)
-    """What the steps are told: the words of --good_if, by folded name."""
+    """The values that --good_if gives, by folded name."""
     has_file: Callable[[str], bool] = lambda _: False
-    """They are told this too: whether a name leads to a file beside the data."""
+    """Tells whether a name leads to a file beside the data."""
     is_kept: bool = False
-    """And this: whether the row was kept before, and is now read again with all its columns."""
+    """Whether the row was kept before, and is now read again with all its columns."""
     images_shown: int = 0
     """How many images come before the last answer that is rendered."""
     ruled: set[str] = field(default_factory=set)
@@ -71,7 +71,7 @@ class Findings:
     doubts: dict[str, str] = field(default_factory=dict)
     """Each label or mask that could mean good or bad, with its value."""
     classes: list[str] = field(default_factory=list)
-    """Columns whose value is no verdict, which shows that a 0 in another row is none either."""
+    """Columns that hold a class in this row, such as 2. A 0 in such a column then does not mark a bad answer."""
     notes: set[str] = field(default_factory=set)
     """Each thing that is not trained as the row has it, in words that follow "In 3 rows, "."""
     unused_columns: list[str] = field(default_factory=list)

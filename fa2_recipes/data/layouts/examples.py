@@ -258,12 +258,14 @@ class Reading:
 
 
 def require_last_answer(chat: list[Message]) -> None:
+    """As `require_substance`, for a chat in which only the last turn is trained."""
     if not chat or chat[-1]["role"] != "assistant":
         raise Dropped("no answer")
     require_substance([turn | {"weight": 0} for turn in chat[:-1]] + [chat[-1]])
 
 
 def require_substance(chat: list[Message]) -> None:
+    """Raises Dropped unless `chat` has an answer to train, and no such answer or question before it is empty."""
     answers = [at for at, turn in enumerate(chat) if turn["role"] == "assistant" and "weight" not in turn]
     if not answers:
         is_masked = any("weight" in turn for turn in chat)

@@ -76,7 +76,7 @@ class Doubts:
         self._classes.update(found.classes)
 
     def refuse(self) -> None:
-        """After the last row, since a column that also holds 2 or 3 is a class, and its 0 is no verdict."""
+        """Raises InputError for the first doubt. A column that also holds 2 or 3 has classes, and is passed over."""
         for name, (where, said) in self._first.items():
             if name not in self._classes:
                 cause = f"{where}: {name!r} is {said[:40]}, which may or may not mark an answer as not to be trained."

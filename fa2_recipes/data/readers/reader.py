@@ -19,7 +19,14 @@ _FORMATS = "Give JSON Lines, JSON, CSV, TSV or Parquet, or name a plain text fil
 
 
 class Reader:
-    """The rows of one source. `known` tells the name of a column. `used` and `every` are those of `tables`."""
+    """Iterates over the rows of one source.
+
+    Args:
+        source: The file or the table.
+        known: Whether a name is that of a column that we read. This finds a CSV header, and the rows in a JSON wrapper.
+        used: Whether a column of a Parquet file or a data set is to be read.
+        every: Read the other columns too, except those that hold images or sound.
+    """
 
     def __init__(self, source: Source, known: Callable[[str], bool], used: tables.Used, every: bool = False) -> None:
         self.source, self.known, self.used, self.every = source, known, used, every

@@ -17,7 +17,10 @@ _WRAPPED_RESULT = re.compile(r"\A\s*<tool_response>\n?((?:(?!</tool_response>).)
 
 
 class Calls:
-    """Messages pass through `read` once. Each rendering calls `written` on its answers, and `joined` on its text."""
+    """Brings tool calls into the form that a chat template can write.
+
+    A chat passes through `read` once. Each rendering then calls `written` on its answers, and `joined` on its text.
+    """
 
     def __init__(self, probe: Probe) -> None:
         # Most templates take the arguments as an object, and a few only as a string.
@@ -55,8 +58,6 @@ class Calls:
 
     def read(self, chat: list[Message]) -> list[Message]:
         """`chat` with each call in `tool_calls` and with an id, and with one call a turn if the template wants that."""
-        if not self.rendered:
-            return chat
         # A prompt that asks for <tool_call> tags means them, whatever the model's own format is.
         if self._reads_inline and not any(
             "<tool_call>" in turn["content"] for turn in chat if turn["role"] == "system"

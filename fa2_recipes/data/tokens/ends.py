@@ -12,7 +12,15 @@ _QUESTION = {"role": "user", "content": "Question"}
 
 
 class Ends:
-    """`control` matches the control tokens. `call` and `answered_call` are `Calls.tails`."""
+    """The tokens with which a chat template ends an answer.
+
+    Args:
+        probe: Renders messages after a question.
+        control: Matches the tokenizer's control tokens.
+        eos: The EOS token.
+        call: The text after a tool's name, in a call that ends the chat.
+        answered_call: The same, where the tool's result follows.
+    """
 
     def __init__(self, probe: Probe, control: re.Pattern[str], eos: str, call: str, answered_call: str) -> None:
         whole = probe([_ANSWER], strict=True)

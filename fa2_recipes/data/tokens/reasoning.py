@@ -44,7 +44,7 @@ _SWITCHES = ("enable_thinking", "thinking")
 
 
 class Reasoning:
-    """`source` is the template's text."""
+    """Reads and writes the reasoning of an answer as the chat template with the text `source` expects it."""
 
     def __init__(self, probe: Probe, source: str) -> None:
         self.markers = next((one for one in _KNOWN if one.start.strip() in source or one.end.strip() in source), None)
