@@ -1,7 +1,8 @@
 """Lets a family whose activations pass 65,504, the largest number of fp16, compute its products in fp16 all the same.
 
 In these families the large values are the residual stream, the MLP's gated product, and the outputs of attention and
-of the MLP. They are all kept in fp32. A norm stands before every other product, and its input is small again.
+of the MLP. They are all kept in fp32. So is Gemma 4's per-layer input, which reads the stream itself. A norm stands
+before every other product, and its input is small again.
 """
 
 from typing import Any
@@ -32,8 +33,11 @@ def prevent(base: PreTrainedModel) -> None:
         layer.register_forward_pre_hook(lambda _, inputs: (inputs[0].float(), *inputs[1:]))
         for name in family.mlp.inputs:
             layer.get_submodule(f"{family.mlp.module}.{name}").register_forward_hook(lambda _, __, out: out.float())
-        for part in (family.attention, family.mlp):
-            if (linear := layer.get_submodule(f"{part.module}.{part.output}")).bias is None:
+        names = [f"{part.module}.{part.output}" for part in (family.attention, family.mlp)]
+        if (own := family.layer_input) and hasattr(layer, own.output):
+            names += [*own.inputs, own.output]
+        for linear in map(layer.get_submodule, names):
+            if linear.bias is None:
                 scaling = _Scaling()
                 linear.register_forward_pre_hook(scaling.shrink)
                 linear.register_forward_hook(scaling.restore)
