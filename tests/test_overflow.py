@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from fa2_recipes import precision, sft
+from fa2_recipes import merge, precision, sft
 from fa2_recipes.batching import Row, TokenSequence
 from fa2_recipes.errors import GuardError
 from fa2_recipes.evaluation import open_run
@@ -27,8 +27,8 @@ GAINS = {
 }
 
 
-def overflowing(folder, family, place):
-    tiny.save_model(folder, family)
+def overflowing(folder, family, place, dtype=torch.float32):
+    tiny.save_model(folder, family, dtype)
     weights = load_file(folder / "model.safetensors")
     for name, weight in weights.items():
         gain = next((gain for part, gain in GAINS[place].items() if name.endswith(f"{part}.weight")), 1)
@@ -61,7 +61,12 @@ def step(forward):
 @pytest.mark.parametrize("device", ["here", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("family", "place"),
-    [("gemma3_text", "the stream"), ("gemma2", "attention's output"), ("glm4", "the gated product")],
+    [
+        ("gemma3_text", "the stream"),
+        ("gemma4_text", "the stream"),
+        ("gemma2", "attention's output"),
+        ("glm4", "the gated product"),
+    ],
 )
 def test_fp16_gives_what_fp32_gives(tmp_path, family, place, device):
     folder = overflowing(tmp_path, family, place)
@@ -80,6 +85,19 @@ def test_fp16_gives_what_fp32_gives(tmp_path, family, place, device):
             Engine(forward).generate([request], Sampling(), lambda _: None)
     assert answers[0].drawn == answers[1].drawn
     assert answers[0].log_probs == pytest.approx(answers[1].log_probs, abs=0.01)
+
+
+def test_merging_stores_a_dtype_in_which_plain_transformers_answers(tmp_path, capsys):
+    base = overflowing(tmp_path / "base", "gemma3_text", "the stream", torch.float16)
+    forward_of(base, torch.float32).model.save_pretrained(tmp_path / "adapter")
+
+    def is_finite(dtype):
+        merge.main(merge.Config(run=str(tmp_path / "adapter"), output_dir=str(tmp_path / dtype), dtype=dtype))
+        merged = AutoModelForCausalLM.from_pretrained(tmp_path / dtype, use_kernels=False)
+        return merged(torch.tensor(ROWS[0].sequences[0].ids)[None]).logits.isfinite().all()
+
+    assert is_finite("auto") and "warning" not in capsys.readouterr().err
+    assert not is_finite("fp16") and "near the limit of fp16" in capsys.readouterr().err
 
 
 @pytest.fixture

@@ -34,10 +34,14 @@ def write(run: SavedModel, folder: Path, requested: str, first: str | None = Non
         reason = "as in the run's arithmetic" if run.record else "as the base model is stored"
         start = first or run.precision
         reason = reason if start == run.precision else "it has 16 bits, and rounds less than bf16"
-        # Servers compute in the stored dtype, and some models overflow in fp16.
+        # Servers compute in the stored dtype, and some models overflow in fp16. llama.cpp keeps activations in fp32.
+        if start == "fp16" and not (first or probe.fits_fp16):
+            start, reason = "bf16", "the model's activations come near the limit of fp16"
         dtypes = [start, *(one for one in _FINER[_FINER.index(start) + 1 :] if one != "fp16" or probe.fits_fp16)]
     else:
         reason, dtypes = "as asked", [requested]
+        if requested == "fp16" and not (first or probe.fits_fp16):
+            console.warn("This model's activations come near the limit of fp16. Load it in bf16 or fp32 to avoid NaN")
     for dtype in dtypes:
         console.say("merge", f"{run.method.merged_from}, stored in {dtype}: {reason}")
         # The check loads a second model, and there may be no room for both. So a further try loads the run again.
