@@ -137,6 +137,14 @@ def test_a_finished_run_whose_rows_are_now_read_otherwise_stays_finished_until_t
         again("rated")
 
 
+def test_a_question_about_a_column_names_the_run_that_began_without_it():
+    losses, rows = unfinish("rated"), Path("rated.jsonl")
+    rows.write_text(rows.read_text().replace('"bad"', "0").replace('"good"', "1"))
+    with pytest.raises(InputError, match=r"(?s)--good_if label=any.*began the run in rated without that column"):
+        again("rated")
+    assert again("rated", good_if="label=any").series("loss") == losses
+
+
 def test_without_its_margins_a_reward_run_goes_on_as_it_began():
     losses = unfinish("margins")
     assert again("margins", columns="margin=none").series("loss") == losses

@@ -1,6 +1,7 @@
 """From the flags to the rows that a trainer gets. Loads no weights."""
 
 import hashlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -59,10 +60,8 @@ def prepare(config: DataConfig, task: Rows) -> Prepared:
     resuming.keep_flags(config, hub.base_name(config), task)
     remote_code.announce(config)
     for has_images in dict.fromkeys((config.has_images, True)):
-        try:
+        with suppress(NeedsImageTemplate), resuming.naming_earlier_run(config, hub.base_name(config)):
             return _prepared(config, task, train_sources, eval_sources, has_images)
-        except NeedsImageTemplate:
-            continue
     fix = "Give --chat_template the name of an instruct model of the same family."
     raise InputError("The rows hold images, and the chat template cannot write one.", fix)
 

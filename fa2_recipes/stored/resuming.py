@@ -3,14 +3,14 @@
 import dataclasses
 import glob
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from fa2_recipes.config import TrainConfig
 from fa2_recipes.config.model import ModelConfig
 from fa2_recipes.errors import InputError
-from fa2_recipes.stored import records
+from fa2_recipes.stored import migration, records
 from fa2_recipes.terminal import console
 
 
@@ -49,6 +49,19 @@ def keep_flags(config: ModelConfig, base: str, rows: str) -> None:
                     setattr(config, name, value)
                     config.kept_from = str(folder)
             return
+
+
+@contextmanager
+def naming_earlier_run(config: ModelConfig, base: str) -> Iterator[None]:
+    """Adds to a question about a column that the run in the folder began without that column, if it did."""
+    try:
+        yield
+    except InputError as error:
+        for folder, record in earlier_runs(config, base):
+            if any(repr(name) in error.cause for name in migration.ignored_columns(record)):
+                began = f"An earlier release began the run in {folder} without that column. To go on, keep it out."
+                raise InputError(error.cause, f"{error.fix} {began}") from error
+        raise
 
 
 def _is_same_recipe(config: TrainConfig, flags: set[str]) -> bool:
