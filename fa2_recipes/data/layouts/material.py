@@ -33,7 +33,7 @@ def choice_label(column: str) -> str:
 
 def choice_columns(names: Sequence[str]) -> tuple[str, ...]:
     """The columns that each hold one choice, in order."""
-    named = [name for name in names if (found := _CHOICE_COLUMN.fullmatch(name.strip())) and found["named"]]
+    named = [name for name in names if (match := _CHOICE_COLUMN.fullmatch(name.strip())) and match["named"]]
     if len(named) > 1:
         return tuple(sorted(named, key=lambda name: choice_label(name).zfill(2)))
     lettered = {choice_label(name): name for name in names}
