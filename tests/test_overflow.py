@@ -7,12 +7,15 @@ import tiny
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
+from test_memory import rows_of_length
 from transformers import AutoModelForCausalLM
 
 from fa2_recipes import merge, precision, sft
 from fa2_recipes.batching import Row, TokenSequence
+from fa2_recipes.config.recipes import SFT
 from fa2_recipes.errors import GuardError
 from fa2_recipes.evaluation import open_run
+from fa2_recipes.execution import memory
 from fa2_recipes.execution.forward import Forward
 from fa2_recipes.generation.engine import Engine
 from fa2_recipes.generation.requests import Request, Sampling
@@ -85,6 +88,27 @@ def test_fp16_gives_what_fp32_gives(tmp_path, family, place, device):
             Engine(forward).generate([request], Sampling(), lambda _: None)
     assert answers[0].drawn == answers[1].drawn
     assert answers[0].log_probs == pytest.approx(answers[1].log_probs, abs=0.01)
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "glm4"])
+def test_the_plan_counts_what_stays_in_fp32(tmp_path, family):
+    forward = forward_of(tiny.save_model(tmp_path, family, intermediate_size=512), torch.float16)
+    forward.check()
+
+    def kept(tokens):
+        storages = {}
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            forward.log_probs([Row([TokenSequence.of([5] * tokens, [7])])])
+        return sum(storage.nbytes() for storage in storages.values())
+
+    config = sft.Config(model=str(tmp_path), method="lora")
+    footprint, _ = memory.needs(forward.model, config, SFT, forward.route, torch.float16, [rows_of_length(64, 2)], 1)
+    assert sum(layer.kept for layer in footprint.parts) == pytest.approx((kept(12) - kept(4)) / 8, rel=0.2)
 
 
 def test_merging_stores_a_dtype_in_which_plain_transformers_answers(tmp_path, capsys):

@@ -22,7 +22,7 @@ from fa2_recipes.fused.linear import in_use
 from fa2_recipes.fused.sizes import Sizes, Units
 from fa2_recipes.inspection.architecture import base_of
 from fa2_recipes.lookup import hub
-from fa2_recipes.models import eight_bit, experts, four_bit_experts, vision_tower
+from fa2_recipes.models import eight_bit, experts, four_bit_experts, overflow, vision_tower
 
 # cuBLAS's workspaces and the many small tensors.
 _SUNDRIES = 100 * 2**20
@@ -146,7 +146,9 @@ def measure(
 
     embeddings = in_use(base.get_input_embeddings())
     embeddings_train = isinstance(embeddings, nn.Embedding) and embeddings.weight.requires_grad
-    units = Units(unit, 4 if embeddings_train else unit, workload.keys_per_token)
+    # A family that overflows fp16 keeps most of its activations in fp32.
+    value = 4 if overflow.needs_care(base, dtype) else unit
+    units = Units(value, 4 if embeddings_train else value, workload.keys_per_token)
     # The gradients of a trained head and of trained embeddings are each made apart, and then added.
     head_trains = any(weight.requires_grad for module in of_head for weight in module.parameters())
     scratch = 8.0 * table if embeddings_train or head_trains else 0.0
