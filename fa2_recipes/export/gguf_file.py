@@ -94,6 +94,7 @@ def write(run: SavedModel, folder: Path, tools: LlamaCpp, quantize: str | None, 
     if has_tower:
         written.projector = f"mmproj-{unquantized}.gguf"
         projector.fit_settings(merged)
+        projector.show_embeddings(merged)
         with _unless_needed(has_images, written, folder):
             tools.convert_projector(merged, folder / written.projector, unquantized, name)
     first = kind if kind in tools.CONVERTER_TYPES else unquantized

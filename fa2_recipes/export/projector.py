@@ -4,16 +4,21 @@ import json
 from pathlib import Path
 from typing import Any
 
+from safetensors.torch import load_file, save_file
+
 from fa2_recipes.export import answers
 from fa2_recipes.export.llama_cpp import CONTEXT, LlamaCpp
 from fa2_recipes.generation.answering import Answer
+from fa2_recipes.stored import records
 from fa2_recipes.terminal import console
+from fa2_recipes.training.model_files import write_index
 
 # llama.cpp writes the newlines around an image a little differently from transformers.
 _SPARE_TOKENS = 4
 # Its resizing is its own too, so some answers differ in any file. Below this share it reads other images.
 _LEAST_SHARE = 0.5
 _USUAL_BATCH = 512
+_EMBEDDINGS = "language_model.model.embed_tokens.weight"
 # In the PPM format, as a run without images may lack Pillow.
 _GREY_SQUARE = b"P6 64 64 255\n" + b"\x80" * (3 * 64 * 64)
 
@@ -27,6 +32,22 @@ def fit_settings(folder: Path) -> None:
             # llama.cpp has no such switch, and would show the model each image twice. This size leaves it no tile.
             own["size"] = {"longest_edge": 0}
             path.write_text(json.dumps(settings))
+
+
+def show_embeddings(folder: Path) -> None:
+    """Renames the embeddings of a model with Mistral's tower, whose file must hold that of the token [IMG_BREAK].
+
+    The converter of towers skips each name with the text model's prefix. That of text models takes either name.
+    """
+    if json.loads((folder / "config.json").read_bytes())["vision_config"].get("model_type") != "pixtral":
+        return
+    shards = sorted(folder.glob("model*.safetensors"))
+    for shard in shards:
+        if _EMBEDDINGS in (tensors := load_file(shard)):
+            tensors[_EMBEDDINGS.removeprefix("language_model.")] = tensors.pop(_EMBEDDINGS)
+            with records.replacing(shard) as partial:
+                save_file(tensors, partial, {"format": "pt"})
+    write_index(folder, shards)
 
 
 def size_flags(processor: Any) -> list[str]:

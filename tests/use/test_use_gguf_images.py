@@ -34,6 +34,8 @@ def base_of(tmp_path, monkeypatch):
 
     def save(family):
         layout = copy.deepcopy(tiny_vision.LAYOUTS[family])
+        # The converter knows a vocabulary by the ids that it gives a text, and BOS would change them.
+        layout.adds_bos = False
         if family == "qwen3_vl":
             layout.config["vision_config"] |= dict(patch_size=16)
         if family == "qwen2_5_vl":
@@ -42,6 +44,9 @@ def base_of(tmp_path, monkeypatch):
                 patch_size=14, window_size=112, depth=4, fullatt_block_indexes=[1, 3]
             )
             layout.image_processor |= dict(patch_size=14, min_pixels=3136, max_pixels=10**6)
+        if family == "mistral3":
+            # The converter numbers the projector's layers only as far as the tower's go.
+            layout.config["vision_config"] |= dict(num_hidden_layers=3)
         # The published templates also take a plain string, as llama.cpp gives them.
         layout.template = layout.template.replace(
             "{% for part in m.content %}{{ '<image>'", "{{ m.content if m.content is string }}"
@@ -103,5 +108,6 @@ def test_a_run_with_images_is_refused_if_llama_cpp_lacks_its_tower(base_of, colo
     assert not (tmp_path / "out").exists()
 
 
-def test_a_run_on_text_gets_the_projector_too(base_of, exported):
-    assert exported(base_of("qwen3_vl"))[1] == {"model-f32.gguf", "mmproj-f32.gguf", "Modelfile", "README.md"}
+@pytest.mark.parametrize("family", ["qwen3_vl", "mistral3"])
+def test_a_run_on_text_gets_the_projector_too(base_of, exported, family):
+    assert exported(base_of(family))[1] == {"model-f32.gguf", "mmproj-f32.gguf", "Modelfile", "README.md"}
