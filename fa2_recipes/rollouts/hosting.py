@@ -1,6 +1,7 @@
 """Runs the tools and environments of some episodes side by side, in the process that holds their code."""
 
 import asyncio
+import copy
 import dataclasses
 import inspect
 import math
@@ -177,7 +178,8 @@ class _Seat:
         if isinstance(order, Open):
             self._class = self._box.factories[order.name]
             self._own("its constructor", self._make, self._bounds.hook_seconds, self._ending)
-            return Response(self.key, self._text("reset", **order.row))
+            # The episodes of a group share a row, and each may change its own.
+            return Response(self.key, self._text("reset", **copy.deepcopy(order.row)))
         if isinstance(order, Finish):
             return Response(self.key, reward=self._number("get_reward"))
         waits = [self._begin(call) for call in order.calls]

@@ -133,7 +133,12 @@ class _Function:
         found |= {key: [one.question.columns.get(name) for one in attempts] for name, key in self._columns.items()}
         cause = f"The {self.title} needs `environments`, and the model has none."
         require("environments" in found or "environments" not in self.parameters.required, cause, "Add --environment.")
-        return {name: value for name, value in found.items() if self.parameters.take(name)}
+        # A function may change what it gets, and the answers to one row must not share that.
+        return {
+            name: list(map(copy.deepcopy, value)) if type(value) is list else value
+            for name, value in found.items()
+            if self.parameters.take(name)
+        }
 
     def checked(self, outcome: calls.CallOutcome, attempts: Sequence[Attempt]) -> Scored:
         if outcome.error:
@@ -193,7 +198,7 @@ def _outcomes(functions: Sequence[_Function], attempts: Sequence[Attempt]) -> li
             wait.busy = [one.title for one in apart]
             found |= zip(apart, worker.ask((asked, seed), wait, partial(note, apart)), strict=True)
         if here:
-            made = [serving.call_of(one.target, _copied(one.keywords(attempts, state))) for one in here]
+            made = [serving.call_of(one.target, one.keywords(attempts, state)) for one in here]
             found |= zip(here, wait.interrupting(partial(calls.run, made, seed, partial(note, here))), strict=True)
     except watch.Overdue as error:
         cause = f"The {' and the '.join(wait.busy)} gave no scores in {wait.watch.seconds:g} s for {_rows(attempts)}."
@@ -208,10 +213,6 @@ def _outcomes(functions: Sequence[_Function], attempts: Sequence[Attempt]) -> li
     if not trainer and any(found[one].error.startswith("KeyboardInterrupt") for one in here):
         raise KeyboardInterrupt
     return [found[one] for one in functions]
-
-
-def _copied(keywords: dict[str, Any]) -> dict[str, Any]:
-    return {name: value if name == "trainer_state" else copy.deepcopy(value) for name, value in keywords.items()}
 
 
 def _prompt_of(question: "Question") -> Any:
