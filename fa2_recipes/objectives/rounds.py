@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from fa2_recipes.batching.sequences import Origin, Row, TokenSequence
+from fa2_recipes.batching.sequences import Media, Origin, Row, TokenSequence
 from fa2_recipes.batching.steps import Steps, fetch
 
 FILE = "round.pt"
@@ -75,8 +75,12 @@ class SampledRound:
         return cls([[_row(**one) for one in rows] for rows in saved["steps"]], saved["metrics"])
 
     def with_media(self, prompts: Sequence[Row]) -> Self:
+        """With the images of `prompts`. In an episode they stand later than there, behind the tools' descriptions."""
+
         def whole(row: Any) -> Row:
-            return replace(row, sequences=[replace(row.sequences[0], media=prompts[row.group].sequences[0].media)])
+            images = zip(prompts[row.group].sequences[0].media, row.sequences[0].media, strict=True)
+            media = tuple(replace(image, start=place.start) for image, place in images)
+            return replace(row, sequences=[replace(row.sequences[0], media=media)])
 
         return replace(self, steps=[list(map(whole, rows)) for rows in self.steps])
 
@@ -85,9 +89,11 @@ def _plain(row: Row) -> dict[str, Any]:
     (sequence,) = row.sequences
     arrays = {"ids": sequence.ids, "mask": sequence.mask, **sequence.values}
     about = {"weight": row.weight, "origin": list(row.origin), "values": dict(row.values), "group": row.group}
+    about["starts"] = [int(image.start) for image in sequence.media]
     return about | {"tokens": {name: torch.tensor(one) for name, one in arrays.items()}}
 
 
-def _row(tokens: dict[str, torch.Tensor], origin: list[int], **about: Any) -> Row:
+def _row(tokens: dict[str, torch.Tensor], origin: list[int], starts: list[int], **about: Any) -> Row:
     arrays = {name: one.numpy() for name, one in tokens.items()}
-    return Row([TokenSequence(arrays.pop("ids"), arrays.pop("mask"), arrays)], origin=Origin(*origin), **about)
+    places = tuple(Media(start, 0, "") for start in starts)
+    return Row([TokenSequence(arrays.pop("ids"), arrays.pop("mask"), arrays, places)], origin=Origin(*origin), **about)
