@@ -41,8 +41,9 @@ def attempts(tokenizer: Any, questions: Sequence[data.Question], answers: Sequen
         episode = answer if isinstance(answer, Episode) else None
         ids = episode.sequence.answer.tolist() if episode else answer.drawn
         completion = episode.messages if episode else functions.completion_of(tokenizer, question, ids)
-        said = reference_of(tokenizer, question), "" if is_blank else reply
-        found.append(Attempt(question, *said, ids, completion, text=answer.text, episode=episode))
+        call = reply if episode and episode.awaits_result and not is_blank else ""
+        said = reference_of(tokenizer, question), "" if is_blank or call else reply
+        found.append(Attempt(question, *said, ids, completion, text=answer.text, episode=episode, last_call=call))
     return found
 
 

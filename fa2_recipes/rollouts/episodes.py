@@ -36,6 +36,8 @@ class Episode(Answer):
     """For people: each message's `role` and `text`, and where they apply its `name`, `failed` and `reward`."""
     limit: str
     """`NO_ROOM`, `TURNS`, or "" if it came to its own end."""
+    awaits_result: bool
+    """Whether that limit came when the model had called a tool, so that it never gave its answer."""
     environment: str
     """The name of its class, or ""."""
     key: int
@@ -119,6 +121,7 @@ class Ongoing:
         self.transcript.append({"role": "assistant", "text": text})
         if calls and self._rounds == self._allowance.rounds_of_calls:
             self._limit = TURNS
+        self._has_called = bool(calls)
         self._calls, self._rounds = [] if self._limit else calls, self._rounds + bool(calls)
         return Act(self.key, self._calls, None if calls else reply)
 
@@ -154,6 +157,7 @@ class Ongoing:
         sampled[mask] = request.log_probs
         *earlier, last = self.question.messages
         known = [reward for reward in self.rewards if reward is not None]
+        limit = self._limit or NO_ROOM * (not request.stopped and not self.room)
         return Episode(
             next(one["text"] for one in reversed(self.transcript) if one["role"] == "assistant"),
             request.drawn[: len(request.drawn) - request.stopped],
@@ -167,7 +171,8 @@ class Ongoing:
             observation=self.observation,
             messages=self.messages,
             transcript=self.transcript,
-            limit=self._limit or NO_ROOM * (not request.stopped and not self.room),
+            limit=limit,
+            awaits_result=bool(limit) and self._has_called,
             environment=self.offer.environment,
             key=self.key,
             reward=sum(known) if known else None,

@@ -26,6 +26,8 @@ class Attempt:
     """What TRL would pass a reward function: text, or a list of messages."""
     episode: "Episode | None" = field(default=None, kw_only=True)
     """If the model had tools or an environment. `reply` and `text` are then those of its last turn."""
+    last_call: str = field(default="", kw_only=True)
+    """That turn, if it calls a tool and a limit has ended the episode there. It is no answer, so `reply` is empty."""
 
     @property
     def references(self) -> list[str]:

@@ -21,8 +21,9 @@ _NAME_BEFORE = re.compile(r"\[TOOL_CALLS\]([^\[\s]+)(?:\[CALL_ID\]\w+)?\[ARGS\]\
 
 
 def _is_right(attempt: Attempt) -> bool:
+    reply = attempt.reply or attempt.last_call
     if parse := _parser_for(attempt):
-        left = parse(attempt.reply)
+        left = parse(reply)
         for name, arguments in parse(attempt.reference):
             at = next((at for at, call in enumerate(left) if call[0] == name and same(call[1], arguments)), None)
             if at is None:
@@ -30,9 +31,9 @@ def _is_right(attempt: Attempt) -> bool:
             del left[at]
         return not left
     if "tool_calls" in attempt.question.reference:
-        return attempt.reply.split() == attempt.reference.split()
+        return reply.split() == attempt.reference.split()
     # The reference answers in words, so any call is wrong.
-    return not has_call(attempt.reply)
+    return not has_call(reply)
 
 
 def has_call(text: str) -> bool:
