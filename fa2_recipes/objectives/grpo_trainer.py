@@ -64,7 +64,7 @@ class GRPOTrainer(RolloutLoop, trl.GRPOTrainer):
         self._exploration = Exploration()
         self.round = rounds.SampledRound([], {})
         self.place = 0
-        """That of the current step in its round. Step 0 samples."""
+        """The index of the current step in its round. The step at 0 samples the round's answers."""
 
     def start(self) -> None:
         if not self._is_started:

@@ -165,7 +165,7 @@ class RolloutLoop(SamplingLoop):
         return [shares[at % len(shares)][at // len(shares)] for at in range(len(prompts))]
 
     def _own_groups(self, prompts: list[Row]) -> list[list[Rollout]]:
-        """Those of every Nth prompt."""
+        """The scored answers to this process's prompts: with N processes, every Nth."""
         is_training = self.model.training
         size = self.num_generations if is_training else self.num_generations_eval
         # Every evaluation draws the same random numbers, so that two of them differ only by the model.

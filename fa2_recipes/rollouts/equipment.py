@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 from fa2_recipes.config.data import DataConfig
 from fa2_recipes.config.episode_flags import TOOL_CHARACTERS, TOOL_SECONDS, EpisodeFlags
 from fa2_recipes.errors import InputError, did_you_mean, require
-from fa2_recipes.rollouts import hosting, serving, stages, toolbox, watch, worker
+from fa2_recipes.rollouts import hosting, importing, serving, stages, toolbox, watch
 from fa2_recipes.stored import records
-from fa2_recipes.terminal import console
 
 if TYPE_CHECKING:
     from fa2_recipes.data import Question
@@ -43,7 +42,7 @@ class Equipment:
             self._files += filter(None, map(toolbox.file_of, [*tools, *self._code.factories.values()]))
         else:
             self._code = serving.Files(tuple(tools), environment)
-            self.offers = _asked(self._code, "Describing the tools")
+            self.offers = importing.asked(self._code, "Describing the tools")
         self.has_environment = environment is not None
         self.schemas = {name or "": offer.schemas for name, offer in self.offers.items() if offer.schemas}
         self.has_tools = bool(self.schemas)
@@ -107,15 +106,10 @@ class Equipment:
         if not isinstance(given, str):
             return given
         file, colon, name = given.rpartition(":")
-        path, form = Path(file).expanduser().resolve(), "FILE.py:FUNCTION" if flag == "tools" else "FILE.py:CLASS"
-        require(bool(colon), f"--{flag} is {given}.", f"Write --{flag} {form}.")
-        cause = f"--{flag} names {file}, which is not a Python file."
-        require(path.is_file() and path.suffix == ".py", cause, f"Write --{flag} {form}.")
-        target = serving.Target(path, name, records.checksum(path))
-        console.say("code", f"--{flag} imports {path} for {name}")
-        found = serving.described(target) if here else _asked(target, f"Importing {file} for --{flag}")
-        require(not found.error, f"Importing {file} for --{flag} fails: {found.error}", "Mend the file.")
-        fix = did_you_mean(name, found.functions) or f"Write --{flag} {form}."
+        fix = f"Write --{flag} FILE.py:{'FUNCTION' if flag == 'tools' else 'CLASS'}."
+        require(bool(colon), f"--{flag} is {given}.", fix)
+        target, found = importing.imported(file, name, flag, fix, here)
+        fix = did_you_mean(name, found.functions) or fix
         require(found.parameters is not None or name in found.dicts, f"{file} has no {name!r}.", fix)
         self._files += found.files
         return serving.resolved(target) if here else target
@@ -134,13 +128,3 @@ def count_tools(config: DataConfig, tools: Sequence[Any] = (), environment: Any 
     config.has_environment |= environment is not None
     if config.prompt_limit and (tools or environment):
         config.tool_schemas = Equipment(tools, environment, flags).schemas
-
-
-def _asked(request: Any, doing: str) -> Any:
-    try:
-        answer = worker.ask(request, watch.Wait())
-    except worker.Crashed as crash:
-        raise InputError(f"{doing} ends its process {crash}.", "Mend the file.") from crash
-    if isinstance(answer, InputError):
-        raise answer
-    return answer

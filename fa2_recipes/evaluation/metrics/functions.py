@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from fa2_recipes.errors import InputError, did_you_mean, require
 from fa2_recipes.evaluation.metrics.metric import Attempt, Metric, Scores
-from fa2_recipes.rollouts import calls, hosting, serving, watch, worker
+from fa2_recipes.rollouts import calls, hosting, importing, serving, watch, worker
 from fa2_recipes.rollouts.serving import Target
 from fa2_recipes.stored import records
 from fa2_recipes.terminal import console
@@ -45,16 +45,7 @@ def from_file(file: str, name: str, flag: str) -> Metric:
 
     `flag` is what the messages call it: metric or reward.
     """
-    path = Path(file).expanduser().resolve()
-    cause = f"--{flag} names {file}, which is not a Python file."
-    require(path.is_file() and path.suffix == ".py", cause, f"Write --{flag} FILE.py:FUNCTION.")
-    target = Target(path, name, records.checksum(path))
-    console.say("code", f"--{flag} imports {path} for {name}")
-    try:
-        found = worker.ask(target, watch.Wait())
-    except worker.Crashed as crash:
-        raise InputError(f"Importing {file} for --{flag} ends its process {crash}.", "Mend the file.") from crash
-    require(not found.error, f"Importing {file} for --{flag} fails: {found.error}", "Mend the file.")
+    target, found = importing.imported(file, name, flag, f"Write --{flag} FILE.py:FUNCTION.")
     fix = did_you_mean(name, found.functions) or _SIGNATURE.format(name)
     require(found.parameters is not None, f"{file} has no function {name!r}.", fix)
     return _Function(target, name, flag, found.parameters, found.files).metric()
