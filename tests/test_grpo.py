@@ -291,7 +291,7 @@ def test_plan_refuses_the_answer_limit_that_the_run_would(model_of, rows_of):
     "flags",
     [
         *(dict(batch_size=12), dict(num_generations=1), dict(temperature=0), dict(beta=-1), dict(top_p=0)),
-        *(dict(reward_weights="nan"), dict(reward_timeout=0), dict(max_completion_length=0)),
+        *(dict(reward_weights="nan"), dict(reward_timeout=0), dict(max_completion_length=0), dict(max_new_tokens=9)),
         *(
             dict(num_iterations=0),
             dict(use_adaptive_entropy=True),

@@ -61,6 +61,15 @@ def _check_kto(config: Any) -> None:
     require(config.batch_size > 1 or "kto" not in _losses(config), cause, fix)
 
 
+def _check_sampling(config: Any) -> None:
+    flags = vars(config)
+    for name in ("max_completion_length", "temperature"):
+        require(0 < (flags.get(name, 1) or 0) < math.inf, f"--{name} is {flags.get(name)}.", "Give a number above 0.")
+    cause = "--max_new_tokens limits the answers that --metric scores, and no metric is named."
+    fix = "Leave it out. For the answers that train, give --max_completion_length."
+    require(bool(config.metric) or not config.max_new_tokens, cause, fix)
+
+
 def _check_grpo(config: Any) -> None:
     flags, batch = vars(config), config.batch_size
     if (size := flags.get("num_generations")) is not None:
@@ -69,8 +78,7 @@ def _check_grpo(config: Any) -> None:
         cause = f"--batch_size is {batch}, and a step holds whole groups of --num_generations {size} answers."
         fix = f"Give a multiple, such as --batch_size {-(-batch // size) * size}."
         require(batch % size == 0, cause, f"{fix} The number of processes plays no part.")
-    for name in ("max_completion_length", "temperature"):
-        require(0 < (flags.get(name, 1) or 0) < math.inf, f"--{name} is {flags.get(name)}.", "Give a number above 0.")
+    _check_sampling(config)
     seconds, beta = flags.get("reward_timeout", math.inf), flags.get("beta", 0)
     require(seconds > 0, f"--reward_timeout is {seconds}.", "Give a number of seconds above 0, or inf for no limit.")
     require(0 <= beta < math.inf, f"--beta is {beta}.", "Give a number of 0 or more.")
@@ -86,10 +94,7 @@ def _check_distill(config: Any) -> None:
     require(bool(flags.get("teacher")), "No teacher is named.", "Add --teacher with a Hub name, a folder or a run.")
     for name in ("beta", "lmbda"):
         require(0 <= (flags.get(name) or 0) <= 1, f"--{name} is {flags.get(name)}.", "Give a number from 0 to 1.")
-    for name in ("max_completion_length", "temperature"):
-        require(0 < (flags.get(name, 1) or 0) < math.inf, f"--{name} is {flags.get(name)}.", "Give a number above 0.")
-    cause = "--max_new_tokens limits the answers that --metric scores, and no metric is named."
-    require(bool(config.metric) or not config.max_new_tokens, cause, "For the student's, give --max_completion_length.")
+    _check_sampling(config)
     cause = "--lmbda replaces a row's answer, and --train_on all does not tell the answer from the prompt."
     require(not flags.get("lmbda") or config.train_on != "all", cause, "Leave one of the two out.")
     cause = "Under ZeRO-3 no process holds the student's whole head, which the divergence needs."

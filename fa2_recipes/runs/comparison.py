@@ -41,6 +41,7 @@ def changes(earlier: Record, record: Record, config: TrainConfig) -> list[str]:
     More steps are no difference.
     """
     free = _MAY_CHANGE | (_LENGTH if planned_steps(record) >= planned_steps(earlier) else set())
+    free |= set() if config.metric else {"max_new_tokens"}
     # The teacher is compared itself, unless these are a copied recipe's own flags.
     free |= _TEACHER if "teacher" in record else set()
     # A word of --trainer_args that has since become a flag sets that flag, and is compared as a word.
