@@ -138,7 +138,7 @@ class InputRows:
             gallery = Gallery(source, self._flags.image_root)
             for record in reader:
                 where = f"{source.name} {record.unit} {record.number}"
-                row = InputRow(number, where, record, _cells(record, reader), gallery)
+                row = InputRow(number, where, record, _cells(record), gallery)
                 total.update(row.spelled)
                 number += 1
                 yield row
@@ -254,14 +254,12 @@ def _run_columns(run: SavedModel) -> tuple[str, ...]:
     return tuple(f"{role}?={column}" for role, column in named if fold(role) in known)
 
 
-def _cells(record: Record, reader: Reader) -> dict[str, Any]:
-    """A row's cells with the types that its file has. The reader gives classes as names, and float32 as text."""
+def _cells(record: Record) -> dict[str, Any]:
+    """A row's cells with the types that its file has. The reader gives classes as names."""
     try:
-        cells = {name: class_labels.numbered(cell) for name, cell in examples.record(record).items()}
+        return {name: class_labels.numbered(cell) for name, cell in examples.record(record).items()}
     except BadRow:
         return {}
-    spelled = (one.name for one in reader.schema or () if pa.types.is_float32(one.type))
-    return cells | {name: float(cells[name]) for name in spelled if cells.get(name) is not None}
 
 
 def _reason(row: InputRow, error: BadRow | Dropped) -> str:
