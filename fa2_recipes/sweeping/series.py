@@ -163,6 +163,10 @@ class _Series:
             if stop.exit_code:
                 raise
             console.say("run", stop.cause)
+        finally:
+            # transformers leaves its run open, and would log the next trial into it.
+            if "wandb" in sys.modules:
+                sys.modules["wandb"].finish()
         gc.collect()
 
     def _conclude(self, outcomes: dict[Trial, Outcome]) -> None:
