@@ -80,6 +80,13 @@ def test_a_copy_of_the_row_and_a_name_are_not_asked_about(prepare):
     assert asked(prepare([ASKED | more])) == "Which is a fruit?"
 
 
+@pytest.mark.parametrize("given", ["", "oak, pear", "oak,\n\npear "])
+def test_alpacas_text_repeats_its_row(prepare, given):
+    text = f"Do the task.\n\n### Instruction:\nName the fruit.\n\n### Input:\n{given}\n\n### Response:\npear"
+    row = {"instruction": "Name the fruit.", "input": given, "output": "pear"}
+    assert asked(prepare([row | {"text": text}])) == asked(prepare([row]))
+
+
 @pytest.mark.parametrize(
     ("names", "labels"),
     [

@@ -55,7 +55,9 @@ def is_missed(role: str, cell: Any, question: str, answer: str) -> bool:
         return isinstance(unspelled(cell, role), list | dict) and bool(choices(cell, role, question))
     said = document(cell, role) if isinstance(cell, str | list) else ""
     is_text = len(said.split(maxsplit=1)) > 1 or not said.isascii()
-    return is_text and not (_CITATION.fullmatch(said) or said in question or said in answer or question in said)
+    # Alpaca's `text` is the whole row, with a heading before each of its parts.
+    repeats_row = all(paragraph.strip() in said for paragraph in question.split("\n\n"))
+    return is_text and not (_CITATION.fullmatch(said) or said in question or said in answer or repeats_row)
 
 
 def unspelled(cell: Any, what: str) -> Any:
