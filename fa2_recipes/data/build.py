@@ -134,7 +134,7 @@ class Builder:
             about: dict[str, Any] = {"unit": "line", "rows": 0, "layouts": {}, "unused_columns": [], "unused_keys": []}
             self.facts["sources"].append(about)
             reader = Reader(source, self.columns.known, self.columns.used, every=self.shape.keeps_text)
-            passed_over = PassedOver(source.name, self.columns)
+            passed_over = PassedOver(source, self.columns)
             for row in reader:
                 if rendered := self._render(index, row, about, passed_over):
                     batch.append(rendered)

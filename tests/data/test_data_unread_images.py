@@ -45,7 +45,11 @@ def shown(prepare, model):
     [
         ([{"image_name": "a.png"}, {"image_name": "gone.png"}], "line 2: the image 'gone.png' in 'image_name' is not"),
         ([{"image_url": "https://images.invalid/1"}], "nothing is fetched"),
-        ([{"image": "8"}, {"image": "7"}], "line 1: 'image' names no file"),
+        ([{"image_id": "8"}, {"image_id": "7"}], "line 1: 'image_id' names no file"),
+        ([{"image": "a"}], "the image 'a' in 'image' is not a file"),
+        ([{"photo": 17}], "the image '17' in 'photo' is not a file"),
+        ([{"file_name": "far/1.jpg"}, {"file_name": "far/2.jpg"}], "--columns image=file_name, and the folder"),
+        ([{"question": "Picture 1: <img>a.png</img>\nblue"}], "names an image as <img>a.png</img>"),
         ([{"screenshot": "a.png"}], "--columns image=screenshot"),
         ([{"pages": ["a.png", "b.jfif"]}], "--columns image=pages"),
         ([{"scan": "data:image/png;base64,AAAA"}], "--columns image=scan"),
@@ -60,6 +64,24 @@ def test_an_image_that_would_be_passed_over_stops_the_run(refusal, shown, model,
 def test_what_only_looks_like_an_image_is_no_obstacle(shown):
     rows = [{"image_name": "python:3.11"}, {"attached": "gone.png"}, {"image": "a.png", "mask": None, "old": "b.jfif"}]
     assert shown([PLAIN | row for row in rows], "data/rows.jsonl") == [[], [], ["a.png"]]
+
+
+def test_a_folder_with_a_text_file_for_each_image_is_not_read_as_text(refusal, shown, model):
+    Path("data/a.txt").write_text("red blue")
+    assert "without a.png" in refusal(name="data", model=model)
+    assert shown(name="data", columns=("image=none",)) == [[]]
+
+
+def test_an_empty_list_in_a_csv_file_is_no_image(shown):
+    Path("data/rows.csv").write_text("images,question,answer\n['a.png'],blue,red\n[],green,red\n")
+    assert shown(name="data/rows.csv") == [["a.png"], []]
+
+
+def test_a_chat_without_a_users_turn_gets_one_for_its_image(prepare, model):
+    system, answer = {"role": "system", "content": "blue"}, {"role": "assistant", "content": "red"}
+    chats = [system, answer], [system, {"role": "user", "content": "<image>"}, answer]
+    rows = prepare([{"messages": chat, "image": "a.png"} for chat in chats], "data/rows.jsonl", model=model).kept
+    assert rows[0]["input_ids"] == rows[1]["input_ids"] and rows[0]["pictures"] == rows[1]["pictures"]
 
 
 @pytest.mark.parametrize("task", ["sft", "grpo"])

@@ -65,7 +65,7 @@ class Reading:
     @property
     def unused(self) -> list[str]:
         """The columns that give the row nothing. An empty column of images does not count."""
-        empty = [name for name in self.layout.media if self.record[name] in (None, "", [])]
+        empty = [name for name in self.layout.media if not media.listed(self.record[name], name)]
         return [name for name in self.layout.unused if name not in self.images and name not in empty]
 
     @property

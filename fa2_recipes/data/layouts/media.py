@@ -27,6 +27,7 @@ _OTHER_PLACEHOLDER = re.compile(r"<\|?(video|audio)(?:[ _]?\w+)?\|?>")
 # LLaVA puts a mark on a line of its own. That line break is no part of the question.
 _MARKS = re.compile(r"\n?<image(?:[ _]?(\d+))?>\Z|<image(?:[ _]?(\d+))?>\n?")
 _LLAVA_MARK = re.compile(r"\A<image>\S|\A<image>\n|\n<image>\Z")
+_QWEN_TAG = re.compile(rf"<img>[^<>\n]{{1,1000}}\.({STILL})</img>", re.IGNORECASE)
 # Where each vendor keeps an image inside a part. Names are folded.
 _INSIDE = ["bytes", "data", "base64", "image", "imageurl", "source", "inlinedata", "filedata", "s3location"]
 _INSIDE += ["url", "path", "imagepath", "uri", "fileuri", "fileid", "value"]
@@ -49,6 +50,11 @@ def is_for_images(name: str) -> bool:
 def is_encoded(text: str) -> bool:
     """Whether `text` holds an image itself, and not its path."""
     return bool(_ENCODED.match(text))
+
+
+def is_file_name(value: Any) -> bool:
+    """Whether `value` is the name of an image's file, which may not exist."""
+    return isinstance(value, str) and bool(_IMAGE_FILE.fullmatch(value))
 
 
 def is_pillow(value: Any) -> bool:
@@ -139,6 +145,9 @@ def refuse_bare_marks(chat: list[Message], has_column: bool) -> None:
     if any(IMAGE_MARK in text if has_column else _LLAVA_MARK.search(text) for text in said):
         fix = "Add the image, or name its column with --columns image=COLUMN. If it is text, give --columns image=none."
         raise BadRow(f"the text has an {IMAGE_MARK} mark, and the row has no image", fix)
+    if tag := next(filter(None, map(_QWEN_TAG.search, said)), None):
+        fix = f"Write {IMAGE_MARK} there, and put the path in a column `images`. {_WITHOUT}"
+        raise BadRow(f"the text names an image as {tag[0][:200]}, which is not read", fix)
 
 
 def refuse_unread(unused: dict[str, Any], found: Findings) -> None:
@@ -146,13 +155,13 @@ def refuse_unread(unused: dict[str, Any], found: Findings) -> None:
     for name, cell in unused.items():
         is_named = bool((about := _COLUMN.fullmatch(fold(name))) and about["kind"] not in ("video", "audio"))
         for one in cell if isinstance(cell, list) else [cell]:
-            is_path = isinstance(one, str) and bool(_IMAGE_FILE.fullmatch(one))
-            is_address = isinstance(one, str) and "://" in one
+            is_path, is_address = is_file_name(one), isinstance(one, str) and "://" in one
             is_file = is_path and found.has_file(one)
-            if is_named and (is_path or is_address) and not is_file:
+            is_promised = is_for_images(name) and not isinstance(one, bool)
+            if (is_promised or (is_named and (is_path or is_address))) and not is_file:
                 fault = "an address, and nothing is fetched" if is_address else "not a file in the data's folder"
                 fix = f"Give the path of its file, and the folder that it starts from with --image_root. {_WITHOUT}"
-                raise BadRow(f"the image {one[:200]!r} in {name!r} is {fault}", fix)
+                raise BadRow(f"the image {str(one)[:200]!r} in {name!r} is {fault}", fix)
             is_inside = is_pillow(one) or (isinstance(one, str) and one.startswith("data:image/"))
             if is_inside or is_file:
                 raise unread(name)
@@ -225,8 +234,10 @@ def _fill_marks(chat: list[Message], sources: list[Any]) -> None:
     turns = [turn for turn in chat if turn["role"] != "assistant"]
     marks = [["".join(mark) for mark in _MARKS.findall(turn["content"])] for turn in turns]
     if not (numbers := [number for own in marks for number in own]):
-        if (asking := next((turn for turn in turns if turn["role"] == "user"), None)) is not None:
-            asking |= {"content": IMAGE * len(sources) + asking["content"], "images": sources}
+        if (asking := next((turn for turn in turns if turn["role"] == "user"), None)) is None:
+            at = next((at for at, turn in enumerate(chat) if turn["role"] != "system"), len(chat))
+            chat.insert(at, asking := {"role": "user", "content": ""})
+        asking |= {"content": IMAGE * len(sources) + asking["content"], "images": sources}
         return
     least = min(map(int, numbers)) if all(numbers) else None
     if least is None and len(numbers) == len(sources):
