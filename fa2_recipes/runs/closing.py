@@ -68,6 +68,5 @@ def show(folder: Path, record: dict[str, Any]) -> None:
     if (objective := recipes.recorded(record)).head.writes_text:
         console.say("or", f"python -m fa2_recipes.chat --run {quoted}{equipped}")
     if objective.rows == "sft" and objective.head.writes_text:
-        start = "--adapter" if method.has_adapter else "--model"
-        flag = "" if method.quantizes_base else f" --method {method.name}"
-        console.say("or", f"python -m fa2_recipes.dpo {start} {quoted}{flag} --data PAIRS")
+        start = f"--adapter {quoted}" if method.has_adapter else f"--model {quoted} --method {method.name}"
+        console.say("or", f"python -m fa2_recipes.dpo {start} --data PAIRS")
