@@ -85,6 +85,8 @@ def test_what_the_loss_or_the_optimizer_would_not_read_is_refused(built, recipe,
         (sft, "--lora_dropout 0.1 --lora_r 4", ""),
         (sft, "--method full --lora_r 4 --use_dora", "lora_r use_dora"),
         (sft, "--trainer_args dataloader_num_workers=2", "dataloader_num_workers"),
+        (sft, "--max_new_tokens 8", "max_new_tokens"),
+        (sft, "--max_new_tokens 8 --metric exact_match", ""),
     ],
 )
 def test_a_setting_for_a_part_that_the_run_lacks_is_named(built, capsys, recipe, words, idle):

@@ -159,6 +159,8 @@ def pass_over(config: TrainConfig, config_class: type, settings: dict[str, Any])
     lora = [name for name in inspect.get_annotations(LoraFlags) if getattr(config, name) != getattr(LoraFlags, name)]
     words = key_values("trainer_args", config.trainer_args)
     found = {"the run does without them": list(filter(trl_fields.is_unused, words))}
+    if config.max_new_tokens and not config.metric:
+        found["no --metric is named"] = ["max_new_tokens"]
     if not any(getattr(config, name, None) for name in ("tools", "environment")):
         found["no flag names tools"] = [*words.keys() & {"max_tool_calling_iterations"}]
     if not config.chosen_method.has_adapter or config.adapter:
