@@ -31,6 +31,7 @@ def size(replies, **_):
         (sft, "method=lora,full", {"lora_r": 4}, "full cannot run.*--lora_r cannot take effect"),
         (dpo, "label_smoothing=0,0.1", {}, "0.1 cannot run.*does not use --label_smoothing"),
         (grpo, "max_completion_length=4,9999", {"reward": "contains", "batch_size": 8}, "9999 cannot run.*positions"),
+        (grpo, "lora_r=2,4", {"reward": "contains", "batch_size": 8, "eval_strategy": "no"}, "no trial gets a"),
         (distill, "teacher_load_in_4bit=true,false", {"metric": "contains", "data": None}, "false.*nothing to learn"),
     ],
 )
@@ -41,6 +42,7 @@ def test_a_bad_last_value_is_refused_before_any_training(swept, model_of, tmp_pa
     assert not (tmp_path / "sweep").exists()
 
 
+@pytest.mark.slow
 def test_the_others_go_on_after_a_failure_and_an_edited_metric_mixes_no_scores(swept, tmp_path, monkeypatch):
     (tmp_path / "calls").touch()
     (code := tmp_path / "metric.py").write_text(METRIC)

@@ -105,13 +105,6 @@ def described(how: SamplingFlags) -> dict[str, Any]:
     return {} if how.sampling == GREEDY.sampling else {"sampling": sampling}
 
 
-def row_figures(variants: Variants, held: Rows) -> dict[str, dict[int, float]]:
-    """The tuned model's headline figure, by the place of each row that it was not trained on."""
-    places = [at for at, is_trained in enumerate(held.trained_rows) if not is_trained]
-    values = headline_by_row(variants, [held.rows[at] for at in places]) if places else []
-    return {scorer_of(variants.run.objective).headline: dict(zip(places, values, strict=False))}
-
-
 def headline_by_row(variants: Variants, rows: list[dict[str, Any]]) -> list[float]:
     """A value for each row, whose mean is the tuned model's headline figure. Empty if that cannot be measured."""
     run = variants.run

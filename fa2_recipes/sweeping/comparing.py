@@ -8,6 +8,7 @@ from datasets import Dataset
 from fa2_recipes import data
 from fa2_recipes.batching.sequences import Origin
 from fa2_recipes.config import DataConfig
+from fa2_recipes.config.fields import key_values
 from fa2_recipes.config.opening import OpenFlags
 from fa2_recipes.config.scoring import score_name
 from fa2_recipes.errors import InputError, require
@@ -40,6 +41,9 @@ def criterion(grid: Grid) -> Criterion:
     require(all(other.scorer == objective.scorer for other in others), cause, _ADD_METRIC)
     for flag in grid.tried.keys() & objective.rescaled_by:
         require(False, f"--{flag} changes what the held-out {name} measures.", _ADD_METRIC)
+    for trial in () if objective.scorer else grid.trials:
+        is_off = key_values("trainer_args", trial.config.trainer_args).get("eval_strategy", "").lower() == "no"
+        require(not is_off, f"--eval_strategy is no, so no trial gets a held-out {name}.", "Leave it out.")
     return Criterion(name, is_greatest=name in ("accuracy", "reward"))
 
 
@@ -93,8 +97,9 @@ def scores(folder: Path, trial: Trial, ranked_by: Criterion) -> dict[str, float]
     if not trial.config.metric and run.objective.scorer:
         saved = SavedModel(OpenFlags(run=str(folder), trust_remote_code=trial.config.trust_remote_code))
         variants = Variants(saved, compute_dtype(saved, "auto"))
-        rows = measure.row_figures(variants, held_out.of_run(saved, []))[ranked_by.name]
-        return {str(key): value for key, value in rows.items()}
+        held = held_out.of_run(saved, [])
+        rows = {str(at): row for at, row in enumerate(held.rows) if not held.trained_rows[at]}
+        return dict(zip(rows, measure.headline_by_row(variants, [*rows.values()]), strict=False)) if rows else {}
     lines = records.read_steps(folder / (ANSWERS if trial.config.metric else REWARDS))
     line = {one["step"]: one for one in lines}.get(run.saved_step)
     cause = f"{folder} was not evaluated at step {run.saved_step}, whose weights it saved."
