@@ -113,7 +113,7 @@ class InputRows:
         self._system = run.flags.get("system_prompt") if flags.system_prompt is None else flags.system_prompt
         self._shape = self._new_shape()
         self._schemas: dict[int, pa.Schema] = {}
-        self._encodings: set[str] = set()
+        self._guesses: set[str] = set()
         self.notes = Counter[str]()
         """What the chat template has left out of the prompts so far, with the number of rows."""
         self.digest = ""
@@ -143,7 +143,9 @@ class InputRows:
                 number += 1
                 yield row
             if reader.text and reader.text.guessed:
-                self._encodings.add(reader.text.encoding)
+                self._guesses.add(f"the text is read as {reader.text.encoding}; --encoding names another")
+            if reader.format.endswith("per paragraph"):
+                self._guesses.add(f"{source.name} has blank lines, so each paragraph is one row")
             if reader.schema is not None:
                 self._schemas[at] = reader.schema
         self.digest = total.hexdigest()
@@ -188,10 +190,8 @@ class InputRows:
             self._run.gets_images = True
             self._shape = self._new_shape()
         console.say("data", f"{name}: {found.rows:,} rows of {', '.join(layouts)}{', with images' * found.has_images}")
-        if self._encodings:
-            console.say(
-                "data", f"the text is read as {' and '.join(sorted(self._encodings))}; --encoding names another"
-            )
+        for guess in sorted(self._guesses):
+            console.say("data", guess)
         if others := [name for name in found.names if name not in found.asking]:
             console.say("data", f"not part of the prompt: {listed(others)}")
         return replace(found, digest=self.digest, image_stamps=stamps.hexdigest(), schemas=[*self._schemas.values()])

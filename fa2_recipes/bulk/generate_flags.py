@@ -110,6 +110,8 @@ class GenerateFlags(SamplingFlags, ComputeFlags):
         if not self.choices:
             return
         require(len(self.choices) > 1, "--choices has only one answer.", "Give two or more, with spaces between them.")
+        cause = f"--choices would allow {self.choices[0]!r}, with its comma."
+        require(not all(one.endswith(",") for one in self.choices[:-1]), cause, "Put only spaces between the answers.")
         for choice in self.choices:
             require(bool(choice.strip()), "--choices has an empty answer.", "Leave it out.")
             is_once = [one.strip() for one in self.choices].count(choice.strip()) == 1

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
-from fa2_recipes.bulk import going_on, journal, kept_rows, result_rows
+from fa2_recipes.bulk import best_rows, going_on, journal, result_rows
 from fa2_recipes.bulk.answerers import Picking, Writing
 from fa2_recipes.bulk.asking import InputRow, InputRows, Survey
 from fa2_recipes.bulk.generate_flags import GenerateFlags
@@ -35,7 +35,7 @@ def answer_all(flags: GenerateFlags, run: SavedModel, rewards: Sequence[Metric])
     going_on.check_output(flags, output, rows)
     survey = rows.survey(output.parent)
     answerer = (Picking if flags.choices else Writing)(flags, run, rows)
-    results = kept_rows.KEEPS[flags.keep](flags, rewards, rows, survey)
+    results = best_rows.KEEPS[flags.keep](flags, rewards, rows, survey)
     settings, mode = going_on.settings(flags, run, rows, rewards), survey.mode
     with refusing(f"Cannot write {flags.output}", "Name another --output."):
         output.parent.mkdir(parents=True, exist_ok=True)

@@ -63,6 +63,12 @@ def test_a_model_that_was_never_tuned_answers_as_in_transformers(answered, model
         assert row["answer"] == tokenizer.decode(model.generate(**inputs, max_new_tokens=4, do_sample=False)[0, -4:])
 
 
+def test_a_text_file_says_when_its_lines_are_joined(answered, tmp_path):
+    (path := tmp_path / "in.txt").write_text("a cat\na dog\n\na bird\n")
+    found, said = answered(path, columns="prompt=text")
+    assert [row["text"] for row in found] == ["a cat\na dog", "a bird"] and "each paragraph is one row" in said
+
+
 def test_columns_named_like_ours_stay_as_they_are(answered):
     row = PETS[0] | {"Answer": "mine", "response": "too", "generated_answer": "also", "error": None, "label": 0}
     (found,), said = answered([row])
@@ -220,6 +226,7 @@ def test_reasoning_has_a_column_of_its_own(answered, run_of, tmp_path):
         ("--keep pairs --reward number", "several answers"),
         ("--choices a b --temperature 1", "only picks one"),
         ("--choices a a", "twice"),
+        ("--choices a, b, c", "with its comma"),
         ("--min_reward 1", "--min_reward says"),
         ("--reward number --reward_weights 1 2", "has 2 values"),
         ("--revision main", "for --model alone"),
