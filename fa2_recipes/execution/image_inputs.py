@@ -74,12 +74,12 @@ def _computed(tokens: ImageTokens, pieces: Sequence[Piece]) -> Iterator[_Found]:
 
 
 def _joined(found: list[_Found], features: Features) -> Tensor:
-    """`[image tokens of the pass, 1 + layers, hidden]`. An image that several pieces hold is asked for once."""
-    distinct = {image.digest: image for image, *_ in found}
-    by_digest = dict(zip(distinct, features(list(distinct.values())), strict=True))
-    for image, count, *_ in found:
-        if (given := len(by_digest[image.digest])) != count:
+    """`[image tokens of the pass, 1 + layers, hidden]`."""
+    parts = []
+    for (_, count, taken, _), own in zip(found, features([image for image, *_ in found]), strict=True):
+        if (given := len(own)) != count:
             cause = f"The model's processor wrote {count:,} tokens for an image, and its tower gave {given:,} features."
             raise InputError(cause, "Take the processor's files and config.json from the same checkpoint.")
-    values = cat([by_digest[image.digest][taken] for image, _, taken, _ in found])
+        parts.append(own[taken])
+    values = cat(parts)
     return values if values.dim() == 3 else values[:, None]
