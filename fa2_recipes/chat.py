@@ -6,6 +6,7 @@ Each line is one message. /image FILE adds an image to the next one. /new forget
 """
 
 import os
+import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -79,10 +80,10 @@ def main(config: Config) -> None:
             if config.prompt is None and text == "/new":
                 sides, images = anew(), list(config.image)
                 continue
-            is_image = config.prompt is None and text.startswith("/image ")
+            is_image = config.prompt is None and text.split()[0] == "/image"
             try:
                 if is_image:
-                    images += _checked([text.removeprefix("/image ").strip()])
+                    images += _checked(_paths(text.removeprefix("/image").strip()))
                     continue
                 shown, images = images, []
                 for side in sides:
@@ -94,6 +95,15 @@ def main(config: Config) -> None:
                 if config.prompt is not None or not sys.stdin.isatty() or (config.environment and not is_image):
                     raise
                 console.fail(str(error))
+
+
+def _paths(typed: str) -> list[str]:
+    """One path as it stands, or else paths as a shell reads them. A terminal quotes those that are dropped on it."""
+    require(bool(typed), "/image names no file.", "Write /image FILE.")
+    with suppress(ValueError):
+        if not os.path.isfile(os.path.expanduser(typed)):  # noqa: PTH111, PTH113 (these never raise)
+            return shlex.split(typed)
+    return [typed]
 
 
 def _checked(names: Sequence[str]) -> list[str]:

@@ -111,6 +111,14 @@ def test_chat_takes_images(home, stock, command, monkeypatch):
         command(chat, prompt="blue", image="gone.png", **flags)
 
 
+@pytest.mark.parametrize("typed", ["'my photo.png'", r"my\ photo.png", "my photo.png"])
+def test_chat_takes_a_path_that_was_dropped_on_the_terminal(home, stock, command, monkeypatch, tmp_path, typed):
+    monkeypatch.chdir(tmp_path)
+    draw(seed=1).save("my photo.png")
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"/image {typed}\nblue\n"))
+    assert command(chat, run=home / "run", max_new_tokens=6).out == console.plain(stock(draw(seed=1))[0]) + "\n"
+
+
 def test_images_that_are_too_large_to_copy_are_read_again(home, evaluated, tmp_path, monkeypatch):
     monkeypatch.setattr(kept, "MOST_IMAGE_BYTES", 0)
     rows = tiny_vision.save_rows(tmp_path / "rows.jsonl", count=4)
