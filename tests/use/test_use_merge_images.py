@@ -1,6 +1,7 @@
 """What leaves a run with images: the merged model, the adapter, the card and the report."""
 
 import base64
+import copy
 import functools
 import io
 import json
@@ -83,6 +84,26 @@ def test_the_merged_model_answers_the_same_in_plain_transformers(image_run, comm
     answer = plain_answer(tmp_path / "merged", image)
     assert answer.strip() == own_answer(run, image).strip()
     assert answer != plain_answer(run.parent / "base", image)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not is_torchvision_available(), reason="its processor needs torchvision")
+def test_gemma_4_without_a_tower_takes_a_bound_on_pixels(image_run, command, tmp_path, monkeypatch):
+    layout = copy.deepcopy(tiny_vision.LAYOUTS["gemma4"])
+    vision = dict(patch_size=4, pooling_kernel_size=2, mm_embed_dim=64, mm_posemb_size=160, output_proj_dims=64)
+    layout.config |= dict(model_type="gemma4_unified", vision_config=vision)
+    # As in the published model, the window holds a whole image.
+    layout.config["text_config"] |= dict(sliding_window=72)
+    layout.image_processor |= dict(max_soft_tokens=140)
+    layout.image_processor, layout.processor = json.loads(
+        json.dumps([layout.image_processor, layout.processor]).replace("Gemma4", "Gemma4Unified")
+    )
+    monkeypatch.setitem(tiny_vision.LAYOUTS, "gemma4_unified", layout)
+    run, image = image_run("gemma4_unified", max_pixels=70 * 64, train_vision=True), tiny_vision.draw(60, 44)
+    command(merge, run=run, output_dir=tmp_path / "merged")
+    assert tiny_vision.processor(tmp_path / "merged").image_processor.max_soft_tokens == 70
+    answer = plain_answer(tmp_path / "merged", image)
+    assert answer.strip() == own_answer(run, image).strip() and answer != plain_answer(run.parent / "base", image)
 
 
 def test_a_run_of_all_weights_keeps_its_bound_on_pixels(image_run):
