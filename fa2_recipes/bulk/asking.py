@@ -14,6 +14,7 @@ from fa2_recipes import data
 from fa2_recipes.bulk.generate_flags import GenerateFlags
 from fa2_recipes.data import questions
 from fa2_recipes.data.images.gallery import Gallery
+from fa2_recipes.data.images.passed_over import PassedOver
 from fa2_recipes.data.images.processing import reads_images
 from fa2_recipes.data.layouts import examples, labels, media
 from fa2_recipes.data.layouts.cells import fold
@@ -39,6 +40,7 @@ class InputRow:
 
     number: int
     """Its place among the rows of all sources, from 0."""
+    source: int
     where: str
     record: Record
     cells: dict[str, Any]
@@ -138,7 +140,7 @@ class InputRows:
             gallery = Gallery(source, self._flags.image_root)
             for record in reader:
                 where = f"{source.name} {record.unit} {record.number}"
-                row = InputRow(number, where, record, _cells(record), gallery)
+                row = InputRow(number, at, where, record, _cells(record), gallery)
                 total.update(row.spelled)
                 number += 1
                 yield row
@@ -158,6 +160,7 @@ class InputRows:
         found, layouts = Survey(permissions.of_copy(self.sources, folder)), Counter[str]()
         first: InputError | None = None
         doubts, stamps = labels.Doubts(), xxhash.xxh3_64()
+        passed_over = [PassedOver(source, self._columns) for source in self.sources]
         for row in self:
             found.rows += 1
             found.names |= dict.fromkeys(row.cells)
@@ -170,6 +173,7 @@ class InputRows:
                 continue
             finally:
                 doubts.add(noticed, row.where)
+            passed_over[row.source].add(reading, f"{row.record.unit} {row.record.number}")
             layouts[(layout := reading.layout).title] += 1
             found.asking |= {name for role, name in layout.columns.items() if role != "answer"}
             found.asking |= {*layout.options, *reading.images}
@@ -182,6 +186,8 @@ class InputRows:
         if not layouts:
             raise first or InputError(f"{name} is empty: it has no rows.", "Check that this is the right file.")
         doubts.refuse()
+        for at, one in enumerate(passed_over):
+            one.refuse(self._schemas.get(at))
         self._columns.require_named()
         for flag in () if found.has_images else ("image_root", "max_pixels"):
             fix = "Leave it out, or name the column of the images with --columns image=COLUMN."

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import datasets
 import pytest
 import tiny_vision
 import torch
@@ -87,3 +88,12 @@ def test_saved_answers_are_not_taken_for_another_image(command, model, source, t
     tiny_vision.draw(seed=99).save(source.parent / "rows-1-0.png")
     with pytest.raises(InputError, match="line 2 has changed since it was answered"):
         command(generate, **flags)
+
+
+def test_no_row_is_answered_without_the_image_that_it_seems_to_have(command, model, tmp_path):
+    table, paths = tmp_path / "rows.parquet", tmp_path / "rows.jsonl"
+    datasets.Dataset.from_list([{"prompt": "a cat", "screenshot": tiny_vision.draw()}]).to_parquet(table)
+    jsonl(paths, [{"prompt": "a cat", "screenshot": "elsewhere/1.png"}])
+    for rows in (table, paths):
+        with pytest.raises(InputError, match="--columns image=screenshot"):
+            command(generate, model=model, data=rows, output=tmp_path / "out.jsonl")
