@@ -89,8 +89,8 @@ def _plain(row: Row) -> dict[str, Any]:
     (sequence,) = row.sequences
     arrays = {"ids": sequence.ids, "mask": sequence.mask, **sequence.values}
     about = {"weight": row.weight, "origin": list(row.origin), "values": dict(row.values), "group": row.group}
-    about["starts"] = [int(image.start) for image in sequence.media]
-    return about | {"tokens": {name: torch.tensor(one) for name, one in arrays.items()}}
+    starts = [int(image.start) for image in sequence.media]
+    return about | {"starts": starts, "tokens": {name: torch.tensor(one) for name, one in arrays.items()}}
 
 
 def _row(tokens: dict[str, torch.Tensor], origin: list[int], starts: list[int], **about: Any) -> Row:

@@ -46,8 +46,9 @@ def from_file(file: str, name: str, flag: str) -> Metric:
     `flag` is what the messages call it: metric or reward.
     """
     target, found = importing.imported(file, name, flag, f"Write --{flag} FILE.py:FUNCTION.")
-    fix = did_you_mean(name, found.functions) or _SIGNATURE.format(name)
-    require(found.parameters is not None, f"{file} has no function {name!r}.", fix)
+    if found.parameters is None:
+        fix = did_you_mean(name, found.functions) or _SIGNATURE.format(name)
+        raise InputError(f"{file} has no function {name!r}.", fix)
     return _Function(target, name, flag, found.parameters, found.files).metric()
 
 
