@@ -54,11 +54,10 @@ class _Answer(BaseModel):
     ended: bool
     scores: dict[str, float | None]
     episode: Transcript | None = None
+    samples: list["_Answer"] = []
 
     def __str__(self) -> str:
         return (str(self.episode) if self.episode else excerpt(self.reply)) + " [does not end]" * (not self.ended)
-
-    samples: list["_Answer"] = []
 
 
 class _Row(BaseModel):
@@ -139,7 +138,7 @@ class Comparison(BaseModel):
                 + [self._change(name, figures.get(name)) for figures in part.differences.values()]
                 for name in self.metrics
             ]
-            count = sum(row.trained == is_apart for row in self.answers)
+            count = sum(len(row.of("tuned").samples) or 1 for row in self.answers if row.trained == is_apart)
             kind = " to training rows" * (is_apart or self.data.trained)
             yield Table(f"Scores of {count:,} answers{kind}, with 95% intervals", header, rows)
 

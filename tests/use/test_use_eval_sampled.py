@@ -61,7 +61,8 @@ def test_sampled_answers_give_the_mean_pass_at_k_and_the_vote(evaluated, command
     assert result["models"]["tuned"]["exact_match"]["rows"] == len(rows) == 20
     assert result["differences"]["base"]["exact_match_pass@2"]["low"] > 0
     assert evaluated(routed, **flags) == result != evaluated(routed, **flags, seed=1) | {"sampling": result["sampling"]}
-    assert "5 answers at temperature 1.3" in command(evaluate, run=routed, **flags).out
+    shown = command(evaluate, run=routed, **flags).out
+    assert "5 answers at temperature 1.3" in shown and "Scores of 100 answers" in shown
     assert (routed / "held_out_scores.json").read_bytes() == before
 
 
