@@ -57,6 +57,7 @@ def test_a_run_on_text_hands_the_size_on(first, rows_of, command, tmp_path):
     assert json.loads((second / "preprocessor_config.json").read_text())["do_image_splitting"] is False
 
 
+@pytest.mark.slow
 def test_a_teacher_gets_the_size_that_its_student_has_inherited(first, tmp_path):
     flags = dict(teacher=first[0].parent / "base", data=first[0].parent / "rows.jsonl")
     second = tiny.run(distill, **FLAGS, **flags, adapter=first[0], output_dir=tmp_path / "second")
