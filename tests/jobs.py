@@ -114,5 +114,4 @@ if __name__ == "__main__":
     for job in json.loads(Path(sys.argv[1]).read_text()):
         with chdir(job.get("folder", Path(sys.argv[1]).parent)):
             run_job(job)
-    dist.barrier()
-    dist.destroy_process_group()
+    processes.leave()

@@ -14,7 +14,6 @@ from types import TracebackType
 from typing import Any, Self, get_args
 
 import torch
-import torch.distributed as dist
 from transformers import PrinterCallback
 from transformers.utils import logging as transformers_logging
 
@@ -107,6 +106,8 @@ class Run:
             try:
                 self._resume = processes.on_first(lambda: self._folder.open(self._record))
             except Stopped:
+                if self._owns_group:
+                    processes.leave()
                 # The run is finished already, but its upload may have failed or not have been asked for.
                 if finished := self._folder.earlier:
                     repository = upload.prepare(self._config, self.output_dir, self.output_dir)
@@ -239,8 +240,7 @@ class Run:
                     self._record_early_end(error)
             # After any other error the processes may be out of step, and only exiting frees them.
             if self._owns_group and (error is None or isinstance(error, Stopped)):
-                dist.barrier()
-                dist.destroy_process_group()
+                processes.leave()
             # Last, so that no other process waits for it. Only the first one's record says that the run is finished.
             if error is None and self._record["status"] == "finished":
                 upload.push(self._repository, self.output_dir, self._record["files"])

@@ -13,6 +13,8 @@ from fa2_recipes.system import hardware
 
 T = TypeVar("T")
 
+_last_barriers: list[dist.Work] = []
+
 
 def count() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
@@ -69,3 +71,15 @@ def on_first(action: Callable[[], T]) -> T:
     """Runs `action` on the first process alone, and gives its result or its error to all."""
     results: list[Any] = together(action if rank() == 0 else lambda: None)
     return results[0]
+
+
+def leave() -> None:
+    """Waits for the other processes, and ends the group.
+
+    Gloo's threads outlive the group while a device mesh or DDP refers to it. One that frees a tensor just as Python
+    exits aborts the process. A barrier holds every collective that they still have, so it is kept until then.
+    """
+    barrier = dist.barrier(async_op=True)
+    barrier.wait()
+    _last_barriers.append(barrier)
+    dist.destroy_process_group()
