@@ -108,7 +108,7 @@ class InputRows:
         is_unread = not flags.reward and "answer" not in Columns(Prompts.wanted, config.columns).named
         pairs = (*config.columns, *["answer=none"] * is_unread)
         self._columns = Columns(Prompts.wanted, pairs, config.good_if, reads_images(self._architecture))
-        split = sources.Split(flags.dataset_split, mixed=len(flags.data) > 1)
+        split = sources.Split(flags.dataset_split, mixed=len(flags.data) > 1, by_column=bool(flags.dataset_split))
         self.sources = sources.find(flags.data, flags.dataset_config, split, flags.encoding)
         if flags.dataset_config and all(isinstance(one.content, Path) for one in self.sources):
             raise InputError("--dataset_config is for a Hub data set, and none is named.", "Leave it out.")

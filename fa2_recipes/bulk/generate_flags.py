@@ -33,7 +33,7 @@ class GenerateFlags(SamplingFlags, ComputeFlags):
     dataset_config: str | None = None
     """The configuration of a Hub data set that has several."""
     dataset_split: str | None = None
-    """The split of --data, where it has splits. Default: train."""
+    """The split of --data, where it has splits. Default: train, but all rows of a file with a `split` column."""
     encoding: str | None = None
     """The text encoding of --data, such as cp1252. Default: detected."""
     columns: tuple[str, ...] | None = None

@@ -22,6 +22,7 @@ from fa2_recipes.data.images.passed_over import PassedOver
 from fa2_recipes.data.layouts import labels, media
 from fa2_recipes.data.layouts.columns import Columns
 from fa2_recipes.data.layouts.examples import Reading
+from fa2_recipes.data.readers import split_column
 from fa2_recipes.data.readers.reader import Reader
 from fa2_recipes.data.readers.sources import Source
 from fa2_recipes.data.rows import BadRow, Dropped, Example, Findings, Prompt, Record, turns_of
@@ -146,6 +147,9 @@ class Builder:
             passed_over.refuse(reader.schema)
             guessed = reader.text.encoding if reader.text and reader.text.guessed else ""
             about |= {"format": reader.format, "is_text": bool(reader.text), "guessed_encoding": guessed}
+            if reader.of_other_splits:
+                about["of_other_splits"] = reader.of_other_splits
+                about["unused_columns"] = [name for name in about["unused_columns"] if not split_column.is_column(name)]
         self._doubts.refuse()
         yield batch
 

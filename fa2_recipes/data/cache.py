@@ -42,7 +42,7 @@ def digest(source: Source, used: Callable[[str], bool], every: bool) -> str:
     elif isinstance(content, datasets.Dataset) and content.format["type"] != "custom":
         # Its files would not do: a selection or a shuffle keeps them, and one in memory has none.
         total.update(repr(content.features).encode())
-        columns = tables.wanted(content.features.arrow_schema, used, every)
+        columns = tables.wanted(content.features.arrow_schema, Reader(source, used, used).used, every)
         for batch in (
             content.select_columns(columns)
             .with_format("arrow")

@@ -51,12 +51,12 @@ def prepare(config: DataConfig, task: Rows) -> Prepared:
     if config.max_prompt_length and SHAPES[task].ids[0] != "prompt_ids":
         raise InputError("--max_prompt_length is not for SFT, where a row may have many prompts.", "Use --max_length.")
     # A mistyped role is refused before anything is fetched.
-    Columns(SHAPES[task].wanted, config.columns, config.good_if)
+    columns = Columns(SHAPES[task].wanted, config.columns, config.good_if, ignored=config.ignored_columns)
     if config.image_root and not Path(config.image_root).is_dir():
         raise InputError(f"--image_root {config.image_root} is not a folder.", "Name the folder of the images.")
     is_given = isinstance(config, EpisodeFlags) and bool(config.environment)
     config.has_environment = task == Tasks.task and (config.has_environment or is_given)
-    train_sources, eval_sources = _sources(config, task)
+    train_sources, eval_sources = _sources(config, task, columns.reads_split)
     resuming.keep_flags(config, hub.base_name(config), task)
     remote_code.announce(config)
     for has_images in dict.fromkeys((config.has_images, True)):
@@ -169,12 +169,11 @@ def _check_images(config: DataConfig, has_images: bool) -> None:
     config.has_images = has_images
 
 
-def _sources(config: DataConfig, task: Rows) -> tuple[list[Source], list[Source]]:
+def _sources(config: DataConfig, task: Rows, by_column: bool) -> tuple[list[Source], list[Source]]:
     """The sources to train on, and those to evaluate on."""
     names = config.data or (InMemory.of(SEEDS) if config.has_environment else str(_SAMPLES / f"{task}.jsonl"),)
-    train = sources.find(
-        names, config.dataset_config, Split(config.dataset_split, mixed=len(names) > 1), config.encoding
-    )
+    wanted = Split(config.dataset_split, mixed=len(names) > 1, by_column=by_column, evaluated=config.eval_split)
+    train = sources.find(names, config.dataset_config, wanted, config.encoding)
     if not config.data:
         train = [
             Source(
@@ -183,7 +182,7 @@ def _sources(config: DataConfig, task: Rows) -> tuple[list[Source], list[Source]
         ]
     held: list[Source] = []
     if config.eval_fraction != 0 and (config.eval_data or config.eval_split):
-        wanted = Split(config.eval_split, held_out=True, mixed=len(config.eval_data) > 1)
+        wanted = Split(config.eval_split, held_out=True, mixed=len(config.eval_data) > 1, by_column=by_column)
         held = sources.find(config.eval_data or names, config.dataset_config, wanted, config.encoding)
     if config.dataset_config and not any(isinstance(source.content, Dataset) for source in train + held):
         raise InputError("--dataset_config is for a Hub data set, and none is named.", "Leave it out.")

@@ -144,6 +144,8 @@ def _source_lines(part: Summary) -> list[str]:
             unused = f"; not used: {', '.join(names)}" if names else ""
             layouts = " and ".join(source["layouts"])
             lines.append(f"{source['name']}: {rows(source['rows'])} of {source['format']}, read as {layouts}{unused}")
+    if others := sum(source.get("of_other_splits", 0) for source in part["sources"]):
+        lines.append(f"passed over: {rows(others)} of other splits, as the column `split` says")
     if rest := part["sources"][_SHOWN_SOURCES:]:
         lines.append(f"and {len(rest):,} more with {rows(sum(source['rows'] for source in rest))}: {part['layout']}")
     for name, entry in part["divided"].items():

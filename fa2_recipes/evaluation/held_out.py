@@ -78,7 +78,7 @@ def of_data(run: SavedModel, names: Any, like: SavedModel | None = None, **readi
     `reading` may give `dataset_split`, `encoding`, `image_root`, `columns` and `good_if`.
     The last two default to the run's. With `like`, the rows are read as that run reads them, in this one's tokens.
     """
-    flags = {"data": names, "dataset_split": None, "data_weights": (), "encoding": None}
+    flags: dict[str, Any] = {"data": names, "dataset_split": None, "data_weights": (), "encoding": None}
     flags |= {"eval_data": (), "eval_split": None, "eval_fraction": 0}
     own = (like or run).data_config()
     flags |= {name: getattr(own, name) for name in ("columns", "good_if", "train_on", "max_prompt_length")}
@@ -87,6 +87,9 @@ def of_data(run: SavedModel, names: Any, like: SavedModel | None = None, **readi
     else:
         flags |= {"dataset_config": None, "image_root": None}
     flags |= {name: value for name, value in reading.items() if value is not None}
+    if not flags["dataset_split"]:
+        # Training leaves out the rows that a `split` column holds out. They are the ones to score.
+        flags["columns"] = (*flags["columns"], "split=none")
     prepared = prepared_again(run, (like or run).objective.rows, **flags)
     cause = "The rows hold images, and a reward model reads only text."
     require(run.objective.head.writes_text or not prepared.summary["images"], cause, "Give --columns image=none.")

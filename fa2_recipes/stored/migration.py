@@ -62,6 +62,7 @@ def ignored_columns(record: Record) -> tuple[str, ...]:
         return ()
     parts = record["data"], record["data"].get("eval_data") or {}
     unused = {name for part in parts for one in part.get("sources", ()) for name in one.get("unused_columns", ())}
+    unused.add("split")
     # Rows of another layout in the same file may have used it.
     layouts = " ".join(part.get("layout", "") for part in parts)
     return tuple(sorted(name for name in unused if not re.search(rf"(\(|, |=){re.escape(name)}[,)]", layouts)))

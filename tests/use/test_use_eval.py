@@ -96,6 +96,14 @@ def test_other_data_is_scored_whole_and_its_text_stays_text(run_of, command, tmp
     assert "\\x1b[31m[bold]cat 0[/bold]" in shown and "\x1b" not in shown
 
 
+def test_a_split_column_chooses_rows_only_when_asked(run_of, command, tmp_path):
+    rows = [{"prompt": f"cat {n}", "answer": "red", "split": "test" if n < 2 else "train"} for n in range(5)]
+    (tmp_path / "all.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = dict(run=run_of("sft"), data=tmp_path / "all.jsonl", answers=0)
+    assert "Rows scored: 5." in command(evaluate, **flags).out
+    assert "Rows scored: 2." in command(evaluate, dataset_split="test", **flags).out
+
+
 def test_a_run_that_held_nothing_out_needs_data(run_of, command, tmp_path):
     run = shutil.copytree(run_of("sft"), tmp_path / "run")
     record = records.read_run(run)

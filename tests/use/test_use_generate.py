@@ -69,6 +69,12 @@ def test_a_text_file_says_when_its_lines_are_joined(answered, tmp_path):
     assert [row["text"] for row in found] == ["a cat\na dog", "a bird"] and "each paragraph is one row" in said
 
 
+def test_a_split_column_chooses_rows_only_when_asked(answered):
+    rows = [row | {"split": split} for row, split in zip(PETS, ("train", "test", "train"), strict=False)]
+    assert [row["split"] for row in answered(rows)[0]] == ["train", "test", "train"]
+    assert [row["id"] for row in answered(rows, "test.jsonl", dataset_split="test")[0]] == [rows[1]["id"]]
+
+
 def test_columns_named_like_ours_stay_as_they_are(answered):
     row = PETS[0] | {"Answer": "mine", "response": "too", "generated_answer": "also", "error": None, "label": 0}
     (found,), said = answered([row])

@@ -10,6 +10,7 @@ from typing import Any
 
 from fa2_recipes.data.layouts import labels, masks, material, media, preferences
 from fa2_recipes.data.layouts.cells import fold
+from fa2_recipes.data.readers import split_column
 from fa2_recipes.data.rows import BadRow
 from fa2_recipes.errors import InputError, did_you_mean
 
@@ -154,7 +155,7 @@ class Columns:
         self.images: list[str] = []
         """The columns that --columns names as images, in order."""
         self.reads_images = reads_images
-        roles = [*{**ROLES, **wanted.own_roles}, "image"]
+        roles = [*{**ROLES, **wanted.own_roles}, "image", split_column.NAME]
         self._optional: set[str] = set()
         """The columns that the rows need not have, as ROLE?=COLUMN says."""
         for written, column in (pair.split("=", 1) for pair in pairs):
@@ -167,6 +168,8 @@ class Columns:
             if column == _NONE:
                 self.vacant.add(role)
                 continue
+            if role == split_column.NAME:
+                raise InputError(f"--columns got {written}={column}.", "Only a column named split says a row's split.")
             if role == "image":
                 self.images.append(column)
                 continue
@@ -180,6 +183,11 @@ class Columns:
         self._known = {*telling, *self._named_role, *own}
         self._met: set[str] = set()
         self.layout = lru_cache(maxsize=1024)(self._layout)
+
+    @property
+    def reads_split(self) -> bool:
+        """Whether a column named `split` says which one a row is of, as no flag gives it another meaning."""
+        return not any(map(split_column.is_column, (*self.vacant, *self.ignored, *self._named_role, *self.good_if)))
 
     def known(self, name: str) -> bool:
         return fold(name) in self._known or fold(name) in map(fold, self.images)

@@ -13,6 +13,7 @@ from fa2_recipes.data.readers.sources import Source
 from fa2_recipes.data.rows import MAX_CHARACTERS, BadRow, Record, too_deep, too_large
 from fa2_recipes.errors import InputError
 
+Choose = Callable[[list[str]], str]
 _COMMENT = r"(?:#|//).*|(?:```|~~~)[^\n{[]*|/\*(?s:.*?)\*/"
 _SPACE = re.compile(rf"(?:[\s\ufeff\x1a\x1e]+|{_COMMENT})*+")
 # A string, or else what people type and JSON forbids: a comment, a code fence, a trailing comma, a no-break space.
@@ -83,14 +84,13 @@ def _line(line: str) -> Any:
         return error if (strict := _strict(line)) == line else _line(strict)
 
 
-def read(source: Source, file: TextFile, known: Callable[[str], bool]) -> Iterator[Record]:
-    """`known` tells a column's name from a wrapper's key."""
+def read(source: Source, file: TextFile, known: Callable[[str], bool], choose: Choose) -> Iterator[Record]:
+    """`known` tells a column's name from a wrapper's key. `choose` picks one of several lists in a wrapper."""
     first = list(islice((line for line in file.head.split("\n") if not _SPACE.fullmatch(line)), 3))
     whole = [isinstance(_line(line), dict | list) for line in first]
     if len(first) < 2 or not (whole[0] or (all(whole[1:]) and not re.fullmatch(r"\s*(\{|\[.*|.*\[)\s*", first[0]))):
-        yield from _document(source, file, known)
+        yield from _document(source, file, known, choose)
         return
-    source.split.refuse(source.name)
     for number, line in enumerate(file.lines(), 1):
         if isinstance(line, BadRow) or not _SPACE.fullmatch(line):
             yield Record(number, line if isinstance(line, BadRow) else _line(line))
@@ -197,15 +197,13 @@ class _Scanner:
             yield Record(self.line, self.value()) if by_line else Record(count, self.value(), "row")
 
 
-def _document(source: Source, file: TextFile, known: Callable[[str], bool]) -> Iterator[Record]:
+def _document(source: Source, file: TextFile, known: Callable[[str], bool], choose: Choose) -> Iterator[Record]:
     with file.open() as text:
         sketch = _Scanner(source.name, text).sketch()
     paths = shapes.row_lists(sketch, known, one_a_line=source.suffix in (".jsonl", ".ndjson"))
-    if len(paths) > 1 or (paths and paths[0] and source.split.required):
-        names = {".".join(path): path for path in paths}
-        paths = [names[source.split.choose(source.name, names)]]
-    else:
-        source.split.refuse(source.name)
+    names = {".".join(path): path for path in paths}
+    if len(paths) > 1 or source.split.name in names:
+        paths = [names[choose(list(names))]]
     with file.open() as text:
         scanner = _Scanner(source.name, text)
         while kind := scanner.peek():

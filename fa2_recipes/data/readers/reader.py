@@ -9,7 +9,7 @@ from pathlib import Path
 import datasets
 import pyarrow as pa
 
-from fa2_recipes.data.readers import class_labels, csv_rows, in_memory, json_rows, listings, tables
+from fa2_recipes.data.readers import class_labels, csv_rows, in_memory, json_rows, listings, split_column, tables
 from fa2_recipes.data.readers.decode import TextFile, open_bytes
 from fa2_recipes.data.readers.sources import Source
 from fa2_recipes.data.rows import BadRow, Record
@@ -29,9 +29,11 @@ class Reader:
     """
 
     def __init__(self, source: Source, known: Callable[[str], bool], used: tables.Used, every: bool = False) -> None:
-        self.source, self.known, self.used, self.every = source, known, used, every
-        if listings.is_listing(source.content):
-            self.used = lambda name: used(name) or bool(listings.FILE_NAME.fullmatch(name))
+        self.source, self.known, self._used, self.every = source, known, used, every
+        self._is_listing = listings.is_listing(source.content)
+        self._takes_all = False
+        self.of_other_splits = 0
+        """How many rows have been passed over for what their `split` column says."""
         self.format = "data set"
         """How it was read, once reading has begun."""
         self.text: TextFile | None = None
@@ -42,20 +44,41 @@ class Reader:
             self.schema = source.content.features.arrow_schema
             self._classes = class_labels.names_in(self.schema)
 
+    def used(self, name: str) -> bool:
+        """Whether a column of a Parquet file or a data set is read."""
+        names_file = self._is_listing and bool(listings.FILE_NAME.fullmatch(name))
+        return self._used(name) or names_file or (self.source.split.by_column and split_column.is_column(name))
+
     def __iter__(self) -> Iterator[Record]:
-        name, content = self.source.name, self.source.content
+        name, split, self.of_other_splits = self.source.name, self.source.split, 0
         try:
-            media = self._media_columns(content) if isinstance(content, Path) else []
-            for row in (
-                self._file(content) if isinstance(content, Path) else in_memory.read(content, self.used, self.every)
+            for row, is_wanted in split_column.marked(
+                self._rows, self._wanted, by_column=split.by_column, is_strict=split.required or split.held_out
             ):
-                row = listings.renamed(row, media)
-                yield class_labels.named(row, self._classes) if self._classes else row
+                if is_wanted:
+                    yield row
+                else:
+                    self.of_other_splits += 1
         except BadRow as error:
             raise InputError(f"Cannot read {name}: {error.cause}.", error.fix) from error
         except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
             fix = "Give its --encoding." if isinstance(error, UnicodeError) else "Check that the file is whole."
             raise InputError(f"Cannot read {name}: {first_line(error).rstrip('.')}.", fix) from error
+
+    def _rows(self) -> Iterator[Record]:
+        content = self.source.content
+        media = self._media_columns(content) if isinstance(content, Path) else []
+        for row in self._file(content) if isinstance(content, Path) else in_memory.read(content, self.used, self.every):
+            row = listings.renamed(row, media)
+            yield class_labels.named(row, self._classes) if self._classes else row
+
+    def _wanted(self, names: set[str]) -> set[str]:
+        return names if self._takes_all else self.source.split.among(self.source.name, names)
+
+    def _choose_list(self, names: list[str]) -> str:
+        """One of the lists in a JSON wrapper. All of its rows are wanted then."""
+        self._takes_all = True
+        return self.source.split.choose(self.source.name, names)
 
     def _media_columns(self, path: Path) -> list[str]:
         """Those of a listing of images. One that --columns names keeps its name."""
@@ -67,7 +90,6 @@ class Reader:
             magic = binary.read(6)
             binary.seek(0)
             if magic.startswith((b"PAR1\x15", b"ARROW1", b"\xff\xff\xff\xff")) or self.source.suffix == ".parquet":
-                self.source.split.refuse(self.source.name)
                 self.format = "Parquet" if magic.startswith(b"PAR1") else "Arrow"
                 rows, self.schema = tables.file_rows(binary, magic, self.used, self.every)
                 self._classes = class_labels.names_in(self.schema)
@@ -86,8 +108,7 @@ class Reader:
         header = csv_rows.find_header(head, self.known)
         if json_rows.is_json(head) or (suffix in (".json", ".jsonl", ".ndjson") and header.known < 2):
             self.format = "JSON"
-            return json_rows.read(self.source, file, self.known)
-        self.source.split.refuse(self.source.name)
+            return json_rows.read(self.source, file, self.known, self._choose_list)
         is_table = header.known > 1 and (header.line == 1 or header.known == len(header.names))
         if is_table or suffix in (".csv", ".tsv"):
             self.format = "TSV" if header.separator == "\t" else "CSV"

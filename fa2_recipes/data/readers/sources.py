@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from huggingface_hub import constants
 
 from fa2_recipes.config.data import InMemory
 from fa2_recipes.data import cache_folder
-from fa2_recipes.data.readers import listings
+from fa2_recipes.data.readers import listings, split_column
 from fa2_recipes.errors import InputError, did_you_mean, first_line, refusing
 from fa2_recipes.lookup import hub_errors
 
@@ -32,6 +33,10 @@ class Split:
     held_out: bool = False
     mixed: bool = False
     """Several sources are named, and some may have no splits."""
+    by_column: bool = False
+    """A column named `split` says which one a row is of."""
+    evaluated: str | None = None
+    """The split that is kept for the evaluation, whatever its name."""
 
     @property
     def required(self) -> bool:
@@ -48,13 +53,20 @@ class Split:
                 return name
         if len(names) == 1 and not self.name:
             return next(iter(names))
-        cause = f"{source} has no split named {self.name or usual[0]}. It has: {', '.join(names)}."
+        listed = ", ".join(name[:40] for name in islice(names, 20)) + ", ..." * (len(names) > 20)
+        cause = f"{source} has no split named {self.name or usual[0]}. It has: {listed}."
         raise InputError(cause, f"Name one with {self.flag}.")
 
-    def refuse(self, source: str) -> None:
-        """For a source without splits: an explicit one cannot be met."""
+    def among(self, source: str, names: set[str]) -> set[str]:
+        """The wanted ones of the `names` that the rows of a source have. A row that names no split has ""."""
+        if self.name and self.name.lower() in names:
+            return {self.name.lower()}
+        if self.required and any(names):
+            return {self.choose(source, sorted(names - {""}))}
         if self.required:
             raise InputError(f"{source} has no splits, so none named {self.name}.", f"Leave {self.flag} out.")
+        held = [name for name in (*_HELD_OUT, self.evaluated and self.evaluated.lower()) if name and name in names]
+        return (set(held[:1]) if self.held_out else names.difference(held)) or names
 
 
 @dataclass(frozen=True)
@@ -146,10 +158,8 @@ def _folder(name: str, folder: Path, split: Split) -> list[Source]:
     labels = {path: str(path.relative_to(folder)).lower() for path in files}
     word = re.compile(rf"(?<![a-z]){re.escape(str(split.name).lower())}(?![a-z])")
     if split.name and (named := [path for path in files if word.search(labels[path])]):
-        files = named
-    elif split.required:
-        raise InputError(f"No file in {name} has {split.name} in its name.", f"Check {split.flag}.")
-    else:
+        files, split = named, Split() if split.required or named != files else split
+    elif not split.required:
         splits = {path: found[1] if (found := _SPLIT_WORD.search(labels[path])) else "" for path in files}
         if len(names := sorted(set(splits.values()))) > 1 and set(names) & set(_HELD_OUT):
             if "" in names:
@@ -157,8 +167,10 @@ def _folder(name: str, folder: Path, split: Split) -> list[Source]:
                 cause = f"{test} looks held out, and other files in {name} do not say which split they are."
                 raise InputError(cause, "Name the files themselves, or give a glob.")
             wanted = split.choose(name, names)
-            files = [path for path in files if splits[path] == wanted]
-    return [Source(str(path), path) for path in files]
+            files, split = [path for path in files if splits[path] == wanted], Split()
+    elif len(files) > 1 and any(map(_SPLIT_WORD.search, labels.values())):
+        raise InputError(f"No file in {name} has {split.name} in its name.", f"Check {split.flag}.")
+    return [Source(str(path), path, split) for path in files]
 
 
 def _saved(name: str, folder: Path, split: Split) -> Source:
@@ -171,10 +183,11 @@ def _saved(name: str, folder: Path, split: Split) -> Source:
 
 def _one_split(name: str, rows: Any, split: Split, configuration: str | None = None) -> Source:
     if not isinstance(rows, datasets.DatasetDict):
-        split.refuse(name)
-        return Source(name, rows)
-    wanted = split.choose(name, list(rows))
-    return Source(f"{name} ({', '.join(filter(None, [configuration, wanted]))})", rows[wanted])
+        return Source(name, rows, split)
+    # `datasets` calls all rows of a single file "train".
+    is_undivided = list(rows) == ["train"] and any(map(split_column.is_column, rows["train"].column_names))
+    wanted, split = ("train", split) if is_undivided else (split.choose(name, list(rows)), Split())
+    return Source(f"{name} ({', '.join(filter(None, [configuration, wanted]))})", rows[wanted], split)
 
 
 def _configured(folder: Path, configuration: str, split: Split) -> Source:
