@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fa2_recipes import data
+from fa2_recipes.config.fields import as_items
 from fa2_recipes.data import summary
 from fa2_recipes.data.rows import Prompt
 from fa2_recipes.data.table import prompt_keys
@@ -89,7 +90,7 @@ def of_data(run: SavedModel, names: Any, like: SavedModel | None = None, **readi
     flags |= {name: value for name, value in reading.items() if value is not None}
     if not flags["dataset_split"]:
         # Training leaves out the rows that a `split` column holds out. They are the ones to score.
-        flags["columns"] = (*flags["columns"], "split=none")
+        flags["columns"] = (*as_items("columns", flags["columns"]), "split=none")
     prepared = prepared_again(run, (like or run).objective.rows, **flags)
     cause = "The rows hold images, and a reward model reads only text."
     require(run.objective.head.writes_text or not prepared.summary["images"], cause, "Give --columns image=none.")
