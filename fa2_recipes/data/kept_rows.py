@@ -60,6 +60,9 @@ def read(
     if record["images"]:
         store()  # Holds the folder for as long as the rows are in use.
     name = found[0].name + f" and {len(found) - 1} more" * (len(found) > 1)
+    if not record["read"] and any("of_other_splits" in source for source in record["sources"]):
+        cause = f"The column `split` of {name} marks no row for {'evaluation' if held_out else 'training'}."
+        raise InputError(cause, f"Name a value of that column with {found[0].split.flag}.")
     if not record["read"]:
         raise InputError(f"{name} is empty: it has no rows.", "Check that this is the right file.")
     for key, value in columns.good_if.items() if not held_out else ():

@@ -87,7 +87,7 @@ def warnings(part: Summary, max_length: int) -> list[str]:
     """Everything about one reading that the user may not have meant."""
     lines = []
     for source in part["sources"]:
-        if not source["rows"]:
+        if not (source["rows"] or source.get("of_other_splits")):
             lines.append(f"{source['name']} has no rows")
         if encoding := source["guessed_encoding"]:
             lines.append(f"{source['name']} is not UTF-8 and was read as {encoding}. {_CHECK_ENCODING}")

@@ -89,7 +89,7 @@ def of_data(run: SavedModel, names: Any, like: SavedModel | None = None, **readi
         flags |= {"dataset_config": None, "image_root": None}
     flags |= {name: value for name, value in reading.items() if value is not None}
     if not flags["dataset_split"]:
-        # Training leaves out the rows that a `split` column holds out. They are the ones to score.
+        # Unlike training, scoring keeps the rows that a `split` column marks as held out.
         flags["columns"] = (*as_items("columns", flags["columns"]), "split=none")
     prepared = prepared_again(run, (like or run).objective.rows, **flags)
     cause = "The rows hold images, and a reward model reads only text."

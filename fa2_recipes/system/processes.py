@@ -77,7 +77,8 @@ def leave() -> None:
     """Waits for the other processes, and ends the group.
 
     Gloo's threads outlive the group while a device mesh or DDP refers to it. One that frees a tensor just as Python
-    exits aborts the process. A barrier holds every collective that they still have, so it is kept until then.
+    exits aborts the process. The last barrier refers to the tensors that those threads still hold, so keeping it
+    until the exit stops them from freeing any.
     """
     barrier = dist.barrier(async_op=True)
     barrier.wait()

@@ -85,13 +85,34 @@ def test_the_column_may_have_another_role_and_no_other_column_has_this_one(prepa
     assert "Only a column named split" in refusal(rows_of(SPLITS, "part"), columns=["split=part"])
 
 
-def test_the_splits_of_a_source_come_before_its_column(prepare):
+def test_the_column_also_divides_a_sources_training_split_and_no_other(prepare):
     rows = rows_of(SPLITS)
     table = datasets.Dataset.from_list(rows)
     datasets.DatasetDict(train=table, test=table).save_to_disk("two")
     Path("two.json").write_text(json.dumps({"train": rows, "test": rows}))
-    for name in ("two", "two.json"):
-        assert kept(prepare(name=name)) == kept(prepare(name=name, dataset_split="test")) == "01234"
+    Path("files").mkdir()
+    for split in ("train", "test"):
+        Path(f"files/{split}.jsonl").write_text(jsonl(rows))
+    for name in ("two", "two.json", "files"):
+        assert kept(prepare(name=name)) == kept(prepare(name=name, dataset_split="train")) == "13"
+        assert kept(prepare(name=name, dataset_split="test")) == "01234"
+
+
+@pytest.mark.parametrize("given", [("set",), ("set/*",), ("set/0.jsonl", "set/1.jsonl", "set/2.jsonl")])
+def test_a_shard_that_has_only_held_out_rows_does_not_train(prepare, refusal, given):
+    def save(splits):
+        for at, row in enumerate(rows_of(splits)):
+            Path(f"set/{at}.jsonl").write_text(jsonl([row]))
+
+    Path("set").mkdir()
+    save(("train", "test", "train"))
+    assert kept(found := prepare(data=given)) == "02" and not found.summary["warnings"]
+    assert kept(prepare(data=given, dataset_split="test")) == "1"
+    assert "marks no row for training" in refusal(data=given, dataset_split="dev")
+    assert len(prepare(data=given, eval_split="test").eval) == 1
+    save(("test", "test", "test"))
+    assert "marks no row for training" in refusal(data=given)
+    assert kept(prepare(data=given, dataset_split="test")) == "012"
 
 
 def test_a_folder_whose_only_file_is_named_train_is_still_divided(prepare):

@@ -169,7 +169,8 @@ class Columns:
                 self.vacant.add(role)
                 continue
             if role == split_column.NAME:
-                raise InputError(f"--columns got {written}={column}.", "Only a column named split says a row's split.")
+                cause = f"--columns got {written}={column}. Only a column named split gives a row's split."
+                raise InputError(cause, "Rename the column to split, and leave this pair out.")
             if role == "image":
                 self.images.append(column)
                 continue
@@ -186,7 +187,7 @@ class Columns:
 
     @property
     def reads_split(self) -> bool:
-        """Whether a column named `split` says which one a row is of, as no flag gives it another meaning."""
+        """Whether a column named `split` gives each row's split. It does unless a flag ignores or uses it."""
         return not any(map(split_column.is_column, (*self.vacant, *self.ignored, *self._named_role, *self.good_if)))
 
     def known(self, name: str) -> bool:

@@ -31,7 +31,7 @@ class Reader:
     def __init__(self, source: Source, known: Callable[[str], bool], used: tables.Used, every: bool = False) -> None:
         self.source, self.known, self._used, self.every = source, known, used, every
         self._is_listing = listings.is_listing(source.content)
-        self._takes_all = False
+        self._split = source.split
         self.of_other_splits = 0
         """How many rows have been passed over for what their `split` column says."""
         self.format = "data set"
@@ -73,12 +73,13 @@ class Reader:
             yield class_labels.named(row, self._classes) if self._classes else row
 
     def _wanted(self, names: set[str]) -> set[str]:
-        return names if self._takes_all else self.source.split.among(self.source.name, names)
+        return self._split.among(self.source.name, names)
 
     def _choose_list(self, names: list[str]) -> str:
-        """One of the lists in a JSON wrapper. All of its rows are wanted then."""
-        self._takes_all = True
-        return self.source.split.choose(self.source.name, names)
+        """Picks the wanted one of the lists in a JSON wrapper, such as "train" and "test"."""
+        chosen = self.source.split.choose(self.source.name, names)
+        self._split = self.source.split.within(chosen)
+        return chosen
 
     def _media_columns(self, path: Path) -> list[str]:
         """Those of a listing of images. One that --columns names keeps its name."""

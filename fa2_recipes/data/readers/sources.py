@@ -22,6 +22,7 @@ from fa2_recipes.lookup import hub_errors
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".txt")
 _NOT_DATA = re.compile(r"[._~].*|(readme|licen[cs]e|notice|requirements|dataset_infos?)(\..*)?", re.IGNORECASE)
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train|training|test|validation|valid|val|dev|eval)(?![a-z])")
+_TRAINING = ("train", "training")
 _HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test")
 
 
@@ -34,9 +35,11 @@ class Split:
     mixed: bool = False
     """Several sources are named, and some may have no splits."""
     by_column: bool = False
-    """A column named `split` says which one a row is of."""
+    """Whether a column named `split` gives each row's split."""
     evaluated: str | None = None
-    """The split that is kept for the evaluation, whatever its name."""
+    """The name in --eval_split. Rows of that split do not train."""
+    is_part: bool = False
+    """Other sources are read with this one, so it may have none of the wanted rows."""
 
     @property
     def required(self) -> bool:
@@ -47,7 +50,7 @@ class Split:
         return "--eval_split" if self.held_out else "--dataset_split"
 
     def choose(self, source: str, names: Collection[str]) -> str:
-        usual = _HELD_OUT if self.held_out else ("train", "training")
+        usual = _HELD_OUT if self.held_out else _TRAINING
         for name in [self.name] if self.name else usual:
             if name in names:
                 return name
@@ -57,16 +60,25 @@ class Split:
         cause = f"{source} has no split named {self.name or usual[0]}. It has: {listed}."
         raise InputError(cause, f"Name one with {self.flag}.")
 
+    def within(self, chosen: str) -> "Split":
+        """What is wanted of the rows in the `chosen` file or split. Only a training split is divided further."""
+        return replace(self, name=None) if chosen in _TRAINING and not self.held_out else Split()
+
     def among(self, source: str, names: set[str]) -> set[str]:
-        """The wanted ones of the `names` that the rows of a source have. A row that names no split has ""."""
-        if self.name and self.name.lower() in names:
-            return {self.name.lower()}
-        if self.required and any(names):
-            return {self.choose(source, sorted(names - {""}))}
-        if self.required:
+        """Picks the wanted splits from the `names` in a source's `split` column. "" stands for rows without one."""
+        if self.required and not any(names):
             raise InputError(f"{source} has no splits, so none named {self.name}.", f"Leave {self.flag} out.")
+        if not (self.by_column and any(names)):
+            return names
+        if self.name and (self.name.lower() in names or (self.is_part and self.name != "train")):
+            return {self.name.lower()}
+        if self.required:
+            return {self.choose(source, sorted(names - {""}))}
         held = [name for name in (*_HELD_OUT, self.evaluated and self.evaluated.lower()) if name and name in names]
-        return (set(held[:1]) if self.held_out else names.difference(held)) or names
+        if self.held_out:
+            return set(held[:1]) or names
+        # If the only source has nothing but held-out rows, the user has chosen to train on them.
+        return names.difference(held) or (set() if self.is_part else names)
 
 
 @dataclass(frozen=True)
@@ -102,7 +114,7 @@ def find(names: Sequence[str], configuration: str | None, split: Split, encoding
                 key = source.content.resolve() if isinstance(source.content, Path) else source.name
                 source = replace(source, encoding=encoding, group=group)
                 found.setdefault(group if isinstance(name, InMemory) else key, source)
-    return list(found.values())
+    return [replace(one, split=replace(one.split, is_part=len(found) > 1)) for one in found.values()]
 
 
 def _expand(name: str, configuration: str | None, split: Split) -> list[Source]:
@@ -158,7 +170,7 @@ def _folder(name: str, folder: Path, split: Split) -> list[Source]:
     labels = {path: str(path.relative_to(folder)).lower() for path in files}
     word = re.compile(rf"(?<![a-z]){re.escape(str(split.name).lower())}(?![a-z])")
     if split.name and (named := [path for path in files if word.search(labels[path])]):
-        files, split = named, Split() if split.required or named != files else split
+        files, split = named, split.within(split.name)
     elif not split.required:
         splits = {path: found[1] if (found := _SPLIT_WORD.search(labels[path])) else "" for path in files}
         if len(names := sorted(set(splits.values()))) > 1 and set(names) & set(_HELD_OUT):
@@ -167,7 +179,7 @@ def _folder(name: str, folder: Path, split: Split) -> list[Source]:
                 cause = f"{test} looks held out, and other files in {name} do not say which split they are."
                 raise InputError(cause, "Name the files themselves, or give a glob.")
             wanted = split.choose(name, names)
-            files, split = [path for path in files if splits[path] == wanted], Split()
+            files, split = [path for path in files if splits[path] == wanted], split.within(wanted)
     elif len(files) > 1 and any(map(_SPLIT_WORD.search, labels.values())):
         raise InputError(f"No file in {name} has {split.name} in its name.", f"Check {split.flag}.")
     return [Source(str(path), path, split) for path in files]
@@ -184,9 +196,10 @@ def _saved(name: str, folder: Path, split: Split) -> Source:
 def _one_split(name: str, rows: Any, split: Split, configuration: str | None = None) -> Source:
     if not isinstance(rows, datasets.DatasetDict):
         return Source(name, rows, split)
-    # `datasets` calls all rows of a single file "train".
+    # `datasets` calls the rows of a single file "train", so there only the column can name other splits.
     is_undivided = list(rows) == ["train"] and any(map(split_column.is_column, rows["train"].column_names))
-    wanted, split = ("train", split) if is_undivided else (split.choose(name, list(rows)), Split())
+    wanted = "train" if is_undivided else split.choose(name, list(rows))
+    split = split if is_undivided else split.within(wanted)
     return Source(f"{name} ({', '.join(filter(None, [configuration, wanted]))})", rows[wanted], split)
 
 

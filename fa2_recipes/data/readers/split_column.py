@@ -16,13 +16,13 @@ def is_column(name: str) -> bool:
 def marked(
     read: Callable[[], Iterator[Record]], choose: Callable[[set[str]], set[str]], *, by_column: bool, is_strict: bool
 ) -> Iterator[tuple[Record, bool]]:
-    """Each row, and whether it is wanted. A broken row is, so that it gets reported.
+    """Yields each row with whether it is wanted. A broken row counts as wanted, so that it gets reported.
 
     Args:
         read: Starts a pass over the rows. There is a second one only if `choose` has to be asked.
-        choose: Gives the wanted ones of all the rows' splits, among which "" stands for none.
-        by_column: Without it, no row has a split.
-        is_strict: Without it, a row that has no split is always wanted.
+        choose: Picks the wanted splits from all that the rows name. "" stands for rows that name none.
+        by_column: Whether to read the column. If not, no row names a split.
+        is_strict: Whether `choose` also decides on rows that name no split. If not, they are wanted.
     """
 
     def named() -> Iterator[tuple[Record, str | None]]:
