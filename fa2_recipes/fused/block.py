@@ -114,6 +114,10 @@ class Block:
         """From the first projection's input to the source of the last one's. With `keep`, fills `call.inner`."""
         raise NotImplementedError
 
+    def last_input(self, source: Tensor, call: Call) -> Wide:
+        """The last projection's input, from the result of `mix`."""
+        return self.last.input_from(source, call.last, call.context.adapted, self.gelu)
+
     def mix_backward(self, dy: Wide, d_second: Any, call: Call, grads: Grads, needed: bool) -> tuple[Any, Any]:
         """From the last projection's output back to the first one's input. Also gives `call.extra`'s gradient."""
         raise NotImplementedError
@@ -176,7 +180,7 @@ class Block:
         del normed
         if not (finish or self.norm_after or self.last.keeps_output):
             return None
-        mixed = self.last.input_from(source, call.last, context.adapted, self.gelu)
+        mixed = self.last_input(source, call)
         del source
         if not overwrite and call.last_low is None and mixed.low is not None:
             call.last_low = mixed.low.clone()

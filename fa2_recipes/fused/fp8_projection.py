@@ -21,6 +21,8 @@ from fa2_recipes.ops.fp8 import Rounded
 
 class Fp8Projection(Projection):
     adds_in_place = False
+    sums_fast = True
+    """Whether the products take the GPU's fast accumulation, which makes a sum of like-signed terms too small."""
 
     @property
     def buffer_shape(self) -> tuple[int, ...]:
@@ -41,11 +43,11 @@ class Fp8Projection(Projection):
         values, transposed = weights.view(torch.uint8).chunk(2)
         self._bytes = values.view(self.outputs, self.inputs), transposed.view(self.inputs, self.outputs)
         values, transposed = (one.view(fp8.E4M3) for one in self._bytes)
-        self._scales = buffer.new_empty(self.outputs, dtype=torch.float32)
-        self.base_cells = [Rounded(values[at], self._scales[at]) for at in self.columns]
+        self.scales = buffer.new_empty(self.outputs, dtype=torch.float32)
+        self.base_cells = [Rounded(values[at], self.scales[at]) for at in self.columns]
         # The hardware takes a weight only in column-major order.
-        self._forward_operands = values.T, self._scales[None]
-        self._backward_operands = transposed.T, self._scales.new_ones(1, self.inputs)
+        self._forward_operands = values.T, self.scales[None]
+        self._backward_operands = transposed.T, self.scales.new_ones(1, self.inputs)
         self._inner = -(-self.rank // tiles.RANK) * tiles.RANK
 
     def loaded(self) -> None:
@@ -61,11 +63,26 @@ class Fp8Projection(Projection):
     def add_to(self, residual: Tensor, x: Wide, memo: Memo, out: Tensor) -> None:
         self._forward(x, memo, residual, out)
 
+    def frozen_forward(self, x: Wide, memo: Memo, out: Tensor | None = None) -> Tensor:
+        """The product with the frozen weight alone."""
+        rows, memo.rounded = memo.rounded or fp8.rounded(x.values), None
+        return self._product(rows, *self._forward_operands, out)
+
     def input_grad(self, dy: Wide, memo: Memo) -> Tensor:
+        return self.with_adapter_grad(self.frozen_backward(self.rounded_grad(dy)), dy, memo)
+
+    def rounded_grad(self, dy: Wide) -> Rounded:
+        return fp8.rounded(dy.values, self.scales)
+
+    def frozen_backward(self, rounded_grad: Rounded) -> Tensor:
+        """The input's gradient through the frozen weight alone."""
         if not self._has_transpose:
             transpose.copy(*self._bytes)
             self._has_transpose = True
-        dx = self._product(fp8.rounded(dy.values, self._scales), *self._backward_operands)
+        return self._product(rounded_grad, *self._backward_operands)
+
+    def with_adapter_grad(self, dx: Tensor, dy: Wide, memo: Memo) -> Tensor:
+        """Adds the input's gradient through the adapter to `dx`."""
         if memo.masks:
             lora_dropout.add_input_grad(dy.low[:, : self.rank], self.a, memo.masks, dx)
         elif self.rank:
@@ -79,16 +96,16 @@ class Fp8Projection(Projection):
         return [self.spare * self.inputs, self.outputs * self.spare, weights]
 
     def _forward(self, x: Wide, memo: Memo, residual: Tensor | None, out: Tensor | None) -> Tensor:
-        rows, memo.rounded = memo.rounded or fp8.rounded(x.values), None
         low = x.low[:, : self._inner] if self.rank and x.low is not None else None
         if low is None and self.bias is None and residual is None and (out is None or out.is_contiguous()):
-            return self._product(rows, *self._forward_operands, out)
-        product = self._product(rows, *self._forward_operands)
+            return self.frozen_forward(x, memo, out)
+        product = self.frozen_forward(x, memo)
         out = product if out is None else out
         lora_output.add(product, low, self.b[:, : self._inner], self.bias, residual, out)
         return out
 
     def _product(self, rows: Rounded, weight: Tensor, weight_scales: Tensor, out: Tensor | None = None) -> Tensor:
-        # Fast accumulation keeps fewer bits of the sum. Beside the operands' rounding, that hardly shows.
         scales = rows.scales[:, None], weight_scales
-        return torch._scaled_mm(rows.values, weight, *scales, out_dtype=self.dtype, use_fast_accum=True, out=out)
+        return torch._scaled_mm(
+            rows.values, weight, *scales, out_dtype=self.dtype, use_fast_accum=self.sums_fast, out=out
+        )

@@ -13,6 +13,7 @@ from fa2_recipes.fused.coverage import Found
 from fa2_recipes.fused.delta_block import DeltaNetBlock
 from fa2_recipes.fused.dora import DoraProjection
 from fa2_recipes.fused.experts_block import ExpertsBlock
+from fa2_recipes.fused.fp8_mlp import Fp8MlpBlock
 from fa2_recipes.fused.fp8_projection import Fp8Projection
 from fa2_recipes.fused.layer_input import LayerInputBlock
 from fa2_recipes.fused.linear import Linear
@@ -35,6 +36,7 @@ class Layer:
         self, module: Any, index: int, family: Family, found: list[Found], spare: int, dtype: torch.dtype, fp8: bool
     ) -> None:
         self._usual = Fp8Projection if fp8 else Projection
+        blocks = _BLOCKS | {Mlp: Fp8MlpBlock} if fp8 else _BLOCKS
         self.parts: list[Block | ExpertsBlock | StockPart] = []
         self.projections: list[Projection] = []
         config = config_of(module)
@@ -43,7 +45,7 @@ class Layer:
                 self.parts.append(ExpertsBlock(module, index, family, one.part, dtype))
             elif one.obstacle is None:
                 first, last = (self._projection(group, index, spare, dtype) for group in (one.inputs, one.output))
-                self.parts.append(_BLOCKS[type(one.part)](module, index, family, one.part, first, last))
+                self.parts.append(blocks[type(one.part)](module, index, family, one.part, first, last))
             elif one.part.module:
                 self.parts.append(StockPart(module, index, one.part, config))
         self.blocks = [part for part in self.parts if isinstance(part, Block)]

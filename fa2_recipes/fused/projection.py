@@ -62,6 +62,8 @@ class Memo:
     """DoRA's output before its gain, and that output's gradient."""
     rounded: Rounded | None = None
     """The input in FP8, from the kernel that wrote it to the forward product."""
+    low: Any = None
+    """The input's low-rank image, until a later kernel has added LoRA's term to the FP8 product."""
 
 
 class Projection:
