@@ -32,7 +32,7 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import KernelInterface
 from trl.kernels import tree_gated_delta_rule
 
-from fa2_recipes.fused import attending, delta_kernels, sizes
+from fa2_recipes.fused import attending, delta_kernels, delta_rule, sizes
 from fa2_recipes.ops import short_conv, short_conv_input
 
 FAMILY = "qwen3_5_text"
@@ -147,10 +147,6 @@ def unlaunched(monkeypatch):
     for name, kernel in vars(tree_gated_delta_rule).items():
         if isinstance(kernel, KernelInterface):
             monkeypatch.setattr(tree_gated_delta_rule, name, Unlaunched())
-    # As with a Triton that TRL itself refuses.
-    monkeypatch.setattr(tree_gated_delta_rule, "IS_NVIDIA_HOPPER", True)
-    monkeypatch.setattr(tree_gated_delta_rule, "TRITON_ABOVE_3_7_1", False)
-    monkeypatch.setitem(delta_kernels._Rule._REPLACED, "check_shared_mem", lambda *_: True)
     for module, name in ((short_conv, "forward"), (short_conv, "backward"), (short_conv_input, "fill")):
         monkeypatch.setattr(module, name, lambda *_: None)
 
@@ -204,16 +200,17 @@ def test_the_kernels_pass_their_trial_at_the_published_shapes(dtype, values):
     assert delta_nets.trial(delta.Heads(16, values, 128, 128), 4, dtype) is None
 
 
-def test_each_setting_for_hopper_is_one_of_trls(monkeypatch):
-    kernels = [getattr(tree_gated_delta_rule, name) for name in delta_kernels.HOPPER_SETTINGS]
+def test_on_hopper_no_kernel_of_the_scan_tunes_itself(monkeypatch):
+    kernels = {name: one for name, one in vars(tree_gated_delta_rule).items() if not name.startswith("l2norm")}
+    wrapped = ((name, tuner) for name, one in kernels.items() for tuner in (one, getattr(one, "fn", None)))
+    tuners = {name: tuner for name, tuner in wrapped if isinstance(tuner, Autotuner)}
     monkeypatch.setattr(tree_gated_delta_rule, "IS_NVIDIA_HOPPER", True)
-    for kernel, wanted in zip(kernels, delta_kernels.HOPPER_SETTINGS.values(), strict=True):
-        assert wanted.keys() <= kernel.configs[0].all_kwargs().keys()
-        monkeypatch.setattr(kernel, "configs", kernel.configs)
+    for name, tuner in tuners.items():
+        assert delta_rule.HOPPER_SETTINGS[name].kwargs.keys() == tuner.configs[0].kwargs.keys()
+        monkeypatch.setattr(tuner, "configs", tuner.configs)
 
-    assert delta_kernels.skip_tuning()
-    # Without a GPU, TRL leaves out the settings that need much shared memory.
-    assert [len(kernel.configs) for kernel in kernels].count(1) >= (len(kernels) if ON_GPU else len(kernels) - 2)
+    assert delta_rule.skip_tuning()
+    assert [len(tuner.configs) for tuner in tuners.values()] == [1] * len(delta_rule.HOPPER_SETTINGS)
 
 
 @pytest.mark.parametrize("path", ["fused", pytest.param("packed", marks=pytest.mark.slow)])

@@ -24,7 +24,10 @@ from fa2_recipes.ops import (
     cell_copy,
     fp8,
     glu,
+    glu_fp8,
     glu_lora,
+    head_gate,
+    head_sums,
     log_softmax,
     lora_dropout,
     lora_input,
@@ -34,6 +37,7 @@ from fa2_recipes.ops import (
     rms_norm,
     rotary,
     routed_glu,
+    row_copies,
     row_sums,
     segments,
     short_conv,
@@ -86,12 +90,14 @@ def room_to_round(x, dtype=fp8.E4M3 if DEVICE == "cuda" else torch.float32):
     return fp8.Rounded(x.new_empty(x.shape, dtype=dtype), x.new_empty(len(x), dtype=torch.float32))
 
 
-def assert_rounded(rounded, exact):
+def assert_rounded(rounded, exact, tight=False):
     values, largest = rounded.values.to(fp8.E4M3).float(), exact.abs().amax(1, keepdim=True)
-    assert torch.equal(values.abs().amax(1, keepdim=True), 448.0 * (largest > 0))
+    least = 448 if tight else 224
+    assert torch.equal(values.abs().amax(1, keepdim=True) >= least, largest > 0)
+    assert tight or (torch.frexp(rounded.scales).mantissa == 0.5).all()
     # Half a step of three bits of mantissa, or of the subnormal values.
     error = (values * rounded.scales[:, None] - exact).abs()
-    assert (error <= torch.maximum(exact.abs() / 16, largest / 448 / 2**10) * 1.001).all()
+    assert (error <= torch.maximum(exact.abs() / 16, largest / least / 2**10) * 1.001).all()
 
 
 def normed(x, weight, offset):
@@ -147,7 +153,8 @@ def test_norm_weight(matrix, tokens, heads, size):
 )
 def test_rotary(matrix, heads, size, pairs, interleaved, offset):
     def states():
-        return matrix(heads * size).unflatten(1, (heads, size))
+        # With a gate for each head, the queries are every second one.
+        return matrix(2 * heads * size).unflatten(1, (-1, size))[:, ::2]
 
     x, dy, turns = states(), states(), torch.randn(5, pairs, device=DEVICE)
     angles = rotary.Angles(turns.cos(), turns.sin(), interleaved) if pairs else None
@@ -263,6 +270,75 @@ def test_glu_with_lora(matrix, tokens, width, rank, gelu):
         assert_close(d_low, 1.5 * exact.grad @ b.double())
         for ours, theirs in zip(gradients, products, strict=True):
             assert ours.dtype == torch.float32 and distance(ours, theirs) < TOLERANCE[d.dtype]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "width", "rank", "gelu"), [(5, 48, 5, False), (545, 304, 16, False), (33, 4240, 8, True)]
+)
+def test_glu_between_fp8_products(matrix, tokens, width, rank, gelu):
+    gate_up, dy, dy_low, x_low = (matrix(count, tokens) for count in (2 * width, width, 64, 64))
+    needs_tiles(gate_up)
+    a, b = matrix(width, rank).contiguous() / 4, gate_up.new_zeros(2 * width, 64)
+    b[:width, :rank].normal_(std=0.3)
+    b[width:, rank : 2 * rank].normal_(std=0.3)
+    # A row of zeros, and one whose largest values come last.
+    gate_up[1], x_low[1] = 0, 0
+    gate_up[2, -1] *= 100
+    gate_up[2, width - 1] = 9
+    factors, before = torch.rand(2 * width, device=DEVICE), gate_up.clone()
+    exact = (gate_up.double() + x_low.double() @ b.double().T).requires_grad_()
+    active = gated(exact, gelu)
+    active.backward(dy.double() + dy_low[:, :rank].double() @ a.double())
+    db = exact.grad.T @ x_low.double()
+    products = (dy_low[:, :rank].double().T @ active, db[:width, :rank], db[width:, rank : 2 * rank])
+    for forward, backward in ((glu_fp8.reference, glu_lora.reference), (glu_fp8.kernel, glu_lora.kernel)):
+        out, d, low, d_low = room_to_round(dy), room_to_round(gate_up), matrix(64, tokens), matrix(64, tokens)
+        forward(gate_up, x_low, b, a, 1.5, gelu, out, low)
+        gradients = backward(gate_up, dy, dy_low, x_low, b, rank, 1.5, d_low, gelu, glu_lora.Fp8(a, factors, d))
+        assert torch.equal(gate_up, before) and not low[:, rank:].any()
+        assert_close(low[:, :rank], 1.5 * active @ a.double().T)
+        assert_close(d_low, 1.5 * exact.grad @ b.double())
+        for ours, theirs in zip(gradients, products, strict=True):
+            assert distance(ours, theirs) < TOLERANCE[dy.dtype]
+        for (values, scales), wanted in ((out, active), (d, exact.grad * factors)):
+            values, largest = values.to(fp8.E4M3).float(), wanted.abs().amax(1, keepdim=True)
+            assert ((values.abs().amax(1, keepdim=True) >= 224) == (largest > 0)).all()
+            # Half a step of three bits of mantissa or a whole one of the subnormals, after a rounding to 16 bits.
+            error = (values * scales[:, None] - wanted).abs()
+            assert (error <= torch.maximum(wanted.abs() / 15, largest / 224 / 2**9)).all()
+
+
+@pytest.mark.parametrize(("heads", "size"), [(3, 10), (5, 256)])
+def test_head_gate(matrix, heads, size):
+    x, dy = (matrix(heads * size).contiguous().unflatten(1, (heads, size)) for _ in range(2))
+    gates, d_gates = (matrix(2 * heads * size).unflatten(1, (-1, size))[:, 1::2] for _ in range(2))
+    exact = [one.double().requires_grad_() for one in (x, gates)]
+    wanted = exact[0] * exact[1].sigmoid()
+    wanted.backward(dy.double())
+    for kind in ("reference", "kernel"):
+        out, dx = torch.zeros_like(x), dy.clone()
+        getattr(head_gate, f"forward_{kind}")(x, gates, out)
+        getattr(head_gate, f"backward_{kind}")(dx, gates, out, d_gates.zero_())
+        for ours, theirs in ((out, wanted), (dx, exact[0].grad), (d_gates, exact[1].grad)):
+            assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize(("terms", "heads", "sharers", "size"), [(1, 3, 1, 10), (2, 9, 3, 128)])
+def test_head_sums(matrix, terms, heads, sharers, size):
+    parts = matrix(terms * heads * sharers * size).contiguous().view(terms, 5, heads, sharers, size)
+    for add_up in (head_sums.reference, head_sums.kernel):
+        add_up(parts, out := parts.new_zeros(5, heads, size))
+        assert_close(out, parts.double().sum((0, 3)))
+
+
+@pytest.mark.parametrize("width", [37, 1104])
+def test_row_copies(matrix, width):
+    places = torch.randperm(15, device=DEVICE)
+    # The gradient of a sum has strides of zero.
+    for source in (matrix(width), matrix(1).expand(5, width), torch.randn(5, width, device=DEVICE)):
+        for spread in (row_copies.reference, row_copies.kernel):
+            spread(source, places.view(5, 3), out := matrix(width, 15))
+            assert torch.equal(out[places], source.to(out.dtype).repeat_interleave(3, 0))
 
 
 @pytest.mark.parametrize("width", [37, 1024])
@@ -445,7 +521,7 @@ def test_each_form_of_weight_is_written_in_fp8_again_and_again(form):
             cell.values.view(torch.uint8).zero_()
         write()
         for cell, wanted in zip(cells, dense, strict=True):
-            assert_rounded(cell, wanted)
+            assert_rounded(cell, wanted, tight=True)
 
 
 def test_dequantize_with_a_divisor_for_each_row():

@@ -47,7 +47,7 @@ class Heads(NamedTuple):
         return [part.unflatten(-1, (-1, size)) for part, size in zip(parts, sizes, strict=True)]
 
 
-Scan = Callable[[Tensor, Tensor, Tensor, Tensor, Heads, Layout], Tensor]
+Scan = Callable[..., Tensor]
 """As `reference`."""
 
 
@@ -56,11 +56,14 @@ def gates(b: Tensor, a: Tensor, a_log: Tensor, dt_bias: Tensor) -> tuple[Tensor,
     return -a_log.float().exp() * softplus(a.float() + dt_bias), b.sigmoid()
 
 
-def reference(qkv: Tensor, weight: Tensor, decay: Tensor, beta: Tensor, heads: Heads, layout: Layout) -> Tensor:
+def reference(
+    qkv: Tensor, weight: Tensor, decay: Tensor, beta: Tensor, heads: Heads, layout: Layout, overwrite: bool = False
+) -> Tensor:
     """Runs transformers' PyTorch scan on batches of segments, each from its parent's final state.
 
     `qkv` is `[tokens, channels]`, the convolution's `weight` `[channels, 1, width]`, and the gates `[tokens, value
-    heads]`. Returns `[tokens, value heads, value size]`. The backward pass computes each batch again.
+    heads]`. Returns `[tokens, value heads, value size]`. The backward pass computes each batch again. With
+    `overwrite`, a scan may turn `qkv` into its own gradient.
     """
     plan = _plan(layout, weight.size(2))
     # Index -1 finds a row of zeros. With gates of zero, padding leaves the state as it is.

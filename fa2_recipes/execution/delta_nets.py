@@ -116,10 +116,11 @@ def trial(heads: delta.Heads, width: int, dtype: torch.dtype) -> str | None:
 
     The kernels get their settings here, once for each shape of heads, so the run uses the code that was compared.
     """
-    from fa2_recipes.fused import delta_kernels
+    from fa2_recipes.fused import delta_rule
+    from fa2_recipes.ops.compiling import compile_for
     from fa2_recipes.ops.dispatch import KERNEL_ERRORS
 
-    if not delta_kernels.skip_tuning():
+    if not (is_tuned := delta_rule.skip_tuning()):
         console.say("delta net", "tuning and checking TRL's kernels, which takes minutes until Triton has cached them")
     layout = probe()
     inputs, d_out = probe_inputs(heads, width, sum(layout.query_lengths), dtype)
@@ -132,6 +133,8 @@ def trial(heads: delta.Heads, width: int, dtype: torch.dtype) -> str | None:
         return [one.detach().float() for one in (out, *heads.split(d_qkv), *others)]
 
     try:
+        if is_tuned:
+            compile_for(lambda: results(_kernels()))
         found = results(_kernels())
     except KERNEL_ERRORS as error:
         return f"the kernels fail here ({first_line(error)})"

@@ -13,8 +13,8 @@ from fa2_recipes.data.tokens import IGNORED
 from fa2_recipes.fused.fused_model import FusedModel
 from fa2_recipes.fused.tape import Tape, Taping
 
-MOST_WORK = 6e11
-"""With more tokens times weights in a layer, even the fastest GPU is slower than the host."""
+MOST_WORK = 4.5e11
+"""With more tokens times weights in a layer, the host keeps ahead of an H100, and padding and recording only cost."""
 # Each takes memory of the driver's. The oldest one makes room.
 _MOST_RECORDINGS = 96
 

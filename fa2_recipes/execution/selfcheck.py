@@ -122,6 +122,8 @@ def _fault(forward: Any, rows: list[Row], compares_blank: bool) -> str | None:
             stack.enter_context(exposing.short_windows(forward.base, _WINDOW))
         stack.enter_context(torch.set_grad_enabled(is_fused and torch.is_grad_enabled()))
         try:
+            if is_fused and hardware.device().type == "cuda":
+                _compile(forward, batch)
             forward.fuse()
             blank = _without_adapter(forward, batch) if compares_blank else None
             if forward.fused:
@@ -151,6 +153,15 @@ def _fault(forward: Any, rows: list[Row], compares_blank: bool) -> str | None:
             rounding = {name: max(gap, again[name]) for name, gap in rounding.items()}
             fault = _anywhere(forward, _excess(gaps, rounding, forward.dtype))
     return fault
+
+
+def _compile(forward: Any, batch: MicroBatch) -> None:
+    """Leaves garbage in the blocks' buffers, so they must be made anew."""
+    from fa2_recipes.ops.compiling import compile_for
+
+    forward.fuse()
+    with exposing.same_dropout(forward.fused, batch.packed):
+        compile_for(lambda: on_path(forward, batch))
 
 
 def _excess(gaps: list[tuple[str, float]], rounding: dict[str, float], dtype: torch.dtype) -> str | None:

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fa2_recipes.attention.backends import Options
@@ -15,7 +14,7 @@ from fa2_recipes.fused.norm import FusedNorm
 from fa2_recipes.fused.projection import Grads, Projection, Wide
 from fa2_recipes.fused.sizes import Sizes, Units, attention_grads
 from fa2_recipes.models.families.description import Attention, Family
-from fa2_recipes.ops import rms_norm, rotary
+from fa2_recipes.ops import head_gate, rms_norm, rotary
 
 
 @dataclass
@@ -31,30 +30,29 @@ class _Heads:
     """Which of the call's angles they take: 0 for the queries', 1 for the keys'."""
 
     def forward(self, raw: Tensor, states: Tensor, angles: Any) -> None:
-        x, out, norm = self._read(raw), states[:, self.target], self.norm.now if self.norm else None
+        x, out, norm = raw[:, self.source], states[:, self.target], self.norm.now if self.norm else None
         if norm and self.over_all:
             rms_norm.forward(x.flatten(1), norm, out.flatten(1))
             x, norm = out, None
         rotary.forward(x, self._angles(angles), norm, out)
 
-    def backward(self, d_states: Tensor, raw: Any, angles: Any, grads: Grads) -> Tensor:
-        """Turns these heads of `d_states` into the gradient of their source, and returns them."""
+    def backward(self, d_states: Tensor, raw: Any, angles: Any, grads: Grads, out: Tensor) -> None:
+        """From these heads of `d_states`, which it may change, writes the gradient of their source to `out`."""
         grad, norm, angles = d_states[:, self.target], self.norm, self._angles(angles)
-        x = self._read(raw) if norm else grad
+        x = raw[:, self.source] if norm else grad
         if norm and (norm.trainable or self.over_all):
             rotary.backward(grad, grad, angles, None, grad)
             if self.over_all:
                 norm.backward(grad.flatten(1), x.flatten(1), None, grad.flatten(1), grads)
-                return grad
-            norm.add_grad(grads, grad, x)
+                norm = None
+            else:
+                # That kernel takes heads that lie side by side.
+                norm.add_grad(grads, grad, x.contiguous() if self.source.step else x)
             angles = None
         if norm or angles:
-            rotary.backward(grad, x, angles, norm.now if norm else None, grad)
-        return grad
-
-    def _read(self, raw: Tensor) -> Tensor:
-        # The kernels take heads that lie side by side.
-        return raw[:, self.source].contiguous() if self.source.step else raw[:, self.source]
+            rotary.backward(grad, x, angles, norm.now if norm else None, out)
+        else:
+            out.copy_(grad)
 
     def _angles(self, angles: Any) -> rotary.Angles | None:
         return None if self.table is None else angles[self.table]
@@ -129,7 +127,11 @@ class AttentionBlock(Block):
             attended = layout.attend(self.cache_name, query, key_value, options, kernels.forward)
         else:
             attended = kernels.forward(query, key_value, layout, options)
-        attended = (attended.detach() * raw[:, self._gates].sigmoid() if self._gates else attended.detach()).flatten(1)
+        attended = attended.detach()
+        if self._gates:
+            ungated, attended = attended.contiguous(), attended.new_empty(attended.shape)
+            head_gate.forward(ungated, raw[:, self._gates], attended)
+        attended = attended.flatten(1)
         if self.narrows:
             attended = attended.index_select(0, context.packed.scored)
         call.inner = (None if self._in_place else raw, backward, attended) if keep else None
@@ -145,14 +147,11 @@ class AttentionBlock(Block):
         d_qkv = context.wide(d_attended, tokens, self.first.outputs)
         d_raw = d_states = self._by_head(d_qkv.values)
         if self._moves_heads:
-            d_raw.zero_()
             d_states = d_raw.new_empty(tokens, self._head_count, self.head_size)
         if self._gates:
-            # `attended` holds the gate's sigmoid. The derivative's other factor is 1 - sigmoid.
-            d_gate = self._by_head(d_attended * self._for_all_tokens(attended, context))
-            torch.mul(d_gate, raw[:, self._gates].neg().sigmoid_(), out=d_raw[:, self._gates])
-            self._by_head(d_attended).mul_(raw[:, self._gates].sigmoid())
-            del d_gate
+            gated = self._by_head(self._for_all_tokens(attended, context))
+            head_gate.backward(self._by_head(d_attended), raw[:, self._gates], gated, d_raw[:, self._gates])
+            del gated
         d_query, d_key_value = self._split(d_states)
         d_extra = call.extra.new_empty(call.extra.shape) if self._reuses else None
         d_sinks = backward(self._by_head(d_attended), d_query, d_key_value if d_extra is None else d_extra)
@@ -161,10 +160,12 @@ class AttentionBlock(Block):
         del backward, attended, d_attended
         if self._stores:
             d_key_value += d_second
-        for group in self._groups:
-            grad = group.backward(d_states, raw, call.angles, grads)
-            if self._moves_heads:
-                d_raw[:, group.source].add_(grad)
+        for at, group in enumerate(self._groups):
+            if self._values_from_keys and at == 2:
+                group.backward(d_states, raw, call.angles, grads, d_states[:, group.target])
+                d_raw[:, group.source] += d_states[:, group.target]
+            else:
+                group.backward(d_states, raw, call.angles, grads, d_raw[:, group.source])
         d_normed = self.first.backward(d_qkv, call.first, needed)
         self.first.add_grads(grads, d_qkv, normed.values, normed.low, call.first)
         return d_normed, d_extra

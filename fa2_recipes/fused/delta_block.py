@@ -50,7 +50,7 @@ class DeltaNetBlock(Block):
             out = layout.scan(self.index, inputs)
         else:
             with torch.set_grad_enabled(keep):
-                out = context.scan(qkv, filters, *delta.gates(b, a, a_log, dt_bias), self._heads, layout)
+                out = context.scan(qkv, filters, *delta.gates(b, a, a_log, dt_bias), self._heads, layout, True)
         gate_up = buffer[:, self._gated]
         rotary.forward(out.detach(), None, self._norm.now, self._up(gate_up))
         if self.narrows:

@@ -54,8 +54,8 @@ class ExpertsBlock:
     def sizes(self, units: sizes.Units) -> sizes.Sizes:
         first, last, active = self.first, self.last, experts.active(self._config) or 1
         hidden, inner = first.inputs, last.inputs
-        # Each choice has its weight, and three numbers that say where it is.
-        own = active * (units.value * (2 * inner + first.spare + last.spare) + 28)
+        # Each choice has its weight, and its place, in the router's order and in the experts'.
+        own = active * (units.value * (2 * inner + first.spare + last.spare) + 20)
         shared = largest(self._config, "shared_expert_intermediate_size") or 0
         shared += (largest(self._config, "n_shared_experts") or 0) * inner
         # The router's logits, and its softmax in fp32. The balancing loss has another.
@@ -85,8 +85,8 @@ class _Function(torch.autograd.Function):
     ) -> Tensor:
         first, last = block.first, block.last
         order, places, ends = sort_by_expert(chosen, first.count)
-        tokens, factors = order // chosen.size(1), weights.flatten().float()[order]
-        rows, adapted = first.gather(x, tokens), adapted[tokens] if isinstance(adapted, Tensor) else adapted
+        rows, factors = first.spread(x, places), weights.flatten().float()[order]
+        adapted = adapted[order // chosen.size(1)] if isinstance(adapted, Tensor) else adapted
         gate_up = first.forward(rows, ends, adapted, 1.0)
         first_low = None if rows.low is None else rows.low.clone()
         del rows
@@ -95,16 +95,16 @@ class _Function(torch.autograd.Function):
         y = _add_choices(last.forward(active, ends, adapted, factors), places, len(x))
         last_low = None if active.low is None else active.low.clone()
         ctx.block, ctx.trainable, ctx.choices = block, trainable, chosen.shape
-        ctx.save_for_backward(x, tokens, places, ends, factors, gate_up, first_low, last_low)
+        ctx.save_for_backward(x, places, ends, factors, gate_up, first_low, last_low)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-        x, tokens, places, ends, factors, gate_up, first_low, last_low = ctx.saved_tensors
+        x, places, ends, factors, gate_up, first_low, last_low = ctx.saved_tensors
         block, needs_dx = ctx.block, ctx.needs_input_grad[2]
         first, last = block.first, block.last
         grads: Grads = {}
-        d_rows = last.gather(dy, tokens)
+        d_rows = last.spread(dy, places)
         d_active, d_gate_up = last.backward(d_rows, ends), first.wide(x, *gate_up.shape)
         # This also turns `d_active` into the activation.
         d_factors = routed_glu.backward(gate_up, factors, block.gate, d_active, d_gate_up.values)
@@ -114,5 +114,5 @@ class _Function(torch.autograd.Function):
         dx = first.backward(d_gate_up, ends, needs_dx)
         dx = _add_choices(dx, places, len(x)) if needs_dx else None
         if first.trainable:
-            first.add_grads(grads, d_gate_up, x.to(first.dtype).index_select(0, tokens), first_low, ends)
+            first.add_grads(grads, d_gate_up, first.spread(x, places).values, first_low, ends)
         return None, None, dx, None, d_factors[places].view(ctx.choices), *(grads[weight] for weight in ctx.trainable)

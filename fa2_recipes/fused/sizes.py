@@ -58,7 +58,7 @@ def delta_scan(heads: Heads, units: Units) -> tuple[float, float]:
     kept = units.value * (sum(heads.widths) + values + (CHUNK + 1) * heads.values) + 12 * heads.values
     # Each chunk has a state and its gradient. A segment, taken as 128 tokens, adds half a chunk and a state in fp32.
     states = 2 * units.value * state * (1 / CHUNK + 1 / 256) + 4 * state / 128
-    return kept, states + units.value * (6 * values + 3 * keys_by_value + 3 * keys)
+    return kept, states + units.value * (4 * values + 4 * keys_by_value + 3 * keys)
 
 
 def stock_delta_net(config: Any, modules: Iterable[nn.Module], units: Units) -> Sizes:

@@ -15,6 +15,7 @@ from fa2_recipes.fused.linear import ADAPTER
 from fa2_recipes.fused.projection import ALIGNMENT, Grads, Wide
 from fa2_recipes.models.expert_products import idle_experts
 from fa2_recipes.models.experts import Stack
+from fa2_recipes.ops import row_copies
 
 
 class _Stored:
@@ -82,11 +83,11 @@ class StackProjection:
     def wide(self, like: Tensor, rows: int, width: int) -> Wide:
         return Wide.empty(like, rows, width, self.spare, self.dtype)
 
-    def gather(self, values: Tensor, tokens: Tensor) -> Wide:
-        """The rows of `values` that `tokens` names, with spare columns."""
-        narrow = self.wide(values, *values.shape)
-        narrow.values.copy_(values)
-        return Wide.of(narrow.whole.index_select(0, tokens), self.spare)
+    def spread(self, values: Tensor, places: Tensor) -> Wide:
+        """Each token's `values` at the `places` of its choices, with spare columns."""
+        rows = self.wide(values, len(places), values.size(1))
+        row_copies.spread(values, places.view(len(values), -1), rows.values)
+        return rows
 
     def forward(self, x: Wide, ends: Tensor, adapted: bool | Tensor, bias_factors: Tensor | float) -> Tensor:
         """Fills `x.low`, and returns the product. `adapted` may be a column with 1 or 0 for each row."""

@@ -167,4 +167,4 @@ class _Scan(torch.autograd.Function):
                 target[:n].copy_(grad)
 
         taping.tape.between(step)
-        return None, None, grads[0], None, grads[1], grads[2], None, None
+        return None, None, grads[0], None, grads[1], grads[2], None, None, None

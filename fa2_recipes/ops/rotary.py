@@ -61,7 +61,16 @@ def _launch(source: Tensor, x: Tensor, angles: Angles | None, norm: Norm | None,
     shape = _shape(heads, size)
     tables = (angles.cos, angles.sin, angles.cos.stride(0)) if angles else (None, None, 0)
     _rotate[(tokens, -(-heads // shape["BLOCK_HEADS"]))](
-        *(source, source.stride(0), x, x.stride(0), *tables, *(norm or (None, 0.0, 0.0)), out, out.stride(0)),
+        *(
+            source,
+            *source.stride()[:2],
+            x,
+            *x.stride()[:2],
+            *tables,
+            *(norm or (None, 0.0, 0.0)),
+            out,
+            *out.stride()[:2],
+        ),
         PAIRS=angles.cos.size(1) if angles else size // 2,
         INTERLEAVED=angles is not None and angles.interleaved,
         NORM=norm is not None,
@@ -80,7 +89,8 @@ def _shape(heads: int, size: int) -> dict[str, int]:
 
 @triton.jit
 def _rotate(  # type: ignore[no-untyped-def]
-    source, source_stride, x, x_stride, cos, sin, angle_stride, weight, eps, offset, out, out_stride,
+    source, source_stride, source_step, x, x_stride, x_step, cos, sin, angle_stride, weight, eps, offset,
+    out, out_stride, out_step,
     HEADS: tl.constexpr, HALF: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK: tl.constexpr,
     PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, NORM: tl.constexpr, BACKWARD: tl.constexpr,
 ):  # fmt: skip
@@ -93,17 +103,20 @@ def _rotate(  # type: ignore[no-untyped-def]
         one, two = pair, pair + HALF
     else:
         one, two = tl.where(pair < PAIRS, pair, pair + PAIRS), tl.where(pair < PAIRS, pair + PAIRS, pair + HALF)
-    start, inside = head * 2 * HALF, (head < HEADS) & (pair < HALF)
-    first = tl.load(source + token * source_stride + start + one, mask=inside, other=0).to(tl.float32)
-    second = tl.load(source + token * source_stride + start + two, mask=inside, other=0).to(tl.float32)
+    inside = (head < HEADS) & (pair < HALF)
+    source += token * source_stride + head * source_step
+    x += token * x_stride + head * x_step
+    out += token * out_stride + head * out_step
+    first = tl.load(source + one, mask=inside, other=0).to(tl.float32)
+    second = tl.load(source + two, mask=inside, other=0).to(tl.float32)
     if cos is not None:
         c = tl.load(cos + token * angle_stride + pair, mask=pair < PAIRS, other=1)
         s = tl.load(sin + token * angle_stride + pair, mask=pair < PAIRS, other=0)
         if BACKWARD:
             first, second = first * c + second * s, second * c - first * s
     if NORM:
-        x1 = tl.load(x + token * x_stride + start + one, mask=inside, other=0).to(tl.float32)
-        x2 = tl.load(x + token * x_stride + start + two, mask=inside, other=0).to(tl.float32)
+        x1 = tl.load(x + one, mask=inside, other=0).to(tl.float32)
+        x2 = tl.load(x + two, mask=inside, other=0).to(tl.float32)
         scale = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, axis=1)[:, None] / (2 * HALF) + eps)
         first, second = first * scale, second * scale
         if weight is not None:
@@ -115,8 +128,8 @@ def _rotate(  # type: ignore[no-untyped-def]
     if cos is not None:  # noqa: SIM102 (Triton decides each test as it compiles)
         if not BACKWARD:
             first, second = first * c - second * s, second * c + first * s
-    tl.store(out + token * out_stride + start + one, first, mask=inside)
-    tl.store(out + token * out_stride + start + two, second, mask=inside)
+    tl.store(out + one, first, mask=inside)
+    tl.store(out + two, second, mask=inside)
 
 
 forward = by_device(forward_kernel, forward_reference)

@@ -40,16 +40,17 @@ def reference(d_sums: Tensor, weight: Tensor, reads: Reads, dx: Tensor) -> None:
 
 
 def kernel(d_sums: Tensor, weight: Tensor, reads: Reads, dx: Tensor) -> None:
-    """`d_sums` and `dx` are contiguous."""
+    """`d_sums` is contiguous."""
     tokens, (channels, width) = len(dx), weight.shape
     _collect[(-(-channels // _BLOCK), -(-tokens // _ROWS))](
-        d_sums, weight, *reads, dx, tokens, CHANNELS=channels, WIDTH=width, ROWS=_ROWS, BLOCK=_BLOCK, num_warps=2
-    )
+        d_sums, weight, *reads, dx, dx.stride(0), tokens,
+        CHANNELS=channels, WIDTH=width, ROWS=_ROWS, BLOCK=_BLOCK, num_warps=2,
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _collect(  # type: ignore[no-untyped-def]
-    d_sums, weight, windows, jumps, offsets, dx, tokens,
+    d_sums, weight, windows, jumps, offsets, dx, stride, tokens,
     CHANNELS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     block, channel = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -73,7 +74,7 @@ def _collect(  # type: ignore[no-untyped-def]
             total += tl.where(token[:, None] == tl.load(windows + jump), row[None, :], 0.0)
         start += 4
     inside = (token < tokens)[:, None] & is_channel[None, :]
-    tl.store(dx + token[:, None] * CHANNELS + channel[None, :], total, mask=inside)
+    tl.store(dx + token[:, None] * stride + channel[None, :], total, mask=inside)
 
 
 fill = by_device(kernel, reference)

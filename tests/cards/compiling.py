@@ -112,12 +112,13 @@ def beside_the_models(dtype):
     from fa2_recipes.attention.delta import Heads
     from fa2_recipes.attention.layout import Layout
     from fa2_recipes.fused import delta_kernels
-    from fa2_recipes.ops import divergence
+    from fa2_recipes.ops import divergence, head_sums
 
     heads, layout = Heads(2, 4, 128, 128), Layout([9], [torch.arange(9).numpy()], torch.device("cpu"))
     qkv, weight = (torch.ones(shape, dtype=dtype, requires_grad=True) for shape in ((9, 1024), (1024, 4)))
-    parts = delta_kernels._Convolution.apply(qkv, weight, heads, delta_kernels._plan(layout, 4)[1])
+    parts = delta_kernels._Convolution.apply(qkv, weight, heads, delta_kernels._plan(layout, 4)[1], False)
     sum(part.sum() for part in parts).backward()
+    head_sums.add_up(torch.ones(2, 9, 2, 2, 128, dtype=dtype), torch.ones(9, 2, 128, dtype=dtype))
     logits, plain = torch.zeros(2, 151936, dtype=dtype), (1.0, None)
     divergence.kernel(logits, logits, torch.zeros(2).long(), torch.zeros(2, 4), True, 0.5, (plain, plain))
 

@@ -1,0 +1,86 @@
+"""A gated delta net's scan by TRL's Triton kernels, with launches that suit the card and the fused blocks."""
+
+import functools
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from trl.kernels import tree_gated_delta_rule as stock
+
+from fa2_recipes.attention.delta import CHUNK
+from fa2_recipes.ops import head_sums
+
+# The fastest settings of each kernel that tunes itself, on an H100 with 11,000 tokens and heads of 128.
+HOPPER_SETTINGS = {
+    "chunk_local_cumsum_scalar_kernel": triton.Config({}, num_warps=2),
+    "chunk_gated_delta_rule_fwd_kkt_solve_kernel": triton.Config({"BK": 64}, num_warps=1),
+    "recompute_w_u_fwd_kernel": triton.Config({}, num_warps=4, num_stages=3),
+    "chunk_gated_delta_rule_fwd_kernel_h_blockdim64": triton.Config({"BV": 64}, num_warps=4, num_stages=2),
+    "chunk_fwd_kernel_o": triton.Config({"BK": 64, "BV": 64}, num_warps=4, num_stages=3),
+    "chunk_bwd_kernel_dv_local": triton.Config({}, num_warps=2, num_stages=2),
+    "chunk_gated_delta_rule_bwd_kernel_dhu_blockdim64": triton.Config({"BV": 32}, num_warps=4, num_stages=2),
+    "chunk_bwd_kernel_dqkwg": triton.Config({}, num_warps=4, num_stages=2),
+    "prepare_wy_repr_bwd_kernel": triton.Config({}, num_warps=4, num_stages=3),
+}
+
+
+def skip_tuning() -> bool:
+    """On Hopper, gives TRL's kernels `HOPPER_SETTINGS` and returns True. Elsewhere they tune themselves."""
+    for name, setting in HOPPER_SETTINGS.items() if stock.IS_NVIDIA_HOPPER else ():
+        kernel = getattr(stock, name)
+        tuner = kernel if hasattr(kernel, "configs") else kernel.fn
+        tuner.configs = [setting]
+    return stock.IS_NVIDIA_HOPPER
+
+
+@functools.cache
+def widest_blocks() -> dict[str, tuple[int, int]]:
+    """For the keys and the values in three kernels of the backward pass. Asking the driver takes a millisecond."""
+    if stock.check_shared_mem("hopper"):
+        return {"local": (128, 128), "outputs": (128, 128), "writes": (64, 64)}
+    most, for_writes = (64 if stock.check_shared_mem(card) else 32 for card in ("ada", "ampere"))
+    return {"local": (most, most), "outputs": (most, most), "writes": (for_writes, for_writes)}
+
+
+class Rule(stock.TreeGatedDeltaRule):
+    """Takes queries and keys of length 1.
+
+    TRL's own backward pass adds the heads' gradients in four slow passes. On Hopper it also refuses every Triton that
+    miscompiles one kernel for some size of head. Here the self-check decides, for the model's own heads.
+    """
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Any:
+        (q, _, k, _, v, g, beta, solved), d_out, tree = ctx.saved_tensors, d_out.contiguous(), ctx.tree
+        (_, tokens, heads, key_size), (value_heads, value_size) = k.shape, v.shape[2:]
+        where = {"cu_seqlens": tree["tree_cu_seqlens_q"], "chunk_indices": tree["tree_chunk_indices"]}
+        grid = len(where["chunk_indices"]), value_heads
+        common = where | {"k": k, "g": g, "T": tokens, "H": heads, "HV": value_heads, "K": key_size, "V": value_size}
+        common |= {"BT": CHUNK, "enable_fp_fusion": False}
+
+        def blocks(kernel: str) -> dict[str, int]:
+            sizes = zip(("BK", "BV"), (key_size, value_size), widest_blocks()[kernel], strict=True)
+            return {name: min(max(1 << (size - 1).bit_length(), 16), widest) for name, size, widest in sizes}
+
+        w, u = stock.recompute_w_u_fwd(k, v, beta, solved, g, **where)
+        states, written = stock.forward_states(k, w, u, g, tree)
+        # `u` is read no more, and takes the gradient that each chunk gives its own values.
+        stock.chunk_bwd_kernel_dv_local[grid](q=q, do=d_out, dv=u, scale=ctx.scale, **common, **blocks("local"))
+        d_states, d_written = stock.backward_states(q, k, w, g, d_out, u, tree, ctx.scale)
+        # For each value head: the queries' gradient, and the two terms of the keys'.
+        parts, d_w, pieces = k.new_empty(3, tokens, value_heads, key_size), w, -(-key_size // blocks("outputs")["BK"])
+        d_gates, d_v, d_beta = g.new_empty(pieces + 1, *g.shape[1:]), u, torch.empty_like(beta)
+        stock.chunk_bwd_kernel_dqkwg[(pieces, *grid)](
+            q=q, v=written, h=states, do=d_out, dh=d_states, dv=d_written, dq=parts[0], dk=parts[1], dw=d_w,
+            dg=d_gates[1:], scale=ctx.scale, B=1, USE_W=True, **common, **blocks("outputs"),
+        )  # fmt: skip
+        stock.prepare_wy_repr_bwd_kernel[grid](
+            v=v, beta=beta, A=solved, dw=d_w, du=d_written, dk=parts[2], dv=d_v, db=d_beta, dg=d_gates[0],
+            **common, **blocks("writes"),
+        )  # fmt: skip
+        d_q, d_k, parts = torch.empty_like(q), torch.empty_like(k), parts.unflatten(2, (heads, -1))
+        head_sums.add_up(parts[:1], d_q[0])
+        head_sums.add_up(parts[1:], d_k[0])
+        d_g = stock.chunk_local_cumsum_scalar(d_gates.sum(0, keepdim=True), reverse=True, **where)
+        return d_q, d_k, d_v, d_g, d_beta, None, None, None
