@@ -93,7 +93,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--unsloth_path", help="the PYTHONPATH for Unsloth, which pins older libraries")
     parser.add_argument("--work", type=Path, help="keeps the models and each cell's log; default: a temporary folder")
     parser.add_argument("--tflops", type=float, default=670, help="the card's sustained bf16 rate; default: an H100's")
-    parser.add_argument("--profile", action="store_true", help="print the kernels of our last step, which slows it")
+    parser.add_argument("--profile", action="store_true", help="print the kernels of a step after the timed ones")
     parser.add_argument("--output", type=Path, required=True, help="cells that it holds already are kept")
     return parser.parse_args()
 
@@ -187,7 +187,7 @@ class Cell:
         )
         if self.workload.task == "grpo":
             gap = "sampling/sampling_logp_difference/mean"
-            result["step_seconds"] = [step["seconds"] for step in steps]
+            result["step_seconds"] = [step["seconds"] for step in steps[: self.workload.windows[-1].stop]]
             result["seconds_per_step"] = statistics.median(result["step_seconds"][self.workload.warm_up_steps :])
             result["sampler_gap"] = [step[gap] for step in steps if gap in step]
         return result | {
@@ -227,7 +227,10 @@ def measure(options: argparse.Namespace, work: Path) -> None:
     tokenizer = AutoTokenizer.from_pretrained(options.tokenizer, model_max_length=10**6)
     sources = {kind: Path(path) for kind, path in (pair.split("=", 1) for pair in options.data)}
     used = {kind: WORKLOADS[kind] for kind in (name.split(":")[1] for name in names)}
-    rows = {kind: workloads.make(one, sources.get(one.data), tokenizer) for kind, one in used.items()}
+    # The profiler starts in one step and records the next. Neither is timed.
+    rows = {
+        kind: workloads.make(one, sources.get(one.data), tokenizer, 2 * options.profile) for kind, one in used.items()
+    }
     cells = (cell for name in names for cell in _runs_of(name, options, rows[name.split(":")[1]], work))
     origin = {key: stored.origin()[key] for key in ("commit", "host")}
     queue = list(itertools.islice(cells, WAITING))

@@ -105,7 +105,7 @@ def _profile_step(number: int, target: Path) -> None:
             lines = [f"{one.self_device_time_total / 1e3:7.1f} ms {one.count:5} {one.key[:110]}" for one in kernels]
             busy = sum(kernel.self_device_time_total for kernel in kernels) / 1e3
             head = f"The GPU is busy for {busy:.0f} ms. The step before took {1e3 * (times[-2] - times[-3]):.0f} ms."
-            target.write_text("\n".join([head, *lines[:30]]))
+            target.write_text("\n".join([head, *lines[:60]]))
 
     register_optimizer_step_post_hook(after_step)
 

@@ -46,7 +46,7 @@ class Workload:
 WORKLOADS = {
     "sft": Workload("sft", "sft", 64, 60, 126, warm_up_steps=5),
     # The default batch. Each padded size is recorded when it first comes up, so the warm-up and the windows are long.
-    "sft-16": Workload("sft", "sft", 16, 60, 126, steps_per_window=15, warm_up_steps=30),
+    "sft-16": Workload("sft", "sft", 16, 60, 126, steps_per_window=15, warm_up_steps=60),
     "sft-dropout": Workload("sft", "sft", 64, 60, 126, warm_up_steps=5, lora_dropout=0.05),
     "dpo-long": Workload("dpo", "dpo-long", 8, 690, 102),
     "dpo-short": Workload("dpo", "dpo-short", 32, 60, 130),
@@ -74,9 +74,11 @@ WORKLOADS = {
 }
 
 
-def make(workload: Workload, source: Path | None, tokenizer: PreTrainedTokenizerBase) -> list[dict]:
+def make(
+    workload: Workload, source: Path | None, tokenizer: PreTrainedTokenizerBase, more_steps: int = 0
+) -> list[dict]:
     """Rows with their text as messages, and with `ids`: the prompt's, then each answer's."""
-    count = workload.windows[-1].stop * workload.rows_per_step
+    count = (workload.windows[-1].stop + more_steps) * workload.rows_per_step
     texts = _read(source) if source else _synthetic(workload, tokenizer, count + count // 8)
     rows = [_row(workload, tokenizer, *parts) for parts in texts[: 2 * count]]
     # One freak row would run the padded peers out of memory at their fastest settings.

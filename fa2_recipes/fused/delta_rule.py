@@ -11,7 +11,7 @@ from trl.kernels import tree_gated_delta_rule as stock
 from fa2_recipes.attention.delta import CHUNK
 from fa2_recipes.ops import head_sums
 
-# The fastest settings of each kernel that tunes itself, on an H100 with 11,000 tokens and heads of 128.
+# The fastest of TRL's settings for each large kernel, on an H100 with 11,000 tokens and heads of 128.
 HOPPER_SETTINGS = {
     "chunk_local_cumsum_scalar_kernel": triton.Config({}, num_warps=2),
     "chunk_gated_delta_rule_fwd_kkt_solve_kernel": triton.Config({"BK": 64}, num_warps=1),
@@ -35,12 +35,10 @@ def skip_tuning() -> bool:
 
 
 @functools.cache
-def widest_blocks() -> dict[str, tuple[int, int]]:
-    """For the keys and the values in three kernels of the backward pass. Asking the driver takes a millisecond."""
-    if stock.check_shared_mem("hopper"):
-        return {"local": (128, 128), "outputs": (128, 128), "writes": (64, 64)}
-    most, for_writes = (64 if stock.check_shared_mem(card) else 32 for card in ("ada", "ampere"))
-    return {"local": (most, most), "outputs": (most, most), "writes": (for_writes, for_writes)}
+def widest_blocks() -> tuple[int, int]:
+    """Of a head, as TRL has them: in two kernels of the backward pass, and in its last. Asking the driver is slow."""
+    ada, ampere, hopper = map(stock.check_shared_mem, ("ada", "ampere", "hopper"))
+    return 128 if hopper else 64 if ada else 32, 64 if ampere else 32
 
 
 class Rule(stock.TreeGatedDeltaRule):
@@ -58,26 +56,23 @@ class Rule(stock.TreeGatedDeltaRule):
         grid = len(where["chunk_indices"]), value_heads
         common = where | {"k": k, "g": g, "T": tokens, "H": heads, "HV": value_heads, "K": key_size, "V": value_size}
         common |= {"BT": CHUNK, "enable_fp_fusion": False}
-
-        def blocks(kernel: str) -> dict[str, int]:
-            sizes = zip(("BK", "BV"), (key_size, value_size), widest_blocks()[kernel], strict=True)
-            return {name: min(max(1 << (size - 1).bit_length(), 16), widest) for name, size, widest in sizes}
-
+        sizes = {"BK": max(1 << (key_size - 1).bit_length(), 16), "BV": max(1 << (value_size - 1).bit_length(), 16)}
+        blocks, last_blocks = ({name: min(size, most) for name, size in sizes.items()} for most in widest_blocks())
         w, u = stock.recompute_w_u_fwd(k, v, beta, solved, g, **where)
         states, written = stock.forward_states(k, w, u, g, tree)
         # `u` is read no more, and takes the gradient that each chunk gives its own values.
-        stock.chunk_bwd_kernel_dv_local[grid](q=q, do=d_out, dv=u, scale=ctx.scale, **common, **blocks("local"))
+        stock.chunk_bwd_kernel_dv_local[grid](q=q, do=d_out, dv=u, scale=ctx.scale, **common, **blocks)
         d_states, d_written = stock.backward_states(q, k, w, g, d_out, u, tree, ctx.scale)
         # For each value head: the queries' gradient, and the two terms of the keys'.
-        parts, d_w, pieces = k.new_empty(3, tokens, value_heads, key_size), w, -(-key_size // blocks("outputs")["BK"])
+        parts, d_w, pieces = k.new_empty(3, tokens, value_heads, key_size), w, -(-key_size // blocks["BK"])
         d_gates, d_v, d_beta = g.new_empty(pieces + 1, *g.shape[1:]), u, torch.empty_like(beta)
         stock.chunk_bwd_kernel_dqkwg[(pieces, *grid)](
             q=q, v=written, h=states, do=d_out, dh=d_states, dv=d_written, dq=parts[0], dk=parts[1], dw=d_w,
-            dg=d_gates[1:], scale=ctx.scale, B=1, USE_W=True, **common, **blocks("outputs"),
+            dg=d_gates[1:], scale=ctx.scale, B=1, USE_W=True, **common, **blocks,
         )  # fmt: skip
         stock.prepare_wy_repr_bwd_kernel[grid](
             v=v, beta=beta, A=solved, dw=d_w, du=d_written, dk=parts[2], dv=d_v, db=d_beta, dg=d_gates[0],
-            **common, **blocks("writes"),
+            **common, **last_blocks,
         )  # fmt: skip
         d_q, d_k, parts = torch.empty_like(q), torch.empty_like(k), parts.unflatten(2, (heads, -1))
         head_sums.add_up(parts[:1], d_q[0])

@@ -20,7 +20,7 @@ from fa2_recipes.ops.tiles import RANK, once
 # A program takes a part of the tokens in a block of columns, some rows at a time. These fit in the 99 KiB of shared
 # memory that the smaller Ampere cards have.
 _TILE = {"PART": 512, "BLOCK": 128, "ROWS": 32, "num_warps": 4, "STAGES": 3}
-_FP8_TILE = {"PART": 512, "BLOCK": 64, "ROWS": 64, "num_warps": 4, "STAGES": 3}
+_FP8_TILE = {"PART": 1024, "BLOCK": 64, "ROWS": 64, "num_warps": 4, "STAGES": 3}
 
 
 class Fp8(NamedTuple):

@@ -63,6 +63,7 @@ class StepLoop(Trainer):
     """Called on every process in each evaluation. Its figures join that evaluation's."""
     _is_started = False
     _is_training: bool | None = None
+    _upcoming: Callable[[], list[Row]] | None = None
 
     def share_of_loss(self, model: nn.Module, step: Step, batch: MicroBatch) -> tuple[Tensor, dict[str, float]]:
         """What `batch` adds to the step's loss, and to each metric. The loop applies the batch's weight."""
@@ -157,8 +158,9 @@ class StepLoop(Trainer):
         self.set_mode(model, training=True)
         self.forward.read_ahead(inputs)
         rows, metrics = self.answered(inputs["rows"])
+        self._upcoming = None if self.objective.answers else inputs.get("upcoming")
         metrics = self.finish_metrics(metrics | self._fitted(model, rows))
-        self.forward.get_ready(inputs["upcoming"]() if "upcoming" in inputs and not self.objective.answers else [])
+        self.get_ready()
         self.outcome = Outcome(rows, metrics.pop("loss"))
         self.state.num_input_tokens_seen += sum(row.length for row in rows)
         self.report(metrics | {"num_tokens": self.state.num_input_tokens_seen})
@@ -190,6 +192,12 @@ class StepLoop(Trainer):
     def report(self, metrics: dict[str, float]) -> None:
         """Hands a training step's metrics to the next log."""
         raise NotImplementedError
+
+    def get_ready(self) -> None:
+        """Prepares the next training step's batches, once. Call it where the host would only wait for the GPU."""
+        upcoming, self._upcoming = self._upcoming, None
+        if upcoming:
+            self.forward.get_ready(upcoming())
 
     def set_mode(self, model: nn.Module, training: bool) -> None:
         # Walking the modules takes milliseconds, during which the GPU would stand idle.

@@ -111,7 +111,10 @@ class TrlLoop(Checkpoints):
 
     def scores(self, model: nn.Module, batch: MicroBatch) -> Scores:
         """Runs the model. `log_probs` and `label_mask` have a line for each sequence. A score head gives `logits`."""
-        return self.forward.scores(model, batch)
+        scores = self.forward.scores(model, batch)
+        if torch.is_grad_enabled():
+            self.get_ready()
+        return scores
 
 
 class _OneProcess:
