@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 from trl.kernels import tree_gated_delta_rule as stock
 
@@ -13,25 +12,30 @@ from fa2_recipes.ops import head_sums
 
 # The fastest of TRL's settings for each large kernel, on an H100 with 11,000 tokens and heads of 128.
 HOPPER_SETTINGS = {
-    "chunk_local_cumsum_scalar_kernel": triton.Config({}, num_warps=2),
-    "chunk_gated_delta_rule_fwd_kkt_solve_kernel": triton.Config({"BK": 64}, num_warps=1),
-    "recompute_w_u_fwd_kernel": triton.Config({}, num_warps=4, num_stages=3),
-    "chunk_gated_delta_rule_fwd_kernel_h_blockdim64": triton.Config({"BV": 64}, num_warps=4, num_stages=2),
-    "chunk_fwd_kernel_o": triton.Config({"BK": 64, "BV": 64}, num_warps=4, num_stages=3),
-    "chunk_bwd_kernel_dv_local": triton.Config({}, num_warps=2, num_stages=2),
-    "chunk_gated_delta_rule_bwd_kernel_dhu_blockdim64": triton.Config({"BV": 32}, num_warps=4, num_stages=2),
-    "chunk_bwd_kernel_dqkwg": triton.Config({}, num_warps=4, num_stages=2),
-    "prepare_wy_repr_bwd_kernel": triton.Config({}, num_warps=4, num_stages=3),
+    "chunk_local_cumsum_scalar_kernel": {"num_warps": 2},
+    "chunk_gated_delta_rule_fwd_kkt_solve_kernel": {"BK": 64, "num_warps": 1},
+    "recompute_w_u_fwd_kernel": {"num_warps": 4, "num_stages": 3},
+    "chunk_gated_delta_rule_fwd_kernel_h_blockdim64": {"BV": 64, "num_warps": 4, "num_stages": 2},
+    "chunk_fwd_kernel_o": {"BK": 64, "BV": 64, "num_warps": 4, "num_stages": 3},
+    "chunk_bwd_kernel_dv_local": {"num_warps": 2, "num_stages": 2},
+    "chunk_gated_delta_rule_bwd_kernel_dhu_blockdim64": {"BV": 32, "num_warps": 4, "num_stages": 2},
+    "chunk_bwd_kernel_dqkwg": {"num_warps": 4, "num_stages": 2},
+    "prepare_wy_repr_bwd_kernel": {"num_warps": 4, "num_stages": 3},
 }
 
 
+def tuners() -> dict[str, Any]:
+    """Triton's autotuner of each kernel in `HOPPER_SETTINGS`."""
+    kernels = {name: getattr(stock, name) for name in HOPPER_SETTINGS}
+    return {name: kernel if hasattr(kernel, "configs") else kernel.fn for name, kernel in kernels.items()}
+
+
 def skip_tuning() -> bool:
-    """On Hopper, gives TRL's kernels `HOPPER_SETTINGS` and returns True. Elsewhere they tune themselves."""
-    for name, setting in HOPPER_SETTINGS.items() if stock.IS_NVIDIA_HOPPER else ():
-        kernel = getattr(stock, name)
-        tuner = kernel if hasattr(kernel, "configs") else kernel.fn
-        tuner.configs = [setting]
-    return stock.IS_NVIDIA_HOPPER
+    """On Hopper, gives TRL's kernels `HOPPER_SETTINGS`. Returns whether none is left to tune itself."""
+    for name, tuner in tuners().items() if stock.IS_NVIDIA_HOPPER else ():
+        wanted = HOPPER_SETTINGS[name].items()
+        tuner.configs = [one for one in tuner.configs if wanted <= one.all_kwargs().items()] or tuner.configs
+    return all(len(tuner.configs) == 1 for tuner in tuners().values())
 
 
 @functools.cache

@@ -43,5 +43,5 @@ def compile_for(rehearsal: Callable[[], object]) -> None:
             # Before Triton 3.7, this calls the C compiler for each kernel.
             driver.active.launcher_cls(kernel.src, kernel.metadata)
 
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS)) as threads:
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
         list(threads.map(build, missing))

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fa2_recipes.ops import fp8, fp8_blocks, glu
+from fa2_recipes.ops import fp8, fp8_align, glu
 from fa2_recipes.ops.dispatch import by_device
 from fa2_recipes.ops.fp8 import Rounded, scale_for
 from fa2_recipes.ops.glu import activate
@@ -32,13 +32,13 @@ def kernel(
     gate_up: Tensor, x_low: Tensor, b: Tensor, a: Tensor, scale: float, gelu: bool, out: Rounded, low: Tensor
 ) -> None:
     tokens, (rank, width) = len(gate_up), a.shape
-    spans, scales = -(-width // _TILE["SPAN"]), fp8_blocks.new_scales(gate_up, -(-width // _TILE["BLOCK"]))
+    spans, scales = -(-width // _TILE["SPAN"]), fp8_align.new_scales(gate_up, -(-width // _TILE["BLOCK"]))
     lows = scales.new_empty(spans, tokens, rank)
     matrices = (part for matrix in (gate_up, x_low, b, a) for part in (matrix, matrix.stride(0)))
     _forward[(spans * -(-tokens // _TILE["ROWS"]),)](
         *matrices, out.values, scales, lows, tokens, WIDTH=width, USED=rank, RANK=RANK, GELU=gelu, **_TILE
     )
-    fp8_blocks.align(scales, _TILE["BLOCK"], width, out)
+    fp8_align.align(scales, _TILE["BLOCK"], width, out)
     torch.mul(lows.sum(0), scale, out=low.zero_()[:, :rank])
 
 
@@ -70,7 +70,8 @@ def _forward(  # type: ignore[no-untyped-def]
         # The largest value so far, so that most blocks have their row's scale already.
         largest = tl.maximum(largest, tl.max(tl.abs(active), 1, keep_dims=True))
         scale = scale_for(largest)
-        tl.store(scales + row * blocks + start // BLOCK, scale, mask=(row < tokens) & (start < WIDTH))
+        block = tl.full((ROWS, 1), start // BLOCK, tl.int32)
+        tl.store(scales + row * blocks + block, scale, mask=(row < tokens) & (block < blocks))
         tl.store(out + row * WIDTH + across, (active * (1 / scale)).to(out.dtype.element_ty), mask=inside)
     tl.store(lows + (span.to(tl.int64) * tokens + row) * USED + rank, image, mask=in_lows)
 

@@ -4,6 +4,7 @@ The gate, up and down projections have one `rank`, of at most `RANK`. `gate_up` 
 becomes `scale * d @ b`. Returned in fp32 are the gradients of down's A, and of gate's and up's B.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -11,16 +12,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fa2_recipes.ops import fp8, fp8_blocks, glu
+from fa2_recipes.ops import fp8, fp8_align, glu
 from fa2_recipes.ops.dispatch import by_device
 from fa2_recipes.ops.fp8 import Rounded, scale_for
 from fa2_recipes.ops.glu import activate
 from fa2_recipes.ops.tiles import RANK, once
 
-# A program takes a part of the tokens in a block of columns, some rows at a time. These fit in the 99 KiB of shared
+# A program takes a part of the tokens in a block of columns, in some steps of rows. These fit in the 99 KiB of shared
 # memory that the smaller Ampere cards have.
-_TILE = {"PART": 512, "BLOCK": 128, "ROWS": 32, "num_warps": 4, "STAGES": 3}
-_FP8_TILE = {"PART": 1024, "BLOCK": 64, "ROWS": 64, "num_warps": 4, "STAGES": 3}
+_TILE = {"BLOCK": 128, "ROWS": 32, "num_warps": 4, "STAGES": 3}
+_FP8_TILE = {"BLOCK": 64, "ROWS": 64, "num_warps": 4, "STAGES": 3}
+_STEPS = 16
 
 
 class Fp8(NamedTuple):
@@ -55,30 +57,57 @@ def kernel(
     gelu: bool = False, between: Fp8 | None = None,
 ) -> list[Tensor]:  # fmt: skip
     (tokens, width), tile = dy.shape, _FP8_TILE if between else _TILE
-    blocks, parts = -(-width // tile["BLOCK"]), -(-tokens // tile["PART"])
+    blocks = -(-width // tile["BLOCK"])
+    part_rows = _rows_of_a_part(tokens, blocks, tile["ROWS"], dy.device)
+    parts = -(-tokens // part_rows)
     # Each program writes sums of its own. Atomic additions would come in another order in each run.
     lows = dy.new_empty(blocks, tokens, 2 * rank, dtype=dy.dtype if between else torch.float32)
     sums = dy.new_empty(parts, 3, rank * width, dtype=torch.float32)
     matrices = (part for matrix in (gate_up, dy, dy_low, x_low, b) for part in (matrix, matrix.stride(0)))
-    scales = fp8_blocks.new_scales(dy, blocks) if between else None
+    scales = fp8_align.new_scales(dy, blocks) if between else None
     rounding = (
         (between.a, between.a.stride(0), between.factors, between.out.values) if between else (None, 0, None, None)
     )
     _backward[(blocks, parts)](
-        *matrices, *rounding, scales, lows, sums, tokens, WIDTH=width, USED=rank, RANK=RANK, GELU=gelu, **tile
+        *matrices,
+        *rounding,
+        scales,
+        lows,
+        sums,
+        tokens,
+        part_rows,
+        WIDTH=width,
+        USED=rank,
+        RANK=RANK,
+        GELU=gelu,
+        **tile,
     )
     if between and scales is not None:
-        fp8_blocks.align(scales, tile["BLOCK"], width, between.out)
+        fp8_align.align(scales, tile["BLOCK"], width, between.out)
     torch.mul(lows.sum(0, dtype=torch.float32), scale, out=d_low.zero_()[:, : 2 * rank])
     da, db_gate, db_up = sums.sum(0)
     return [da.view(rank, width), db_gate.view(width, rank), db_up.view(width, rank)]
 
 
-@triton.jit(do_not_specialize=["tokens"])
+def _rows_of_a_part(tokens: int, blocks: int, rows: int, device: torch.device) -> int:
+    """About `_STEPS` times `rows`, so that the programs fill whole waves. A few more would take a wave of their own."""
+    at_once = _programs_at_once(device)
+    waves = max(round(tokens / (_STEPS * rows) * blocks / at_once), 1)
+    return rows * max(-(-tokens // (rows * max(waves * at_once // blocks, 1))), _STEPS // 2)
+
+
+@functools.cache
+def _programs_at_once(device: torch.device) -> int:
+    """The registers of a multiprocessor hold two."""
+    return 2 * (torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4)
+
+
+@triton.jit(do_not_specialize=["tokens", "part_rows"])
 def _backward(  # type: ignore[no-untyped-def]
     gate_up, stride, dys, dy_stride, dy_lows, dy_low_stride, x_lows, x_low_stride, b, b_stride,
-    a, a_stride, factors, out, scales, lows, sums, tokens, WIDTH: tl.constexpr, USED: tl.constexpr, RANK: tl.constexpr,
-    GELU: tl.constexpr, PART: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    a, a_stride, factors, out, scales, lows, sums, tokens, part_rows,
+    WIDTH: tl.constexpr, USED: tl.constexpr, RANK: tl.constexpr,
+    GELU: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     block, part, rank = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.arange(0, RANK)[None, :]
     column = block * BLOCK + tl.arange(0, BLOCK)
@@ -93,8 +122,8 @@ def _backward(  # type: ignore[no-untyped-def]
     da = tl.zeros((BLOCK, RANK), tl.float32)
     db_gate, db_up = da, da
     lows += block.to(tl.int64) * tokens * 2 * USED
-    for start in tl.range(0, PART, ROWS, num_stages=STAGES):
-        row = part * PART + start + tl.arange(0, ROWS)[:, None]
+    for start in tl.range(0, part_rows, ROWS, num_stages=STAGES):
+        row = part * part_rows + start + tl.arange(0, ROWS)[:, None]
         inside, in_lows = (row < tokens) & (across < WIDTH), (row < tokens) & (rank < USED)
         gates, x_low = gate_up + row * stride + across, x_lows + row * x_low_stride + rank
         gate = tl.load(gates, mask=inside, other=0).to(tl.float32)

@@ -15,7 +15,7 @@ pytest.importorskip("triton")
 from compiling import SHARED_MEMORY
 
 HERE, OPS = Path(__file__).parent, Path(fa2_recipes.__file__).parent / "ops"
-IN_FP8 = {"fp8", "fp8_blocks", "glu_fp8", "lora_output", "transpose"}
+IN_FP8 = {"fp8", "fp8_align", "glu_fp8", "lora_output", "transpose"}
 # A T4 takes cuBLAS and PyTorch's attention in their place.
 FROM_AMPERE = {"attention_backward", "attention_forward", "glu_lora", "lora_input", "stored_product"}
 FROM_AMPERE |= {"lora_dropout._project", "lora_dropout._add_input_grad", "lora_dropout._a_grad"}
