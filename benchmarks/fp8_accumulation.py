@@ -31,14 +31,14 @@ LAYERS, TOKENS, SAMPLE = 6, 384, 32
 SIZE = 4096
 
 
-def sample(rows: Tensor, weight: fp8.Rounded) -> dict[str, Tensor]:
+def sample(rows: Tensor, weight: fp8.Rounded, by_power: bool = False) -> dict[str, Tensor]:
     """Some tokens and outputs of `rows @ weight.T`. Terms of one sign make large sums, so half are the largest."""
     exact = rows @ weight.values.float().T
     tokens, outputs = (
         torch.cat([sizes.topk(SAMPLE // 2).indices, torch.linspace(0, len(sizes) - 1, SAMPLE // 2).long()])
         for sizes in (exact.norm(dim=1), (exact * weight.scales).norm(dim=0))
     )
-    rounded = fp8.rounded(rows[tokens])
+    rounded = fp8.rounded(rows[tokens], by_power=by_power)
     return {
         "rows": rounded.values,
         "weight": weight.values[outputs],
@@ -73,11 +73,13 @@ def operands(name: str, data: Path) -> dict[str, Tensor]:
     model(input_ids=ids, labels=ids).loss.backward()
     found = {}
     for (index, kind), group in groups.items():
-        weight = fp8.rounded(torch.cat([module.weight for module in group]), tight=True)
+        weight = fp8.rounded(torch.cat([module.weight for module in group]))
         # The last token predicts nothing.
         dy = torch.cat([seen[module][1].grad[0, :-1] for module in group], dim=1)
         transposed = fp8.Rounded(weight.values.T, torch.ones(weight.values.size(1)))
-        passes = {"forward": sample(seen[group[0]][0], weight), "backward": sample(dy * weight.scales, transposed)}
+        # The activation's kernels round their results by powers of two.
+        passes = {"forward": sample(seen[group[0]][0], weight, by_power=kind == "down")}
+        passes["backward"] = sample(dy * weight.scales, transposed, by_power=kind == "gate_up")
         for way, parts in passes.items():
             found |= {f"{kind}, {way}/{index}/{part}": values.contiguous() for part, values in parts.items()}
     return found
@@ -99,7 +101,7 @@ def errors(rows: Tensor, weight: Tensor, scales: Tensor, unrounded: Tensor) -> d
 def of_one_sign(terms: int) -> dict[str, Tensor]:
     """The worst case, which shows that the measurement sees the loss."""
     rows, weight = torch.randn(2, SAMPLE, terms, generator=torch.Generator().manual_seed(0)).abs()
-    return sample(rows, fp8.rounded(weight, tight=True))
+    return sample(rows, fp8.rounded(weight))
 
 
 def main() -> None:

@@ -45,6 +45,7 @@ def woken(recipe, flags):
     ("recipe", "family", "changes"),
     [
         (dpo, "qwen2", {}),
+        (sft, "gemma3_text", dict(lora_r=5)),
         (sft, "gemma4_text", dict(lora_r=24, lora_target_modules=["q_proj", "down_proj"])),
         pytest.param(sft, "phi3", SETTINGS["rslora"], marks=SLOW),
         pytest.param(sft, "granite", SETTINGS["embeddings"], marks=SLOW),
@@ -159,6 +160,19 @@ def test_the_audit_stops_a_head_in_fp8(emulated, train, model_of, monkeypatch):
     monkeypatch.setattr(fused_model, "score_tokens", in_fp8)
     with pytest.raises(GuardError, match="no frozen layer of the decoder"):
         train(sft, model=model_of("llama", vocab_size=400), **FP8)
+
+
+def test_only_the_down_projections_take_full_accumulation(emulated, flags_for, monkeypatch):
+    def noted(rows, weight, *scales, use_fast_accum, **options):
+        shapes[use_fast_accum].add(frozenset(weight.shape))
+        return usual(rows, weight, *scales, use_fast_accum=use_fast_accum, **options)
+
+    trainer = woken(sft, flags_for(sft, precision="bf16" if torch.cuda.is_available() else "fp32", **FP8))
+    usual, shapes, config = torch._scaled_mm, {True: set(), False: set()}, trainer.model.config
+    monkeypatch.setattr(torch, "_scaled_mm", noted)
+    tiny.step_of(trainer)
+    assert shapes[False] == {frozenset((config.hidden_size, config.intermediate_size))}
+    assert shapes[True] and not shapes[True] & shapes[False]
 
 
 def test_wrong_products_are_refused_at_the_start(emulated, train, monkeypatch):

@@ -90,11 +90,11 @@ def room_to_round(x, dtype=fp8.E4M3 if DEVICE == "cuda" else torch.float32):
     return fp8.Rounded(x.new_empty(x.shape, dtype=dtype), x.new_empty(len(x), dtype=torch.float32))
 
 
-def assert_rounded(rounded, exact, tight=False):
+def assert_rounded(rounded, exact, by_power=False):
     values, largest = rounded.values.to(fp8.E4M3).float(), exact.abs().amax(1, keepdim=True)
-    least = 448 if tight else 224
+    least = 224 if by_power else 448
     assert torch.equal(values.abs().amax(1, keepdim=True) >= least, largest > 0)
-    assert tight or (torch.frexp(rounded.scales).mantissa == 0.5).all()
+    assert not by_power or (torch.frexp(rounded.scales).mantissa == 0.5).all()
     # Half a step of three bits of mantissa, or of the subnormal values.
     error = (values * rounded.scales[:, None] - exact).abs()
     assert (error <= torch.maximum(exact.abs() / 16, largest / least / 2**10) * 1.001).all()
@@ -470,14 +470,16 @@ def test_attention(matrix, heads, key_heads, size, window, softcap):
         assert_close(ours, theirs)
 
 
-@pytest.mark.parametrize(("width", "has_factors"), [(48, False), (4500, True)])
-def test_rounding_to_fp8(matrix, width, has_factors):
+@pytest.mark.parametrize(
+    ("width", "has_factors", "by_power"), [(48, False, False), (4500, True, False), (48, False, True)]
+)
+def test_rounding_to_fp8(matrix, width, has_factors, by_power):
     x, factors = matrix(width), torch.rand(width, device=DEVICE) if has_factors else None
     x[1], x[2] = 0, x[2] * 1e-3
     for fill in (fp8.reference, fp8.kernel):
         out = room_to_round(x)
-        fill(x, factors, out)
-        assert_rounded(out, x.float() * (factors if has_factors else 1))
+        fill(x, factors, out, by_power)
+        assert_rounded(out, x.float() * (factors if has_factors else 1), by_power)
 
 
 def test_the_norm_rounds_what_it_writes(matrix):
@@ -521,7 +523,7 @@ def test_each_form_of_weight_is_written_in_fp8_again_and_again(form):
             cell.values.view(torch.uint8).zero_()
         write()
         for cell, wanted in zip(cells, dense, strict=True):
-            assert_rounded(cell, wanted, tight=True)
+            assert_rounded(cell, wanted)
 
 
 def test_dequantize_with_a_divisor_for_each_row():

@@ -24,6 +24,10 @@ class Fp8MlpBlock(TilingMlpBlock):
         super().__init__(*parts)
         # In a trained model, fast accumulation moves this product's sums as far as the operands' rounding does.
         self.last.sums_fast = False
+        has_bias = any(member.base.bias is not None for member in self.first.members)
+        self._can_fuse = self.is_tiled and not (has_bias or self.first.rate or self.last.rate)
+        # The reference pass and a decoding step must round as the kernel does.
+        self.last.scales_by_power = self._can_fuse
 
     def mix(self, normed: Wide, call: Call, keep: bool) -> Tensor:
         if not self._fuses(call):
@@ -57,5 +61,4 @@ class Fp8MlpBlock(TilingMlpBlock):
     def _fuses(self, call: Call) -> bool:
         layout = call.context.packed.layout
         is_decoding = isinstance(layout, CachedLayout) and layout.is_decoding
-        has_more = self.first.bias is not None or call.first.masks or call.last.masks
-        return self.is_tiled and call.context.adapted and not (is_decoding or has_more)
+        return self._can_fuse and call.context.adapted and not is_decoding

@@ -23,6 +23,8 @@ class Fp8Projection(Projection):
     adds_in_place = False
     sums_fast = True
     """Whether the products take the GPU's fast accumulation, which makes a sum of like-signed terms too small."""
+    scales_by_power = False
+    """Whether an input that is rounded here gets a power of two as its scale."""
 
     @property
     def buffer_shape(self) -> tuple[int, ...]:
@@ -65,7 +67,7 @@ class Fp8Projection(Projection):
 
     def frozen_forward(self, x: Wide, memo: Memo, out: Tensor | None = None) -> Tensor:
         """The product with the frozen weight alone."""
-        rows, memo.rounded = memo.rounded or fp8.rounded(x.values), None
+        rows, memo.rounded = memo.rounded or fp8.rounded(x.values, by_power=self.scales_by_power), None
         return self._product(rows, *self._forward_operands, out)
 
     def input_grad(self, dy: Wide, memo: Memo) -> Tensor:

@@ -36,7 +36,7 @@ class Frozen:
         """As `writer`, but in FP8. Only the cells' values are overwritten between two calls, not their scales."""
         from fa2_recipes.ops import fp8
 
-        return lambda: [fp8.fill(layer.weight, None, cell, True) for layer, cell in zip(layers, cells, strict=True)]
+        return lambda: [fp8.fill(layer.weight, None, cell) for layer, cell in zip(layers, cells, strict=True)]
 
 
 class FourBit(Frozen):
@@ -65,7 +65,7 @@ class FourBit(Frozen):
         for layer, cell in zip(layers, cells, strict=True):
             dense = cell.values.new_empty(cell.values.shape, dtype=_quant_state(layer).dtype)
             FourBit.writer([layer], [dense])()
-            fp8.fill(dense, None, cell, True)
+            fp8.fill(dense, None, cell)
             del dense
         return nf4.dequantizer(_jobs(layers, [cell.values for cell in cells]), [cell.scales for cell in cells])
 

@@ -17,7 +17,7 @@ class EightBitLinear(nn.Linear):
         from fa2_recipes.ops import fp8
 
         super().__init__(layer.in_features, layer.out_features, bias=False, device="meta")
-        values, scales = fp8.rounded(layer.weight.detach().to(device), tight=True)
+        values, scales = fp8.rounded(layer.weight.detach().to(device))
         # As bytes, so that nothing takes the values for floats to cast.
         self.weight = nn.Parameter(values.view(torch.uint8), requires_grad=False)
         self.register_buffer("scales", scales)

@@ -1,7 +1,7 @@
 """Rounds each row of a matrix to FP8 with a scale of its own: `x * factors` is about `values * scales[:, None]`.
 
-A scale is a power of two. So how a value is rounded does not depend on the rest of its row, and a kernel can round a
-block of a row before it knows the row's scale. A weight is rounded once, and its `tight` scale uses FP8's whole range.
+A row's largest value becomes FP8's largest, so the outlier that often dominates it stays exact. With `by_power`, the
+scale is the next power of two, as in the kernels that must round a block before they know its row's scale.
 """
 
 from typing import NamedTuple
@@ -32,17 +32,19 @@ class Rounded(NamedTuple):
         return Rounded(x.new_empty(x.shape, dtype=E4M3), x.new_empty(len(x), dtype=torch.float32))
 
 
-def reference(x: Tensor, factors: Tensor | None, out: Rounded, tight: bool = False) -> None:
+def reference(x: Tensor, factors: Tensor | None, out: Rounded, by_power: bool = False) -> None:
     x = x.float() if factors is None else x * factors
     torch.div(x.abs().amax(1).clamp(min=_LEAST.value), _LARGEST.value, out=out.scales)
-    if not tight:
+    if by_power:
         out.scales.view(torch.int32).add_(_MANTISSA.value).bitwise_and_(_EXPONENT.value)
     out.values.copy_(x / out.scales[:, None])
 
 
-def kernel(x: Tensor, factors: Tensor | None, out: Rounded, tight: bool = False) -> None:
+def kernel(x: Tensor, factors: Tensor | None, out: Rounded, by_power: bool = False) -> None:
     tile = _tile(x.size(1))
-    _round[(-(-len(x) // tile["ROWS"]),)](x, x.stride(0), factors, *out, len(x), WIDTH=x.size(1), TIGHT=tight, **tile)
+    _round[(-(-len(x) // tile["ROWS"]),)](
+        x, x.stride(0), factors, *out, len(x), WIDTH=x.size(1), BY_POWER=by_power, **tile
+    )
 
 
 def _tile(width: int) -> dict[str, int]:
@@ -53,10 +55,10 @@ def _tile(width: int) -> dict[str, int]:
 
 
 @triton.jit
-def scale_for(largest, TIGHT: tl.constexpr = False):  # type: ignore[no-untyped-def]
+def scale_for(largest, BY_POWER: tl.constexpr = False):  # type: ignore[no-untyped-def]
     """The scale of a row whose largest magnitude is `largest`."""
     scale = tl.maximum(largest, _LEAST) / _LARGEST
-    if not TIGHT:
+    if BY_POWER:
         scale = ((scale.to(tl.int32, bitcast=True) + _MANTISSA) & _EXPONENT).to(tl.float32, bitcast=True)
     return scale
 
@@ -64,7 +66,7 @@ def scale_for(largest, TIGHT: tl.constexpr = False):  # type: ignore[no-untyped-
 @triton.jit(do_not_specialize=["rows"])
 def _round(  # type: ignore[no-untyped-def]
     x, stride, factors, out, scales, rows,
-    WIDTH: tl.constexpr, TIGHT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, BY_POWER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     x += row * stride
@@ -72,7 +74,7 @@ def _round(  # type: ignore[no-untyped-def]
     for start in range(0, WIDTH, BLOCK):
         column = start + tl.arange(0, BLOCK)[None, :]
         largest = tl.maximum(largest, tl.abs(_read(x, factors, row < rows, column, WIDTH)))
-    scale = scale_for(tl.max(largest, 1), TIGHT)[:, None]
+    scale = scale_for(tl.max(largest, 1), BY_POWER)[:, None]
     tl.store(scales + row, scale, mask=row < rows)
     # Backwards, because the last columns are likeliest to be cached.
     for start in range(0, WIDTH, BLOCK):
@@ -92,7 +94,7 @@ def _read(starts, factors, exists, column, WIDTH: tl.constexpr):  # type: ignore
 fill = by_device(kernel, reference)
 
 
-def rounded(x: Tensor, factors: Tensor | None = None, tight: bool = False) -> Rounded:
+def rounded(x: Tensor, factors: Tensor | None = None, by_power: bool = False) -> Rounded:
     out = Rounded.empty_like(x)
-    fill(x, factors, out, tight)
+    fill(x, factors, out, by_power)
     return out

@@ -25,7 +25,7 @@ def reference(
     active = gate_up.new_empty(out.values.shape)
     glu.forward_reference(gate_up.float().addmm(x_low.float(), b.float().T), active, gelu)
     low.zero_()[:, : len(a)] = scale * active.float() @ a.float().T
-    fp8.reference(active, None, out)
+    fp8.reference(active, None, out, by_power=True)
 
 
 def kernel(
@@ -69,7 +69,7 @@ def _forward(  # type: ignore[no-untyped-def]
         active = active.to(tl.float32)
         # The largest value so far, so that most blocks have their row's scale already.
         largest = tl.maximum(largest, tl.max(tl.abs(active), 1, keep_dims=True))
-        scale = scale_for(largest)
+        scale = scale_for(largest, True)
         block = tl.full((ROWS, 1), start // BLOCK, tl.int32)
         tl.store(scales + row * blocks + block, scale, mask=(row < tokens) & (block < blocks))
         tl.store(out + row * WIDTH + across, (active * (1 / scale)).to(out.dtype.element_ty), mask=inside)

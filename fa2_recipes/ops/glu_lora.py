@@ -46,7 +46,7 @@ def reference(
         active = dy.float().addmm(dy_low[:, :rank].float(), between.a.float())
     glu.backward_reference(gate_up, active, gelu)
     if between:
-        fp8.reference(gate_up, between.factors, between.out)
+        fp8.reference(gate_up, between.factors, between.out, by_power=True)
     d_low.copy_(scale * torch.mm(gate_up.float(), b.float()))
     halves = zip(gate_up.chunk(2, dim=1), x_low[:, : 2 * rank].chunk(2, dim=1), strict=True)
     return [left.T.float() @ right.float() for left, right in ((dy_low[:, :rank], active), *halves)]
@@ -142,7 +142,7 @@ def _backward(  # type: ignore[no-untyped-def]
             tl.store(gates + WIDTH, d_up, mask=inside)
         else:
             left, right = d_gate.to(tl.float32) * gate_factors, d_up.to(tl.float32) * up_factors
-            scale = scale_for(tl.max(tl.maximum(tl.abs(left), tl.abs(right)), 1, keep_dims=True))
+            scale = scale_for(tl.max(tl.maximum(tl.abs(left), tl.abs(right)), 1, keep_dims=True), True)
             tl.store(scales + row * tl.num_programs(0) + block, scale, mask=row < tokens)
             places = out + row * 2 * WIDTH + across
             tl.store(places, (left * (1 / scale)).to(out.dtype.element_ty), mask=inside)
