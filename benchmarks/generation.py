@@ -59,11 +59,12 @@ def of_shape(adapter: Path) -> dict:
         seconds = time.perf_counter() - began
         return {"rows": count, "tokens": tokens, "seconds": seconds, "tokens_per_second": tokens / seconds}
 
+    read = sum(len(prompt.ids) for prompt in prompts)
     first, chats = timed(1, 2), [timed(1, 128) for _ in range(3)]
     return {
         "seconds_to_first_answer": first["seconds"],
         "chat": chats[0] | {"median_of_three": statistics.median(one["tokens_per_second"] for one in chats)},
-        "eval": timed(500, 96) | {"prompt_tokens": sum(map(len, prompts)), "peak_memory": hardware.peak_memory()},
+        "eval": timed(500, 96) | {"prompt_tokens": read, "peak_memory": hardware.peak_memory()},
         "eval_again": timed(500, 96),
     }
 
