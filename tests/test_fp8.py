@@ -223,9 +223,11 @@ def test_lora_of_the_8b_shape_is_planned_in_16_gib(tmp_path):
     assert memory.least(*rounded) < 12 * 2**30
 
 
-def test_the_plan_knows_that_small_micro_batches_are_slow(tmp_path):
-    cells = json.loads((Path(__file__).parents[1] / "benchmarks/results/h100.json").read_text())
-    roomy, tight = (cells[f"llama-3-8b:sft:ours-lora-fp8{budget}"] for budget in ("", "-16gib"))
+# In 16 GiB, the earlier commit took micro-batches of 2,048 tokens.
+@pytest.mark.parametrize(("results", "commit"), [("h100", ""), ("earlier-commits", "@4f496a4")])
+def test_the_plan_knows_that_small_micro_batches_are_slow(tmp_path, results, commit):
+    cells = json.loads((Path(__file__).parents[1] / f"benchmarks/results/{results}.json").read_text())
+    roomy, tight = (cells[f"llama-3-8b:sft:ours-lora-fp8{budget}{commit}"] for budget in ("", "-16gib"))
     footprint, workload = needs_of_the_8b_shape(tmp_path, rows_of_length(192, 64), batch_size=64, **FP8)
 
     def cost(cell):

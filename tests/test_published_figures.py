@@ -8,12 +8,13 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/results"
-CELLS = json.loads((RESULTS / "h100.json").read_text())
+CELLS, EARLIER = (json.loads((RESULTS / f"{name}.json").read_text()) for name in ("h100", "earlier-commits"))
 # A rate, with its peak memory in brackets.
 RATE = re.compile(r"\d+,\d{3} \(\d+\.\d\)")
 # For each row of the README: the workload, our contender, and Unsloth's.
 HEADLINES = {
-    "SFT": ("sft", "ours", "unsloth-tuned"),
+    "SFT, the default 16 rows a step": ("sft-16", "ours", "unsloth-tuned"),
+    "SFT, 64 rows a step": ("sft", "ours", "unsloth-tuned"),
     "DPO, long prompts": ("dpo-long", "ours", "unsloth-tuned"),
     "DPO, short prompts": ("dpo-short", "ours", "unsloth-tuned"),
     "KTO": ("kto-long", "ours", "unsloth-tuned"),
@@ -32,6 +33,10 @@ def rows_of(page, column):
         found += [dict(zip(header, row, strict=True)) for row in rows if column in header]
     assert found
     return found
+
+
+def text_of(page):
+    return " ".join((ROOT / page).read_text().split())
 
 
 def rates(cell):
@@ -54,14 +59,28 @@ def test_each_result_names_its_commit_and_host(path):
     assert results and all(one["commit"] and one["host"] for one in results)
 
 
-def test_the_readmes_ratios_are_those_of_the_stored_results():
+def test_the_readmes_ratios_are_those_of_one_commit_on_one_machine():
+    origins = set()
     for row in rows_of("README.md", "Llama-3-8B"):
         workload, ours, theirs = HEADLINES[row.pop("Workload").partition("(")[0]]
-        for shape, text in row.items():
-            cell = f"{shape.lower()}:{workload}"
-            ratios = sorted(rate / max(rates(f"{cell}:{theirs}")) for rate in rates(f"{cell}:{ours}"))
-            ends = dict.fromkeys(f"{ratio:.2f}" for ratio in ratios[:1] + ratios[-1:])
-            assert text.partition(",")[0] == " to ".join(ends), cell
+        for cell, text in ((f"{shape.lower()}:{workload}", text) for shape, text in row.items() if text):
+            found = CELLS[f"{cell}:{ours}"]
+            assert text == f"{found['tokens_per_second'] / max(rates(f'{cell}:{theirs}')):.2f}", cell
+            origins.add((found["commit"], found["host"]))
+    beside = (CELLS[f"{cell}:unsloth-tuned"] for cell in ("qwen2.5-3b:sft-16", "llama-3-8b:sft"))
+    assert len(origins | {(one["commit"], one["host"]) for one in beside}) == 1
+
+
+def test_the_readmes_figures_of_generation_are_stored():
+    readme, chat = text_of("README.md"), json.loads((RESULTS / "generation.json").read_text())["chat"]
+    for contender in ("ours", "trl-continuous-tuned"):
+        assert f"takes {CELLS[f'qwen2.5-3b:grpo-long:{contender}']['seconds_per_step']:.1f} s." in readme
+    assert f"writes {chat['tokens_per_second']:.0f} tokens a second" in readme
+
+
+def test_each_rate_on_the_page_of_models_is_stored():
+    stored = {f"{one['tokens_per_second']:,.0f}" for name, one in CELLS.items() if name.endswith(":sft:ours")}
+    assert {row["Tokens/s"] for row in rows_of("docs/models.md", "Tokens/s")} == stored | {""}
 
 
 def test_each_rate_on_the_speed_page_is_stored():
@@ -102,7 +121,7 @@ def test_the_figures_of_generation_are_stored():
 
 def test_the_figures_of_episodes_are_stored():
     on_h100, on_h200 = (json.loads((RESULTS / f"{name}.json").read_text()) for name in ("episodes", "episodes-h200"))
-    page = " ".join((ROOT / "docs/speed.md").read_text().split())
+    page = text_of("docs/speed.md")
     said = "takes {episodes[seconds]:.2f} s, and one of plain answers of 256 tokens {plain[seconds]:.2f} s."
     assert f"{said} That is {{ratio:.2f}} times".format(**on_h100) in page
     for row in rows_of("docs/speed.md", "Waiting for tools"):
@@ -112,12 +131,30 @@ def test_the_figures_of_episodes_are_stored():
         assert list(row.values()) == [f"{one:.2f}" for one in seconds]
 
 
-def test_the_rates_of_replayed_steps_are_stored():
-    cells = json.loads((RESULTS / "replay-h200.json").read_text())
-    for row in rows_of("docs/speed.md", "Not replayed"):
-        for column, contender in (("Replayed", "ours"), ("Not replayed", "ours-unreplayed")):
-            rate = cells[f"{row['Shape'].lower()}:sft-16:{contender}"]["tokens_per_second"]
-            assert row[column] == f"{rate:,.0f}"
+def test_the_changelogs_gains_at_the_default_batch_are_from_one_machine():
+    for shape in ("qwen2.5-0.5b", "qwen3.5-4b"):
+        now, before = CELLS[f"{shape}:sft-16:ours"], EARLIER[f"{shape}:sft-16:ours@e2c7c30"]
+        assert now["host"] == before["host"]
+        assert f"{now['tokens_per_second'] / before['tokens_per_second']:.1f} times" in text_of("CHANGELOG.md")
+
+
+def test_the_wait_for_the_first_step_is_stored():
+    cell = CELLS["qwen3.5-4b:sft-16:ours"]
+    assert cell["cold_cache"] and f"ends {cell['seconds_to_first_step']:.0f} s after" in text_of("docs/speed.md")
+
+
+def test_the_profiles_are_stored():
+    for row in rows_of("docs/speed.md", "GPU busy"):
+        head, *kernels = CELLS[row["Cell"].strip("`")]["profile"]
+        products = sum(float(line.split()[0]) for line in kernels if re.search("nvjet|cutlass13device_kernel", line))
+        assert f"busy for {row['GPU busy']} ms" in head and row["Matrix products"] == f"{products:.0f}"
+
+
+def test_the_errors_of_fp8s_accumulation_are_stored():
+    products = json.loads((RESULTS / "fp8-accumulation.json").read_text())["products"]
+    for row in rows_of("docs/precision.md", "Fast accumulation"):
+        worst = max(products[row.pop("Product").replace("`", "")].values(), key=lambda layer: layer["fast"])
+        assert list(row.values()) == [f"{worst[key]:.2%}" for key in ("rounding", "fast", "full")]
 
 
 def test_the_rewards_of_grpo_on_the_evidence_page_are_stored():

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 SHAPES = {"llama-3-8b": "Llama-3-8B shape", "qwen2.5-3b": "Qwen2.5-3B shape"}
 # A label, the workload, and the two contenders.
 GROUPS = (
-    ("SFT", "sft", "ours", "unsloth-tuned"),
+    ("SFT, 64 rows a step", "sft", "ours", "unsloth-tuned"),
     ("DPO, long prompts", "dpo-long", "ours", "unsloth-tuned"),
     ("DPO, short prompts", "dpo-short", "ours", "unsloth-tuned"),
     ("SFT, little memory", "sft", "ours-small", "unsloth-default"),
