@@ -78,6 +78,7 @@ def test_the_same_command_goes_on_with_the_defaults_that_the_run_began_with(name
         assert "going on after step 2" in capsys.readouterr().err and run.series("loss") == losses
         assert run.record["format_version"] == records.FORMAT_VERSION and run.record["kept_flags"] == kept
         assert kept.items() <= run.record["config"].items() and not run.record["end_token_ids"]
+        assert run.record["rounds_dora_norms"]
     with pytest.raises(Stopped, match="already finished"):
         again(name)
 
@@ -92,6 +93,7 @@ def test_the_default_folder_is_found_and_a_new_run_gets_todays_defaults():
 
     anew = again("long", output_dir="runs/sft-base", overwrite=True, max_steps=1)
     assert anew.record["data"]["lengths"]["max"] > 4096 and not anew.record["kept_flags"]
+    assert not anew.record["rounds_dora_norms"]
 
 
 def test_another_recipe_on_the_same_rows_takes_nothing_from_it():

@@ -29,7 +29,7 @@ class LoraFlags(ModelConfig):
     """Put LoRA on the vision tower and its projector too. Otherwise they are frozen, and encode each image once."""
 
     # No fields: `Run` sets them from the record of the run that it resumes.
-    resumes_old_experts = takes_library_defaults = False
+    resumes_old_experts = takes_library_defaults = rounds_dora_norms = False
 
     @property
     def trains_experts_whole(self) -> bool:

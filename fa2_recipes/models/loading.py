@@ -21,6 +21,7 @@ from fa2_recipes.models import (
     adapter_weights,
     adapters,
     classes,
+    dora_norms,
     eight_bit,
     end_rows,
     expert_adapter,
@@ -71,6 +72,8 @@ def load(config: TrainConfig, dtype: torch.dtype, *, reward: bool = False) -> Pr
         model = _trainable(model, lora, (tokens[0] + ends, tokens[1]), stored)
         if stored:
             adapter_weights.restore(model, stored)
+        if not config.rounds_dora_norms:
+            dora_norms.keep_exact(model, is_new=not stored)
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     size = f"{trainable:,} weights train; the base has {empty.num_parameters():,}"
     console.say("model", f"{hub.base_name(config)}, {config.method}: {size}")

@@ -251,10 +251,12 @@ class Run:
         config.end_token_ids = tuple(stored["end_token_ids"])
         config.resumes_old_experts = bool(stored.get("old_experts"))
         config.takes_library_defaults = bool(stored.get("takes_library_defaults"))
+        config.rounds_dora_norms = bool(stored.get("rounds_dora_norms"))
         self._record |= {
             "end_token_ids": config.end_token_ids,
             "old_experts": hub.has_old_experts(config),
             "takes_library_defaults": config.takes_library_defaults,
+            "rounds_dora_norms": config.rounds_dora_norms,
             "kept_flags": stored.get("kept_flags", {}),
         }
 

@@ -25,6 +25,8 @@ def upgraded(record: Record, read_metrics: Callable[[], list[Record]] = list) ->
     if record["format_version"] <= 2:
         began_so = bool(record.get("began_in_format_1"))
         record = {"old_experts": False, "takes_library_defaults": began_so, "end_token_ids": []} | record
+        # The start is the reference of DPO, KTO and GRPO, and is built again on a resume.
+        record = {"rounds_dora_norms": True} | record
         if "kept_flags" not in record:
             record = _with_earlier_defaults(record)
         if "objective" not in record and record["task"] not in OBJECTIVES:

@@ -58,10 +58,11 @@ def test_auto_takes_the_narrowest_dtype_that_keeps_what_was_learnt(command, mode
 
 
 @pytest.mark.parametrize("settings", [{}, {"use_dora": True}], ids=str)
-def test_bf16_shows_what_a_short_dpo_run_has_learnt(run_of, evaluated, rows_of, settings):
-    rows = rows_of("dpo", 48)
-    run = run_of("dpo", data=rows, method="lora", precision="bf16", learning_rate=4e-6, batch_size=36, **settings)
-    exact, half = (evaluated(run, data=rows, precision=one) for one in ("fp32", "bf16"))
+def test_bf16_shows_what_a_short_dpo_run_has_learnt(run_of, evaluated, model_of, rows_of, settings):
+    flags = dict(model=model_of("llama", dtype=torch.bfloat16), method="lora", precision="bf16", learning_rate=4e-6)
+    run = run_of("dpo", data=rows_of("dpo", 48), batch_size=36, **flags, **settings)
+    # Rounding moves one row's margin by more than was learnt. Over this many rows, that leaves about 3% of the mean.
+    exact, half = (evaluated(run, data=rows_of("dpo", 2000), precision=one) for one in ("fp32", "bf16"))
     assert half["models"]["tuned"]["margin"]["value"] == pytest.approx(
         exact["models"]["tuned"]["margin"]["value"], rel=0.25
     )
