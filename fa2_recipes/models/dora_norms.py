@@ -18,9 +18,9 @@ from fa2_recipes.parallel.shard_loading import gathered
 
 
 def keep_exact(model: nn.Module, *, is_new: bool) -> None:
-    """From now on PEFT's layers divide by the same norm as the fused blocks. Every process must call it.
+    """Makes PEFT's layers compute their norms in fp32, as the fused blocks do. Every process must call it.
 
-    An adapter that `is_new`, whose low-rank product is zero, also gets the magnitudes that leave the base as it is.
+    With `is_new`, the magnitudes are also set to the base's norms, so that the untrained adapter changes nothing.
     """
     for base, dora in _layers(model):
         dora.get_weight_norm = partial(_adapted_norm, dora.fan_in_fan_out)

@@ -21,15 +21,7 @@ from fa2_recipes.config.model import ModelConfig
 from fa2_recipes.config.objective import SCORE, TOKENS
 from fa2_recipes.errors import InputError, first_line, refusing, require
 from fa2_recipes.lookup import adapter_files, hub
-from fa2_recipes.models import (
-    adapter_names,
-    adapter_weights,
-    adapters,
-    dora_norms,
-    stored_forms,
-    vision_tower,
-    vocabulary,
-)
+from fa2_recipes.models import adapter_names, adapter_weights, adapters, stored_forms, vision_tower, vocabulary
 from fa2_recipes.models.adapter_weights import PREFIX, base_name
 from fa2_recipes.models.checkpoint import Checkpoint, renamer
 
@@ -75,7 +67,6 @@ class StoredAdapter:
         """The loaded base `model` with this adapter."""
         adapted = adapters.attach(model, self.lora, self.tensors)
         adapter_weights.restore(adapted, self.tensors)
-        dora_norms.keep_exact(adapted, is_new=False)
         return adapted
 
     @property

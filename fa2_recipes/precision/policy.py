@@ -102,7 +102,7 @@ def fp32_trainable(model: nn.Module) -> Iterator[None]:
         source = weights.get(_REFERENCE.sub(".default", name))
         if name not in before and source is not None and source is not weight:
             weight.data = source.data.clone()
-    # The copy of a DoRA adapter must also take its norms in the same precision.
+    # With DoRA, that copy must also compute its norms as the adapter does, or the two differ at the start.
     modules: dict[str, Any] = dict(model.named_modules())
     for name, module in modules.items():
         if name.endswith(".lora_magnitude_vector.ref"):

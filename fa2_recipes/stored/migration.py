@@ -25,7 +25,7 @@ def upgraded(record: Record, read_metrics: Callable[[], list[Record]] = list) ->
     if record["format_version"] <= 2:
         began_so = bool(record.get("began_in_format_1"))
         record = {"old_experts": False, "takes_library_defaults": began_so, "end_token_ids": []} | record
-        # The start is the reference of DPO, KTO and GRPO, and is built again on a resume.
+        # It let PEFT round DoRA's first magnitudes. A resume must too, as the untrained adapter is its reference model.
         record = {"rounds_dora_norms": True} | record
         if "kept_flags" not in record:
             record = _with_earlier_defaults(record)

@@ -22,7 +22,7 @@ from fa2_recipes.execution.route import ForwardSettings
 from fa2_recipes.generation import answering
 from fa2_recipes.generation.engine import Engine
 from fa2_recipes.lookup import hub
-from fa2_recipes.models import adapter_names, adapter_weights, adapters, classes, shelf, vocabulary, weights
+from fa2_recipes.models import adapter_names, adapter_weights, adapters, classes, dora_norms, shelf, vocabulary, weights
 from fa2_recipes.models.stored_adapter import StoredAdapter
 from fa2_recipes.parallel.files import read_weights
 from fa2_recipes.stored import records
@@ -260,7 +260,11 @@ class Variants:
         self._adapter = StoredAdapter(config, skeleton, run.name)
         if run.method.quantizes_base:
             adapters.require_dense_base(self._adapter.lora, "Load its 16-bit base, without --load_in_4bit.")
-        return self._adapter.attach(self._load(run.base, run.revision))
+        model = self._adapter.attach(self._load(run.base, run.revision))
+        # Earlier releases and other tools trained with PEFT's own norms.
+        if run.record and not run.record.get("rounds_dora_norms"):
+            dora_norms.keep_exact(model, is_new=False)
+        return model
 
     def _cast(self, model: Any) -> Any:
         precision.set_compute_dtype(model, self._dtype or torch.float32)

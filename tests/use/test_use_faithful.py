@@ -58,14 +58,26 @@ def test_auto_takes_the_narrowest_dtype_that_keeps_what_was_learnt(command, mode
 
 
 @pytest.mark.parametrize("settings", [{}, {"use_dora": True}], ids=str)
-def test_bf16_shows_what_a_short_dpo_run_has_learnt(run_of, evaluated, model_of, rows_of, settings):
-    flags = dict(model=model_of("llama", dtype=torch.bfloat16), method="lora", precision="bf16", learning_rate=4e-6)
-    run = run_of("dpo", data=rows_of("dpo", 48), batch_size=36, **flags, **settings)
+def test_bf16_shows_what_a_short_dpo_run_has_learnt(run_of, evaluated, rows_of, settings):
+    rows = rows_of("dpo", 48)
+    run = run_of("dpo", data=rows, method="lora", precision="bf16", learning_rate=4e-6, batch_size=36, **settings)
     # Rounding moves one row's margin by more than was learnt. Over this many rows, that leaves about 3% of the mean.
     exact, half = (evaluated(run, data=rows_of("dpo", 2000), precision=one) for one in ("fp32", "bf16"))
     assert half["models"]["tuned"]["margin"]["value"] == pytest.approx(
         exact["models"]["tuned"]["margin"]["value"], rel=0.25
     )
+
+
+def test_a_dora_run_opens_with_the_norms_that_it_was_trained_with(run_of, evaluated, rows_of, tmp_path):
+    flags = dict(method="lora", use_dora=True, lora_target_modules=("embed_tokens",), learning_rate=1e-12)
+    new = run_of("dpo", precision="bf16", **flags)
+    # Its magnitudes are exact, so rounded norms move it away from the base.
+    old = shutil.copytree(new, tmp_path / "old")
+    (old / "run.json").write_text(json.dumps(json.loads((old / "run.json").read_text()) | {"rounds_dora_norms": True}))
+    exact, rounded = (
+        evaluated(run, data=rows_of("dpo"), precision="bf16")["models"]["tuned"]["margin"] for run in (new, old)
+    )
+    assert exact["high"] - exact["low"] < (rounded["high"] - rounded["low"]) / 10
 
 
 def test_another_base_for_an_adapter_from_elsewhere_is_a_changed_base(command, model_of, tmp_path):
